@@ -196,7 +196,7 @@ def test_a_folder_a_missing_file_and_a_wrong_object_are_refused(tmp_path):
         ({"raw_data": bytes(12)}, "12 bytes, but its type and shape need 6,400"),
         ({"raw_data": b""}, "no data"),
         ({"data_type": 0}, "UNDEFINED"),
-        ({"data_type": TensorProto.COMPLEX64}, "COMPLEX64"),
+        ({"data_type": TensorProto.COMPLEX64}, "6,400 bytes, but its type and shape need 12,800"),
     ],
 )
 def test_a_broken_weight_is_named(change, cause):

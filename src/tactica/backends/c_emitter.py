@@ -192,7 +192,7 @@ class Emitter:
 
     def guarded_load(self, load: Scalar) -> str:
         slot, (address,), mask = load.detail
-        return f"{self.size(mask)} ? {self._element(slot, address)} : 0"
+        return f"{self.size(mask)} ? {self._element(slot, address)} : {c.zero(slot.dtype)}"
 
     def _computed(self, node: Scalar) -> str:
         args, kind = [self._names[arg] for arg in node.args], c.value_type(node.dtype)

@@ -10,6 +10,9 @@ from tactica.ir.dtypes import BOOL, F32, F64, DType
 PRELUDE = r"""
 typedef signed char i8; typedef short i16; typedef int i32; typedef long long i64;
 typedef unsigned char u8; typedef unsigned short u16; typedef unsigned int u32; typedef unsigned long long u64;
+typedef struct { float real, imag; } complex64; typedef struct { double real, imag; } complex128;
+INLINE complex64 to_complex64(float real, float imag) { complex64 z = {real, imag}; return z; }
+INLINE complex128 to_complex128(double real, double imag) { complex128 z = {real, imag}; return z; }
 INLINE i64 floor_div(i64 a, i64 b) {
   return b == 0 ? 0 : b == -1 ? (i64)-(u64)a : a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
@@ -69,6 +72,8 @@ _RENAMED = {"round": "rint", "abs": "fabs", "rem": "fmod"}
 
 
 def storage_type(dtype: DType) -> str:
+    if dtype.is_complex:
+        return dtype.name
     if dtype in (F32, F64):
         return "float" if dtype is F32 else "double"
     return f"{'i' if dtype.kind == 'int' and dtype.bits >= 8 else 'u'}{dtype.itemsize * 8}"
@@ -87,6 +92,10 @@ def decoded(dtype: DType, stored: str) -> str:
 
 def encoded(dtype: DType, value: str) -> str:
     return value if dtype.compute is dtype else f"to_{dtype.name}({value})"
+
+
+def zero(dtype: DType) -> str:
+    return f"to_{dtype.name}(0, 0)" if dtype.is_complex else "0"
 
 
 def literal(number: float, dtype: DType) -> str:
@@ -158,8 +167,26 @@ def _on_integers(op: str, dtype: DType, args: Sequence[str]) -> str:
     return cast(f"({_on_floats(op, F64, [f'(double){a}'])})", F64, dtype)
 
 
+def _on_complex(op: str, dtype: DType, args: Sequence[str]) -> str:
+    """The parts, and the ways in which a scatter combines. As in NumPy, the real part orders first, and NaN wins."""
+    if op in ("real", "imag"):
+        return f"{args[0]}.{op}"
+    (a, b), (c, d) = ((f"{z}.real", f"{z}.imag") for z in args)
+    if op == "add":
+        return f"to_{dtype.name}({a} + {c}, {b} + {d})"
+    if op == "mul":
+        return f"to_{dtype.name}({a} * {c} - {b} * {d}, {a} * {d} + {b} * {c})"
+    beats = {"max": ">", "min": "<"}[op]
+    stays = f"{a} != {a} || {b} != {b} || ({a} == {c} ? {b} {beats}= {d} : {a} {beats} {c} && {d} == {d})"
+    return f"{stays} ? {args[0]} : {args[1]}"
+
+
 def operation(op: str, dtype: DType, args: Sequence[str]) -> str:
     """`dtype` is that of the arguments, which are names or bracketed."""
     if op == "select":
         return f"{args[0]} ? {args[1]} : {args[2]}"
+    if op == "complex":
+        return f"to_complex{2 * dtype.bits}({', '.join(args)})"
+    if dtype.is_complex:
+        return _on_complex(op, dtype, args)
     return (_on_floats if dtype.is_float else _on_integers)(op, dtype.compute, args)

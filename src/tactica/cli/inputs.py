@@ -122,6 +122,8 @@ def random_array(port: Port, shape: Dims, seed: int = 0) -> np.ndarray[Any, Any]
     """
     dtype, rng = port.dtype, np.random.default_rng([abs(seed), zlib.crc32(port.name.encode(errors="replace"))])
     try:
+        if dtype.is_complex:
+            return np.asarray(rng.random(shape) + 1j * rng.random(shape)).astype(dtype.numpy, copy=False)
         if dtype.is_float:
             return np.asarray(rng.random(shape, np.float32)).astype(dtype.numpy, copy=False)
         if dtype.kind == "object":

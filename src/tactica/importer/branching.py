@@ -139,7 +139,7 @@ class _Side:
 def _known(g: Builder, value: Tensor) -> Sequence[Scalar] | None:
     if type(value) is not Tensor or value.dtype is OBJECT or not is_small(value.shape):
         return None
-    return g.elements(value) if value in g._known or (value.data is not None and not value.dtype.is_float) else None
+    return g.elements(value) if g._folds_freely(value) else None
 
 
 def conditional(g: Builder, test: Size, then: Branch, otherwise: Branch) -> list[Tensor]:

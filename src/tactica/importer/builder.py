@@ -14,7 +14,7 @@ import numpy as np
 from tactica.ir import dtypes, graph, scalars, sizes
 from tactica.ir.constraints import Constraint
 from tactica.ir.dtypes import BOOL, F64, I64, DType
-from tactica.ir.graph import Graph, Op, Read, Require, Tensor
+from tactica.ir.graph import Graph, Heavy, Op, Read, Require, Tensor
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 
@@ -87,6 +87,8 @@ class Builder:
     # Tensors
 
     def add(self, op: _OpT) -> _OpT:
+        if isinstance(op, Heavy) and any(x.dtype.is_complex for x in op.operands()):
+            raise ValueError("it does not work with complex numbers")
         op.nodes, op.main = (self.node.name,), self.node.name
         self.graph.ops.append(op)
         self._producers.update(dict.fromkeys(op.outputs, op))
@@ -112,8 +114,8 @@ class Builder:
         return self.add(op).output
 
     def _folds_freely(self, tensor: Tensor) -> bool:
-        # Float constants are weights, which stay replaceable unless a shape depends on them.
-        return tensor in self._known or (tensor.data is not None and not tensor.dtype.is_float)
+        # Float and complex constants are weights, which stay replaceable unless a shape depends on them.
+        return tensor in self._known or (tensor.data is not None and not tensor.dtype.part.is_float)
 
     def from_elements(self, shape: Sequence[Size], elements: Sequence[Scalar], dtype: DType) -> Tensor:
         """A small tensor whose elements, in row-major order, the host can compute."""
@@ -167,7 +169,8 @@ class Builder:
         return HostEvaluator(self._producers, known, self._in_range)
 
     def _known_or_input(self, tensor: Tensor) -> Sequence[Scalar] | None:
-        if tensor not in self._known and tensor in self._top.inputs and is_small(tensor.shape):
+        is_readable = is_small(tensor.shape) and not tensor.dtype.is_complex
+        if tensor not in self._known and tensor in self._top.inputs and is_readable:
             values = self.symbols.input_values(tensor.name, tensor.shape)
             return [_decode(value, tensor.dtype) for value in values]
         return self._known.get(tensor)
@@ -229,7 +232,7 @@ class Builder:
         """Integers that may differ from run to run."""
         if not isinstance(values, Tensor):
             return tuple(values)
-        if values.dtype.is_float:
+        if values.dtype.part.is_float:
             raise ValueError(f"it needs integers, but got {values.dtype}")
         try:
             return tuple(map(host_values.to_size, self.elements(values)))

@@ -40,6 +40,8 @@ class _Form:
 
 
 def _kind_in(type_name: str) -> str:
+    if "complex" in type_name:
+        return "complex numbers"
     if "float" in type_name or "double" in type_name:
         return "floats"
     return "integers" if "int" in type_name else "bools" if "bool" in type_name else "strings"

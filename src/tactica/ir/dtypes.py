@@ -12,7 +12,7 @@ import numpy as np
 @dataclass(frozen=True, eq=False, repr=False)
 class DType:
     name: str
-    kind: Literal["bool", "int", "uint", "float", "object"]
+    kind: Literal["bool", "int", "uint", "float", "complex", "object"]
     bits: int
     numpy: np.dtype[Any]
 
@@ -33,6 +33,15 @@ class DType:
     @property
     def is_integer(self) -> bool:
         return self.kind in ("int", "uint")
+
+    @property
+    def is_complex(self) -> bool:
+        return self.kind == "complex"
+
+    @property
+    def part(self) -> DType:
+        """The type of a complex number's real and imaginary parts. Any other type is its own."""
+        return named(f"float{self.bits // 2}") if self.is_complex else self
 
     @property
     def compute(self) -> DType:
@@ -83,6 +92,7 @@ E2M3, E3M2 = (_define(f"float6_{form}", "float", 6) for form in ("e2m3fn", "e3m2
 E2M1 = _define("float4_e2m1fn", "float", 4)
 I2, I4 = (_define(f"int{bits}", "int", bits) for bits in (2, 4))
 U2, U4 = (_define(f"uint{bits}", "uint", bits) for bits in (2, 4))
+C64, C128 = (_define(f"complex{bits}", "complex", bits) for bits in (64, 128))
 OBJECT = _define("object", "object", 64)
 
 

@@ -32,6 +32,12 @@ def _erf(x: Any) -> Any:
     return np.asarray(np.frompyfunc(math.erf, 1, 1)(x), dtype=np.asarray(x).dtype)
 
 
+def _complex(real: Any, imaginary: Any) -> Any:
+    """Without arithmetic, which would turn an infinite part into NaN."""
+    pairs = np.stack(np.broadcast_arrays(real, imaginary), -1)
+    return np.ascontiguousarray(pairs).view(f"c{2 * pairs.itemsize}")[..., 0]
+
+
 def _cast(x: np.ndarray[Any, Any], dtype: DType) -> Any:
     if dtype.is_integer and dtype.bits < 32:
         x = x.astype(np.int32)  # So that narrow integers wrap, whatever they come from.
@@ -50,6 +56,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p, "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "sin": np.sin, "cos": np.cos, "tan": np.tan, "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan,
     "sinh": np.sinh, "cosh": np.cosh, "tanh": np.tanh, "asinh": np.arcsinh, "acosh": np.arccosh, "atanh": np.arctanh,
+    "complex": _complex, "real": np.real, "imag": np.imag,
     # A product that is rounded before it is used, never contracted into a fused multiply-add.
     "exact_mul": np.multiply,
 }  # fmt: skip

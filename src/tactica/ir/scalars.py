@@ -3,6 +3,7 @@
 They are interned, so equal subexpressions are one node, and simplified as they are built. Evaluation is eager:
 a select computes both of its sides, and a load that may fall outside its tensor carries a mask instead.
 Floats narrower than 32 bits are computed as float32, and rounded only by a cast or a store.
+A complex value is only loaded, selected, stored, taken apart and put together. Arithmetic is done on its parts.
 """
 
 from __future__ import annotations
@@ -15,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tactica.ir import interning, numerics, sizes
-from tactica.ir.dtypes import BOOL, I64, DType
+from tactica.ir.dtypes import BOOL, C64, C128, F32, I64, DType
 from tactica.ir.sizes import Atom, Expr, Shape, Size
 
 
@@ -164,6 +165,7 @@ def embedded(size: Size) -> Iterator[Scalar]:
 
 
 _NO_ATOMS: frozenset[Atom] = frozenset()
+_PARTS = ("real", "imag")
 _VARYING = ("load", "reduce", "operand", "checked")
 
 
@@ -196,12 +198,30 @@ def node(op: str, dtype: DType, args: tuple[Scalar, ...] = (), detail: Any = Non
 
 
 def const(value: Any, dtype: DType) -> Scalar:
+    if dtype.is_complex:
+        return complex_of(const(value.real, dtype.part), const(value.imag, dtype.part))
     if not dtype.is_float:
         return node("const", dtype, detail=str(int(value)))
     if type(value) is int and abs(value) <= 2**24:
         return node("const", dtype, detail=float(value).hex())
     with np.errstate(over="ignore"):
         return node("const", dtype, detail=float(np.asarray(value, dtype.compute.numpy)).hex())
+
+
+def complex_of(real: Scalar, imaginary: Scalar) -> Scalar:
+    return node("complex", C64 if real.dtype is F32 else C128, (real, imaginary))
+
+
+def parts(value: Scalar) -> tuple[Scalar, ...]:
+    """The real and imaginary parts of a complex value. Any other is its own only part."""
+    if not value.dtype.is_complex:
+        return (value,)
+    return value.args if value.op == "complex" else tuple(node(op, value.dtype.part, (value,)) for op in _PARTS)
+
+
+def _check_real(dtype: DType) -> None:
+    if dtype.is_complex:
+        raise TypeError(f"it does not work with {dtype}")
 
 
 def of_size(size: Size, dtype: DType = I64) -> Scalar:
@@ -269,12 +289,17 @@ def identity(kind: str, dtype: DType) -> Scalar:
 
 
 def reduce(kind: str, variables: Sequence[Size], body: Scalar) -> Scalar:
+    _check_real(body.dtype)
     return node("reduce", body.dtype, (body,), Reduction(kind, tuple(variables))) if len(variables) else body
 
 
 def cast(scalar: Scalar, dtype: DType) -> Scalar:
     if scalar.dtype is dtype:
         return scalar
+    _check_real(dtype)
+    if scalar.dtype.is_complex and dtype is BOOL:
+        return fold("or", (cast(part, BOOL) for part in parts(scalar)))
+    _check_real(scalar.dtype)
     if scalar.op == "const":
         return const(numerics.apply("cast", dtype, _numpy(scalar)), dtype)
     known = as_size(scalar)
@@ -390,6 +415,11 @@ def apply(op: str, *operands: Operand) -> Scalar:
     """An operation of `numerics.OPERATIONS`. Numbers and sizes take the type of the scalars beside them."""
     source = next(x.dtype for x in operands if isinstance(x, Scalar))
     args = tuple(lift(x, source) for x in operands)
+    if op == "complex":
+        return complex_of(*args)
+    if op in _PARTS:
+        return parts(args[0])[_PARTS.index(op)]
+    _check_real(source)
     if any(arg.dtype.compute is not source.compute for arg in args):
         raise TypeError(f"its operands have different types: {' and '.join(str(arg.dtype) for arg in args)}")
     dtype = BOOL if op in ("lt", "le", "eq") else source

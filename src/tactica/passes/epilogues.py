@@ -20,6 +20,8 @@ def fuse_epilogues(graph: Graph, state: State) -> None:
         loop, *others = users[op.output]
         if others or not isinstance(loop, Loop) or loop in taken or has_reduction(loop.body):
             continue
+        if any(node.dtype.is_complex for node in scalars.walk(loop.body)):  # The kernel templates have no such type.
+            continue
         load, *more = (load for load in scalars.loads(loop.body) if load.detail.source is op.output)
         point = (
             None if more or state.phase(op.output) != state.phase(loop.output) else loop_point(loop, load, op.variables)

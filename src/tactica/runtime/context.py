@@ -73,6 +73,8 @@ class Context:
         self._calls: dict[Any, tuple[Loaded, dict[str, int]]] = {}
         self._results = Results(device, 2 * len(plans.outputs))
         self._shortcuts = Shortcuts(self._executor, plans.inputs, plans.outputs)
+        self._has_complex_ports = any(port.dtype.is_complex for port in (*plans.inputs, *plans.outputs))
+        """A shortcut would take a conjugate view for the tensor behind it."""
         self._loaded: Loaded | None = None
         """The plan of the last run."""
         self._uploaded: dict[tuple[int, bytes], Array] = {}
@@ -232,7 +234,7 @@ class Context:
             # Choosing may have shown that the values of more inputs matter, which this key lacks.
             if len(plans.valued) == len(key) - len(given):
                 self._calls[key] = loaded, symbols
-        if stays and targets.on_gpu and not plans.valued:
+        if stays and targets.on_gpu and not plans.valued and not self._has_complex_ports:
             self._shortcuts.note(inputs, outputs, loaded, symbols)
         delivered = targets.deliver(results)
         if targets.waited:

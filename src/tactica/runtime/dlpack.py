@@ -14,7 +14,7 @@ from .device import Array, Device
 from .memory import ResultLease
 
 CUDA_TYPES = (2, 13)  # device memory, managed memory
-_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
 _FLOAT8_CODES = {"float8_e4m3fn": 10, "float8_e4m3fnuz": 11, "float8_e5m2": 12, "float8_e5m2fnuz": 13}
 
 
@@ -54,7 +54,7 @@ class _Disguise:
         self.__array_interface__ = {
             "version": 3,
             "shape": array.shape,
-            "typestr": np.dtype(f"u{array.dtype.itemsize}").str,
+            "typestr": np.dtype(f"{'c' if array.dtype.is_complex else 'u'}{array.dtype.itemsize}").str,
             "data": (array.address, False),
         }
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from tactica.errors import DeviceError, ShapeError
 from tactica.ir import dtypes
-from tactica.ir.dtypes import OBJECT
+from tactica.ir.dtypes import OBJECT, DType
 from tactica.ir.interface import Port
 
 from . import dlpack
@@ -44,6 +44,20 @@ def _refuse_type(found: object, port: Port, role: str) -> ShapeError:
     return ShapeError(f"{role} {port.name!r} must be {port.dtype}, but is {found}. Convert it to {port.dtype} first.")
 
 
+def _from_python(array: np.ndarray[Any, Any], dtype: DType) -> np.ndarray[Any, Any]:
+    """Python's numbers have no width of their own."""
+    if array.dtype.kind == "c" and not dtype.is_complex:
+        return array
+    typed = array.astype(dtype.numpy)
+    return typed if dtype.part.is_float or np.array_equal(typed, array) else array
+
+
+def _check_resolved(value: Any, port: Port, role: str) -> None:
+    """PyTorch conjugates by a flag, which leaves the memory as it was."""
+    if port.dtype.is_complex and hasattr(value, "is_conj") and value.is_conj():
+        raise ShapeError(f"{role} {port.name!r} is a conjugate view. Call its resolve_conj() first.")
+
+
 def on_host(value: Any, port: Port, role: str) -> Array:
     """Its `owner` is a NumPy array that shares its memory, and may be strided."""
     if port.dtype is OBJECT:
@@ -52,11 +66,11 @@ def on_host(value: Any, port: Port, role: str) -> Array:
             if dtypes.from_numpy(value.dtype) is not OBJECT:
                 raise ShapeError(f"{role} {port.name!r} must hold strings, but is {value.dtype}.")
         return Array(0, value.shape if port.shape is not None else (), OBJECT, value, True)
+    _check_resolved(value, port, role)
     try:
         array = np.asarray(value.detach() if hasattr(value, "detach") else value)
-        if isinstance(value, (list, tuple, int, float)) and not isinstance(value, np.generic):
-            typed = array.astype(port.dtype.numpy)  # Python's numbers have no width of their own.
-            array = typed if port.dtype.is_float or np.array_equal(typed, array) else array
+        if isinstance(value, (list, tuple, int, float, complex)) and not isinstance(value, np.generic):
+            array = _from_python(array, port.dtype)
     except (TypeError, ValueError, OverflowError) as error:
         raise ShapeError(f"{role} {port.name!r} is a {type(value).__name__} that is no tensor: {error}") from None
     if array.dtype != port.dtype.numpy:
@@ -66,6 +80,7 @@ def on_host(value: Any, port: Port, role: str) -> Array:
 
 def on_gpu(value: Any, port: Port, role: str, device: Device, stream: int | None) -> Array:
     """With no `stream`, the tensor's producer is asked to order its work before the default stream's."""
+    _check_resolved(value, port, role)
     strides: Sequence[int] | None = None
     owner, ordinal = value, device.ordinal
     if type(value) is dlpack.DeviceArray:

@@ -88,6 +88,7 @@ def runner(model: onnx.ModelProto, reference: str) -> Runner:
         try:
             with warnings.catch_warnings(), np.errstate(all="ignore"):
                 warnings.simplefilter("ignore")
+                warnings.simplefilter("error", np.exceptions.ComplexWarning)  # ONNX's Resize drops imaginary parts.
                 return work()
         except MemoryError:
             raise
@@ -168,6 +169,8 @@ def _of_arrays(name: str, got: graphs.Array, wanted: graphs.Array, tolerance: fl
         )
     if got.dtype != wanted.dtype and not {got.dtype.kind, wanted.dtype.kind} <= set("OUS"):
         return Difference(name, False, None, f"its type is {got.dtype}, not {wanted.dtype}")
+    if wanted.dtype.kind == "c":  # As pairs of floats, along a last axis.
+        got, wanted = (np.stack([z.real, z.imag], -1) for z in (got, wanted))
     if "float" not in wanted.dtype.name:
         wrong = np.asarray(got != wanted)
     else:

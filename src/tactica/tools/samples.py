@@ -24,8 +24,10 @@ def _random(port: Port, shape: tuple[int, ...], rng: np.random.Generator) -> Arr
     """Floats lie in [0, 1). Integers are 0 or 1, which suits indices and masks; a few, likely a count, are all 1."""
     if port.dtype.kind == "object":
         return np.asarray(rng.choice(["a", "b", "c"], shape)).astype(object)
-    if port.dtype.is_float:
-        drawn: Any = rng.random(shape, np.float32)
+    if port.dtype.is_complex:
+        drawn: Any = rng.random(shape) + 1j * rng.random(shape)
+    elif port.dtype.is_float:
+        drawn = rng.random(shape, np.float32)
     elif len(shape) <= 1 and math.prod(shape) <= _FEW:
         drawn = np.ones(shape)
     else:
@@ -57,7 +59,7 @@ def inputs_for(graph: onnx.GraphProto, call: Example, seed: int = 0) -> dict[str
         if port.name not in call.shapes:
             raise ShapeError(f"the shape of input {port.name!r} is unknown. Give that input.")
         shape, values = call.shapes[port.name], call.values.get(port.name, ())
-        if values and len(values) == math.prod(shape):
+        if values and len(values) == math.prod(shape) and not port.dtype.is_complex:
             numbers = np.array(values, np.int64)
             numbers = numbers.view(np.float64) if port.dtype.is_float else numbers
             arrays[port.name] = numbers.astype(port.dtype.numpy).reshape(shape)
@@ -74,7 +76,7 @@ def call_of(arrays: Mapping[str, Any]) -> Example:
     tensors = {name: array for name, array in arrays.items() if isinstance(array, (np.ndarray, np.generic))}
     values = {}
     for name, array in tensors.items():
-        if array.size <= MAX_VALUES and array.dtype.kind not in "OUS":
+        if array.size <= MAX_VALUES and array.dtype.kind not in "OUSc":
             is_float = "float" in array.dtype.name
             numbers = (
                 np.ravel(array).astype(np.float64).view(np.int64) if is_float else np.ravel(array).astype(np.int64)

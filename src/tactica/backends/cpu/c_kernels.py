@@ -57,7 +57,7 @@ class _CpuEmitter(Emitter):
             return super().guarded_load(load)
         self.touched_anyway[slot] = None
         stored = self.let(c.storage_type(slot.dtype), f"{self.buffer(slot)}[{self.size(address)} & -{self.size(mask)}]")
-        return f"{self.size(mask)} ? {c.decoded(slot.dtype, stored)} : 0"
+        return f"{self.size(mask)} ? {c.decoded(slot.dtype, stored)} : {c.zero(slot.dtype)}"
 
     def _computed(self, node: Scalar) -> str:
         if node.op == "cast" and node.dtype is F32 and node.args[0].dtype is I64 and node.args[0].op == "load":

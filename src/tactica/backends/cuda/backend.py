@@ -88,6 +88,8 @@ class CudaBackend(Backend):
 
     def candidates(self, spec: Spec, setting: Setting) -> list[Candidate]:
         if isinstance(spec, LoopSpec):
+            if any(slot.dtype.is_complex for slot in specs.slots_of(spec)):
+                return []  # The tuner compares only real numbers.
             others = list(itertools.islice(self._loops(spec, setting), 1, max(_OF_LOOPS[setting.effort], 1)))
             if parts := split.parts_for(spec, self.target, setting):
                 render = partial(split.render, spec, parts, partial(self.loop, setting=setting))

@@ -18,7 +18,8 @@ def register(app: typer.Typer) -> None:
 
 
 def _described(name: str, array: np.ndarray[Any, Any]) -> dict[str, Any]:
-    numbers = np.empty(0) if array.dtype.kind in "US" else array.astype(np.float64)
+    real = np.abs(array.astype(np.complex128)) if array.dtype.kind == "c" else array
+    numbers = np.empty(0) if array.dtype.kind in "US" else real.astype(np.float64)
     finite = numbers[np.isfinite(numbers)]
     with np.errstate(all="ignore"):
         statistics = finite.min(initial=np.inf), (finite / finite.size).sum(), finite.max(initial=-np.inf)
@@ -34,6 +35,8 @@ def _described(name: str, array: np.ndarray[Any, Any]) -> dict[str, Any]:
 def _row(about: dict[str, Any]) -> list[str]:
     numbers = ["-" if about[key] is None else f"{about[key]:.6g}" for key in ("min", "mean", "max")]
     note = f"{about['not_finite']} are NaN or infinite" if about["not_finite"] else ""
+    if about["type"].startswith("complex"):
+        note = "; ".join(filter(None, ["of the magnitudes", note]))
     return [about["name"], about["type"], output.format_dims(about["shape"]), *numbers, note]
 
 

@@ -23,6 +23,7 @@ from . import flags, reports, specs, timing
 from .log import Log
 from .settings import Settings
 
+_UNFIT_KINDS = ("object", "complex")
 _BUILD_FAILED = (
     "Engine could not be created from network",
     "Building engine failed",
@@ -127,8 +128,8 @@ class _Session:
         ports, chosen = {port.name: port for port in engine.inputs}, self._settings.profile
         if chosen >= len(engine.profiles):
             raise UsageError(f"--useProfile is {chosen}, but the engine has {len(engine.profiles)}, numbered from 0.")
-        if unfit := [port.name for port in (*engine.inputs, *engine.outputs) if port.dtype.kind == "object"]:
-            raise tactica.Error(f"{unfit[0]!r} is not a tensor of numbers. Time this engine with `tactica bench`.")
+        if unfit := [port.name for port in (*engine.inputs, *engine.outputs) if port.dtype.kind in _UNFIT_KINDS]:
+            raise tactica.Error(f"{unfit[0]!r} is not a tensor of real numbers. Time this engine with `tactica bench`.")
         shapes = specs.matched(self._settings.shapes, ports, "shapes", "input tensor")
         given: Arrays = {}
         for name in _native.shape_tensors(engine):

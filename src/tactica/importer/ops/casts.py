@@ -70,9 +70,9 @@ def bit_cast(g: Builder, x: Tensor, *, to: int) -> Tensor:
         raise ValueError(f"{source} has {widths[0]} bits, and {target} has {widths[1]}")
     if source.is_integer and target.is_integer:
         return g.cast(x, target)
-    if source.bits >= 32:
+    if source.bits >= 32 and not (source.is_complex or target.is_complex):
         return g.map(lambda value: scalars.bitcast(value, target), x)
-    # A loop would widen these to float32, which does not keep the bits of a NaN.
+    # A loop would widen narrow floats, which does not keep the bits of a NaN, and has no bits of a complex number.
     count = x.numel * source.itemsize
     copy = Native(
         outputs=[Tensor(target, x.shape)],

@@ -13,6 +13,7 @@ from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 
 from .attributes import check_among, check_shape
+from .complex_parts import by_parts
 
 
 def stored_index(value: Scalar, extent: Size) -> Size:
@@ -122,6 +123,8 @@ def _updated(
     if reduction != "mean":
         combine, serial = (None, ()) if reduction == "none" else (reduction, meeting)
         return scattered(g, data, updates.shape, lambda *i: (where(*i), updates[i], 1), combine, serial)
+    if data.dtype.is_complex:
+        return by_parts(g, lambda base, new: _updated(g, base, new, where, reduction, meeting), data, updates)
 
     def total(term: Callable[[Scalar, Shape], Scalar]) -> Tensor:
         def update(*i: Size) -> tuple[Shape, Scalar, Size]:

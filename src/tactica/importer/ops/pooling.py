@@ -14,6 +14,7 @@ from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Shape, Size
 
 from .attributes import check_rank, check_shape, evenly
+from .complex_parts import by_parts
 from .indexing import scattered
 from .normalization import root
 from .reductions import mean, reduced
@@ -145,14 +146,15 @@ def columns_to_image(g: Builder, x: Tensor, image_shape: Tensor, block_shape: Te
     channels = evenly(g, x.shape[1], sizes.product(taps), "rows")
     g.same(x.shape[2], sizes.product(blocks), "the number of its columns and that of the blocks in its image")
 
-    def element(n: Size, c: Size, *pixel: Size) -> Scalar:
+    def element(columns: Tensor, n: Size, c: Size, *pixel: Size) -> Scalar:
         def term(*tap: Size) -> Scalar:
             starts = [p - first for p, first in zip(pixel, window.positions([0] * len(tap), tap), strict=True)]
             block = [start // step for start, step in zip(starts, window.strides, strict=True)]
             exact = (sizes.eq(start % step, 0) for start, step in zip(starts, window.strides, strict=True))
             covers = sizes.product((*exact, *map(sizes.inside, block, blocks)))
-            return x.masked((n, sizes.flatten((c, *tap), (channels, *taps)), sizes.flatten(block, blocks)), covers)
+            row = sizes.flatten((c, *tap), (channels, *taps))
+            return columns.masked((n, row, sizes.flatten(block, blocks)), covers)
 
         return graph.reduce("add", taps, term)
 
-    return g.loop((x.shape[0], channels, *space), element)
+    return by_parts(g, lambda columns: g.loop((x.shape[0], channels, *space), lambda *i: element(columns, *i)), x)

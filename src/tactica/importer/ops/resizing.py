@@ -15,6 +15,7 @@ from tactica.ir.scalars import Scalar, apply, maximum, minimum, select
 from tactica.ir.sizes import Size
 
 from .attributes import check_among, one_of
+from .complex_parts import by_parts
 from .sampling import (
     Tap,
     blend,
@@ -193,24 +194,27 @@ def resize(
             return [Tap(sizes.minimum(position // count, axis.old - 1))]
         return [Tap(nearest_inside(one_of(nearest_mode, "nearest_mode", _ROUNDINGS)(axis.source(position)), axis.old))]
 
-    if antialias and mode != "nearest":
-        y = g.cast(x, blending_type(x.dtype))
-        for along in sorted(moving, reverse=True):
-            y = _filtered(g, y, along, moving[along], cubic, exclude_outside)
-        y = g.map(lambda value: blended_as(value, x.dtype), y)
-    elif mode != "nearest" and len(moving) > (3 if cubic is None else 2):
-        y = g.cast(x, blending_type(x.dtype))  # One axis at a time, since the terms would multiply.
-        for along in moving:
-            y = _one_axis(g, y, along, shape[along], taps)
-        y = g.map(lambda value: blended_as(value, x.dtype), y)
-    else:
-        y = g.loop(shape, lambda *i: blend(x, [taps(along, position) for along, position in enumerate(i)]))
+    def resized(data: Tensor) -> Tensor:
+        if mode == "nearest" or not (antialias or len(moving) > (3 if cubic is None else 2)):
+            return g.loop(shape, lambda *i: blend(data, [taps(along, position) for along, position in enumerate(i)]))
+        wide = g.cast(data, blending_type(data.dtype))
+        if antialias:
+            for along in sorted(moving, reverse=True):
+                wide = _filtered(g, wide, along, moving[along], cubic, exclude_outside)
+        else:  # One axis at a time, since the terms would multiply.
+            for along in moving:
+                wide = _one_axis(g, wide, along, shape[along], taps)
+        return g.map(lambda value: blended_as(value, data.dtype), wide)
+
+    y = by_parts(g, resized, x)
     if coordinates != _CROP or not moving:
         return y
 
     def cropped(*i: Size) -> Scalar:
         points = ((axis.source(i[along]), real(axis.old - 1)) for along, axis in moving.items())
         outside = scalars.fold("or", ((at < 0) | (at > last) for at, last in points))
+        if x.dtype.is_complex:
+            return select(outside, extrapolation_value, y[i])
         return select(outside, blended_as(scalars.const(extrapolation_value, blending_type(x.dtype)), x.dtype), y[i])
 
     return g.loop(shape, cropped)

@@ -15,6 +15,7 @@ from tactica.ir.scalars import Scalar, apply, clamp, select
 from tactica.ir.sizes import Size
 
 from .attributes import check_among, check_shape, evenly, one_of
+from .complex_parts import by_parts
 from .products import conv
 from .windows import slide
 
@@ -129,16 +130,16 @@ def grid_sample(
             points = [(_reflected(point, extent, align_corners), weight) for point, weight in points]
         return [Tap(nearest_inside(point, extent), weight) for point, weight in points]
 
-    def element(n: Size, c: Size, *i: Size) -> Scalar:
+    def element(image: Tensor, n: Size, c: Size, *i: Size) -> Scalar:
         space = x.shape[2:]
         point = [located(grid[(n, *i, rank - 1 - axis)], extent) for axis, extent in enumerate(space)]
         if width > 1:
-            return blend(x, [[Tap(n)], [Tap(c)], *map(taps, point, space)])
+            return blend(image, [[Tap(n)], [Tap(c)], *map(taps, point, space)])
         point = [apply("round", at) for at in point]
-        value = x[(n, c, *map(nearest_inside, point, space))]
+        value = image[(n, c, *map(nearest_inside, point, space))]
         return select(scalars.fold("and", map(is_inside, point, space)), value, 0) if padding_mode == "zeros" else value
 
-    return g.loop((batch, x.shape[1], *grid.shape[1:-1]), element)
+    return by_parts(g, lambda image: g.loop((batch, x.shape[1], *grid.shape[1:-1]), lambda *i: element(image, *i)), x)
 
 
 @lowering("AffineGrid")

@@ -159,8 +159,14 @@ def _placed(g: Builder, values: Tensor, permutation: Tensor) -> Tensor:
 def unique(g: Builder, x: Tensor, *, axis: int | None = None, sorted: int = 1) -> list[Tensor]:
     data, along = (reshaped(g, x, [x.numel]), 0) if axis is None else (x, axis_of(axis, x.rank))
     n, width = data.shape[along], sizes.product(replaced(data.shape, along))
-    rows, depth = reshaped(g, moved(g, data, along, 0), [n, width]), sizes.maximum(width, 1)
-    keys = g.loop([n, depth], lambda k, d: sort_key(rows.masked((k, d), sizes.lt(d, width))))
+    rows, each = reshaped(g, moved(g, data, along, 0), [n, width]), 2 if x.dtype.is_complex else 1
+    depth = sizes.maximum(width * each, 1)
+
+    def key(k: Size, d: Size) -> Scalar:
+        own = scalars.parts(rows.masked((k, d // each), sizes.lt(d, width * each)))
+        return sort_key(select(sizes.eq(d % each, 0), own[0], own[-1]))
+
+    keys = g.loop([n, depth], key)
     order = merge_sorted(g, keys, *_in_order(g, (n,)), n, depth)
 
     def is_new(k: Size) -> Scalar:

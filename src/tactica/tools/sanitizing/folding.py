@@ -56,6 +56,7 @@ def fold_constants(editor: Editor, node: onnx.NodeProto) -> Result:
         evaluator = ReferenceEvaluator(helper.make_graph([node], "fold", fed, made), opsets={"": editor.opset})
         with warnings.catch_warnings(), np.errstate(all="ignore"):
             warnings.simplefilter("ignore")
+            warnings.simplefilter("error", np.exceptions.ComplexWarning)  # Its Resize drops imaginary parts.
             values = evaluator.run(None, {name: editor.value(name) for name in inputs})
         arrays = []
         for value, kind in zip(values, kinds, strict=True):
