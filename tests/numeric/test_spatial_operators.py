@@ -134,6 +134,12 @@ def test_pools_and_norms_at_two_sizes(device, op, attributes):
     agrees(device, op, *([x] for x in IMAGES), **{"opset": 19, **attributes})
 
 
+def test_an_average_counts_padding_but_not_what_hangs_over_it(device):
+    settings = {"kernel_shape": [3], "strides": [2], "pads": [1, 1], "ceil_mode": 1, "count_include_pad": 1}
+    x, y = np.float32([[[1, 2, 3, 4, 5, 6]]]), np.float32([[[3 / 3, 9 / 3, 15 / 3, 6 / 2]]])
+    agrees(device, "AveragePool", [x], oracle=lambda *_: {"y": y}, **settings)
+
+
 def test_unpooling_puts_each_peak_back_in_an_image_of_odd_size(device):
     x, geometry = noise(2, 2, 5, 7), {"kernel_shape": [2, 2], "strides": [2, 2]}
     pool, (inputs,) = one_node("MaxPool", [x], outputs=["y", "at"], **geometry)

@@ -1,5 +1,7 @@
 """The tests of ONNX's backend suite that do not pass, each with its reason."""
 
+import onnx
+
 _BY_REASON = {
     "The expected values are one draw from NumPy's generator, which the model does not determine.": [
         f"bernoulli{kind}{form}" for kind in ("", "_double", "_seed") for form in ("", "_expanded")
@@ -23,6 +25,10 @@ _BY_REASON = {
     ],
     "The suite's comparison fails on any sequence that holds a scalar, as the expected one does.": ["loop16_seq_none"],
 }
+if tuple(map(int, onnx.__version__.split(".")[:2])) >= (1, 24):
+    _BY_REASON[
+        "From onnx 1.24, whose reference counts a window's overhang as padding. onnx 1.23 and onnxruntime do not."
+    ] = ["averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"]
 FAILURES = {f"test_{name}": reason for reason, names in _BY_REASON.items() for name in names}
 GPU_FAILURES = dict.fromkeys(
     ["test_attention_4d_fp16", "test_attention_4d_causal_fp16"],
