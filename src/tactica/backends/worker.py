@@ -25,6 +25,10 @@ class WorkerLost(Exception):
     """The child crashed, took too long or could not start. The message is a clause that says which."""
 
 
+class WorkerExited(WorkerLost):
+    """The child ended of its own accord, as Python does where it cannot import what it needs."""
+
+
 class Worker:
     def __init__(self, module: str) -> None:
         root = str(Path(__file__).parents[2])
@@ -66,7 +70,8 @@ class Worker:
             self.close()
             status = self._process.returncode or 0
             how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            raise WorkerLost(f"it crashed its process ({how})" + (f": {last}" if last else ""))
+            kind = WorkerLost if status < 0 else WorkerExited
+            raise kind(f"it crashed its process ({how})" + (f": {last}" if last else ""))
         return answer
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 
 from tactica.backends import code_cache
 from tactica.backends.tactics import Compiled, Source
-from tactica.backends.worker import Worker, WorkerLost
+from tactica.backends.worker import Worker, WorkerExited, WorkerLost
 from tactica.runtime.cpu import thread_count
 
 from . import compile_child, toolkit
@@ -45,7 +45,7 @@ class Compiler:
         try:
             compiled: Compiled = worker.ask((source, self._target), _SECONDS)
         except WorkerLost as lost:
-            if source.language == "cuda" and "exit status" in str(lost):  # It is Python that cannot start there.
+            if source.language == "cuda" and isinstance(lost, WorkerExited):
                 return self._here(source)
             return Compiled(error=f"the compiler was lost: {lost}")
         self._idle.put(worker)
