@@ -70,6 +70,7 @@ class Context:
         self._plans, self._device = plans, device
         self._executor = Executor(device)
         self._queue = self._executor.queue
+        self._flag, self._output_names = self._queue.flag.data, [port.name for port in plans.outputs]
         self._calls: dict[Any, tuple[Loaded, dict[str, int]]] = {}
         self._results = Results(device, 2 * len(plans.outputs))
         self._shortcuts = Shortcuts(self._executor, plans.inputs, plans.outputs)
@@ -95,10 +96,14 @@ class Context:
         give the buffer for any of them. `stream` is the handle of a CUDA stream.
         """
         with self._busy:
-            self._raise_bad_index()
+            if self._flag[0]:
+                self._raise_bad_index()
             if outputs and type(stream) is int and (loaded := self._shortcuts.take(inputs, outputs, stream)):
                 self._loaded = loaded
-                return {port.name: outputs[port.name] for port in self._plans.outputs}
+                results = {}
+                for name in self._output_names:
+                    results[name] = outputs[name]
+                return results
             return self._run(inputs, outputs or {}, stream)
 
     def synchronize(self) -> None:

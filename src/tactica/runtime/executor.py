@@ -24,6 +24,7 @@ from .device import Array, Device, Memory, Queue
 from .memory import Pool
 from .plan import Block, Branch, HostStep, Plan, ReadSizes, Repeat, Segment
 
+BindingKey = tuple[Any, ...]
 _log = logging.getLogger("tactica")
 _NOTICEABLE_FLOPS = 10_000_000
 _MAX_BINDINGS = 1024
@@ -67,6 +68,10 @@ class Run:
                     self.symbols[extent.atom.args[0]] = actual
 
 
+def binding_key(loaded: Loaded, segment: Segment, symbols: Mapping[str, int]) -> BindingKey:
+    return loaded, segment, *map(symbols.get, segment.symbols)
+
+
 class Executor:
     def __init__(self, device: Device) -> None:
         self.device = device
@@ -74,7 +79,7 @@ class Executor:
         self.pool = Pool(device)
         self.instead_of_running: Callable[[Binding], None] | None = None
         self._arena: Memory = device.allocate(0)
-        self._bindings: OrderedDict[tuple[Any, ...], Binding] = OrderedDict()
+        self._bindings: OrderedDict[BindingKey, Binding] = OrderedDict()
         self._bound_steps = self._per_shape_bytes = 0
         self._captured: set[Any] = set()
         """What the caller's own CUDA graphs point into, which must outlive the caches."""
@@ -125,19 +130,22 @@ class Executor:
         self.queue.download(result, array.address)
         return result
 
-    def bind(self, loaded: Loaded, segment: Segment, symbols: Mapping[str, int]) -> Binding:
-        key = (loaded, segment, *map(symbols.get, segment.symbols))
+    def bound(self, key: BindingKey) -> Binding | None:
         binding = self._bindings.get(key)
-        if binding is None:
+        if binding is not None:
+            self._bindings.move_to_end(key)
+            if self.queue.capturing:
+                self._captured.update((binding, self._arena, key[0]))
+        return binding
+
+    def bind(self, loaded: Loaded, segment: Segment, symbols: Mapping[str, int]) -> Binding:
+        key = binding_key(loaded, segment, symbols)
+        if (binding := self.bound(key)) is None:
             if self.queue.capturing:
                 raise DeviceError("a new shape cannot be set up during stream capture. Run it once before capturing.")
-            binding = self._new_binding(loaded, segment, Values(dict(symbols)))
-            self._bindings[key] = binding
+            binding = self._bindings[key] = self._new_binding(loaded, segment, Values(dict(symbols)))
             self._bound_steps += len(binding.steps)
             self._per_shape_bytes += binding.nbytes
-        self._bindings.move_to_end(key)
-        if self.queue.capturing:
-            self._captured.update((binding, self._arena, loaded))
         return binding
 
     def _new_binding(self, loaded: Loaded, segment: Segment, values: Values) -> Binding:

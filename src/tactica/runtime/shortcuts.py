@@ -2,64 +2,84 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from tactica.ir.interface import Port
 
-from .executor import Executor, Loaded
+from .executor import BindingKey, Executor, Loaded, binding_key
 from .plan import Segment
 
 _ALIGNMENT = 16
 _MAX_KEPT = 4096
 
 
+def _picker(ports: Sequence[Port]) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+    names = [port.name for port in ports]
+    if len(names) == 1:
+        name = names[0]
+        return lambda given: (given[name],)
+    return operator.itemgetter(*names) if names else lambda given: ()
+
+
 class Shortcuts:
-    """Serves plans of one segment, and tensors that give their address cheaply, as PyTorch's do."""
+    """Serves plans of one segment, and tensors that give their address cheaply, as PyTorch's do.
+
+    Each line of `_look` and `take` is a few percent of a call's time on the host.
+    """
 
     def __init__(self, executor: Executor, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
-        self._executor = executor
-        self._inputs, self._outputs = [port.name for port in inputs], [port.name for port in outputs]
-        self._known: dict[tuple[Any, ...], tuple[Loaded, Segment, dict[str, int], list[int]]] = {}
+        self._executor, self._count = executor, len(inputs) + len(outputs)
+        self._inputs, self._outputs = _picker(inputs), _picker(outputs)
+        self._known: dict[tuple[Any, ...], tuple[Loaded, BindingKey, list[int] | None]] = {}
+        """The plan, its binding, and the order in which that takes the addresses, unless it is the ports' own."""
 
     def clear(self) -> None:
         self._known.clear()
 
-    def _look(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> tuple[tuple[Any, ...], list[int]] | None:
+    def _look(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> tuple[tuple[Any, ...], list[int]]:
+        """What the tensors are like, four facts for each, and their addresses. Nothing, if they will not do."""
+        facts: tuple[Any, ...] = ()
+        addresses = []
         try:
-            tensors = [*map(inputs.__getitem__, self._inputs), *map(outputs.__getitem__, self._outputs)]
-            addresses = [tensor.data_ptr() for tensor in tensors]
-            key = tuple([(one.shape, one.dtype, one.get_device(), one.is_contiguous()) for one in tensors])
+            for one in self._inputs(inputs) + self._outputs(outputs):
+                address = one.data_ptr()
+                if address % _ALIGNMENT or not address:
+                    return (), []
+                addresses.append(address)
+                facts += one.shape, one.dtype, one.get_device(), one.is_contiguous()
         except (AttributeError, KeyError, TypeError, RuntimeError):
-            return None
-        for address in addresses:
-            if address % _ALIGNMENT or not address:
-                return None
-        return (key, addresses) if len(inputs) + len(outputs) == len(tensors) else None
+            return (), []
+        return (facts, addresses) if len(inputs) + len(outputs) == self._count else ((), [])
 
     def note(
         self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], loaded: Loaded, symbols: dict[str, int]
     ) -> None:
         """Remember a call that has just worked."""
-        body, seen = loaded.plan.body, self._look(inputs, outputs)
-        if seen is None or len(body.items) != 1 or not isinstance(segment := body.items[0], Segment):
+        body, (facts, _) = loaded.plan.body, self._look(inputs, outputs)
+        if not facts or len(body.items) != 1 or not isinstance(segment := body.items[0], Segment):
             return
         ports, used = (*body.inputs, *body.outputs), (*segment.reads, *segment.results)
-        in_place = all(contiguous and ordinal >= 0 for _, _, ordinal, contiguous in seen[0])
+        in_place = min(facts[2::4]) >= 0 and all(facts[3::4])
         if in_place and sorted(body.outputs) == sorted(segment.results) and set(used) <= set(ports):
             if len(self._known) >= _MAX_KEPT:
                 self.clear()
-            self._known[seen[0]] = loaded, segment, symbols, list(map(ports.index, used))
+            order = None if used == ports else list(map(ports.index, used))
+            self._known[facts] = loaded, binding_key(loaded, segment, symbols), order
 
     def take(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], stream: int) -> Loaded | None:
         """The plan that it has enqueued, or None if the call must go the whole way."""
         executor = self._executor
-        seen = self._look(inputs, outputs) if self._known and not executor.instead_of_running else None
-        if seen is None or (found := self._known.get(seen[0])) is None:
+        if not self._known or executor.instead_of_running:
             return None
-        loaded, segment, symbols, order = found
+        facts, addresses = self._look(inputs, outputs)
+        if (found := self._known.get(facts)) is None:
+            return None
+        loaded, key, order = found
         executor.queue.begin(stream)
-        binding = executor.bind(loaded, segment, symbols)
-        binding.point_at(list(map(seen[1].__getitem__, order)))
+        if (binding := executor.bound(key)) is None:
+            return None
+        binding.point_at(addresses if order is None else [addresses[at] for at in order])
         binding.program.run()
         return loaded

@@ -37,7 +37,8 @@ class _Graph:
         }
 
     def run(self) -> None:
-        check(cu.cuGraphLaunch(self._executable, self._queue.stream), "launching a graph")
+        if (result := cu.cuGraphLaunch(self._executable, self._queue.stream))[0]:
+            check(result, "launching a graph")
 
     def __del__(self) -> None:
         if cu and self._executable is not None:
@@ -82,6 +83,7 @@ class GraphProgram(Program):
             self._has_run = True
             super().run()
             return
-        self.settle()
+        if self._pieces is None:
+            self.settle()
         for piece in self._pieces or ():
             piece()

@@ -67,7 +67,9 @@ class CudaQueue(Queue):
         self.device.activate()
         moved = stream != self._handle
         target = self.stream if not moved else self._own_stream if stream is None else cu.CUstream(stream)
-        self.capturing = bool(stream) and bool(check(cu.cuStreamIsCapturing(target), "looking at the stream"))
+        self.capturing = False
+        if stream and any(status := cu.cuStreamIsCapturing(target)):
+            self.capturing = bool(check(status, "looking at the stream"))
         if moved and self._has_work and not self.capturing:
             # Both streams' work uses one arena, and the caller's old stream may be gone by now.
             check(cu.cuStreamSynchronize(self.stream) if self._handle in (None, 0) else cu.cuCtxSynchronize())
