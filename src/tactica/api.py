@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from tactica.builder.options import DEFAULT_GPU_EFFORT, Options
+from tactica.builder.options import Options
 from tactica.builder.pins import checked_pins
 from tactica.builder.report import BuildReport, Progress
 from tactica.engine import Engine
@@ -243,6 +243,7 @@ def load(
         else:
             _log.warning("The engine %s, so one from the cache is used.", lacks)
             return Engine(contents, planned, opened, None)
+    from tactica.backends.tactics import DEFAULT_GPU_EFFORT
     from tactica.builder.refit import recipe_of
 
     registry.require(options.plugins, "to build a plan for this device")

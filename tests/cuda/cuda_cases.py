@@ -101,6 +101,15 @@ CASES = {
         g=noise(768),
         b=noise(768),
     ),
+    "norm-and-follower": loop(
+        "(float[M,768] x) => (float[M,768] y, float[M,768] z) { n = LayerNormalization(x, g) y = Tanh(n) z = Relu(n) }",
+        [(130, 768), (3, 768)],
+        g=noise(768),
+    ),
+    "transpose-and-follower": loop(
+        "(float[M,N] x) => (float[N,M] y, float[N,M] z) { t = Transpose(x) e = Erf(t) y = Tanh(e) z = Relu(e) }",
+        [(304, 256), (3, 45)],
+    ),
     "softmax": loop("(float[M,N] x) => (float[M,N] y) { y = Softmax(x) }", [(50, 1000), (7, 33)]),
     "transpose": loop(
         "(float[B,40,M,24] x) => (float[B,24,M,40] y) { y = Transpose <perm=[0,3,2,1]> (x) }",

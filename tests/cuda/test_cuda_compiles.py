@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 from cuda_cases import CASES
+from support import model
 
 import tactica
 from tactica.backends.cuda import toolkit
@@ -85,3 +86,25 @@ def test_an_unknown_family_is_refused(monkeypatch):
     monkeypatch.setenv("TACTICA_DISABLE", "Triton, tritn")
     with pytest.raises(tactica.DeviceError, match=r"'tritn'.*triton, cublaslt"):
         CudaBackend(Target.named("sm_90"))
+
+
+@pytest.mark.parametrize("card", FAMILIES)
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+@pytest.mark.parametrize(
+    ("shapes", "body"),
+    [
+        (("0,32", "32,32"), "MatMul(a, b)"),
+        (("32,0", "0,32"), "MatMul(a, b)"),
+        (("32,32", "32,0"), "MatMul(a, b)"),
+        (("0,16,32", "0,32,32"), "MatMul(a, b)"),
+        (("0,16,8,8", "16,16,3,3"), "Conv(a, b)"),
+        (("2,0,32", "2,32,32"), "MatMul(a, b) s = Softmax(y0) y = MatMul(s, b)"),
+        (("0,32,32", "0,32,32"), "MatMul(a, b) s = Softmax(y0) y = MatMul(s, b)"),
+    ],
+)
+def test_empty_products_are_planned_quietly(card, precision, shapes, body):
+    result = "y0" if "y0" in body else "y"
+    rank = ",".join("?" * len(shapes[0].split(",")))
+    made = model(f"(float[{shapes[0]}] a, float[{shapes[1]}] b) => (float[{rank}] y) {{ {result} = {body} }}")
+    report = tactica.build(made, device="cpu", precision=precision, targets=[card]).report
+    assert not [line for line in report.fallbacks if "generic" in line or "Passed over" in line]

@@ -69,3 +69,23 @@ def test_long_eight_bit_products_lose_no_more_than_their_rounding(precision, dis
     engine = tactica.build(made, device="cuda", precision=precision, calibration=[inputs], effort=2)
     assert engine.report.passed_over == []
     assert_close(engine.run(inputs), reference(made, inputs), 1e-2)
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("disabled", ["", "hopper"])
+def test_products_that_store_eight_bits_are_tuned(precision, disabled, monkeypatch):
+    monkeypatch.setenv("TACTICA_DISABLE", disabled)
+    text = """(float[2,64,20,20] x) => (float[2,64,20,20] y) {
+        a = Conv<pads=[1,1,1,1]>(x, u, bias)
+        b = Relu(a)
+        c = Conv(b, w)
+        d = Add(c, x)
+        e = Relu(d)
+        y = Conv(e, w)
+    }"""
+    made = model(text, {"u": noise(64, 64, 3, 3) / 24, "w": noise(64, 64, 1, 1) / 8, "bias": noise(64)})
+    inputs = {"x": noise(2, 64, 20, 20)}
+    engine = tactica.build(made, device="cuda", precision=precision, calibration=[inputs], effort=2)
+    assert engine.report.passed_over == []
+    simulated = tactica.build(made, device="cpu", precision=precision, calibration=[inputs])
+    assert_close(engine.run(inputs), simulated.run(inputs), 2e-2)

@@ -3,6 +3,7 @@
 import struct
 
 import numpy as np
+import onnx
 import pytest
 from support import assert_close, model, noise, reference
 
@@ -11,7 +12,8 @@ from tactica.backends.cpu.backend import CpuBackend
 from tactica.backends.specs import ProductSpec
 from tactica.builder import pipeline
 from tactica.builder.histogram import Histogram
-from tactica.ir.dtypes import E4M3FN, I8
+from tactica.ir.dtypes import E4M3FN, F16, I8
+from tactica.passes import pipeline as passes
 
 
 def residual_network(seed=0):
@@ -73,6 +75,13 @@ def test_the_reported_error_is_the_real_one(device, precision, method):
     assert 0.99 < report.cosine["y"] < 1
 
 
+def test_calibrated_int8_saturates_and_takes_nan_as_zero(device):
+    made = model("(float[4,32] x) => (float[4,32] y) { y = MatMul(x, w) }", {"w": np.eye(32, dtype=np.float32)})
+    x = np.resize(np.float32([np.nan, np.inf, -np.inf, 300, -300, 2.5, -1.5, 0]), (4, 32))
+    got = build(made, tactica.Calibration(ranges={"x": 127}), device=device).run({"x": x})
+    assert_close(got, {"y": np.resize(np.float32([0, 127, -128, 127, -128, 2, -2, 0]), (4, 32))}, 1e-6)
+
+
 def test_int8_rounds_activations_by_tensor_and_weights_by_column():
     x, w = noise(5, 32), noise(32, 8)
     step, steps = np.float32(2 / 127), np.abs(w).max(0) / 127
@@ -92,6 +101,54 @@ def test_eight_bit_products_equal_the_simulation(request, precision, stored):
     assert_close(engine.run(batches()[0]), simulated.run(batches()[0]), 5e-3)
     if precision == "int8":  # The rest is in the epilogues.
         assert engine.report.steps.get("loop", 0) <= 1
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_scales_are_folded_into_the_weights(device, operand_types, monkeypatch, precision):
+    monkeypatch.setattr(CpuBackend, "narrow_type", lambda self, precision: F16)
+    made, settings = residual_network(), tactica.Calibration(ranges={"a": 3, "c": 3, "f": 4, "h": 2})
+    folded = build(made, settings, precision, device)
+    monkeypatch.setattr(passes, "fold_scales", lambda graph, state: None)
+    plain = build(made, settings, precision, device)
+    reads = [[len(step.buffers) for step in e._plans[0].steps() if step.kind == "conv"] for e in (folded, plain)]
+    assert all(few <= many for few, many in zip(*reads, strict=True)) and sum(reads[0]) < sum(reads[1])
+    assert_close(folded.run(batches()[0]), plain.run(batches()[0]), 5e-3)
+
+
+@pytest.mark.parametrize(("also", "stored"), [("", "int8"), (", float[N,16,4,4] p", "float32")])
+def test_a_pool_reads_bytes_unless_its_own_result_is_wanted(operand_types, also, stored):
+    text = f"""(float[N,3,8,8] x) => (float[N,16,4,4] y{also}) {{
+        a = Conv<pads=[1,1,1,1]>(x, u)
+        p = MaxPool<kernel_shape=[3,3], strides=[2,2], pads=[1,1,1,1]>(a)
+        y = Conv(p, w)
+    }}"""
+    made = model(text, {"u": noise(16, 3, 3, 3) / 4, "w": np.eye(16, dtype=np.float32)[..., None, None]})
+    inputs = batches()[0]
+    engine = build(made, tactica.Calibration(ranges={"p": 2}))
+    plan = engine._plans[0]
+    first = next(step for step in plan.steps() if step.kind == "conv")
+    assert plan.buffers[first.buffers[0]].dtype.name == stored
+    levels = np.clip(np.rint(reference(made, inputs)["y"] * 127 / 2), -128, 127)
+    assert_close({"y": engine.run(inputs)["y"]}, {"y": np.float32(levels * 2 / 127)})
+
+
+@pytest.mark.parametrize("zero", [np.int8(0), np.uint8(9), np.int16(-3), np.zeros((), E4M3FN.numpy)], ids=repr)
+def test_quantizing_saturates_and_dequantizing_keeps_every_level(device, zero):
+    text = (
+        "(float[N,16] x) => (float[N,16] y) { q = QuantizeLinear(x, step, zero) y = DequantizeLinear(q, step, zero) }"
+    )
+    made = model(text, {"step": np.float32(0.5), "zero": zero}, opset=21)
+    made.graph.output.append(onnx.helper.make_empty_tensor_value_info("q"))
+    x = np.arange(-1200, 1200, dtype=np.float32).reshape(-1, 16) / 4
+    x[0, :3] = np.inf, -np.inf, np.nan
+    if zero.dtype.kind in "iu":
+        limits = np.iinfo(zero.dtype)
+        levels = np.clip(np.rint(np.where(np.isnan(x), -np.inf, x) * 2) + zero, limits.min, limits.max)
+    else:
+        levels = np.clip(x * 2, -448, 448).astype(zero.dtype).astype(np.float32)
+    got = tactica.build(made, device=device, precision="fp32", effort=0).run({"x": x})
+    np.testing.assert_array_equal(got["q"].astype(np.float32), levels)
+    np.testing.assert_array_equal(got["y"], (levels - np.float32(zero)) / 2)
 
 
 def test_merged_projections_keep_their_own_scales(operand_types):

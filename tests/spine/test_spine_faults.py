@@ -139,6 +139,14 @@ def test_the_generic_kernel_serves_when_every_tactic_fails(inject, build):
     assert any("generic kernels" in line for line in report.fallbacks)
 
 
+def test_the_generic_kernel_serves_when_no_tactic_can_be_listed(backend_class, monkeypatch, build):
+    monkeypatch.setattr(backend_class, "candidates", lambda self, spec, setting: 1 // 0)
+    report = build()
+    assert "ZeroDivisionError" in report.passed_over[0]
+    assert report.tactics == {"generic": 1}
+    assert any("generic kernels" in line for line in report.fallbacks)
+
+
 def test_an_untimed_build_passes_over_what_does_not_compile(inject, build):
     inject("unrendered", "uncompiled")
     report = build(effort=0)

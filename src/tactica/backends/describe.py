@@ -69,15 +69,17 @@ class _Describer:
     def _rewriter(self, atoms: dict[Atom, Size]) -> rewrite.Rewriter:
         return rewrite.Rewriter(atoms | self._reduced, on_load=self._flattened)
 
-    def _store(self, rewriter: rewrite.Rewriter, at: Shape, value: Scalar) -> Store:
-        output = self._op.output
+    def _store(self, rewriter: rewrite.Rewriter, at: Shape, value: Scalar, position: int = 0) -> Store:
+        output = self._op.outputs[position]
         return Store(self._slot(output), self._state.address(output, rewriter.sizes(at)), rewriter.scalar(value))
 
     def loop(self, op: Loop) -> LoopSpec:
         order = [axis for axis in self._state.axis_order(op.output) if not isinstance(op.variables[axis], int)]
         variables = _named("x", [op.output.shape[axis] for axis in order])
         rewriter = self._rewriter(rewrite.binding([op.variables[axis] for axis in order], variables))
-        return LoopSpec(variables, self._store(rewriter, op.variables, op.body), active=_active(op.output.shape))
+        stored = enumerate(((op.variables, op.body), *op.followers))
+        store, *followers = (self._store(rewriter, at, value, position) for position, (at, value) in stored)
+        return LoopSpec(variables, store, active=_active(op.output.shape), followers=tuple(followers))
 
     def scatter(self, op: Scatter) -> LoopSpec:
         own = specs.moving(op.parallel), specs.moving(op.serial)

@@ -79,6 +79,19 @@ class LoopSpec:
     """The operation that joins the value with what is already stored."""
     active: Size = 1
     """The condition under which there is anything to do, since a variable of extent 0 or 1 leaves no trace."""
+    followers: tuple[Store, ...] = ()
+    """Further stores at the same points, each to a slot of its own."""
+
+    @property
+    def stores(self) -> tuple[Store, ...]:
+        return self.store, *self.followers
+
+    def roots(self) -> list[Scalar]:
+        return [root for store in self.stores for root in store.roots()]
+
+    def rewritten(self, rewriter: rewrite.Rewriter) -> LoopSpec:
+        store, *followers = (store.rewritten(rewriter) for store in self.stores)
+        return replace(self, store=store, followers=tuple(followers))
 
 
 @dataclass(frozen=True)
@@ -168,12 +181,16 @@ class NativeSpec:
 Spec: TypeAlias = LoopSpec | ProductSpec | AttentionSpec | NativeSpec
 
 
+def as_loop(spec: LoopSpec | ProductSpec | AttentionSpec) -> LoopSpec:
+    return spec if isinstance(spec, LoopSpec) else spec.generic
+
+
 def slots_of(spec: Spec) -> list[Slot]:
     if isinstance(spec, NativeSpec):
         found = set(spec.slots)
     else:
-        store = (spec if isinstance(spec, LoopSpec) else spec.generic).store
-        found = {store.slot, *(load.detail.source for load in scalars.loads(*store.roots()))}
+        loop = as_loop(spec)
+        found = {*(store.slot for store in loop.stores), *(load.detail.source for load in scalars.loads(*loop.roots()))}
         if isinstance(spec, ProductSpec):
             found |= {spec.a.slot, spec.b.slot}
         elif isinstance(spec, AttentionSpec):
@@ -196,7 +213,7 @@ def outer_reductions(*roots: Scalar) -> list[Scalar]:
 
 def rows_and_across(spec: LoopSpec) -> tuple[Shape, Shape]:
     """The variables that its reductions depend on, and the others."""
-    used = frozenset().union(*(node.free for node in outer_reductions(*spec.store.roots())))
+    used = frozenset().union(*(node.free for node in outer_reductions(*spec.roots())))
     rows = tuple(variable for variable in spec.variables if sizes.free(variable) <= used)
     return rows, tuple(variable for variable in spec.variables if variable not in rows)
 
@@ -205,7 +222,7 @@ def work_per_point(spec: LoopSpec, among: Shape) -> Size:
     """Roughly the operations for one point of `among`, some of the spec's variables."""
     known = frozenset().union(*map(sizes.free, among))
     counts: dict[frozenset[sizes.Atom], int] = {}
-    for node in scalars.walk(*spec.store.roots()):
+    for node in scalars.walk(*spec.roots()):
         repeated = frozenset(atom for atom in node.free - known if atom.kind == "index")
         counts[repeated] = counts.get(repeated, 0) + 1
     inner = volume(tuple(v for v in (*spec.variables, *spec.serial) if v not in among))

@@ -15,6 +15,7 @@ from tactica.ir.values import Values
 
 from .specs import LoopSpec, Spec
 
+DEFAULT_GPU_EFFORT = 3
 NAME = "KERNEL_NAME"
 """Stands in source text for the kernel's name, which is a hash of that text."""
 

@@ -32,8 +32,8 @@ def traffic(described: Described) -> sizes.Size:
     spec, slots = described.spec, specs.slots_of(described.spec)
     if not isinstance(spec, specs.LoopSpec):
         return sizes.total(slot.count * slot.dtype.itemsize for slot in slots)
-    reach = {spec.store.slot: specs.volume((*spec.variables, *spec.serial))}
-    for load in scalars.loads(*spec.store.roots()):
+    reach = {store.slot: specs.volume((*spec.variables, *spec.serial)) for store in spec.stores}
+    for load in scalars.loads(*spec.roots()):
         slot, (address,), _ = load.detail
         points = sizes.product(atom.args[1] for atom in sizes.free(address) if atom.kind == "index")
         reach[slot] = sizes.maximum(reach.get(slot, points), points)
@@ -81,7 +81,8 @@ class Assembler:
         tensors = described.tensors[: specs.slots_of(described.spec)[-1].index + 1]
         at_load = self._state.phase(op.output) is Phase.WEIGHTS
         buffers = tuple(map(self._number, tensors)) if at_load else self._used(tensors)
-        return Step(described.kind, step_nodes(op), buffers, self._choices[op], described.flops, traffic(described))
+        cost = described.flops, traffic(described)
+        return Step(described.kind, step_nodes(op), buffers, self._choices[op], *cost, len(op.outputs))
 
     def block(self, graph: Graph) -> Block:
         state = self._state

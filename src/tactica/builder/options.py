@@ -14,7 +14,6 @@ from .pins import checked_pins
 
 PRECISIONS = ("fp32", "tf32", "fp16", "bf16", "int8", "fp8")
 MAX_EFFORT = 5
-DEFAULT_GPU_EFFORT = 3
 
 
 def _is_count(value: Any, most: float) -> bool:

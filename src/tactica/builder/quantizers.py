@@ -7,7 +7,7 @@ quantized by steps of the graph, at load, which leaves them replaceable.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import onnx
@@ -75,6 +75,21 @@ def find_sites(recipe: Recipe) -> list[Site]:
     return sites
 
 
+def _pools_before(graph: onnx.GraphProto, sites: Sequence[Site]) -> Iterator[tuple[onnx.NodeProto, Site]]:
+    """The pools that nothing reads once the sites read their quantizers, each with such a site moved to its place.
+
+    Rounding keeps values in order, so doing it before a maximum too changes nothing, and halves what is stored.
+    """
+    if any(attribute.HasField("g") for node in graph.node for attribute in node.attribute):
+        return  # A subgraph may read any tensor.
+    read = {*(name for node in graph.node for name in node.input), *(output.name for output in graph.output)}
+    quantized = {site.activation: site for site in sites if site.activation not in read}
+    for position, node in enumerate(graph.node):
+        is_pool = node.op_type == "MaxPool" and node.domain in _STANDARD and len(node.input) == len(node.output) == 1
+        if is_pool and node.output[0] in quantized:
+            yield node, quantized[node.output[0]]._replace(position=position)
+
+
 def _inserted(recipe: Recipe, sites: Sequence[Site], ranges: Mapping[str, float], dtype: DType) -> Recipe:
     model = onnx.ModelProto()
     model.CopyFrom(recipe.model)
@@ -84,12 +99,13 @@ def _inserted(recipe: Recipe, sites: Sequence[Site], ranges: Mapping[str, float]
     before: dict[int, list[onnx.NodeProto]] = {}
 
     def rounded(site: Site, name: str, axis: int | None) -> str:
+        """For the node at the site's position. An activation takes the range of the site's."""
         if (name, axis) not in made:
             new = f"{name} in {dtype}"
             while new in taken:
                 new += "'"
             taken.add(new)
-            how = {"peak": ranges[name]} if axis is None else {"axis": axis}
+            how = {"peak": ranges[site.activation]} if axis is None else {"axis": axis}
             node = helper.make_node("Requantize", [name], [new], f"{site.label}/quantize", domain=INTERNAL, to=to)
             node.attribute.extend(helper.make_attribute(key, value) for key, value in how.items())
             before.setdefault(site.position, []).append(node)
@@ -105,6 +121,9 @@ def _inserted(recipe: Recipe, sites: Sequence[Site], ranges: Mapping[str, float]
         for node in graph.node:
             if node.op_type in ("Add", "Sum") and node.domain in _STANDARD:
                 node.input[:] = [made[name, None] if name in shared else name for name in node.input]
+    for pool, site in _pools_before(graph, sites):
+        if (pool.input[0], None) not in made:
+            pool.input[0] = rounded(site, pool.input[0], None)
     nodes = [new for position, node in enumerate(graph.node) for new in (*before.get(position, ()), node)]
     model.graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output))
     model.opset_import.append(helper.make_opsetid(INTERNAL, 1))

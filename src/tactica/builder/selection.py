@@ -73,8 +73,9 @@ def _templates_hash() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-def _output_kind(spec: Spec) -> tuple[DType, bool]:
-    return specs.slots_of(spec)[0].dtype, tuner.is_quantized(spec)
+def _output_kinds(spec: Spec) -> list[tuple[DType, bool]]:
+    assert not isinstance(spec, NativeSpec)
+    return [(store.slot.dtype, tuner.is_quantized(store)) for store in specs.as_loop(spec).stores]
 
 
 def _calls_library(rendered: Rendered) -> bool:
@@ -127,7 +128,7 @@ class Selector:
             seen.add(point(job.work))
             effort = self.setting.effort if point is self.points.opt else max(self.setting.effort - 2 + thorough, 1)
             setting = replace(self.setting, point=point, effort=effort * timed)
-            contest = _Contest(point, {c.name: c for c in self.backend.candidates(job.spec, setting)})
+            contest = _Contest(point, self._candidates(job, setting))
             if self.cache and timed and contest.candidates and point(job.work):
                 calls = [
                     (draft.source and draft.source.name, evaluated(draft.config, point)) for draft in generic.drafts
@@ -136,6 +137,14 @@ class Selector:
                 contest.key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
                 contest.times = self.cache.times(contest.key)
             yield contest
+
+    def _candidates(self, job: Job, setting: Setting) -> dict[str, Candidate]:
+        try:
+            return {candidate.name: candidate for candidate in self.backend.candidates(job.spec, setting)}
+        except Exception as error:  # The generic kernel needs none of that code.
+            self.report.pass_over("every tactic", job.node, f"they cannot be listed: {type(error).__name__}: {error}")
+            self.report.fall_back("No fast tactic works for some steps, which run on slower generic kernels.")
+            return {}
 
     @staticmethod
     def _generic(job: Job) -> Rendered:
@@ -187,7 +196,7 @@ class Selector:
         try:
             self._tuner.start()
             missing = [(job, c, [name for name in names if self._usable(job, c, name)]) for job, c, names in missing]
-            outputs = {_output_kind(job.spec) for job, _, _ in missing}
+            outputs = {kind for job, _, _ in missing for kind in _output_kinds(job.spec)}
             length = replace(self.setting, point=Values({tuner.LENGTH: 1}), wide=True)
             self._comparisons = {kind: self.backend.loop(tuner.comparison(*kind), length) for kind in outputs}
             wanted = [(job, name) for job, _, names in missing for name in (GENERIC, *names)]
@@ -212,13 +221,14 @@ class Selector:
         spec = job.spec
         assert not isinstance(spec, NativeSpec)
         found = {slot.index: (slot.dtype, point(slot.count), slot.fixed) for slot in specs.slots_of(spec)}
-        loop = spec if isinstance(spec, LoopSpec) else spec.generic
-        reads_output = bool(loop.combine) or any(x.detail.source.index == 0 for x in scalars.loads(*loop.store.roots()))
+        loop = specs.as_loop(spec)
+        reads_output = bool(loop.combine) or any(x.detail.source.index == 0 for x in scalars.loads(*loop.roots()))
+        lengths = (Values({tuner.LENGTH: point(store.slot.count)}) for store in loop.stores)
         return Problem(
             tuple(found.get(index, (found[0][0], 0, False)) for index in range(max(found) + 1)),
             reads_output,
             self._concrete(self._generic(job), point),
-            self._concrete(self._comparisons[_output_kind(spec)], Values({tuner.LENGTH: found[0][1]})),
+            tuple(map(self._concrete, map(self._comparisons.__getitem__, _output_kinds(spec)), lengths)),
             tuner.tolerance(spec, self.setting.tf32),
         )
 
@@ -285,7 +295,8 @@ class Selector:
                 entries += [(name, bound) for name in names]
         # What won elsewhere still beats the generic kernel where a winner's own guard fails.
         entries += [(name, 1) for _, names in reversed(ranked) for name in names if name != GENERIC]
-        if job.contests[0].candidates and not entries and not isinstance(job.spec, LoopSpec) and job.each_run:
+        is_heavy = not isinstance(job.spec, LoopSpec) and job.each_run and job.contests[0].point(job.work)
+        if job.contests[0].candidates and not entries and is_heavy:
             why = f"fits a workspace of {self.workspace} bytes" if self.workspace is not None else "works"
             self.report.fall_back(f"No fast tactic {why} for some steps, which run on slower generic kernels.")
         rivals: dict[str, tuple[tuple[str, float | None], ...]] = {}

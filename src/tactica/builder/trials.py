@@ -36,11 +36,11 @@ class Concrete:
 @dataclass(frozen=True)
 class Problem:
     slots: tuple[tuple[DType, int, bool], ...]
-    """The type and length of each, and whether it holds weights. The first is the output."""
+    """The type and length of each, and whether it holds weights. The outputs come first."""
     reads_output: bool
     reference: Concrete
-    compare: Concrete
-    """Of (sums, got, wanted): gives the squared error of each part, and then its squared size."""
+    comparisons: tuple[Concrete, ...]
+    """One for each output, of (sums, got, wanted): gives the squared error of each part, and then its squared size."""
     tolerance: float
 
 
@@ -91,7 +91,8 @@ class _Bench:
             start, end = end, end + aligned(nbytes) + _BAND
             return start
 
-        wanted, sums = carve(self._bytes[0]), carve(8 * PARTS)
+        outputs = len(problem.comparisons)
+        wanted, sums = list(map(carve, self._bytes[:outputs])), carve(8 * PARTS)
         places = [
             [carve(n) for _ in range(copies if s[2] else 1)] for n, s in zip(self._bytes, problem.slots, strict=True)
         ]
@@ -101,14 +102,17 @@ class _Bench:
             self._memory = self._device.allocate(end)
         base = self._memory.address
         self._fill(base, end, None)
-        self._wanted, self._sums = base + wanted, base + sums
+        wanted, self._sums = [base + place for place in wanted], base + sums
         self._addresses = [[base + own[turn % len(own)] for own in places] for turn in range(copies)]
-        for index, own in list(enumerate(places))[1:]:
+        for index, own in list(enumerate(places))[outputs:]:
             self._fill(base + own[0], self._bytes[index], problem.slots[index][0], index)
             for place in own[1:]:
                 self._queue.copy(base + place, base + own[0], self._bytes[index])
-        self._run_once(problem.reference, [self._wanted, *self._addresses[0][1:]])
-        self._compare = self._launches(problem.compare, [self._sums, self._addresses[0][0], self._wanted])
+        self._run_once(problem.reference, [*wanted, *self._addresses[0][outputs:]])
+        self._comparisons = [
+            self._launches(comparison, [self._sums, got, right])
+            for comparison, got, right in zip(problem.comparisons, self._addresses[0], wanted, strict=False)
+        ]
         self._queue.synchronize()
 
     def _launches(self, tactic: Concrete, addresses: list[int]) -> list[Launch]:
@@ -125,19 +129,23 @@ class _Bench:
 
     def _run_once(self, tactic: Concrete, addresses: list[int]) -> None:
         launches, problem = self._launches(tactic, addresses), self._problem
-        self._fill(addresses[0], self._bytes[0], problem.slots[0][0] if problem.reads_output else None)
+        for index in range(len(problem.comparisons)):
+            self._fill(addresses[index], self._bytes[index], problem.slots[index][0] if problem.reads_output else None)
         self._fill(self._scratch.address, sum(map(aligned, tactic.scratch)), None)
         for launch in launches:
             launch.run()
 
     def _wrong(self, tactic: Concrete) -> str | None:
-        output = self._addresses[0][0]
         self._run_once(tactic, self._addresses[0])
-        for launch in self._compare:
+        return next(filter(None, map(self._wrong_in, range(len(self._comparisons)))), None)
+
+    def _wrong_in(self, index: int) -> str | None:
+        output = self._addresses[0][index]
+        for launch in self._comparisons[index]:
             launch.run()
         sums, band = np.empty((2, PARTS), np.float32), np.empty(_BAND, np.uint8)
         self._queue.download(sums, self._sums)
-        for address in (output - _BAND, output + self._bytes[0]):
+        for address in (output - _BAND, output + self._bytes[index]):
             self._queue.download(band, address)
             if band.min() != 0xFF:
                 return "it writes outside its output"

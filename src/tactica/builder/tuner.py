@@ -10,7 +10,7 @@ from typing import Any
 import ml_dtypes
 
 from tactica.backends import specs
-from tactica.backends.specs import LoopSpec, NativeSpec, Slot, Store
+from tactica.backends.specs import LoopSpec, Slot, Store
 from tactica.backends.worker import Worker, WorkerLost
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F32, DType
@@ -26,11 +26,8 @@ _SETUP_SECONDS = 120.0
 LENGTH = "length"
 
 
-def is_quantized(spec: specs.Spec) -> bool:
+def is_quantized(store: Store) -> bool:
     """Whether it rounds floats to eight bits, where the least difference between two sound kernels can be a step."""
-    if isinstance(spec, NativeSpec):
-        return False
-    store = (spec if isinstance(spec, LoopSpec) else spec.generic).store
     return store.slot.dtype.bits == 8 and any(node.dtype.is_float for node in scalars.walk(store.value))
 
 
@@ -43,7 +40,7 @@ def _step(dtype: DType, value: Scalar) -> Scalar:
 
 
 def comparison(dtype: DType, quantized: bool) -> LoopSpec:
-    """The kernel of `Problem.compare`, for as many elements as the symbol LENGTH says."""
+    """A kernel of `Problem.comparisons`, for as many elements as the symbol LENGTH says."""
     length = sizes.symbol(LENGTH, 0, 2**40)
     half, part, turn = sizes.index("x0", 2), sizes.index("x1", PARTS), sizes.index("r0", sizes.ceildiv(length, PARTS))
     at = turn * PARTS + part
@@ -117,7 +114,7 @@ class Tuner:
     def attempt(self, problem: Problem, tactic: Concrete, timed: bool = True) -> Outcome:
         self.open()
         if self._posed is not problem:
-            self._ask("pose", (problem.reference, problem.compare), _SETUP_SECONDS, problem)
+            self._ask("pose", (problem.reference, *problem.comparisons), _SETUP_SECONDS, problem)
             self._posed = problem
         try:
             outcome = self._ask("attempt", (tactic,), _time_limit(), tactic, timed)

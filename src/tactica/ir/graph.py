@@ -110,16 +110,19 @@ class Loop(Op):
 
     variables: Shape
     body: Scalar
+    followers: tuple[tuple[Shape, Scalar], ...] = ()
+    """Where it stores what in each further output. Only the last pass makes these."""
     softmax: tuple[Tensor, int] | None = None
     """The input and axis, where this is a softmax."""
     concat: tuple[tuple[Tensor, ...], int] | None = None
     """The pieces and axis, where this is a concatenation. A piece that was a view may no longer exist."""
 
     def bodies(self) -> list[Scalar]:
-        return [self.body]
+        return [self.body, *(value for _, value in self.followers)]
 
     def map_bodies(self, change: Callable[[Scalar], Scalar]) -> None:
         self.body = change(self.body)
+        self.followers = tuple((at, change(value)) for at, value in self.followers)
 
     @property
     def is_view(self) -> bool:

@@ -11,7 +11,7 @@ def _declare(tensor: Tensor) -> str:
 
 def _describe(op: Op) -> str:
     if isinstance(op, Loop):
-        return f"loop{list(op.variables)} {op.body!r}"
+        return f"loop{list(op.variables)} {', '.join(map(repr, op.bodies()))}"
     if isinstance(op, Require):
         return f"require {op.constraint.condition!r}"
     text = f"{type(op).__name__}{op.operands()}"

@@ -10,11 +10,13 @@ from .channels import shape_channels
 from .concat import place_concats
 from .eight_bit import multiply_in_eight_bits
 from .epilogues import fuse_epilogues
+from .followers import fuse_followers
 from .inline import inline_loops
 from .layout import choose_layouts
 from .operands import prepare_operands
 from .phases import assign_phases
 from .precision import choose_storage
+from .scales import fold_scales
 from .siblings import merge_siblings
 from .simplify import compose_views, remove_dead
 from .state import State
@@ -54,3 +56,5 @@ def _optimize_block(graph: Graph, state: State, outermost: bool, fuse: bool) -> 
     remove_dead(graph)
     if fuse:
         fuse_epilogues(graph, state)
+        fold_scales(graph, state)
+        fuse_followers(graph, state)

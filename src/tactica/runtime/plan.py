@@ -58,6 +58,8 @@ class Step:
     flops: Size = 0
     traffic: Size = 0
     """The bytes that it must move at the least."""
+    written: int = 1
+    """How many of its buffers, from the first, are its outputs."""
 
 
 @dataclass(frozen=True, eq=False)

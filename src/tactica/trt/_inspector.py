@@ -42,7 +42,7 @@ def _details(plan: Plan, tuned: dict[Segment, Values], has_shapes: bool) -> list
         if not isinstance(segment, Segment):
             continue
         own = {*segment.results, *(buffer for buffer, _, _ in segment.lifetimes)}
-        unwritten, sizes = set(own), tuned.get(segment)
+        sizes = tuned.get(segment)
         for step in segment.steps:
             tactic = (choose(step, sizes) if sizes else step.choices[0]).tactic
             tensors = {
@@ -54,9 +54,7 @@ def _details(plan: Plan, tuned: dict[Segment, Values], has_shapes: bool) -> list
                 for at in step.buffers
                 if at in own or at in segment.reads
             }
-            # A step that meets no buffer first writes into one that was begun earlier, as into a Concat's output.
-            written = unwritten & set(tensors) or set(step.buffers[:1])
-            unwritten -= written
+            written = step.buffers[: step.written]
             layers.append(
                 {
                     "Name": _name(step),

@@ -63,7 +63,7 @@ class CpuBackend(Backend):
         if isinstance(spec, NativeSpec):
             rendered: Rendered = self._kernels.native(spec)
             return rendered
-        return self.loop(spec if isinstance(spec, LoopSpec) else spec.generic, setting)
+        return self.loop(specs.as_loop(spec), setting)
 
     def candidates(self, spec: Spec, setting: Setting) -> list[Candidate]:
         if not isinstance(spec, (ProductSpec, AttentionSpec)):

@@ -126,15 +126,16 @@ def loop(spec: LoopSpec) -> Rendered:
     emitter, (outer, inner) = _CpuEmitter(), tasks_and_inner(spec)
     task = sizes.index("task", specs.volume(outer))
     at = sizes.unflatten(task, list(map(specs.extent, outer)))
-    store = spec.store.rewritten(rewrite.Rewriter(rewrite.binding(outer, at)))
-    independent = not spec.serial and not any(node.op in ("checked", "reduce") for node in scalars.walk(*store.roots()))
+    body = spec.rewritten(rewrite.Rewriter(rewrite.binding(outer, at)))
+    independent = not spec.serial and not any(node.op in ("checked", "reduce") for node in scalars.walk(*body.roots()))
     if independent and not inner:
         emitter.line("#pragma GCC ivdep")
     with emitter.scope("for (i64 task = begin; task < end; ++task)"):
         emitter.define(task, "task")
-        emitter.hoist(store.roots(), (*inner, *spec.serial))
+        emitter.hoist(body.roots(), (*inner, *spec.serial))
         with emitter.loops((*inner, *spec.serial), "" if spec.serial else "#pragma GCC ivdep"):
-            emitter.store(store, spec.combine)
+            for store in body.stores:
+                emitter.store(store, spec.combine)
     tasks = specs.volume(outer) * spec.active * sizes.ge(specs.volume((*inner, *spec.serial)), 1)
     slots = [(repr(slot), slot) for slot in emitter.slots.values()]
     return _function(emitter, slots, tasks, specs.work_per_point(spec, outer))

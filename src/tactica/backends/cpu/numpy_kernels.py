@@ -126,13 +126,14 @@ def loop(spec: LoopSpec) -> Rendered:
     writer, (outer, inner) = _Writer(), tasks_and_inner(spec)
     task, looped = sizes.index("task", specs.volume(outer)), (*inner, *spec.serial)
     at = sizes.unflatten(task, list(map(specs.extent, outer)))
-    store = spec.store.rewritten(rewrite.Rewriter(rewrite.binding(outer, at)))
+    body = spec.rewritten(rewrite.Rewriter(rewrite.binding(outer, at)))
     variables = [*map(writer.variable, reversed(looped)), writer.variable(task, "begin, end")]
-    for node in scalars.walk(*store.roots()):
+    for node in scalars.walk(*body.roots()):
         writer.names[node] = writer.let(writer.scalar(node))
-    value, mask = writer.names[store.value], writer.names[store.mask]
-    arguments = [f"b[{store.slot.index}]", writer.size(store.address), value, mask, _UFUNCS[spec.combine], *variables]
-    writer.lines.append(f"store({', '.join(arguments)})")
+    for store in body.stores:
+        place = f"b[{store.slot.index}]", writer.size(store.address)
+        arguments = [*place, writer.names[store.value], writer.names[store.mask], _UFUNCS[spec.combine], *variables]
+        writer.lines.append(f"store({', '.join(arguments)})")
     tasks = specs.volume(outer) * spec.active * sizes.ge(specs.volume(looped), 1)
     work = specs.work_per_point(spec, outer) // 4
     return _function("\n".join(writer.lines), specs.slots_of(spec), tuple(writer.parameters), tasks, work)

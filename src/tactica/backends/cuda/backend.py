@@ -6,11 +6,11 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from tactica.backends import specs
 from tactica.backends.specs import AttentionSpec, LoopSpec, NativeSpec, ProductSpec, Spec
-from tactica.backends.tactics import Backend, Candidate, Compiled, Rendered, Setting, Source
+from tactica.backends.tactics import DEFAULT_GPU_EFFORT, Backend, Candidate, Compiled, Rendered, Setting, Source
 from tactica.ir import sizes
 from tactica.ir.dtypes import BF16, E4M3FN, F16, I8, DType
 from tactica.ir.sizes import Shape
@@ -37,20 +37,27 @@ _FEW_ROWS = 8
 _WHOLE_ROW = 64
 _SMALL_PRODUCT = 1 << 15
 _OLDEST_NVRTC_FOR_HOPPER = (12, 3)
+_GENERATED = {"hopper", "mma", "triton"}
+"""The families that write their own kernels for the tensor cores."""
+_Heavy: TypeAlias = ProductSpec | AttentionSpec
+
+
+def _first(candidates: Iterator[Candidate], count: int) -> list[Candidate]:
+    return list(itertools.islice(candidates, count))
 
 
 class CudaBackend(Backend):
-    default_effort = 3
+    default_effort = DEFAULT_GPU_EFFORT
     tensor_cores = True
 
     def __init__(self, target: Target) -> None:
         self.target, self.notes = target, []
         self._compiler = Compiler(target)
-        self._hopper = target.capability == 90 and "hopper" not in toolkit.disabled()
-        if self._hopper and toolkit.nvrtc_version() < _OLDEST_NVRTC_FOR_HOPPER:
-            self._hopper = False
+        by_card = {"hopper": target.capability == 90, "mma": target.capability >= 75}
+        self._families = {name for name, fits in by_card.items() if fits} - toolkit.disabled()
+        if "hopper" in self._families and toolkit.nvrtc_version() < _OLDEST_NVRTC_FOR_HOPPER:
+            self._families.remove("hopper")
             self.notes.append("Hopper's own kernels are not used, since they need NVRTC 12.3. Slower ones stand in.")
-        self._families = {"mma"} - toolkit.disabled() if target.capability >= 75 else set()
         for name, tool in toolkit.TOOLS.items():
             if name == "triton" and target.capability < 80:
                 continue  # It has no code for these cards' tensor cores.
@@ -64,7 +71,7 @@ class CudaBackend(Backend):
             if n in self._families
         )
         self.toolchain = ", ".join(["NVRTC {}.{}".format(*toolkit.nvrtc_version()), *used])
-        if self._hopper or self._families & {"mma", "triton"}:
+        if self._families & _GENERATED:
             self.eight_bit_types = (I8, E4M3FN) if target.has_fp8 else (I8,)
 
     @classmethod
@@ -88,54 +95,68 @@ class CudaBackend(Backend):
 
     def candidates(self, spec: Spec, setting: Setting) -> list[Candidate]:
         if isinstance(spec, LoopSpec):
-            if any(slot.dtype.is_complex for slot in specs.slots_of(spec)):
-                return []  # The tuner compares only real numbers.
-            others = list(itertools.islice(self._loops(spec, setting), 1, max(_OF_LOOPS[setting.effort], 1)))
-            if parts := split.parts_for(spec, self.target, setting):
-                render = partial(split.render, spec, parts, partial(self.loop, setting=setting))
-                others.insert(0, Candidate(f"cuda split{parts}", render))
-            return others
-        if not isinstance(spec, (ProductSpec, AttentionSpec)):
-            return []
-        effort, found = setting.effort, list[Candidate]()
-        if isinstance(spec, ProductSpec):
-            columns, rows, depth = setting.point.all((spec.columns, spec.rows, spec.depth))
-            narrow = columns < _NARROW_GROUP and bool(spec.batch)
-            if narrow or depth < _NARROW_GROUP or (rows < _FEW_ROWS and effort):
-                found += itertools.islice(self._loops(spec.generic, setting), max(_OF_LOOPS[effort], 1))
-            if narrow and spec.space:
-                return [*found, *itertools.islice(self._cudnn(spec, setting), effort > 3)]
-        best, runner_up = _OF_BEST_FAMILY[effort], _OF_RUNNER_UP[effort]
-        own = list(self._on_hopper(spec, setting))[:best] if self._hopper else []
-        if "mma" in self._families:
-            # The copy engine moves a row at a time, so on Hopper plain loads can win only where rows are short.
-            short = isinstance(spec, ProductSpec) and setting.point(spec.b.shape[1]) % _WHOLE_ROW != 0
-            own += itertools.islice(self._on_warps(spec, setting), short * (runner_up + 2) if own else best)
-        triton = list(self._triton(spec, setting)) if "triton" in self._families else []
-        on_hopper = self._hopper and bool(own)
-        found += own + triton[: runner_up if on_hopper else max(best // 2, 2)]
-        count = runner_up if on_hopper else _OF_LIBRARY[effort]
-        by_cudnn = list(itertools.islice(self._cudnn(spec, setting), count)) if isinstance(spec, ProductSpec) else []
-        found += by_cudnn
-        if "cublaslt" in self._families and libraries.has_product(spec):
-            # Stored patches or scores lose to any kernel that needs none, so there it is only the last resort.
-            stores_more = isinstance(spec, AttentionSpec) or bool(spec.space)
-            count = count if not stores_more else 0 if own or (by_cudnn and triton) else 1
-            loop = partial(self.loop, setting=setting)
-            found += [
-                Candidate(f"cublaslt {n}", partial(libraries.product, spec, n, loop, setting)) for n in range(count)
-            ]
-            if not own and not stores_more and setting.point(specs.volume(spec.generic.variables)) > _SMALL_PRODUCT:
-                found = [*found[-count:], *found[:-count]]  # With no tensor-core kernel, the library is the best guess.
+            return self._other_loops(spec, setting)
+        if isinstance(spec, AttentionSpec):
+            return self._tuned(spec, setting)
+        return self._products(spec, setting) if isinstance(spec, ProductSpec) else []
+
+    def _other_loops(self, spec: LoopSpec, setting: Setting) -> list[Candidate]:
+        """The first schedule is the generic kernel's."""
+        if any(slot.dtype.is_complex for slot in specs.slots_of(spec)):
+            return []  # The tuner compares only real numbers.
+        others = _first(self._loops(spec, setting), max(_OF_LOOPS[setting.effort], 1))[1:]
+        if parts := split.parts_for(spec, self.target, setting):
+            render = partial(split.render, spec, parts, partial(self.loop, setting=setting))
+            others.insert(0, Candidate(f"cuda split{parts}", render))
+        return others
+
+    def _products(self, spec: ProductSpec, setting: Setting) -> list[Candidate]:
+        effort = setting.effort
+        columns, rows, depth = setting.point.all((spec.columns, spec.rows, spec.depth))
+        narrow = columns < _NARROW_GROUP and bool(spec.batch)
+        suits_loops = narrow or depth < _NARROW_GROUP or (rows < _FEW_ROWS and effort)
+        as_loops = _first(self._loops(spec.generic, setting), max(_OF_LOOPS[effort], 1)) if suits_loops else []
+        if narrow and spec.space:
+            return as_loops + _first(self._cudnn(spec, setting), effort > 3)
+        return self._tuned(spec, setting, as_loops)
+
+    def _own(self, spec: _Heavy, setting: Setting) -> list[Candidate]:
+        """The generated CUDA kernels for the tensor cores."""
+        best = _OF_BEST_FAMILY[setting.effort]
+        on_hopper = _first(self._on_hopper(spec, setting), best)
+        if not on_hopper:
+            return _first(self._on_warps(spec, setting), best)
+        # The copy engine moves a row at a time, so plain loads can win only where rows are short.
+        short = isinstance(spec, ProductSpec) and setting.point(spec.b.shape[1]) % _WHOLE_ROW != 0
+        return on_hopper + _first(self._on_warps(spec, setting), short * (_OF_RUNNER_UP[setting.effort] + 2))
+
+    def _tuned(self, spec: _Heavy, setting: Setting, as_loops: Sequence[Candidate] = ()) -> list[Candidate]:
+        effort, own = setting.effort, self._own(spec, setting)
+        if own and "hopper" in self._families:
+            of_triton = of_library = _OF_RUNNER_UP[effort]
+        else:
+            of_triton, of_library = max(_OF_BEST_FAMILY[effort] // 2, 2), _OF_LIBRARY[effort]
+        triton = list(self._triton(spec, setting))
+        cudnn = _first(self._cudnn(spec, setting), of_library)
+        found = [*as_loops, *own, *triton[:of_triton], *cudnn]
+        if isinstance(spec, AttentionSpec) or spec.space:
+            # Stored patches or scores lose to any kernel that needs none, so there cuBLASLt is only the last resort.
+            found += _first(self._cublaslt(spec, setting), not own and not (cudnn and triton))
+        else:
+            cublaslt = _first(self._cublaslt(spec, setting), of_library)
+            is_best_guess = not own and setting.point(specs.volume(spec.generic.variables)) > _SMALL_PRODUCT
+            found = cublaslt + found if is_best_guess else found + cublaslt
         if not own and not triton and isinstance(spec, ProductSpec):
-            found += itertools.islice(self._loops(spec.generic, setting), 1 + bool(effort))
+            found += _first(self._loops(spec.generic, setting), 1 + bool(effort))
         return found
 
     def _loops(self, spec: LoopSpec, setting: Setting) -> Iterator[Candidate]:
         for schedule in dict.fromkeys(schedules(spec, self.target, setting)):
             yield Candidate(f"cuda {schedule}", partial(loops.render, spec, schedule, self.target, setting))
 
-    def _on_hopper(self, spec: ProductSpec | AttentionSpec, setting: Setting) -> Iterator[Candidate]:
+    def _on_hopper(self, spec: _Heavy, setting: Setting) -> Iterator[Candidate]:
+        if "hopper" not in self._families:
+            return
         if isinstance(spec, AttentionSpec):
             for shape in hopper_attention.tilings(spec, self.target, setting):
                 yield Candidate(f"hopper {shape}", partial(hopper_attention.render, spec, shape, setting))
@@ -145,7 +166,9 @@ class CudaBackend(Backend):
                 name = f"hopper {tiling}{' slide' * (way.slide > 1)}"
                 yield Candidate(name, partial(hopper_product.render, way, tiling, self.target, setting))
 
-    def _on_warps(self, spec: ProductSpec | AttentionSpec, setting: Setting) -> Iterator[Candidate]:
+    def _on_warps(self, spec: _Heavy, setting: Setting) -> Iterator[Candidate]:
+        if "mma" not in self._families:
+            return
         if isinstance(spec, AttentionSpec):
             for shape in warps.attention_tilings(spec, self.target, setting):
                 yield Candidate(f"mma {shape}", partial(warps.attention, spec, shape, self.target, setting))
@@ -153,7 +176,9 @@ class CudaBackend(Backend):
             for tiling in warps.product_tilings(spec, self.target, setting):
                 yield Candidate(f"mma {tiling}", partial(warps.product, spec, tiling, self.target, setting))
 
-    def _triton(self, spec: ProductSpec | AttentionSpec, setting: Setting) -> Iterator[Candidate]:
+    def _triton(self, spec: _Heavy, setting: Setting) -> Iterator[Candidate]:
+        if "triton" not in self._families:
+            return
         if isinstance(spec, AttentionSpec):
             for tiling in templates.attention_tilings(spec, self.target, setting):
                 yield Candidate(
@@ -163,12 +188,19 @@ class CudaBackend(Backend):
             for tiling in templates.product_tilings(spec, self.target, setting):
                 yield Candidate(f"triton {tiling}", partial(templates.product, spec, tiling, self.target, setting))
 
-    def _cudnn(self, spec: ProductSpec, setting: Setting) -> Iterator[Candidate]:
-        if "cudnn" not in self._families or not libraries.has_convolution(spec):
+    def _cublaslt(self, spec: _Heavy, setting: Setting) -> Iterator[Candidate]:
+        if "cublaslt" not in self._families or not libraries.has_product(spec):
+            return
+        loop = partial(self.loop, setting=setting)
+        for rank in itertools.count():
+            yield Candidate(f"cublaslt {rank}", partial(libraries.product, spec, rank, loop, setting))
+
+    def _cudnn(self, spec: _Heavy, setting: Setting) -> Iterator[Candidate]:
+        if "cudnn" not in self._families or not isinstance(spec, ProductSpec) or not libraries.has_convolution(spec):
             return
         # Planning a shape is slow, so where other kernels can use the tensor cores it keeps to the timed shape.
         only_here: Shape = ()
-        if self._hopper or self._families & {"mma", "triton"}:
+        if self._families & _GENERATED:
             only_here = tuple(sizes.eq(n, setting.point(n)) for n in spec.a.shape if not isinstance(n, int))
 
         def render(rank: int) -> Rendered:

@@ -1,11 +1,13 @@
-// Cards that convert float8_e4m3fn themselves. They saturate, so what is too large is made NaN first.
+// Cards that convert float8_e4m3fn themselves.
 #if __CUDA_ARCH__ >= 890
-INLINE u32 pair_float8_e4m3fn(float a, float b) {
+INLINE u32 saturated_pair(float a, float b) {
   u16 pair;
-  const float NOT_A_NUMBER = float_of_bits(0x7fc00000u);
-  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair)
-      : "f"(fabsf(a) > 464 ? NOT_A_NUMBER : a), "f"(fabsf(b) > 464 ? NOT_A_NUMBER : b));
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(a), "f"(b));
   return pair;
+}
+INLINE u32 pair_float8_e4m3fn(float a, float b) {
+  const float NOT_A_NUMBER = float_of_bits(0x7fc00000u);
+  return saturated_pair(fabsf(a) > 464 ? NOT_A_NUMBER : a, fabsf(b) > 464 ? NOT_A_NUMBER : b);
 }
 INLINE float widened_float8_e4m3fn(u8 x) {
   u32 pair;
@@ -16,9 +18,16 @@ INLINE float widened_float8_e4m3fn(u8 x) {
 #define to_float8_e4m3fn(x) ((u8)pair_float8_e4m3fn(x, 0))
 #else
 INLINE u32 pair_float8_e4m3fn(float a, float b) { return to_float8_e4m3fn(a) | (u32)to_float8_e4m3fn(b) << 8; }
+INLINE u32 saturated_pair(float a, float b) {
+  return pair_float8_e4m3fn(nan_min(nan_max(a, -448), 448), nan_min(nan_max(b, -448), 448));
+}
 #endif
 
-// Rounds four floats to the nearest int8 each, in a word.
+INLINE u32 saturated_float8_e4m3fn(float a, float b, float c, float d) {
+  return saturated_pair(a, b) | saturated_pair(c, d) << 16;
+}
+
+// Rounds four floats to the nearest int8 each, in a word. NaN gives 0.
 INLINE u32 saturated_int8(float a, float b, float c, float d) {
   u32 word;
   asm("{ .reg .s32 a, b, c, d; .reg .b32 high;"
@@ -29,4 +38,10 @@ INLINE u32 saturated_int8(float a, float b, float c, float d) {
 }
 
 // The conversion instruction for bytes is eight times as slow as an addition.
-INLINE float float_of_int8(i8 x) { return float_of_bits((u8)x ^ 0x4b000080u) - 8388736.f; }
+INLINE float float_of_byte(u32 word, int place) {
+#if __CUDA_ARCH__ >= 610
+  return float_of_bits(__dp4a((int)word, 1 << 8 * place, 0x4b400000)) - 12582912.f;
+#else
+  return (i8)(word >> 8 * place);
+#endif
+}

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from tactica.backends import c_operations as c
@@ -101,23 +102,45 @@ def _without_last_rounding(store: Store) -> Store:
     )
 
 
+def _before_clamping(value: Scalar, low: float, high: float) -> Scalar | None:
+    for op, limit in (("min", high), ("max", low)):
+        if value.op != op or value.args[1].number != limit:
+            return None
+        value = value.args[0]
+    return value
+
+
 def _before_quantizing(value: Scalar) -> Scalar | None:
-    """The float that a value is the nearest int8 to, where it is made as QuantizeLinear makes that."""
-    for op, constant in (("cast", None), ("bitcast", None), ("add", 1.5 * 2**23), ("min", 127)):
+    """The float that a value is the nearest int8 to, where it is made as a quantizer makes that."""
+    for op, constant in (("cast", None), ("bitcast", None), ("add", 1.5 * 2**23)):
         if value.op != op or (constant and value.args[1].number != constant):
             return None
         value = value.args[0]
-    # That it is no less than -128 and not NaN has been seen to.
+    if value.op == "select" and value.args[2].number == 0:  # NaN gives 0, as in the instruction.
+        found = _before_clamping(value.args[1], -128, 127)
+        return found if found is not None and value.args[0] is scalars.equal(found, found) else None
+    if value.op != "min" or value.args[1].number != 127:
+        return None
+    value = value.args[0]
     is_floored = value.op == "select" and value.args[2].number == -128 and value.args[0] is (value.args[1] > -128)
     return value if is_floored else None
 
 
+# The instructions that narrow four floats into a word do their own limiting.
+_NARROWINGS: dict[DType, Callable[[Scalar], Scalar | None]] = {
+    I8: _before_quantizing,
+    E4M3FN: partial(_before_clamping, low=-448, high=448),
+}
+
+
 class CudaEmitter(Emitter):
-    def __init__(self, setting: Setting, output: DType) -> None:
+    def __init__(self, setting: Setting, *outputs: DType) -> None:
         super().__init__()
         self.widths = Widths(setting)
-        self._fast = allows_fast_math(setting, output)
+        self._fast = all(allows_fast_math(setting, output) for output in outputs)
         self.exact: frozenset[Scalar] = frozenset()
+        self._bytes: dict[str, str] = {}
+        """The arguments of `float_of_byte` for each int8 that was loaded as part of a word, by its own text."""
         self.members: list[tuple[str, str, Scalar]] | None = None
         """While it is a list, loads are assigned to members of a struct, listed here as (type, name, first load)."""
 
@@ -183,6 +206,8 @@ class CudaEmitter(Emitter):
                 name = self._held(kind, text if mask == 1 else f"{self.size(mask)} ? {text} : {kind}{{}}", run[0])
                 for lane, load in enumerate(run):
                     self.remember(load, _lane(name, lane, slot.dtype) if run[1:] else c.decoded(slot.dtype, name))
+                    if run[1:] and slot.dtype is I8:
+                        self._bytes[_lane(name, lane, I8)] = f"{name}.w[{lane // 4}], {lane % 4}"
 
     def load_weights(self, roots: Sequence[Scalar]) -> None:
         """Start the loads that need not wait for the kernel before."""
@@ -193,11 +218,10 @@ class CudaEmitter(Emitter):
         """All values are computed before any is stored."""
         stores = list(map(_without_last_rounding, stores))
         self.values([root for store in stores for root in store.roots()])
-        groups: dict[Scalar, list[tuple[Size, Scalar]]] = {}
+        groups: dict[tuple[Slot, Scalar], list[tuple[Size, Scalar]]] = {}
         for store in stores:
-            groups.setdefault(store.mask, []).append((store.address, store.value))
-        slot = stores[0].slot
-        for mask, items in groups.items():
+            groups.setdefault((store.slot, store.mask), []).append((store.address, store.value))
+        for (slot, mask), items in groups.items():
             tests = [*([condition] if condition else []), *([] if mask is TRUE else [self.value(mask)])]
             with self.scope(f"if ({' && '.join(tests)})") if tests else contextlib.nullcontext():
                 for address, run in _runs(items, slot.dtype.itemsize):
@@ -210,14 +234,16 @@ class CudaEmitter(Emitter):
                     self.line(f"*(Words<{len(words)}> *)({target}) = Words<{len(words)}>{{{{{', '.join(words)}}}}};")
 
     def _packed(self, values: Sequence[Scalar], dtype: DType) -> str:
-        floats = [found for value in values if dtype is I8 and (found := _before_quantizing(value)) is not None]
+        before = _NARROWINGS.get(dtype)
+        floats = [found for value in values if before and (found := before(value)) is not None]
         if len(floats) == len(values):
-            return f"saturated_int8({', '.join(self.values(floats))})"
+            return f"saturated_{dtype.name}({', '.join(self.values(floats))})"
         return _word(self.values(values), dtype)
 
     def _computed(self, node: Scalar) -> str:
         if node.op == "cast" and node.dtype is F32 and node.args[0].dtype is I8:
-            return self.let("float", f"float_of_int8({self.value(node.args[0])})")
+            byte = self.value(node.args[0])
+            return self.let("float", f"float_of_byte({self._bytes.get(byte, f'{byte}, 0')})")
         return super()._computed(node)
 
     def signature(self) -> tuple[list[tuple[str, str]], list[tuple[Any, ...]]]:

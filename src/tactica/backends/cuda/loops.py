@@ -22,6 +22,8 @@ NATIVE_LANES = 256
 _MAX_HELD = 32
 """The most elements of a row that a thread keeps in registers."""
 _WARP = 32
+_STREAM_BYTES = 128 << 20
+"""A loop this long gains more from a full L1 cache, where loads in flight wait, than from overlapping others."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,11 @@ class Schedule:
 
 def _at(variables: Shape, position: Size) -> dict[sizes.Atom, Size]:
     return rewrite.binding(variables, sizes.unflatten(position, list(map(specs.extent, variables))))
+
+
+def _stores_of_run(spec: LoopSpec, variables: Shape, run: Size, lanes: int) -> list[Store]:
+    points = (_at(variables, run * lanes + lane) for lane in range(lanes))
+    return [store for point in points for store in spec.rewritten(rewrite.Rewriter(point)).stores]
 
 
 class _Team:
@@ -94,12 +101,14 @@ def _tree(kind: str, terms: list[Scalar]) -> Scalar:
     return scalars.apply(kind, _tree(kind, terms[:half]), _tree(kind, terms[half:])) if half else terms[0]
 
 
-def kernel(label: str, emitter: CudaEmitter, target: Target, grid: Size, threads: int, preamble: str = "") -> Rendered:
+def _kernel(label: str, emitter: CudaEmitter, setting: Setting, target: Target, grid: Size, threads: int) -> Rendered:
     declared, arguments = emitter.signature()
     head = f'extern "C" __global__ __launch_bounds__({threads}) void {NAME}({", ".join(map("".join, declared))}) {{'
-    source = Source("cuda", label, "\n".join([preamble + head, emitter.take_text(), "}\n"]))
+    moved = sum(setting.point(slot.count) * slot.dtype.itemsize for slot in emitter.slots.values() if not slot.fixed)
+    streams = moved >= _STREAM_BYTES
+    source = Source("cuda", label + "_stream" * streams, "\n".join([head, emitter.take_text(), "}\n"]))
     config = {"grid": grid, "threads": threads, "shared": 0, "overlap": target.overlaps, "arguments": tuple(arguments)}
-    return Rendered((Draft("kernel", source, config),), emitter.guard)
+    return Rendered((Draft("kernel", source, config | {"streams": streams}),), emitter.guard)
 
 
 def _begin(emitter: CudaEmitter, stores: Sequence[Store], early: bool = True) -> None:
@@ -122,7 +131,7 @@ def _thread(count: Size, schedule: Schedule, emitter: CudaEmitter) -> Size:
 def _pointwise(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Size:
     count, lanes = specs.volume(spec.variables) // schedule.lanes, schedule.lanes
     thread = _thread(count, schedule, emitter)
-    stores = [spec.store.rewritten(rewrite.Rewriter(_at(spec.variables, thread * lanes + at))) for at in range(lanes)]
+    stores = _stores_of_run(spec, spec.variables, thread, lanes)
     _begin(emitter, stores, early=not spec.serial)
     if spec.serial or spec.combine:
         with emitter.loops(spec.serial):
@@ -158,8 +167,8 @@ def _tiled(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Size:
         point = list(position)
         point[axis], point[-1] = position[axis] * depth + step, position[-1] * lanes + lane
         mask = sizes.lt(point[axis], extents[axis])
-        store = spec.store.rewritten(rewrite.Rewriter(rewrite.binding(spec.variables, point), mask=mask))
-        stores.append(replace(store, mask=store.mask & scalars.of_size(mask, BOOL)))
+        here = spec.rewritten(rewrite.Rewriter(rewrite.binding(spec.variables, point), mask=mask))
+        stores += [replace(store, mask=store.mask & scalars.of_size(mask, BOOL)) for store in here.stores]
     _begin(emitter, stores)
     emitter.stores(stores)
     return sizes.ceildiv(count, schedule.threads)
@@ -179,7 +188,7 @@ def _teamed(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Size:
     emitter.line(f"const {kind} row = wanted < {emitter.size(count)} ? wanted : {emitter.size(count)} - 1;")
     emitter.define(row, "row")
     emitter.define(team.member, "member")
-    stores = [spec.store.rewritten(rewrite.Rewriter(_at(rows, row * lanes + lane))) for lane in range(lanes)]
+    stores = _stores_of_run(spec, rows, row, lanes)
     shared = team.shared_reductions([root for store in stores for root in store.roots()])
     looped, elements = team.spread(across, "turn")
     stores = [
@@ -197,11 +206,11 @@ def _teamed(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Size:
 
 
 def render(spec: LoopSpec, schedule: Schedule, target: Target, setting: Setting) -> Rendered:
-    emitter = CudaEmitter(setting, spec.store.slot.dtype)
+    emitter = CudaEmitter(setting, *(store.slot.dtype for store in spec.stores))
     write = _teamed if schedule.team > 1 else _pointwise if schedule.axis is None else _tiled
     blocks = write(spec, schedule, emitter)
     grid = blocks * spec.active * sizes.ge(specs.volume((*spec.variables, *spec.serial)), 1)
-    return kernel(str(schedule).partition(" ")[0], emitter, target, grid, schedule.threads)
+    return _kernel(str(schedule).partition(" ")[0], emitter, setting, target, grid, schedule.threads)
 
 
 def native(spec: NativeSpec, target: Target, setting: Setting) -> Rendered:

@@ -29,7 +29,7 @@ def _power_of_two(at_least: float, low: int, high: int) -> int:
 
 def _lane_counts(spec: LoopSpec, length: Size, limit: int = 8) -> list[int]:
     """Those that divide a length and keep the kernel small, the largest first."""
-    nodes = len(scalars.walk(*spec.store.roots()))
+    nodes = len(scalars.walk(*spec.roots()))
     usable = [n for n in (8, 4, 2) if n <= limit and sizes.divisible(length, n) and n * nodes <= _MAX_UNROLLED_NODES]
     return [*usable, 1] if length != 0 else [1]
 
@@ -51,7 +51,7 @@ def pointwise_schedules(spec: LoopSpec, target: Target, setting: Setting) -> lis
     plain = [Schedule(lanes, threads(lanes)) for lanes in sorted(_lane_counts(spec, count), key=rank)]
     if spec.store.value.reduces:
         return plain
-    nodes = scalars.walk(*spec.store.roots())
+    nodes = scalars.walk(*spec.roots())
     likely, others = list[Schedule](), list[Schedule]()
     for axis, variable in list(enumerate(spec.variables))[::-1]:
         extent = specs.extent(variable)
@@ -112,7 +112,7 @@ def is_contiguous(reduction: Scalar) -> bool:
 def schedules(spec: LoopSpec, target: Target, setting: Setting) -> Iterator[Schedule]:
     """The most promising first."""
     pointwise = pointwise_schedules(spec, target, setting)
-    reductions = [] if spec.serial or spec.combine else specs.outer_reductions(*spec.store.roots())
+    reductions = [] if spec.serial or spec.combine else specs.outer_reductions(*spec.roots())
     if not reductions or spec.store.mask is not specs.TRUE:
         yield from pointwise
         return
@@ -132,7 +132,7 @@ def schedules(spec: LoopSpec, target: Target, setting: Setting) -> Iterator[Sche
     by_columns = []
     if not across:
         narrowest = min((load.detail.source.dtype.itemsize for load in scalars.loads(longest)), default=4)
-        for lanes in _lane_counts(spec, specs.volume(rows), 8 if narrowest < 4 and count >= full else 4)[:2]:
+        for lanes in _lane_counts(spec, specs.volume(rows), 8 if narrowest < 4 and 4 * count >= full else 4)[:2]:
             for width in (8, 32):
                 team = _power_of_two(min(value(length) / 2, 4 * full * lanes / count), 2, 1024 // width)
                 by_columns.append(Schedule(lanes, max(team * width, 32), team))

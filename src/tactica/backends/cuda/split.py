@@ -23,7 +23,7 @@ _LEAST_WORTHWHILE = 4
 
 def parts_for(spec: LoopSpec, target: Target, setting: Setting) -> int | None:
     """Into how many parts to cut each reduction. None where one kernel already fills the card."""
-    reductions = [] if spec.serial or spec.combine else specs.outer_reductions(*spec.store.roots())
+    reductions = [] if spec.serial or spec.combine else specs.outer_reductions(*spec.roots())
     if not reductions:
         return None
     longest = max(reductions, key=lambda node: setting.point(specs.volume(node.detail.variables)))
@@ -54,7 +54,7 @@ def render(spec: LoopSpec, parts: int, loop: Callable[[LoopSpec], Rendered]) -> 
     slots: list[Slot] = []
     kernels: list[Rendered] = []
     totals: dict[Scalar, Scalar] = {}
-    for reduction in specs.outer_reductions(*spec.store.roots()):
+    for reduction in specs.outer_reductions(*spec.roots()):
         rows = tuple(variable for variable in spec.variables if sizes.free(variable) <= reduction.free)
         count, row = specs.volume(rows), sizes.flatten(rows, list(map(specs.extent, rows)))
         for elements in (count * parts, count):
@@ -67,6 +67,6 @@ def render(spec: LoopSpec, parts: int, loop: Callable[[LoopSpec], Rendered]) -> 
             loop(LoopSpec(variables, store)) for variables, store in zip(((part, *rows), rows), stores, strict=True)
         ]
         totals[reduction] = total.load(row)
-    kernels.append(loop(replace(spec, store=spec.store.rewritten(rewrite.Rewriter(replace=totals)))))
+    kernels.append(loop(spec.rewritten(rewrite.Rewriter(replace=totals))))
     rendered = joined(kernels, tuple(slot.count * slot.dtype.itemsize for slot in slots))
     return replace(rendered, guard=(*rendered.guard, spec.active, sizes.ge(specs.volume(spec.variables), 1)))

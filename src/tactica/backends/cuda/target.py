@@ -7,6 +7,8 @@ from typing import Any
 
 from tactica.errors import DeviceError
 
+MAX_HEAD = 256
+"""The most features of an attention head for which a warp has the registers."""
 # For a card that is not at hand: a typical count of SMs, and the KiB of shared memory that a block may have.
 _KNOWN = {75: (40, 64), 80: (108, 163), 86: (72, 99), 87: (16, 163), 89: (58, 99), 90: (132, 227), 100: (148, 227)}
 _KNOWN |= {110: (20, 227), 120: (84, 99), 121: (48, 99)}

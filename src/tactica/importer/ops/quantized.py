@@ -59,17 +59,22 @@ def _spread(
     return lambda i: parameter[i[along] * (1 - sizes.eq(count, 1))]
 
 
-def quantized(steps: Scalar, zero: Scalar, dtype: DType, saturate: int = 1) -> Scalar:
-    """A real number of steps from the zero point, as the nearest value of a type."""
+def quantized(steps: Scalar, zero: Scalar, dtype: DType, saturate: int = 1, nan_is_zero: bool = False) -> Scalar:
+    """A real number of steps from the zero point, as the nearest value of a type.
+
+    In an integer type NaN becomes the lowest level, as in onnxruntime. A GPU is quicker to make it 0.
+    """
     if dtype.is_float:
         return converted(steps.to(F32) + zero.to(F32), dtype, saturate)
     if dtype.bits <= 16 and steps.dtype.compute is F32:
-        # This needs no conversion instruction, of which a GPU has few. NaN fails the comparison.
+        # This needs no conversion instruction, of which a GPU has few. NaN fails the comparisons.
         steps, low, high = steps.to(F32), dtype.lowest - zero.to(F32), dtype.highest - zero.to(F32)
-        bounded = scalars.minimum(select(steps > low, steps, low), high)
+        if nan_is_zero:
+            bounded = select(scalars.equal(steps, steps), clamp(steps, low, high), 0)
+        else:
+            bounded = scalars.minimum(select(steps > low, steps, low), high)
         return (scalars.bitcast(bounded + _ROUNDER, I32) + zero.to(I32)).to(dtype)
     level = apply("round", steps.to(F64)) + zero.to(F64)
-    # NaN fails the comparison, and so becomes the lowest level on every device.
     return select(level > dtype.lowest, scalars.minimum(level, dtype.highest), dtype.lowest).to(dtype)
 
 
@@ -125,7 +130,7 @@ def dequantize(
 @lowering("Requantize", domain=INTERNAL)
 def requantize(g: Builder, x: Tensor, *, to: int, peak: float | None = None, axis: int = 0) -> Tensor:
     """A symmetric Q/DQ pair for magnitudes up to `peak`, or with a scale for each position on an axis of weights."""
-    dtype = element_type(to)
+    dtype, zero = element_type(to), scalars.const(0, I32)
     if peak is None:
         others = [other for other in range(x.rank) if other != axis]
         peaks = reduced(g, "max", x, others, lambda value: abs(value.to(F32)))
@@ -137,7 +142,8 @@ def requantize(g: Builder, x: Tensor, *, to: int, peak: float | None = None, axi
 
     scale = g.loop(peaks.shape, lambda *i: limit(*i) / dtype.largest)
     inverse = g.loop(peaks.shape, lambda *i: dtype.largest / limit(*i))
-    levels = g.map(lambda value, k: quantized(value.to(F32) * k, scalars.const(0, I32), dtype), x, inverse)
+    # The absolute value tells the passes that the factor keeps values in order.
+    levels = g.map(lambda value, k: quantized(value.to(F32) * abs(k), zero, dtype, nan_is_zero=True), x, inverse)
     return g.map(lambda level, step: (level.to(F32) * step).to(x.dtype), levels, scale)
 
 

@@ -136,21 +136,23 @@ class CudaDevice(Device):
         return "through " + _LIBRARY_PACKAGES[kind]
 
     def preload(self, call: Call, blobs: Mapping[str, bytes]) -> None:
-        if call.code is not None and isinstance(shared := call.config["shared"], int):
-            self.function(blobs[call.code], call.config["name"], shared, call.config["overlap"])
+        if call.code is not None and isinstance(call.config["shared"], int):
+            self.function(blobs[call.code], call.config)
         elif call.kind in _LIBRARY_PACKAGES and call.kind not in self._started:
             self._started.add(call.kind)
             with contextlib.suppress(Exception):  # If it fails again when it is needed, the next tactic is taken.
                 importlib.import_module(f"{__package__}.{call.kind}").start()
 
-    def function(self, cubin: bytes, name: str, shared: int, overlaps: bool) -> Any:
+    def function(self, cubin: bytes, config: Mapping[str, Any]) -> Any:
+        name, shared = config["name"], config["shared"]
         if (found := self._functions.get((cubin, name))) is None:
             with self._loading:
                 module = check(cu.cuModuleLoadData(cubin), "loading a kernel")
                 found = check(cu.cuModuleGetFunction(module, name.encode()), "loading a kernel")
                 attributes = cu.CUfunction_attribute
                 check(cu.cuFuncSetAttribute(found, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared))
-                if overlaps:  # Kernels that split an SM's memory differently cannot overlap on it.
+                # Kernels that split an SM's memory differently cannot overlap on it.
+                if config["overlap"] and not config.get("streams"):
                     cu.cuFuncSetAttribute(found, attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
                 self._functions[cubin, name] = found
         return found

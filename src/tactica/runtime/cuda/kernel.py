@@ -30,7 +30,7 @@ def _overlap_attribute() -> Any:
 class Kernel(Launch):
     def __init__(self, queue: CudaQueue, cubin: bytes, config: dict[str, Any]) -> None:
         self._queue, self._config = queue, config
-        self._function = queue.device.function(cubin, config["name"], config["shared"], config["overlap"])
+        self._function = queue.device.function(cubin, config)
         self.is_empty = min(config["grid"], *config.get("grid_yz", (1, 1))) <= 0
         arguments = config["arguments"]
         self._storage = (ctypes.c_uint64 * len(arguments))()

@@ -117,7 +117,6 @@ class _Walk:
         given = ((s, o, (call.values if o.is_value else call.shapes).get(o.input)) for s, o in compiled.origins.items())
         self._values = Values({s: found[o.position] for s, o, found in given if found and o.position < len(found)})
         self._writers: defaultdict[int, list[int]] = defaultdict(list)
-        self._outside = {*compiled.body.inputs, *compiled.setup.results}
         self.steps: list[Step] = []
         self._block(compiled.body, "")
         self.results = {p.name: self._writers[b] for p, b in zip(compiled.outputs, compiled.body.outputs, strict=True)}
@@ -159,9 +158,7 @@ class _Walk:
         return "tf32" if heavy and self._tf32 and name == "float32" else _SHORT_TYPES.get(name, name)
 
     def _kernel(self, step: plan.Step, when: str) -> None:
-        first, *others = step.buffers
-        unwritten = [b for b in others if step.kind == "native" and not self._writers[b] and b not in self._outside]
-        made = self._add(step.kind, step.nodes, when, [b for b in others if b not in unwritten], [first, *unwritten])
+        made = self._add(step.kind, step.nodes, when, step.buffers[step.written :], step.buffers[: step.written])
         taken: Choice = next((c for c in step.choices if 0 not in map(self.number, c.guard)), step.choices[-1])
         times = [Timed(tactic, seconds and seconds * 1e3) for tactic, seconds in taken.rivals]
         made.tactic, made.precision = taken.tactic, self._precision(step)
@@ -174,7 +171,6 @@ class _Walk:
     def _pass_on(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for source, target in zip(sources, targets, strict=False):
             self._writers[target] += self._writers[source]
-            self._outside.add(target)
 
     def _block(self, block: plan.Block, where: str) -> None:
         for item in block.items:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from tactica.backends import specs, staged
 from tactica.backends.cuda import parts
 from tactica.backends.cuda.emitter import CudaEmitter
-from tactica.backends.cuda.target import Target
+from tactica.backends.cuda.target import MAX_HEAD, Target
 from tactica.backends.specs import AttentionSpec
 from tactica.backends.tactics import Draft, Rendered, Setting
 from tactica.ir import scalars, sizes
@@ -17,7 +17,6 @@ from tactica.ir.dtypes import BF16, F16
 from . import machine, maps
 from .maps import TensorMap
 
-_MAX_HEAD = 256
 _WORKING_REGISTERS = 24
 
 
@@ -57,7 +56,7 @@ def tilings(spec: AttentionSpec, target: Target, setting: Setting) -> list[Tilin
         or not all(point.all([c for m in found for c in m.guard]))
     ):
         return []
-    if not all(isinstance(features, int) and features <= _MAX_HEAD and features % 8 == 0 for features in heads):
+    if not all(isinstance(features, int) and features <= MAX_HEAD and features % 8 == 0 for features in heads):
         return []
     rows, length, batches = point.all((spec.q.shape[0], spec.k.shape[0], specs.volume(spec.batch)))
     by_key = [load for load in scalars.loads(spec.score) if sizes.free(spec.key) & load.free]

@@ -118,6 +118,14 @@ class Operands:
             total += down * (across if sizes.free(spec.column) & load.free else 1)
         return total
 
+    def loads_late(self, tiling: Tiling) -> bool:
+        """Whether the epilogue's loads must wait for the registers of the partial sums."""
+        return bool(self.promoted_steps) and 0 <= self.spare_registers(tiling) < self.epilogue_registers(tiling)
+
+    def epilogue_room(self, tiling: Tiling) -> int:
+        """Late loads get half of what the partial sums held. With all of it, the compiler spills."""
+        return self.spare_registers(tiling) + self.loads_late(tiling) * tiling.blocks * tiling.columns // 4
+
     def kept_steps(self, tiling: Tiling) -> int:
         return -(-sizes.hi(self.steps) // tiling.split) if tiling.keeps else 0
 

@@ -118,9 +118,12 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, RESIDENT) void KE
       auto row_of = [&](int own) { return top + unit_of(own) % OWN_ROWS / 2 * 64 + unit_of(own) % 2 * 8; };
       auto column_of = [&](int own) { return left + unit_of(own) / OWN_ROWS * 4; };
       Epilogue epilogues[OWN_UNITS];
+      auto load_ahead = [&] {
 #pragma unroll
-      for (int own = 0; own < AHEAD && own < OWN_UNITS; ++own)
-        epilogues[own].load(tile.batch, row_of(own), column_of(own), ARGUMENTS);
+        for (int own = 0; own < AHEAD && own < OWN_UNITS; ++own)
+          epilogues[own].load(tile.batch, row_of(own), column_of(own), ARGUMENTS);
+      };
+      if (!LOADS_LATE) load_ahead();
 
       if (KEPT_STEPS && at == own_tile) wait_barrier(kept, 0);
       if (ALTERNATE && at != first_tile) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
@@ -166,6 +169,7 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, RESIDENT) void KE
         release(previous);
         start = end;
       } while (PROMOTED_STEPS && start < last);
+      if (LOADS_LATE) load_ahead();
 
       constexpr int FOURS = LANES / 4, PLANE = 128 * WARPGROUPS;
       if (SPLIT > 1) {

@@ -87,7 +87,7 @@ def render(found: Operands, tiling: Tiling, target: Target, setting: Setting) ->
     slots: Size = target.processors * tiling.resident // tiling.multicast
     if tiling.keeps:
         slots = sizes.maximum(slots // across, 1) * across
-    groups_ahead = max(found.spare_registers(tiling) // max(found.epilogue_registers(tiling), 1), 1)
+    groups_ahead = max(found.epilogue_room(tiling) // max(found.epilogue_registers(tiling), 1), 1)
     constants = {
         "Sum": "float" if dtype.is_float else "int",
         "BLOCKS": tiling.blocks,
@@ -108,6 +108,7 @@ def render(found: Operands, tiling: Tiling, target: Target, setting: Setting) ->
         "PROMOTED_STEPS": found.promoted_steps,
         "LANES": lanes,
         "AHEAD": 2 * tiling.blocks * min(groups_ahead, tiling.columns),
+        "LOADS_LATE": found.loads_late(tiling),
         "B_IS_FIXED": spec.b.slot.fixed,
         "STEPS": f"(i32){emitter.size(found.steps)}",
         "TILES": f"(i32){emitter.size(tiles)}",

@@ -45,6 +45,7 @@ class _Ranker:
         self._found, self._processors = found, target.processors
         self.rows, self.columns, self._steps = point.all((found.rows, spec.columns, found.steps))
         self._batches = point(specs.volume(spec.batch))
+        self.is_empty = min(self.rows, self.columns, self._steps, self._batches) <= 0
         self._operations = 3 + sum(node.varying for node in scalars.walk(spec.store.value))
         loads = [load.detail.source for load in scalars.loads(spec.store.value)]
         self._output_bytes = sum(slot.dtype.itemsize for slot in (spec.store.slot, *loads) if not slot.fixed)
@@ -75,7 +76,7 @@ class _Ranker:
             tiling = replace(shape, split=split, multicast=multicast, resident=resident, keeps=keeps)
             if keeps and (multicast > 1 or not can_keep):
                 continue
-            if found.spare_registers(tiling) < found.epilogue_registers(tiling) - 16 or (
+            if found.epilogue_room(tiling) < found.epilogue_registers(tiling) - 16 or (
                 resident > 1 and shape.alternate
             ):
                 continue
@@ -113,6 +114,8 @@ def ranked(ways: list[Operands], target: Target, point: Values, count: int) -> l
     estimates = []
     for found in ways:
         ranker = _Ranker(found, target, point)
+        if ranker.is_empty:
+            continue
         for shape in _shapes(found, ranker.rows, ranker.columns):
             estimates += [(ranker.cycles(tiling), found, tiling) for tiling in ranker.variants(shape)]
     # The count is rough, so near copies of one tiling must not crowd out the other kinds.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tactica.backends import specs, staged
 from tactica.backends.cuda.parts import MAX_FLOAT8_DEPTH
-from tactica.backends.cuda.target import Target
+from tactica.backends.cuda.target import MAX_HEAD, Target
 from tactica.backends.specs import AttentionSpec, ProductSpec
 from tactica.backends.tactics import NAME, Draft, Rendered, Setting, Source
 from tactica.ir import scalars, sizes
@@ -18,7 +18,6 @@ from tactica.ir.sizes import Size
 from .emitter import TYPES, TritonEmitter, can_write, type_name
 
 _HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n\n\n@triton.jit\n"
-_MAX_HEAD = 256
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ def attention_tilings(spec: AttentionSpec, target: Target, setting: Setting) -> 
     dtype, heads = spec.q.slot.dtype, (spec.q.shape[1], spec.v.shape[1])
     if dtype not in (F16, BF16, F32) or not can_write(spec.score, *spec.store.roots()):
         return []
-    if max(map(sizes.hi, heads)) > _MAX_HEAD or spec.store.slot.dtype.name not in TYPES:
+    if max(map(sizes.hi, heads)) > MAX_HEAD or spec.store.slot.dtype.name not in TYPES:
         return []
     rows, keys, batches = setting.point.all((spec.q.shape[0], spec.k.shape[0], specs.volume(spec.batch)))
     depth, width = (_covering(sizes.hi(features)) for features in heads)

@@ -10,7 +10,7 @@ from tactica.backends import specs, staged
 from tactica.backends.c_emitter import by_varying_factor
 from tactica.backends.cuda import parts
 from tactica.backends.cuda.emitter import CudaEmitter
-from tactica.backends.cuda.target import Target
+from tactica.backends.cuda.target import MAX_HEAD, Target
 from tactica.backends.specs import AttentionSpec, ProductSpec, Strided
 from tactica.backends.tactics import Draft, Rendered, Setting
 from tactica.ir import scalars, sizes
@@ -19,7 +19,6 @@ from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 
 _CHUNK_BYTES = 16
-_MAX_HEAD = 256
 # The warps down and across a block, and the rows and columns of each.
 _SHAPES = (
     (2, 4, 64, 64), (4, 2, 64, 64), (2, 2, 64, 64), (2, 2, 64, 32), (2, 2, 32, 64), (4, 1, 64, 64), (4, 1, 64, 32),
@@ -199,7 +198,7 @@ def attention_tilings(spec: AttentionSpec, target: Target, setting: Setting) -> 
     dtype, heads = spec.q.slot.dtype, (spec.q.shape[1], spec.v.shape[1])
     if dtype not in (F16, BF16) or dtype not in _types(target, setting):
         return []
-    if not all(isinstance(n, int) and n <= _MAX_HEAD for n in heads) or not all(
+    if not all(isinstance(n, int) and n <= MAX_HEAD for n in heads) or not all(
         setting.point.all(_attention_alignment(spec))
     ):
         return []

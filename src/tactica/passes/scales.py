@@ -1,0 +1,89 @@
+"""Shortens the epilogues of quantized products, which take as long as their sums do in a shallow one."""
+
+from __future__ import annotations
+
+import math
+
+from tactica.ir import graph as ir
+from tactica.ir import rewrite, scalars, sizes
+from tactica.ir.dtypes import F32
+from tactica.ir.graph import Graph, Heavy, Op
+from tactica.ir.scalars import Scalar
+
+from .simplify import heavy_ops, insert_before
+from .state import Phase, State
+
+_MAX_ELEMENTS = 1 << 16
+
+
+def _factor_of(node: Scalar) -> Scalar | None:
+    """What it multiplies its first argument by, if that cannot be negative."""
+    if node.op not in ("mul", "div"):
+        return None
+    other = node.args[1]
+    if other.op == "const" and 1e-20 < other.number < 1e20:
+        return other if node.op == "mul" else 1 / other
+    return other if (node.op, other.op) == ("mul", "abs") else None
+
+
+class _Folder:
+    def __init__(self, op: Heavy, state: State) -> None:
+        self._op, self._state = op, state
+        self._own = {sizes.atom_of(variable) for variable in op.variables if not isinstance(variable, int)}
+        self.added: list[Op] = []
+
+    def _is_fixed(self, value: Scalar) -> bool:
+        """Whether it is a small function of the weights alone."""
+        extents = [atom.args[1] for atom in value.free if atom in self._own]
+        if len(extents) < len(value.free) or not all(isinstance(extent, int) for extent in extents):
+            return False
+        known = (self._state.phase(load.detail.source) is Phase.WEIGHTS for load in scalars.loads(value))
+        steady = not value.checks and all(node.op != "operand" for node in scalars.walk(value))
+        return value.dtype is F32 and steady and all(known) and math.prod(extents) <= _MAX_ELEMENTS
+
+    def _scaled(self, value: Scalar, factor: Scalar) -> Scalar:
+        """Their product, with the factor moved to where a weight can take it."""
+        if value.op == "add" and not self._is_fixed(value):
+            return self._scaled(value.args[0], factor) + self._scaled(value.args[1], factor)
+        if value.op == "max" and value.args[1].number == 0:
+            return scalars.maximum(self._scaled(value.args[0], factor), 0)
+        if value.op == "mul" and not self._is_fixed(value) and self._is_fixed(value.args[1]):
+            return value.args[0] * (value.args[1] * factor)
+        return value * factor
+
+    def distribute(self) -> None:
+        """The last product by a scale is the quantizer's."""
+        for node in reversed(scalars.walk(self._op.epilogue)):
+            if (factor := _factor_of(node)) is not None and self._is_fixed(factor):
+                folded = rewrite.Rewriter(replace={node: self._scaled(node.args[0], factor)})
+                self._op.epilogue = folded.scalar(self._op.epilogue)
+                return
+
+    def _stored(self, value: Scalar) -> Scalar:
+        used = [variable for variable in self._op.variables if sizes.free(variable) & value.free]
+        loop = ir.loop(list(map(sizes.extent_of, used)), lambda *i: rewrite.substitute(value, used, i), self._op.nodes)
+        self._state.phases[loop.output] = Phase.WEIGHTS
+        self.added.append(loop)
+        return scalars.load(loop.output, used)
+
+    def precompute(self) -> None:
+        reached = scalars.walk(self._op.epilogue, into=lambda node: not self._is_fixed(node))
+        worked = [node for node in reached if node.op in ("mul", "div", "abs") and self._is_fixed(node)]
+        self._op.epilogue = rewrite.Rewriter(replace={x: self._stored(x) for x in worked}).scalar(self._op.epilogue)
+
+
+def fold_scales(graph: Graph, state: State) -> None:
+    """Make relu(sum * a * b + bias) * k into relu(sum * scale + shift), with those two worked out at load.
+
+    That rounds differently, so it is left to precisions that already allow as much.
+    """
+    additions: dict[Op, list[Op]] = {}
+    for op in heavy_ops(graph) if state.narrow else ():
+        quantizes = state.stored_as(op.output) in state.eight_bit
+        if state.phase(op.output) is Phase.RUN and (quantizes or op.operands()[0].dtype in state.eight_bit):
+            folder = _Folder(op, state)
+            if quantizes:
+                folder.distribute()
+            folder.precompute()
+            additions[op] = folder.added
+    insert_before(graph, additions)
