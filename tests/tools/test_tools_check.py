@@ -143,6 +143,11 @@ def test_runs_containers_shape_inputs_and_names_that_are_not_utf8(text):
     assert report.ok and report.runs, report.problems
 
 
+def test_onnxs_reference_is_read_rightly_through_an_optional():
+    made = model("(float[3] x) => (float[3] y) { o = Optional(x) e = OptionalGetElement(o) y = Neg(e) }")
+    assert tools.check(made, run=True, reference="onnx").ok
+
+
 def test_noise_is_held_still_so_that_what_follows_is_compared(monkeypatch):
     noisy = model("(float[8] x) => (float[8] y) { r = RandomNormalLike(x)  s = Add(x, r)  y = Tanh(s) }")
     assert tools.check(noisy, run=True, device="cpu").ok

@@ -74,8 +74,14 @@ def _onnxruntime(model: onnx.ModelProto) -> Runner:
 
 def _onnx_reference(model: onnx.ModelProto) -> Runner:
     from onnx.reference import ReferenceEvaluator
+    from onnx.reference.op_run import OpRun
 
-    evaluator, names = ReferenceEvaluator(model), graphs.output_names(model)
+    def as_it_is(_: object, value: Any = None, **_attributes: Any) -> tuple[Any]:
+        return (value,)
+
+    # Its own Optional wraps the value in a list, which its OptionalGetElement does not take off.
+    optional = type("Optional", (OpRun,), {"op_domain": "", "_run": as_it_is})
+    evaluator, names = ReferenceEvaluator(model, new_ops=[optional]), graphs.output_names(model)
     return lambda inputs: dict(zip(names, evaluator.run(names, dict(inputs)), strict=True))
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
+_ANY_SIDE = 512
 _SUM_IN_WORKSPACE = 2  # Split sums are added in the compute type, in a fixed order.
 
 
@@ -25,11 +26,10 @@ def _set(setter: Any, handle: int, attribute: Any, value: Any) -> None:
     setter(handle, attribute, ctypes.addressof(value), ctypes.sizeof(value))
 
 
-def start() -> None:
-    """Load the library, which takes most of a second."""
-    from nvmath.bindings import cublasLt
-
-    cublasLt.destroy(cublasLt.create())
+def start(queue: CudaQueue, like: Mapping[str, Any]) -> None:
+    """Load the library and its tables for a call's types, which takes most of a second, by planning any product."""
+    square = (0, 0, (_ANY_SIDE, _ANY_SIDE), (_ANY_SIDE, 1), 0)
+    Product(queue, {**like, "a": square, "b": square, "c": square, "batch": 1})
 
 
 class Product(Launch):

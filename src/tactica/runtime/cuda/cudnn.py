@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tactica.errors import DeviceError
@@ -31,9 +31,13 @@ def _frontend() -> Any:
     return cudnn
 
 
-def start() -> None:
-    """Load the library, which takes most of a second."""
-    _frontend().destroy_handle(_frontend().create_handle())
+def start(queue: CudaQueue, like: Mapping[str, Any]) -> None:
+    """Load the library and its engines for a call's type, which takes most of a second, by planning any convolution."""
+    tensors = {
+        name: (0, 0, (count, 64, side, side), (64 * side * side, 1, 64 * side, 64))
+        for name, count, side in (("x", 1, 18), ("w", 64, 3), ("y", 1, 16))
+    }
+    Convolution(queue, {**like, **tensors, "pads": ((0, 0), (0, 0)), "strides": (1, 1), "dilations": (1, 1)})
 
 
 def _planned(cudnn: Any, handle: Any, config: dict[str, Any]) -> tuple[Any, int]:

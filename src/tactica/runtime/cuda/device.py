@@ -80,7 +80,7 @@ class CudaDevice(Device):
         model = check(cu.cuDeviceGetName(256, self._handle)).partition(b"\0")[0].decode().strip()
         self.description = f"{model} ({self.architecture}, {self.attribute('MULTIPROCESSOR_COUNT')} SMs)"
         self._functions: dict[tuple[bytes, str], Any] = {}
-        self._started: set[str] = set()
+        self._started: set[tuple[str, str]] = set()
         self._loading = threading.Lock()
 
     def attribute(self, name: str) -> int:
@@ -138,10 +138,12 @@ class CudaDevice(Device):
     def preload(self, call: Call, blobs: Mapping[str, bytes]) -> None:
         if call.code is not None and isinstance(call.config["shared"], int):
             self.function(blobs[call.code], call.config)
-        elif call.kind in _LIBRARY_PACKAGES and call.kind not in self._started:
-            self._started.add(call.kind)
-            with contextlib.suppress(Exception):  # If it fails again when it is needed, the next tactic is taken.
-                importlib.import_module(f"{__package__}.{call.kind}").start()
+        elif call.kind in _LIBRARY_PACKAGES:
+            use = call.kind, call.config.get("operand_type") or call.config["type"]
+            if use not in self._started:
+                self._started.add(use)
+                with contextlib.suppress(Exception):  # If it fails again when it is needed, the next tactic is taken.
+                    importlib.import_module(f"{__package__}.{call.kind}").start(self.queue(), call.config)
 
     def function(self, cubin: bytes, config: Mapping[str, Any]) -> Any:
         name, shared = config["name"], config["shared"]
