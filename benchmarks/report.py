@@ -92,6 +92,7 @@ COSTS = {
     "Cold build, s": ("build_seconds", "{:.0f}"),
     "Warm build, s": ("warm_seconds", "{:.1f}"),
     "Load, s": ("load_seconds", "{:.1f}"),
+    "Refit, s": ("refit_seconds", "{:.1f}"),
     "Host µs, same buffers": ("host_us", "{:.0f}"),
     "Host µs, changing": ("host_us_changing_buffers", "{:.0f}"),
     "Arena over live peak": ("arena_over_peak", "{:.2f}"),

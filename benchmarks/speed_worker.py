@@ -137,6 +137,12 @@ class SpeedWorker(Worker):
             result |= measure_in_new_process(path, engine, self.model, self.shape, self.precision, self.job)
         if self.job["variants"]:
             self.measure_variants(build)
+        with self.attempt("refitting", result, "refit_failure"):
+            began = time.perf_counter()
+            engine.refit(path)
+            result["refit_seconds"] = time.perf_counter() - began
+            runner.call()
+            self.check("tactica", runner)
 
     def measure_variants(self, build: Callable[..., tuple[Any, float]]) -> None:
         for name in self.job["variants"]:

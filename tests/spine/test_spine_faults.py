@@ -71,6 +71,14 @@ def cannot_render(loop, spec):
     raise NotImplementedError("no such tile")
 
 
+# A GPU's compiler drops an empty loop, even on a volatile. This one ends by itself, in some 20 s.
+SPIN = """
+#ifdef __CUDA_ARCH__
+for (const i64 began = clock64(); clock64() - began < 40000000000LL;) {}
+#else
+for (volatile int on = 1; on;) {}
+#endif
+"""
 # How to make each from a renderer of loops and a product, and what the build must say of it.
 FAULTS = {
     "unrendered": (cannot_render, "no such tile"),
@@ -79,7 +87,7 @@ FAULTS = {
         lambda loop, spec: starting_with("*(volatile int*)8 = 1;", loop(spec.generic)),
         "crashed its process|failed to run",
     ),
-    "hanging": (lambda loop, spec: starting_with("for (volatile int on = 1; on;) {}", loop(spec.generic)), "hung"),
+    "hanging": (lambda loop, spec: starting_with(SPIN, loop(spec.generic)), "hung"),
     "wrong": (lambda loop, spec: loop(storing(spec, value=spec.generic.store.value * 1.01)), "answers wrongly"),
     "idle": (lambda loop, spec: starting_with("return;", loop(spec.generic)), "answers wrongly"),
     "overrunning": (

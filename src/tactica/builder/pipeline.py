@@ -44,6 +44,8 @@ from .report import BuildReport, Progress, counter
 from .selection import GenericFailed, Job, Selector
 from .timing_cache import TimingCache
 
+_LONG_SCATTER = 10_000
+
 
 def backend_for(device: Device) -> Backend:
     if device.name == "cpu":
@@ -107,6 +109,7 @@ class Pipeline:
         optimize(graph, state, fuse)
         self._report_passes(state)
         described = _describe_all(graph, state)
+        self._report_long_scatters(described, points.opt)
         advance()
 
         setting = Setting(points.opt, effort, tf32=options.precision != "fp32", wide=example is not None)
@@ -161,6 +164,15 @@ class Pipeline:
                 f"Float32 is used for {node!r}{f' and {len(widened) - 1} more products' * (len(widened) > 1)}, since "
                 f"float16 may not hold the values from {cause!r}. If it does, pin those nodes to fp16."
             )
+
+    def _report_long_scatters(self, described: Mapping[Op, Described], opt: Values) -> None:
+        for op, step in () if self.device.shares_host_memory else described.items():
+            length = opt(specs.volume(step.spec.serial)) if isinstance(step.spec, specs.LoopSpec) else 1
+            if length > _LONG_SCATTER:
+                self.report.fall_back(
+                    f"{op.main!r} takes its {length:,} updates one after another, so that results repeat. "
+                    "That is slow on a GPU."
+                )
 
     def _choose(
         self,
