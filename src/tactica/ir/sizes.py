@@ -524,6 +524,8 @@ def _factorings(a: Size, b: Size) -> Iterator[tuple[Size, Size, Size, Size]]:
 def _split(a: Size, b: Size) -> tuple[Size, Size]:
     """Like `_divide`, but leaves `a` whole where taking multiples of `b` out would only complicate it."""
     quotient, rest = _divide(a, b)
+    if hi(rest) < 0 and within(rest + b, b):
+        return quotient - 1, rest + b
     if len(terms(b)) > 1 and len(terms(rest)) >= len(terms(a)) and not within(rest, b):
         return 0, a
     return quotient, rest

@@ -13,6 +13,7 @@ from .epilogues import fuse_epilogues
 from .followers import fuse_followers
 from .inline import inline_loops
 from .layout import choose_layouts
+from .narrowing import narrow_to_slices
 from .operands import prepare_operands
 from .phases import assign_phases
 from .precision import choose_storage
@@ -37,6 +38,10 @@ def _optimize_block(graph: Graph, state: State, outermost: bool, fuse: bool) -> 
     compose_views(graph)
     remove_dead(graph)
     assign_phases(graph, state, outermost)
+    if fuse and narrow_to_slices(graph, state):
+        compose_views(graph)
+        remove_dead(graph)
+        assign_phases(graph, state, outermost)
     merge_siblings(graph, state)
     compose_views(graph)
     multiply_in_eight_bits(graph, state)
