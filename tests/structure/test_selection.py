@@ -136,3 +136,19 @@ def test_a_scattered_mean_of_integers_is_floored_and_does_not_overflow(device):
     top = 2**63 - 1
     inputs = {"x": np.int64([top, -3, 5]), "at": np.int64([0, 1, 0]), "u": np.int64([top, 0, top - 1])}
     assert build(made, device).run(inputs)["y"].tolist() == [top - 1, -2, 5]
+
+
+@pytest.mark.parametrize("length", ["0", "N"])
+@pytest.mark.parametrize(
+    ("indices", "body", "shape"),
+    [
+        ("0", "y = Gather<axis=1>(x, at)", (3, 0)),
+        ("3,0", "y = GatherElements<axis=1>(x, at)", (3, 0)),
+        ("0,2", "y = GatherND(x, at)", (0,)),
+        ("0,2", "u = GatherND(x, at) y = ScatterND(x, at, u)", (3, 0)),
+    ],
+)
+def test_no_indices_at_all_suit_an_empty_axis(device, length, indices, body, shape):
+    made = model(f"(float[3,{length}] x, int64[{indices}] at) => (float[] y) {{ {body} }}")
+    inputs = {"x": noise(3, 0), "at": np.zeros([int(n) for n in indices.split(",")], np.int64)}
+    assert tactica.build(made, device=device, effort=0).run(inputs)["y"].shape == shape

@@ -68,7 +68,7 @@ class Builder:
         self._unproven: list[Constraint] = []
         """The constraints on inputs that `symbols.proven` lacks."""
         self._names: dict[Size, Size] = {}
-        self._nodes_begun = 0
+        self._nodes_begun, self._is_vacant = 0, False
         self._restart_at: int | None = None
         for constraint in symbols.proven:
             self.constrain(constraint)
@@ -105,13 +105,23 @@ class Builder:
         """The tensor whose element at each index is `body(*index)`."""
         if len(shape) > MAX_RANK:
             raise ValueError(f"its result has rank {len(shape)}, and that can be at most {MAX_RANK}")
-        op = graph.loop(shape, body)
+        with self.over(shape):
+            op = graph.loop(shape, body)
         self._producers[op.output] = op
         if is_small(shape) and all(map(self._folds_freely, op.inputs())):
             with contextlib.suppress(NotOnHost):
                 return self.from_elements(shape, self._evaluator(self._known.get).elements(op.output), op.output.dtype)
         vars(op).update(tags)
         return self.add(op).output
+
+    @contextlib.contextmanager
+    def over(self, extents: Sequence[Size]) -> Iterator[None]:
+        """While a body is written for each point of a box. If that has none, its indices need not be valid."""
+        outer, self._is_vacant = self._is_vacant, 0 in extents
+        try:
+            yield
+        finally:
+            self._is_vacant = outer
 
     def _folds_freely(self, tensor: Tensor) -> bool:
         # Float and complex constants are weights, which stay replaceable unless a shape depends on them.
@@ -139,6 +149,8 @@ class Builder:
         """Data as an index below `extent`. Negative ones count from the end; others are clamped and reported."""
         if not value.dtype.is_integer:
             raise ValueError(f"its indices must be integers, not {value.dtype}")
+        if self._is_vacant:
+            return 0
         known = scalars.as_size(value)
         if known is not None and not sizes.varying(known):
             return self._in_range(known, extent)

@@ -100,7 +100,8 @@ def scattered(
     Points that may hit the same element must differ only on `serial_axes`.
     """
     point = graph.variables(extents)
-    where, value, whether = update(*point)
+    with g.over(extents):
+        where, value, whether = update(*point)
     op = Scatter(
         outputs=[Tensor(base.dtype, base.shape)],
         base=base,
