@@ -36,7 +36,7 @@ def _slice_at(index: Size) -> tuple[_Slice, Size] | None:
 
 
 def _slices_read(op: Op, readers: Sequence[Op], state: State) -> dict[int, _Slice]:
-    """By axis. None where it is computed ahead of the runs."""
+    """By axis. Empty for a tensor that is computed ahead of the runs."""
     tensor, found = op.output, dict[int, _Slice]()
     if state.phase(tensor) is not Phase.RUN:
         return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib.util
 import os
 import tempfile
@@ -85,6 +86,15 @@ def _onnx_reference(model: onnx.ModelProto) -> Runner:
     return lambda inputs: dict(zip(names, evaluator.run(names, dict(inputs)), strict=True))
 
 
+@contextlib.contextmanager
+def reference_warnings() -> Iterator[None]:
+    """Silence a reference's warnings, but raise where it drops imaginary parts, as ONNX's Resize does."""
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")
+        warnings.simplefilter("error", np.exceptions.ComplexWarning)
+        yield
+
+
 def runner(model: onnx.ModelProto, reference: str) -> Runner:
     """It ignores inputs that the model lacks. Both making and calling it raise `Refused`."""
     model = _plain(model)
@@ -92,9 +102,7 @@ def runner(model: onnx.ModelProto, reference: str) -> Runner:
 
     def guarded(work: Callable[[], Any]) -> Any:
         try:
-            with warnings.catch_warnings(), np.errstate(all="ignore"):
-                warnings.simplefilter("ignore")
-                warnings.simplefilter("error", np.exceptions.ComplexWarning)  # ONNX's Resize drops imaginary parts.
+            with reference_warnings():
                 return work()
         except MemoryError:
             raise

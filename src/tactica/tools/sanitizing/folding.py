@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -14,7 +13,7 @@ from tactica.ir import scalars, sizes
 from tactica.ir.interface import MAX_VALUES
 from tactica.ir.sizes import Shape
 
-from .. import graphs, model_files
+from .. import comparing, graphs, model_files
 from .editor import Editor, Result
 
 VIEWS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
@@ -54,9 +53,7 @@ def fold_constants(editor: Editor, node: onnx.NodeProto) -> Result:
             [onnx.ValueInfoProto(name=n) for n in dict.fromkeys(names) if n] for names in (inputs, node.output)
         )
         evaluator = ReferenceEvaluator(helper.make_graph([node], "fold", fed, made), opsets={"": editor.opset})
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")
-            warnings.simplefilter("error", np.exceptions.ComplexWarning)  # Its Resize drops imaginary parts.
+        with comparing.reference_warnings():
             values = evaluator.run(None, {name: editor.value(name) for name in inputs})
         arrays = []
         for value, kind in zip(values, kinds, strict=True):
