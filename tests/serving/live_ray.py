@@ -78,6 +78,7 @@ def served(path, *flags, stop=signal.SIGTERM):
                 yield SimpleNamespace(address=address, client=client, process=psutil.Process(process.pid))
         finally:
             process.send_signal(stop)
+            print(process.stdout.read())  # Ray may report a killed replica late, and a closed pipe would fail that.
     assert process.returncode == 0
     wait_for(lambda: not alive(started), 60)
 
