@@ -2,8 +2,8 @@
 
     python -m benchmarks.sanitizers MODEL.onnx ...
 
-It needs `polygraphy` (with onnx-graphsurgeon and onnxruntime) and `onnxsim` on PATH, and exits with 1 if either of
-them leaves fewer nodes than tactica.
+It needs `polygraphy` (with onnx-graphsurgeon, onnxruntime and sympy) and `onnxsim` on PATH, and exits with 1 if either
+of them leaves fewer nodes than tactica.
 """
 
 from __future__ import annotations
