@@ -339,6 +339,19 @@ def test_a_gpu_offers_the_tuner_nothing_that_it_cannot_compare(monkeypatch):
     assert offered["float32"] and not offered["complex64"]
 
 
+def test_a_build_for_a_gpu_names_the_nodes_that_it_will_not_tune():
+    pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC; install the test-kernels extra")
+    made = model("(complex64[4,8] x, float[4,8] real) => (y, z) { [turn] y = Transpose(x)  [clip] z = Relu(real) }")
+
+    def said(**options):
+        return [line for line in tactica.build(made, device="cpu", **options).report.fallbacks if "complex" in line]
+
+    assert said(targets=["sm_90"]) == [
+        "For sm_90: These nodes hold complex numbers, so their kernels are not tuned: 'turn'."
+    ]
+    assert said() == []
+
+
 @pytest.mark.parametrize(
     ("node", "cause"),
     [

@@ -22,6 +22,7 @@ from tactica.ir.graph import Graph, Heavy, Loop, Native, Op, Scatter, Tensor
 from tactica.ir.interface import Example, Port, Profile
 from tactica.ir.values import Values
 from tactica.ir.weights import Weight
+from tactica.passes.eight_bit import listed
 from tactica.passes.pipeline import optimize
 from tactica.passes.precision_policy import Policy
 from tactica.passes.state import Phase, State
@@ -109,7 +110,9 @@ class Pipeline:
         optimize(graph, state, fuse)
         self._report_passes(state)
         described = _describe_all(graph, state)
-        self._report_long_scatters(described, points.opt)
+        if not self.device.shares_host_memory:
+            self._report_long_scatters(described, points.opt)
+            self._report_complex_steps(described)
         advance()
 
         setting = Setting(points.opt, effort, tf32=options.precision != "fp32", wide=example is not None)
@@ -166,13 +169,18 @@ class Pipeline:
             )
 
     def _report_long_scatters(self, described: Mapping[Op, Described], opt: Values) -> None:
-        for op, step in () if self.device.shares_host_memory else described.items():
+        for op, step in described.items():
             length = opt(specs.volume(step.spec.serial)) if isinstance(step.spec, specs.LoopSpec) else 1
             if length > _LONG_SCATTER:
                 self.report.fall_back(
                     f"{op.main!r} takes its {length:,} updates one after another, so that results repeat. "
                     "That is slow on a GPU."
                 )
+
+    def _report_complex_steps(self, described: Mapping[Op, Described]) -> None:
+        found = (op.main for op, step in described.items() if any(t.dtype.is_complex for t in step.tensors))
+        if nodes := list(dict.fromkeys(found)):
+            self.report.fall_back(f"These nodes hold complex numbers, so their kernels are not tuned: {listed(nodes)}.")
 
     def _choose(
         self,
