@@ -1,7 +1,6 @@
 """The process that checks one engine for `benchmarks.accuracy`. Workers build side by side, and time in turn."""
 
 import copy
-import time
 from pathlib import Path
 
 from benchmarks import measure, models
@@ -43,9 +42,7 @@ def main() -> None:
         result = record.setdefault("shapes", {})[label] = {"shape": shape}
         with worker.attempt(f"running at {label}", result), turn_on(open_device(device)):
             runner = EngineCall(context, model, inputs[label], references[label])
-            began = time.perf_counter()
-            runner.call()
-            result["first_call_ms"] = (time.perf_counter() - began) * 1e3  # of the host's time
+            result["first_call_ms"] = measure.host_milliseconds(runner.call)
             measure.synchronize(device)
             first = measure.relative_error(runner.outputs, references[label])
             # Later calls replay a cached plan, which is another path than the first one's.

@@ -59,15 +59,18 @@ def draw(records: list[Record], machine: Record) -> str:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.chart", description=__doc__)
-    parser.add_argument("results", type=Path)
+    parser.add_argument("results", type=Path, nargs="+", help="several, if a suite was split with --only")
     parser.add_argument("svg", type=Path)
     args = parser.parse_args()
-    results = json.loads(args.results.read_text())
-    records = [record for record in results["workloads"] if report.speedup(record, ["torch.compile"])]
-    if not records:
-        print(f"{args.results} has no workload that both tactica and torch.compile ran.", file=sys.stderr)
+    runs = [json.loads(path.read_text()) for path in args.results]
+    if len({run["machine"].get("card") for run in runs}) > 1:
+        print("These results are from different cards.", file=sys.stderr)
         return 1
-    args.svg.write_text(draw(records, results["machine"]), encoding="utf-8")
+    records = [record for run in runs for record in run["workloads"] if report.speedup(record, ["torch.compile"])]
+    if not records:
+        print("There is no workload that both tactica and torch.compile ran.", file=sys.stderr)
+        return 1
+    args.svg.write_text(draw(records, runs[0]["machine"]), encoding="utf-8")
     return 0
 
 

@@ -79,16 +79,19 @@ def time_together(calls: dict[str, Call], device: str) -> dict[str, dict[str, fl
     return {name: {"ms": statistics.median(ms), "min_ms": min(ms), "max_ms": max(ms)} for name, ms in samples.items()}
 
 
+def host_milliseconds(call: Call) -> float:
+    """The time for which one call holds the host."""
+    began = time.perf_counter()
+    call()
+    return (time.perf_counter() - began) * 1e3
+
+
 def host_microseconds(calls: Sequence[Call], device: str) -> float:
     """The median time for which a call holds the host, going round `calls`."""
     samples = []
     for _ in range(4):
         synchronize(device)  # short bursts, because a full launch queue would block the host
-        for index in range(12):
-            call = calls[index % len(calls)]
-            began = time.perf_counter()
-            call()
-            samples.append((time.perf_counter() - began) * 1e6)
+        samples += [host_milliseconds(calls[index % len(calls)]) * 1e3 for index in range(12)]
     synchronize(device)
     return statistics.median(samples)
 

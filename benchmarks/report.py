@@ -93,8 +93,10 @@ COSTS = {
     "Warm build, s": ("warm_seconds", "{:.1f}"),
     "Load, s": ("load_seconds", "{:.1f}"),
     "Refit, s": ("refit_seconds", "{:.1f}"),
+    "First call, ms": ("first_call_ms", "{:.0f}"),
     "Host µs, same buffers": ("host_us", "{:.0f}"),
     "Host µs, changing": ("host_us_changing_buffers", "{:.0f}"),
+    "Host µs, inputs only": ("host_us_inputs_only", "{:.0f}"),
     "Arena over live peak": ("arena_over_peak", "{:.2f}"),
 }
 

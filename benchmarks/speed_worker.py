@@ -121,7 +121,7 @@ class SpeedWorker(Worker):
         self.enter("running tactica")
         context = engine.context()
         runner = self.runners["tactica"] = EngineCall(context, self.model, self.inputs, self.reference)
-        runner.call()
+        result["first_call_ms"] = measure.host_milliseconds(runner.call)
         self.check("tactica", runner)
         self.time_runners()
 
@@ -131,6 +131,10 @@ class SpeedWorker(Worker):
             result["host_us_changing_buffers"] = measure.host_microseconds([x.call for x in others], self.device)
             for other in others:
                 self.check("tactica", other)
+            with torch.cuda.stream(torch.cuda.default_stream()) if self.device == "cuda" else nullcontext():
+                latest: dict[str, Any] = {}  # as in a caller's loop, which holds one result while it asks for the next
+                calls = [lambda given=other.inputs: latest.update(context.run(given)) for other in others]
+                result["host_us_inputs_only"] = measure.host_microseconds(calls, self.device)
         with self.attempt("profiling tactica", result, "profile_failure"):
             result["profile"] = [dataclasses.asdict(step) for step in context.profile(runner.inputs)]
         with self.attempt("building again, and loading", result, "load_failure"):

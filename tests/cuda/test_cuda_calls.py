@@ -1,6 +1,7 @@
 """Calls with tensors that are already on the GPU."""
 
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -53,6 +54,53 @@ def test_results_stay_the_callers_and_their_memory_is_reused_after(engine):
     del held, outputs
     given = {"x": context.to_device(xs[0])}
     assert len({context.run(given)["y"]._array.address for _ in range(50)}) <= 4
+
+
+@pytest.mark.parametrize("gives_buffers", [False, True])
+@pytest.mark.parametrize("gives_stream", [False, True])
+def test_a_repeated_call_skips_the_checks_whatever_it_leaves_out(engine, gives_buffers, gives_stream, monkeypatch):
+    torch = pytest.importorskip("torch")
+    context, calls = engine.context(), []
+    for turn in range(8):
+        x = noise((40, 7)[turn % 2], 64, seed=turn, dtype=np.float16)
+        given = torch.from_numpy(x).cuda()
+        buffers = {"y": given.new_full((len(x), 32), np.nan), "z": torch.full_like(given, np.nan)}
+        calls.append((x, context.run({"x": given}, buffers if gives_buffers else None, 0 if gives_stream else None)))
+        if turn == 3:  # The arena has stopped growing.
+            monkeypatch.setattr(context, "_run", None)
+    for x, outputs in calls:
+        assert_close({name: torch.from_dlpack(y).cpu().numpy() for name, y in outputs.items()}, wanted(x), 2e-3)
+
+
+def test_a_call_with_no_stream_waits_for_the_stream_that_makes_its_inputs(engine):
+    torch = pytest.importorskip("torch")
+    context, x = engine.context(), noise(40, 64, dtype=np.float16)
+    source = torch.from_numpy(x).cuda()
+    given = torch.zeros_like(source)
+    for _ in range(3):
+        context.run({"x": given})
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(100_000_000)
+        outputs = context.run({"x": given.copy_(source)})
+    assert_close({name: y.numpy() for name, y in outputs.items()}, wanted(x), 2e-3)
+
+
+def test_a_librarys_plan_for_a_tuned_shape_is_made_at_load_and_serves_every_context(monkeypatch):
+    pytest.importorskip("cudnn")
+    from tactica.runtime.cuda import cudnn
+
+    monkeypatch.setenv("TACTICA_DISABLE", "hopper,mma,triton,cublaslt")
+    made = model("(float[N,16,23,19] x) => (float[N,24,21,17] y) { y = Conv(x, w) }", {"w": noise(24, 16, 3, 3)})
+    profile = {"x": ((1, 16, 23, 19), (5, 16, 23, 19), (9, 16, 23, 19))}
+    engine, inputs = tactica.build(made, [profile], "cuda", "fp16", effort=0), {"x": noise(5, 16, 23, 19)}
+    assert "cudnn" in engine.report.tactics
+    planned = []
+    monkeypatch.setattr(cudnn, "_planned", lambda *arguments: planned.append(arguments))
+    with ThreadPoolExecutor(4) as pool:
+        for outputs in pool.map(engine.run, [inputs] * 32):
+            assert_close(outputs, reference(made, inputs), 2e-3)
+    assert planned == []
 
 
 def test_steps_carry_ranges_when_asked(engine, monkeypatch):

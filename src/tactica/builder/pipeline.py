@@ -135,6 +135,7 @@ class Pipeline:
             {key: blobs[key] for key in sorted(used)} | assembler.literals,
             tuple(name for name, weight in watched.items() if weight.was_read),
             self.device.description if effort else "",
+            points.assignments(),
         )
         self._summarize(plan, points.opt, imported.node_count)
         return plan

@@ -31,6 +31,11 @@ class Points:
     ragged: Values | None
     """A small one, as irregular as the model allows."""
 
+    def assignments(self) -> tuple[dict[str, int], ...]:
+        """The symbols' values at each point for which tactics may be picked, once each."""
+        found = (tuple(sorted(point.symbols.items())) for point in (self.opt, *self.timed, *self.finely_timed))
+        return tuple(map(dict, dict.fromkeys(found)))
+
 
 class _Finder:
     def __init__(self, graph: Graph, symbols: Symbols) -> None:

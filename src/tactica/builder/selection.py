@@ -143,8 +143,11 @@ class Selector:
             return {candidate.name: candidate for candidate in self.backend.candidates(job.spec, setting)}
         except Exception as error:  # The generic kernel needs none of that code.
             self.report.pass_over("every tactic", job.node, f"they cannot be listed: {type(error).__name__}: {error}")
-            self.report.fall_back("No fast tactic works for some steps, which run on slower generic kernels.")
+            self._report_generic_steps("works")
             return {}
+
+    def _report_generic_steps(self, why: str) -> None:
+        self.report.fall_back(f"No fast tactic {why} for some steps, which run on slower generic kernels.")
 
     @staticmethod
     def _generic(job: Job) -> Rendered:
@@ -297,8 +300,8 @@ class Selector:
         entries += [(name, 1) for _, names in reversed(ranked) for name in names if name != GENERIC]
         is_heavy = not isinstance(job.spec, LoopSpec) and job.each_run and job.contests[0].point(job.work)
         if job.contests[0].candidates and not entries and is_heavy:
-            why = f"fits a workspace of {self.workspace} bytes" if self.workspace is not None else "works"
-            self.report.fall_back(f"No fast tactic {why} for some steps, which run on slower generic kernels.")
+            limit = self.workspace
+            self._report_generic_steps("works" if limit is None else f"fits a workspace of {limit} bytes")
         rivals: dict[str, tuple[tuple[str, float | None], ...]] = {}
         for contest, names in zip(job.contests, picks, strict=True):
             timed = ((name, time / 1e3) for name in self._entrants(job, contest) if (time := contest.times.get(name)))

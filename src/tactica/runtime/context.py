@@ -70,12 +70,10 @@ class Context:
         self._plans, self._device = plans, device
         self._executor = Executor(device)
         self._queue = self._executor.queue
-        self._flag, self._output_names = self._queue.flag.data, [port.name for port in plans.outputs]
+        self._flag = self._queue.flag.data
         self._calls: dict[Any, tuple[Loaded, dict[str, int]]] = {}
         self._results = Results(device, 2 * len(plans.outputs))
-        self._shortcuts = Shortcuts(self._executor, plans.inputs, plans.outputs)
-        self._has_complex_ports = any(port.dtype.is_complex for port in (*plans.inputs, *plans.outputs))
-        """A shortcut would take a conjugate view for the tensor behind it."""
+        self._shortcuts = Shortcuts(self._executor, self._results, plans.inputs, plans.outputs)
         self._loaded: Loaded | None = None
         """The plan of the last run."""
         self._uploaded: dict[tuple[int, bytes], Array] = {}
@@ -98,13 +96,10 @@ class Context:
         with self._busy:
             if self._flag[0]:
                 self._raise_bad_index()
-            if outputs and type(stream) is int and (loaded := self._shortcuts.take(inputs, outputs, stream)):
-                self._loaded = loaded
-                results = {}
-                for name in self._output_names:
-                    results[name] = outputs[name]
+            if taken := self._shortcuts.take(inputs, outputs, stream):
+                self._loaded, results = taken
                 return results
-            return self._run(inputs, outputs or {}, stream)
+            return self._run(inputs, {} if outputs is None else outputs, stream)
 
     def synchronize(self) -> None:
         """Wait for the runs so far, and raise if one of them met an index out of range."""
@@ -223,8 +218,9 @@ class Context:
             self._loaded = loaded
             body = loaded.plan.body
             arrays = dict(zip(body.inputs, map(self._staged, given, range(len(given))), strict=True))
+            run = Run(loaded, dict(symbols), arrays, targets.place)
             try:
-                results = executor.execute(body, Run(loaded, dict(symbols), arrays, targets.place))
+                results = executor.execute(body, run)
                 break
             except Unmet as unmet:
                 shapes = {port.name: array.shape for port, array in zip(plans.inputs, given, strict=True)}
@@ -239,8 +235,8 @@ class Context:
             # Choosing may have shown that the values of more inputs matter, which this key lacks.
             if len(plans.valued) == len(key) - len(given):
                 self._calls[key] = loaded, symbols
-        if stays and targets.on_gpu and not plans.valued and not self._has_complex_ports:
-            self._shortcuts.note(inputs, outputs, loaded, symbols)
+        if stays and not plans.valued:
+            self._shortcuts.note(inputs, outputs, results, run)
         delivered = targets.deliver(results)
         if targets.waited:
             self._raise_bad_index()

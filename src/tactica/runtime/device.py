@@ -14,7 +14,7 @@ import numpy as np
 
 from tactica.ir.dtypes import DType
 
-from .plan import Call
+from .plan import Call, Plan
 
 ALIGNMENT = 256
 
@@ -151,7 +151,7 @@ class Device(ABC):
     @abstractmethod
     def queue(self) -> Queue: ...
 
-    def preload(self, call: Call, blobs: Mapping[str, bytes]) -> None:  # noqa: B027
+    def preload(self, plan: Plan, queue: Queue) -> None:  # noqa: B027
         """Load its code now, so that the first shape which needs it does not wait for that."""
 
     def order(self, first: int, then: int) -> None:  # noqa: B027

@@ -106,9 +106,7 @@ def load(
     binding = Binding(plan, setup, layout, arrays, arena.address, device, queue)
     binding.point_at([arrays[buffer].address for buffer in setup.results])
     binding.program.run()
-    for step in (step for segment in plan.segments()[1:] for step in (*segment.shape_steps, *segment.steps)):
-        for call in (call for choice in step.choices for call in choice.calls):
-            device.preload(call, plan.blobs)
+    device.preload(plan, queue)
     queue.synchronize()
     shared.update((derivations[number], arrays[number]) for number in setup.results)
     return Loaded(plan, {number: arrays[number] for number in plan.setup.results})

@@ -141,6 +141,8 @@ class Plan:
     """The weights whose values went into it."""
     tuned_on: str = ""
     """The device on which its tactics were timed, if they were."""
+    tuned_for: tuple[dict[str, int], ...] = ()
+    """The symbols' values at each shape for which tactics were picked."""
 
     def steps(self) -> list[Step]:
         """The steps of every run, those of both branches included."""

@@ -2,25 +2,53 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
+from tactica.ir.dtypes import DType
 from tactica.ir.interface import Port
 
-from .executor import BindingKey, Executor, Loaded, binding_key
+from .device import Array
+from .dlpack import DeviceArray
+from .executor import BindingKey, Executor, Loaded, Run, binding_key
+from .memory import Results
 from .plan import Segment
 
 _ALIGNMENT = 16
 _MAX_KEPT = 4096
+_Tensors = Mapping[str, Any]
 
 
-def _picker(ports: Sequence[Port]) -> Callable[[Mapping[str, Any]], tuple[Any, ...]]:
+class _Known(NamedTuple):
+    loaded: Loaded
+    binding: BindingKey
+    order: list[int] | None
+    """In which the binding takes the addresses, unless it is the ports' own."""
+    to_allocate: list[tuple[str, tuple[int, ...], DType, int]]
+    """The name, shape, type and bytes of each output, if the call gives no buffers."""
+    producer_stream: Callable[[], int] | None
+
+
+def _picker(ports: Sequence[Port]) -> Callable[[_Tensors], tuple[Any, ...]]:
     names = [port.name for port in ports]
     if len(names) == 1:
         name = names[0]
         return lambda given: (given[name],)
     return operator.itemgetter(*names) if names else lambda given: ()
+
+
+def _producer_stream(tensors: Sequence[Any], ordinal: int) -> Callable[[], int] | None:
+    """A cheap way to ask on which stream such tensors are being made, if there is one."""
+    torch = sys.modules.get("torch")
+    if torch is None or not all(isinstance(one, torch.Tensor) for one in tensors):
+        return None
+    # The public way makes an object each time, which costs as much as the rest of a call.
+    if current := getattr(torch._C, "_cuda_getCurrentRawStream", None):
+        return functools.partial(current, ordinal)
+    return lambda: int(torch.cuda.current_stream(ordinal).cuda_stream)
 
 
 class Shortcuts:
@@ -29,57 +57,82 @@ class Shortcuts:
     Each line of `_look` and `take` is a few percent of a call's time on the host.
     """
 
-    def __init__(self, executor: Executor, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
-        self._executor, self._count = executor, len(inputs) + len(outputs)
+    def __init__(self, executor: Executor, results: Results, inputs: Sequence[Port], outputs: Sequence[Port]) -> None:
+        self._executor, self._results, self._ports = executor, results, (*inputs, *outputs)
         self._inputs, self._outputs = _picker(inputs), _picker(outputs)
-        self._known: dict[tuple[Any, ...], tuple[Loaded, BindingKey, list[int] | None]] = {}
-        """The plan, its binding, and the order in which that takes the addresses, unless it is the ports' own."""
+        self._output_names = [port.name for port in outputs]
+        self._known: dict[tuple[Any, ...], _Known] = {}
 
     def clear(self) -> None:
         self._known.clear()
 
-    def _look(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> tuple[tuple[Any, ...], list[int]]:
+    def _look(self, inputs: _Tensors, outputs: _Tensors | None) -> tuple[tuple[Any, ...], list[int]]:
         """What the tensors are like, four facts for each, and their addresses. Nothing, if they will not do."""
         facts: tuple[Any, ...] = ()
         addresses = []
         try:
-            for one in self._inputs(inputs) + self._outputs(outputs):
+            given, count = self._inputs(inputs), len(inputs)
+            if outputs:
+                given, count = given + self._outputs(outputs), count + len(outputs)
+            for one in given:
                 address = one.data_ptr()
                 if address % _ALIGNMENT or not address:
                     return (), []
                 addresses.append(address)
                 facts += one.shape, one.dtype, one.get_device(), one.is_contiguous()
-        except (AttributeError, KeyError, TypeError, RuntimeError):
+        except (AttributeError, KeyError, TypeError, RuntimeError, IndexError, ValueError):
             return (), []
-        return (facts, addresses) if len(inputs) + len(outputs) == self._count else ((), [])
+        return (facts, addresses) if len(given) == count else ((), [])
 
-    def note(
-        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], loaded: Loaded, symbols: dict[str, int]
-    ) -> None:
+    def note(self, inputs: _Tensors, outputs: _Tensors, results: Sequence[Array], run: Run) -> None:
         """Remember a call that has just worked."""
-        body, (facts, _) = loaded.plan.body, self._look(inputs, outputs)
+        body, (facts, _) = run.loaded.plan.body, self._look(inputs, outputs)
         if not facts or len(body.items) != 1 or not isinstance(segment := body.items[0], Segment):
             return
+        if any(port.dtype.is_complex for port in self._ports):
+            return  # A conjugate view would be taken for the tensor behind it.
         ports, used = (*body.inputs, *body.outputs), (*segment.reads, *segment.results)
         in_place = min(facts[2::4]) >= 0 and all(facts[3::4])
         if in_place and sorted(body.outputs) == sorted(segment.results) and set(used) <= set(ports):
             if len(self._known) >= _MAX_KEPT:
                 self.clear()
-            order = None if used == ports else list(map(ports.index, used))
-            self._known[facts] = loaded, binding_key(loaded, segment, symbols), order
+            named = () if outputs else zip(self._output_names, results, strict=True)
+            self._known[facts] = _Known(
+                run.loaded,
+                binding_key(run.loaded, segment, run.symbols),
+                None if used == ports else list(map(ports.index, used)),
+                [(name, result.shape, result.dtype, result.nbytes) for name, result in named],
+                _producer_stream([*inputs.values(), *outputs.values()], self._executor.device.ordinal),
+            )
 
-    def take(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], stream: int) -> Loaded | None:
-        """The plan that it has enqueued, or None if the call must go the whole way."""
+    def take(
+        self, inputs: _Tensors, outputs: _Tensors | None, stream: int | None
+    ) -> tuple[Loaded, dict[str, Any]] | None:
+        """The plan that it has enqueued and the results, or None if the call must go the whole way."""
         executor = self._executor
         if not self._known or executor.instead_of_running:
             return None
         facts, addresses = self._look(inputs, outputs)
-        if (found := self._known.get(facts)) is None:
+        if (known := self._known.get(facts)) is None:
             return None
-        loaded, key, order = found
+        loaded, key, order, to_allocate, producer_stream = known
+        if stream is None and producer_stream and not producer_stream():
+            stream = 0  # The tensors are made on the default stream, so there is nothing to wait for.
+        if type(stream) is not int:
+            return None
         executor.queue.begin(stream)
         if (binding := executor.bound(key)) is None:
             return None
+        results = {}
+        if outputs:
+            for name in self._output_names:
+                results[name] = outputs[name]
+        elif executor.queue.capturing:
+            return None
+        for name, shape, dtype, nbytes in to_allocate:
+            memory = self._results.allocate(nbytes)
+            addresses.append(memory.address)
+            results[name] = DeviceArray(Array(memory.address, shape, dtype, memory), executor.device, stream)
         binding.point_at(addresses if order is None else [addresses[at] for at in order])
         binding.program.run()
-        return loaded
+        return loaded, results

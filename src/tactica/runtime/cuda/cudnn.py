@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import threading
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
 
 _TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16"}
 _MAX_KEPT_PLANS = 512
+_one_thread = threading.Lock()
+"""cuDNN does not promise that threads can share a plan."""
 
 
 @functools.cache
@@ -78,20 +81,34 @@ def _planned(cudnn: Any, handle: Any, config: dict[str, Any]) -> tuple[Any, int]
     return graph, usable[-1]
 
 
+class _Planner:
+    """A device's plans, which all of its queues run. Its handle, which they may refer to, is never destroyed."""
+
+    def __init__(self, cudnn: Any) -> None:
+        self._cudnn, self._handle = cudnn, cudnn.create_handle()
+        self._plans: dict[str, tuple[Any, int]] = {}
+
+    def plan(self, config: dict[str, Any]) -> tuple[Any, int]:
+        if (key := repr(config)) not in self._plans:
+            if len(self._plans) >= _MAX_KEPT_PLANS:
+                self._plans.clear()
+            self._plans[key] = _planned(self._cudnn, self._handle, config)
+        return self._plans[key]
+
+
 class Convolution(Launch):
     def __init__(self, queue: CudaQueue, config: dict[str, Any]) -> None:
-        self._queue, self._config = queue, config
+        self._queue, self._config, shared = queue, config, queue.device.libraries
         try:
             self._cudnn = cudnn = _frontend()
             if "cudnn" not in queue.libraries:
-                queue.libraries["cudnn"] = cudnn.create_handle(), {}
-                weakref.finalize(queue, cudnn.destroy_handle, queue.libraries["cudnn"][0]).atexit = False
-            self._handle, plans = queue.libraries["cudnn"]
-            if (key := repr(config)) not in plans:
-                if len(plans) >= _MAX_KEPT_PLANS:
-                    plans.clear()
-                plans[key] = _planned(cudnn, self._handle, config)
-            self._graph, self._index = plans[key]
+                queue.libraries["cudnn"] = cudnn.create_handle()
+                weakref.finalize(queue, cudnn.destroy_handle, queue.libraries["cudnn"]).atexit = False
+            self._handle = queue.libraries["cudnn"]
+            with _one_thread:
+                if "cudnn" not in shared:
+                    shared["cudnn"] = _Planner(cudnn)
+                self._graph, self._index = shared["cudnn"].plan(config)
         except Unsupported:
             raise
         except Exception as error:
@@ -105,6 +122,7 @@ class Convolution(Launch):
     def run(self) -> None:
         try:
             self._cudnn.set_stream(handle=self._handle, stream=int(self._queue.stream))
-            self._graph.execute_plan_at_index(self._pointers, self._workspace, self._index, handle=self._handle)
+            with _one_thread:
+                self._graph.execute_plan_at_index(self._pointers, self._workspace, self._index, handle=self._handle)
         except RuntimeError as error:
             raise DeviceError(f"cuDNN failed: {error}. Build again with TACTICA_DISABLE=cudnn.") from None

@@ -10,9 +10,10 @@ from typing import Any
 
 from tactica.errors import DeviceError
 from tactica.runtime.device import Device, Memory, Queue
-from tactica.runtime.plan import Call
+from tactica.runtime.plan import Plan
 
 from .driver import check, cu, describe
+from .preloading import preload
 
 _LIBRARY_PACKAGES = {"cublaslt": "nvmath-python", "cudnn": "nvidia-cudnn-frontend"}
 
@@ -80,8 +81,11 @@ class CudaDevice(Device):
         model = check(cu.cuDeviceGetName(256, self._handle)).partition(b"\0")[0].decode().strip()
         self.description = f"{model} ({self.architecture}, {self.attribute('MULTIPROCESSOR_COUNT')} SMs)"
         self._functions: dict[tuple[bytes, str], Any] = {}
-        self._started: set[tuple[str, str]] = set()
         self._loading = threading.Lock()
+        self.preloaded: set[tuple[str, str]] = set()
+        """The uses of libraries that have been made ready."""
+        self.libraries: dict[str, Any] = {}
+        """What all of its queues share, by library."""
 
     def attribute(self, name: str) -> int:
         which = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -135,15 +139,8 @@ class CudaDevice(Device):
             return None
         return "through " + _LIBRARY_PACKAGES[kind]
 
-    def preload(self, call: Call, blobs: Mapping[str, bytes]) -> None:
-        if call.code is not None and isinstance(call.config["shared"], int):
-            self.function(blobs[call.code], call.config)
-        elif call.kind in _LIBRARY_PACKAGES:
-            use = call.kind, call.config.get("operand_type") or call.config["type"]
-            if use not in self._started:
-                self._started.add(use)
-                with contextlib.suppress(Exception):  # If it fails again when it is needed, the next tactic is taken.
-                    importlib.import_module(f"{__package__}.{call.kind}").start(self.queue(), call.config)
+    def preload(self, plan: Plan, queue: Queue) -> None:
+        preload(plan, self, queue)
 
     def function(self, cubin: bytes, config: Mapping[str, Any]) -> Any:
         name, shared = config["name"], config["shared"]
