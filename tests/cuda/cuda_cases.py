@@ -62,6 +62,23 @@ def attention(runs, head, bias=None):
     return Case(text, {"c": np.float32(head**-0.5)}, tuple(shapes))
 
 
+def causal(runs, hidden, head=64, mask="z = Where(seen, s, hidden)"):
+    """Each run is (batch, queries, keys), and the queries are the last of the keys. `m` is for masks of padding."""
+    text = f"""(float[B,3,Q,{head}] q, float[B,3,K,{head}] k, float[B,3,K,{head}] v, float[B,1,1,K] m)
+        => (float[B,3,Q,{head}] y) {{
+        t = Transpose <perm=[0,1,3,2]> (k) p = MatMul(q, t) s = Mul(p, c)
+        qs = Shape(q) ks = Shape(k) queries = Gather(qs, two) keys = Gather(ks, two) past = Sub(keys, queries)
+        r = Range(past, keys, one) rows = Unsqueeze(r, last) columns = Range(zero, keys, one)
+        seen = LessOrEqual(columns, rows) {mask} a = Softmax(z) y = MatMul(a, v) }}"""
+    weights = {"c": np.float32(head**-0.5), "hidden": np.float32(hidden), "last": np.array([1])}
+    weights |= {"zero": np.int64(0), "one": np.int64(1), "two": np.int64(2), "rare": np.float32(2.5)}
+    shapes = tuple(
+        {"q": (b, 3, queries, head), "k": (b, 3, keys, head), "v": (b, 3, keys, head), "m": (b, 1, 1, keys)}
+        for b, queries, keys in runs
+    )
+    return Case(text, weights, shapes)
+
+
 def loop(text, shapes, **weights):
     return Case(text, weights, tuple({"x": shape} for shape in shapes))
 
@@ -95,6 +112,14 @@ CASES = {
     "attention-80-biased": attention([(1, 130, 130), (2, 9, 77)], 80, "full"),
     "attention-128": attention([(1, 300, 300), (1, 1, 65)], 128, "keys"),
     "attention-256": attention([(1, 80, 160), (1, 3, 20)], 256),
+    "attention-causal": causal([(2, 900, 900), (1, 130, 1000), (3, 1, 77), (1, 5, 5)], -np.inf),
+    # Few keys are kept, so the first queries see none, and a finite mask then weighs all keys alike.
+    "attention-causal-padded": causal(
+        [(2, 700, 700), (3, 70, 300)],
+        np.finfo(np.float32).min,
+        128,
+        "kept = Greater(m, rare) both = And(seen, kept) z = Where(both, s, hidden)",
+    ),
     "layer-norm": loop(
         "(float[M,768] x) => (float[M,768] y) { y = LayerNormalization(x, g, b) }",
         [(130, 768), (3, 768)],

@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 import gc
 import threading
+import time
 from collections.abc import Iterator
 
 _ALLOCATIONS_BETWEEN_COLLECTIONS = 500_000
+_LONG_BUILD_SECONDS = 1.0
 _owner = threading.Lock()
 
 
@@ -19,8 +21,12 @@ def collecting_rarely() -> Iterator[None]:
         yield
         return
     try:
+        began = time.monotonic()
         gc.set_threshold(_ALLOCATIONS_BETWEEN_COLLECTIONS, *before[1:])
         yield
+        # The collection that was put off would else stop one of the engine's first calls, for up to half a second.
+        if gc.isenabled() and time.monotonic() - began > _LONG_BUILD_SECONDS:
+            gc.collect()
     finally:
         gc.set_threshold(*before)
         _owner.release()

@@ -69,10 +69,10 @@ class _Watcher:
         for bound in binding.steps:
             for launch in bound.launches:
                 launch.run()
-            for slot, (number, address) in enumerate(zip(bound.step.buffers, bound.addresses, strict=False)):
+            for slot, number in enumerate(bound.step.buffers):
                 buffer = plan.buffers[number]
                 if buffer.dtype is F32 and (slot == 0 or not (number in seen or (plan, number) in self._constants)):
-                    array = Array(address, binding.values.all(buffer.shape), F32, None)
+                    array = Array(binding.address(bound, slot), binding.values.all(buffer.shape), F32, None)
                     self._note(buffer.name, self._makers[plan].get(number, ()), self._context._executor.to_host(array))
                 seen.add(number)
                 if number in loaded.constants:

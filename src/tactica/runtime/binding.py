@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import ctypes
 import math
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from tactica.ir.constraints import Constraint
 from tactica.ir.sizes import Expr
@@ -54,6 +55,20 @@ class BoundStep:
     choice: Choice
     launches: list[Launch]
     addresses: list[int]
+    """Of its buffers and scratch. For those in `outside`, ask the binding."""
+    outside: dict[int, int]
+    """By slot, the position of each address that may differ from run to run."""
+
+
+class _Movable(NamedTuple):
+    """A launch that uses memory whose address may differ from run to run."""
+
+    launch: Launch
+    uses: int
+    """A bit for the position of each such address."""
+    addresses: list[int]
+    slots: tuple[tuple[int, int], ...]
+    """Each slot that it must be pointed at anew, with its position. Empty if it follows the binding's cells."""
 
 
 class Layout:
@@ -95,7 +110,9 @@ class Binding:
             self._per_shape = device.allocate(self.nbytes)
             fixed.update((b, self._per_shape.address + at) for b, at in zip(segment.per_shape, starts, strict=True))
         outside = {buffer: position for position, buffer in enumerate((*segment.reads, *segment.results))}
-        self._movable: list[tuple[BoundStep, list[tuple[int, int]]]] = []
+        cells = (ctypes.c_uint64 * max(len(segment.reads) + len(segment.results), 1))()
+        self._cells = memoryview(cells).cast("B").cast("Q")  # Quicker to write to than the array.
+        self._movable: list[_Movable] = []
         self._addresses: Sequence[int] | None = None
         bound = []
         configs: dict[int, list[Any]] = {}  # Repeated layers share a choice.
@@ -108,38 +125,46 @@ class Binding:
                 launches = [queue.prepare(call, config, plan.blobs) for call, config in configs[id(choice)]]
             except Unsupported as reason:
                 raise Refused(step, choice, reason) from None
-            bound.append(BoundStep(step, choice, launches, addresses))
-            if slots := [(slot, outside[buffer]) for slot, buffer in enumerate(step.buffers) if buffer in outside]:
-                self._movable.append((bound[-1], slots))
-            else:
-                for launch in launches:
+            slots = {slot: outside[buffer] for slot, buffer in enumerate(step.buffers) if buffer in outside}
+            bound.append(BoundStep(step, choice, launches, addresses, slots))
+            for launch in launches:
+                follows = bool(slots) and launch.follow(cells, slots)
+                if follows or not slots:
                     launch.point_at(addresses)
+                if slots:
+                    uses = sum(1 << position for position in set(slots.values()))
+                    self._movable.append(_Movable(launch, uses, addresses, () if follows else tuple(slots.items())))
         for once in bound[: len(segment.shape_steps)]:
             for launch in once.launches:
                 launch.run()
         self.steps = bound[len(segment.shape_steps) :]
         self.program = queue.program(
             [launch for step in self.steps for launch in step.launches],
-            [launch for step, _ in self._movable for launch in step.launches],
+            [one.launch for one in self._movable],
         )
         if ranges.are_wanted() and not device.shares_host_memory:
             named = [(next(iter(one.step.nodes), one.step.kind), one.launches) for one in self.steps]
             self.program = ranges.RangedProgram(named)
 
+    def address(self, bound: BoundStep, slot: int) -> int:
+        return self._cells[bound.outside[slot]] if slot in bound.outside else bound.addresses[slot]
+
     def point_at(self, addresses: Sequence[int]) -> None:
         """Give it the addresses of the segment's reads, and then of its results."""
-        before = self._addresses
-        if addresses == before:
+        if addresses == self._addresses:
             return
+        cells, changed = self._cells, 0 if self._addresses is not None else -1
         self._addresses = None
+        for position, address in enumerate(addresses):
+            if cells[position] != address:
+                cells[position] = address
+                changed |= 1 << position
         moved = self.program.moved
-        for step, slots in self._movable:
-            own, changed = step.addresses, before is None
-            for slot, position in slots:
-                if own[slot] != addresses[position]:
-                    own[slot], changed = addresses[position], True
-            if changed:
-                for launch in step.launches:
+        for launch, uses, own, slots in self._movable:
+            if uses & changed:
+                if slots:
+                    for slot, position in slots:
+                        own[slot] = addresses[position]
                     launch.point_at(own)
-                    moved(launch)
+                moved(launch)
         self._addresses = addresses

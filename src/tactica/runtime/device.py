@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import logging
 import math
 import time
@@ -55,6 +56,10 @@ class Launch(ABC):
     @abstractmethod
     def point_at(self, addresses: Sequence[int]) -> None:
         """Give it the address of each of its step's buffers."""
+
+    def follow(self, cells: ctypes.Array[ctypes.c_uint64], positions: Mapping[int, int]) -> bool:
+        """If it can, take the addresses of some slots from these positions of `cells`, whatever it is pointed at."""
+        return False
 
     @abstractmethod
     def run(self) -> None: ...

@@ -2,27 +2,52 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from collections.abc import Sequence
 
 from .device import ALIGNMENT, Device, Memory
+
+_TOLERATED_EXCESS = 1.05
+_FURTHER_TRIES = 4
+_Life = tuple[int, int, int]
 
 
 def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
 
 
-def place(tensors: Sequence[tuple[int, int, int]]) -> tuple[list[int], int]:
+def place(tensors: Sequence[_Life]) -> tuple[list[int], int]:
     """Offsets for tensors given as (bytes, first step, last step), and the size of the arena.
 
-    The largest go first, each into the lowest gap among those that are alive with it.
+    The largest go first. If that wastes much, those that stood out are put first in further tries.
     """
+    order = sorted(range(len(tensors)), key=lambda which: -tensors[which][0])
+    best = offsets, total = _place_in_order(tensors, order)
+    enough = _live_peak(tensors) * _TOLERATED_EXCESS
+    for _ in range(_FURTHER_TRIES):
+        if total <= enough:
+            break
+        order.sort(key=lambda which: offsets[which] + tensors[which][0] <= enough)
+        offsets, total = _place_in_order(tensors, order)
+        best = (offsets, total) if total < best[1] else best
+    return best
+
+
+def _live_peak(tensors: Sequence[_Life]) -> int:
+    changes = [(first, aligned(nbytes)) for nbytes, first, _ in tensors]
+    changes += [(last + 1, -aligned(nbytes)) for nbytes, _, last in tensors]
+    return max(itertools.accumulate(change for _, change in sorted(changes)), default=0)
+
+
+def _place_in_order(tensors: Sequence[_Life], order: Sequence[int]) -> tuple[list[int], int]:
+    """Each goes into the lowest gap among those that are alive with it."""
     offsets = [0] * len(tensors)
     taken: dict[int, list[tuple[int, int, int, int]]] = {}
     # Spans are listed by blocks of steps, so that neither many tensors nor long lives make this slow.
     block = max(8, max((last - first for _, first, last in tensors), default=0) // 4)
     total = 0
-    for which in sorted(range(len(tensors)), key=lambda which: -tensors[which][0]):
+    for which in order:
         nbytes, first, last = tensors[which]
         blocks = [taken.setdefault(at, []) for at in range(first // block, last // block + 1)]
         offset, nbytes = 0, aligned(nbytes)

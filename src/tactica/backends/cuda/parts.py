@@ -10,6 +10,7 @@ from typing import Any
 
 from tactica.backends import specs
 from tactica.backends.cuda.emitter import CudaEmitter
+from tactica.backends.cuda.hidden_keys import hidden_keys
 from tactica.backends.specs import AttentionSpec, ProductSpec
 from tactica.backends.tactics import Source
 from tactica.ir import rewrite, scalars, sizes
@@ -148,11 +149,21 @@ def _write_score(emitter: CudaEmitter, spec: AttentionSpec, tile_rows: int, tile
     two_step_struct(emitter, "Score", roots, place, "float *scores", finish)
 
 
+def _write_hidden_keys(emitter: CudaEmitter, spec: AttentionSpec, rows: int) -> dict[str, object]:
+    """The function that gives the first key which is hidden from all of a tile's rows."""
+    hidden, length = hidden_keys(spec), spec.k.shape[0]
+    top = sizes.index("top", spec.q.shape[0])
+    with function(emitter, "int first_hidden_key(int row", {"row": top}):
+        first = rewrite.Rewriter(rewrite.binding([spec.row], [top + rows - 1])).size(hidden.first) if hidden else length
+        emitter.line(f"return (i32){emitter.size(sizes.clamp(first, 0, length))};")
+    return {"HIDES_KEYS": hidden is not None, "NEGLIGIBLE_ABOVE": f"({hidden.negligible_above if hidden else 0:e}f)"}
+
+
 def write_softmax(emitter: CudaEmitter, spec: AttentionSpec, rows: int, keys: int, columns: int) -> dict[str, object]:
     """Writes what softmax.cuh calls, for tiles of this size, and gives its constants."""
     _write_score(emitter, spec, rows, keys)
     write_epilogue(emitter, spec, F32, 8, (rows, columns))
-    return {
+    return _write_hidden_keys(emitter, spec, rows) | {
         "KEYS": keys,
         "ZERO_NANS": spec.zero_nans,
         "PAIR": f"pair_{spec.q.slot.dtype.name}",
@@ -166,7 +177,10 @@ def write_locate(emitter: CudaEmitter, spec: ProductSpec | AttentionSpec, rows: 
     position = sizes.index("position", sizes.product(grid))
     emitter.line("struct Tile { int batch, row, column; };")
     with function(emitter, "Tile locate(int position", {"position": position}):
-        batch, row, column = map(emitter.size, sizes.unflatten(position, grid))
+        place = list(sizes.unflatten(position, grid))
+        if isinstance(spec, AttentionSpec) and hidden_keys(spec):
+            place[1] = grid[1] - 1 - place[1]  # The last rows take longest, so they start first.
+        batch, row, column = map(emitter.size, place)
         emitter.line(f"return {{(i32){batch}, (i32){row} * {rows}, (i32){column} * {columns}}};")
     return sizes.product(grid)
 

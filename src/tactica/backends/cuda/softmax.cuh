@@ -23,6 +23,11 @@ template <int PIECES, int COLUMNS> struct Softmax {
       inputs[pair].load(batch, top + pair % 2 * 8, start / 2 + pair / 2 * 4 + quad, ARGUMENTS);
   }
 
+  // Whether the keys from `start` on can change nothing in the block. All of its threads must ask.
+  INLINE bool is_complete(int start, int first_hidden) const {
+    return HIDES_KEYS && start >= first_hidden && __syncthreads_and(fminf(peaks[0], peaks[1]) > NEGLIGIBLE_ABOVE);
+  }
+
   // Turns products into packed weights, and scales the sums so far to match them.
   INLINE void update(float (&scores)[KEYS / 2], int (&weights)[KEYS / 4], int start, PARAMETERS) {
 #pragma unroll

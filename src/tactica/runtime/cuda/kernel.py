@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tactica.runtime.device import Launch
@@ -59,6 +59,15 @@ class Kernel(Launch):
             words[at] = addresses[slot]
         for tensor_map in self._maps:
             tensor_map.point_at(addresses[tensor_map.slot])
+
+    def follow(self, cells: ctypes.Array[ctypes.c_uint64], positions: Mapping[int, int]) -> bool:
+        if any(tensor_map.slot in positions for tensor_map in self._maps):
+            return False
+        self._followed = cells  # The table holds only their address.
+        for at, slot in self._pointers:
+            if slot in positions:
+                self._table[at] = ctypes.addressof(cells) + 8 * positions[slot]
+        return True
 
     def _shaped(self, launch: Any) -> Any:
         launch.gridDimX, launch.blockDimX = self._config["grid"], self._config["threads"]

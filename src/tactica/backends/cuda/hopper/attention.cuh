@@ -1,4 +1,4 @@
-// Each group of four warps takes 64 queries through all the keys, KEYS at a time. One thread starts the copies.
+// Each group of four warps takes 64 queries through the keys, KEYS at a time. One thread starts the copies.
 // A row of Q or K lies in shared memory as DEPTH_ATOMS pieces of DEPTH_BYTES, and one of V likewise.
 constexpr int TILE_ROWS = 64 * WARPGROUPS, ATOM_COLUMNS = WIDTH_BYTES / 2;
 constexpr int Q_BYTES = TILE_ROWS * DEPTH_ATOMS * DEPTH_BYTES;
@@ -51,8 +51,10 @@ extern "C" __global__ __launch_bounds__(128 * WARPGROUPS, RESIDENT) void KERNEL_
   }
 
   Softmax<WIDTH_ATOMS, ATOM_COLUMNS> softmax(tile.batch, tile.row + warp * 16);
+  const int first_hidden = first_hidden_key(tile.row, ARGUMENTS);
+  int start = 0;
 #pragma unroll 1
-  for (int start = 0; start < KEY_COUNT; start += KEYS, ring.advance()) {
+  for (; start < KEY_COUNT && !softmax.is_complete(start, first_hidden); start += KEYS, ring.advance()) {
     softmax.load(start, ARGUMENTS);
     float scores[KEYS / 2];
     const u64 q = operand_at<DEPTH_BYTES>(base + warp / 4 * 64 * DEPTH_BYTES);
@@ -96,4 +98,9 @@ extern "C" __global__ __launch_bounds__(128 * WARPGROUPS, RESIDENT) void KERNEL_
     }
   }
   softmax.store(ARGUMENTS);
+  // A block must not end while copies into its memory are under way.
+  for (int stage = 0; HIDES_KEYS && stage < STAGES && start + stage * KEYS < KEY_COUNT; ++stage, ring.advance()) {
+    wait_barrier(has_k + 8 * ring.stage, ring.parity);
+    wait_barrier(has_v + 8 * ring.stage, ring.parity);
+  }
 }
