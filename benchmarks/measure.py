@@ -13,6 +13,7 @@ Call = Callable[[], object]
 
 ROUNDS = 9
 ROUND_MS = 20.0
+HOST_CALLS, HOST_BURST = 48, 12  # short bursts, because a full launch queue would block the host
 
 # Measured on an H100: a large 16-bit matrix product, and a copy. Tensor cores run TF32 at half that rate.
 PEAK_FLOPS = {"fp16": 798e12, "tf32": 399e12}
@@ -89,9 +90,10 @@ def host_milliseconds(call: Call) -> float:
 def host_microseconds(calls: Sequence[Call], device: str) -> float:
     """The median time for which a call holds the host, going round `calls`."""
     samples = []
-    for _ in range(4):
-        synchronize(device)  # short bursts, because a full launch queue would block the host
-        samples += [host_milliseconds(calls[index % len(calls)]) * 1e3 for index in range(12)]
+    for index in range(HOST_CALLS):
+        if index % HOST_BURST == 0:
+            synchronize(device)
+        samples.append(host_milliseconds(calls[index % len(calls)]) * 1e3)
     synchronize(device)
     return statistics.median(samples)
 

@@ -95,7 +95,8 @@ COSTS = {
     "Refit, s": ("refit_seconds", "{:.1f}"),
     "First call, ms": ("first_call_ms", "{:.0f}"),
     "Host µs, same buffers": ("host_us", "{:.0f}"),
-    "Host µs, changing": ("host_us_changing_buffers", "{:.0f}"),
+    "Host µs, three sets": ("host_us_changing_buffers", "{:.0f}"),
+    "Host µs, always new": ("host_us_new_buffers", "{:.0f}"),
     "Host µs, inputs only": ("host_us_inputs_only", "{:.0f}"),
     "Arena over live peak": ("arena_over_peak", "{:.2f}"),
 }

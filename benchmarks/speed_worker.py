@@ -131,6 +131,9 @@ class SpeedWorker(Worker):
             result["host_us_changing_buffers"] = measure.host_microseconds([x.call for x in others], self.device)
             for other in others:
                 self.check("tactica", other)
+            fresh = [EngineCall(context, self.model, self.inputs, self.reference) for _ in range(measure.HOST_CALLS)]
+            result["host_us_new_buffers"] = measure.host_microseconds([x.call for x in fresh], self.device)
+            self.check("tactica", fresh[-1])
             with torch.cuda.stream(torch.cuda.default_stream()) if self.device == "cuda" else nullcontext():
                 latest: dict[str, Any] = {}  # as in a caller's loop, which holds one result while it asks for the next
                 calls = [lambda given=other.inputs: latest.update(context.run(given)) for other in others]

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import math
+from array import array
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,7 +14,10 @@ from tactica.ir.values import Values
 
 from . import memory, ranges
 from .device import Array, Device, Launch, Queue, Unsupported
-from .plan import Choice, Plan, Segment, Step
+from .plan import Call, Choice, Plan, Segment, Step
+
+_PLAIN = frozenset((int, str, bool))
+"""Most of a config, for which `evaluated` spares itself a call."""
 
 
 class Unmet(Exception):
@@ -37,8 +40,10 @@ def evaluated(config: Any, values: Values) -> Any:
     if kind is Expr:
         return values(config)
     if kind is dict:
-        return {key: evaluated(part, values) for key, part in config.items()}
-    return [evaluated(part, values) for part in config] if kind is tuple or kind is list else config
+        return {key: part if type(part) in _PLAIN else evaluated(part, values) for key, part in config.items()}
+    if kind is tuple or kind is list:
+        return [part if type(part) in _PLAIN else evaluated(part, values) for part in config]
+    return config
 
 
 def choose(step: Step, values: Values, refused: Container[int] = ()) -> Choice:
@@ -90,6 +95,25 @@ class Layout:
         return math.prod(self.values.all(described.shape)) * described.dtype.itemsize
 
 
+class _Preparer:
+    """Repeated layers share a choice, and so most of the work of preparing its calls."""
+
+    def __init__(self, plan: Plan, values: Values, queue: Queue) -> None:
+        self._blobs, self._values, self._queue = plan.blobs, values, queue
+        self._first: dict[int, tuple[Any, Launch]] = {}
+
+    def launches(self, choice: Choice) -> list[Launch]:
+        return list(map(self._launch, choice.calls))
+
+    def _launch(self, call: Call) -> Launch:
+        if id(call) in self._first:
+            config, first = self._first[id(call)]
+            return first.twin() or self._queue.prepare(call, config, self._blobs)
+        config = evaluated(call.config, self._values)
+        self._first[id(call)] = _, launch = config, self._queue.prepare(call, config, self._blobs)
+        return launch
+
+
 class Binding:
     def __init__(
         self,
@@ -110,19 +134,16 @@ class Binding:
             self._per_shape = device.allocate(self.nbytes)
             fixed.update((b, self._per_shape.address + at) for b, at in zip(segment.per_shape, starts, strict=True))
         outside = {buffer: position for position, buffer in enumerate((*segment.reads, *segment.results))}
-        cells = (ctypes.c_uint64 * max(len(segment.reads) + len(segment.results), 1))()
-        self._cells = memoryview(cells).cast("B").cast("Q")  # Quicker to write to than the array.
+        self._cells = cells = array("Q", [0] * (len(segment.reads) + len(segment.results)))
         self._movable: list[_Movable] = []
         self._addresses: Sequence[int] | None = None
         bound = []
-        configs: dict[int, list[Any]] = {}  # Repeated layers share a choice.
+        preparer = _Preparer(plan, values, queue)
         for step, choice in zip((*segment.shape_steps, *segment.steps), layout.choices, strict=True):
             addresses = [0 if b in outside else fixed[b] if b in fixed else constants[b].address for b in step.buffers]
             addresses += [next(offsets) for _ in choice.scratch]
-            if id(choice) not in configs:
-                configs[id(choice)] = [(call, evaluated(call.config, values)) for call in choice.calls]
             try:
-                launches = [queue.prepare(call, config, plan.blobs) for call, config in configs[id(choice)]]
+                launches = preparer.launches(choice)
             except Unsupported as reason:
                 raise Refused(step, choice, reason) from None
             slots = {slot: outside[buffer] for slot, buffer in enumerate(step.buffers) if buffer in outside}
@@ -153,18 +174,19 @@ class Binding:
         """Give it the addresses of the segment's reads, and then of its results."""
         if addresses == self._addresses:
             return
-        cells, changed = self._cells, 0 if self._addresses is not None else -1
+        cells, changed = self._cells, 0 if self._addresses is not None else -1  # With none known, all have changed.
         self._addresses = None
         for position, address in enumerate(addresses):
             if cells[position] != address:
                 cells[position] = address
                 changed |= 1 << position
-        moved = self.program.moved
+        moved = []
         for launch, uses, own, slots in self._movable:
             if uses & changed:
                 if slots:
                     for slot, position in slots:
                         own[slot] = addresses[position]
                     launch.point_at(own)
-                moved(launch)
+                moved.append(launch)
+        self.program.moved(moved, addresses)
         self._addresses = addresses

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
+import array
 import logging
 import math
 import time
@@ -57,7 +57,11 @@ class Launch(ABC):
     def point_at(self, addresses: Sequence[int]) -> None:
         """Give it the address of each of its step's buffers."""
 
-    def follow(self, cells: ctypes.Array[ctypes.c_uint64], positions: Mapping[int, int]) -> bool:
+    def twin(self) -> Launch | None:
+        """Another for the same call, yet to be pointed, if that is quicker than preparing one."""
+        return None
+
+    def follow(self, cells: array.array[int], positions: Mapping[int, int]) -> bool:
         """If it can, take the addresses of some slots from these positions of `cells`, whatever it is pointed at."""
         return False
 
@@ -71,8 +75,8 @@ class Program:
     def __init__(self, launches: Sequence[Launch], movable: Sequence[Launch]) -> None:
         self.launches = launches
 
-    def moved(self, launch: Launch) -> None:
-        """Take note that a launch has been pointed elsewhere."""
+    def moved(self, launches: Sequence[Launch], addresses: Sequence[int]) -> None:
+        """Take note that these have been pointed elsewhere. `addresses` are all of those that may change."""
 
     def settle(self) -> None:
         """Do now whatever would make a later run faster than the first."""

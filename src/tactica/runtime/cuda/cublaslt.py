@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import weakref
 from collections.abc import Mapping, Sequence
@@ -33,6 +34,8 @@ def start(queue: CudaQueue, like: Mapping[str, Any]) -> None:
 
 
 class Product(Launch):
+    _owner: Product | None = None
+
     def __init__(self, queue: CudaQueue, config: dict[str, Any]) -> None:
         self._queue, self._config = queue, config
         try:
@@ -93,6 +96,11 @@ class Product(Launch):
         if not count.value:
             raise Unsupported("cuBLASLt has no algorithm for it")
         self._algorithm = self._found.ptr + (count.value - 1) * lt.matmul_heuristic_result_dtype.itemsize
+
+    def twin(self) -> Product:
+        made = copy.copy(self)
+        made._owner = self  # Its descriptors go with it.
+        return made
 
     def point_at(self, addresses: Sequence[int]) -> None:
         self._pointers = [addresses[slot] + offset for slot, offset in self._offsets]

@@ -5,8 +5,8 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
+from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -32,41 +32,51 @@ class Kernel(Launch):
         self._queue, self._config = queue, config
         self._function = queue.device.function(cubin, config)
         self.is_empty = min(config["grid"], *config.get("grid_yz", (1, 1))) <= 0
-        arguments = config["arguments"]
-        self._storage = (ctypes.c_uint64 * len(arguments))()
-        self._words = memoryview(self._storage).cast("B").cast("Q")  # Quicker to write to than the array.
-        self._table = (ctypes.c_uint64 * len(arguments))()
         self._pointers: list[tuple[int, int]] = []
-        self._maps: list[TensorMap] = []
-        start = ctypes.addressof(self._storage)
-        for at, (kind, *value) in enumerate(arguments):
-            self._table[at] = start + 8 * at
+        maps, words = {}, [0] * len(config["arguments"])
+        for at, (kind, *value) in enumerate(config["arguments"]):
             if kind == "pointer":
                 self._pointers.append((at, value[0]))
             elif kind == "map":
-                self._maps.append(TensorMap(value[0]))
-                self._table[at] = self._maps[-1].address
+                maps[at] = TensorMap(value[0])
             elif kind == "magic":  # n // d is (2 * n * magic) >> 64 for every n below 2**31.
-                self._words[at] = (2**63 - 1) // max(value[0], 1) + 1
+                words[at] = (2**63 - 1) // max(value[0], 1) + 1
             else:
-                self._words[at] = queue.flag_address if kind == "flag" else value[0] % 2**64
-        self._arguments = ctypes.addressof(self._table)
+                words[at] = queue.flag_address if kind == "flag" else value[0] % 2**64
+        self._hold(array("Q", words), maps)
         self._extended: Any = None
+        if config["overlap"] and not self.is_empty:
+            self._extended = self._shaped(cu.CUlaunchConfig())
+            self._extended.attrs, self._extended.numAttrs = [_overlap_attribute()], 1
+
+    def _hold(self, words: array[int], maps: dict[int, TensorMap]) -> None:
+        """The driver takes a table with the address of each argument."""
+        self._words, self._maps, start = words, maps, words.buffer_info()[0]
+        self._table = array("Q", range(start, start + 8 * len(words), 8))
+        for at, tensor_map in maps.items():
+            self._table[at] = tensor_map.address
+        self._arguments = self._table.buffer_info()[0]
+
+    def twin(self) -> Kernel:
+        made = object.__new__(Kernel)
+        vars(made).update(vars(self))
+        made._hold(self._words[:], {at: tensor_map.twin() for at, tensor_map in self._maps.items()})
+        return made
 
     def point_at(self, addresses: Sequence[int]) -> None:
         words = self._words
         for at, slot in self._pointers:
             words[at] = addresses[slot]
-        for tensor_map in self._maps:
+        for tensor_map in self._maps.values():
             tensor_map.point_at(addresses[tensor_map.slot])
 
-    def follow(self, cells: ctypes.Array[ctypes.c_uint64], positions: Mapping[int, int]) -> bool:
-        if any(tensor_map.slot in positions for tensor_map in self._maps):
+    def follow(self, cells: array[int], positions: Mapping[int, int]) -> bool:
+        if any(tensor_map.slot in positions for tensor_map in self._maps.values()):
             return False
         self._followed = cells  # The table holds only their address.
         for at, slot in self._pointers:
             if slot in positions:
-                self._table[at] = ctypes.addressof(cells) + 8 * positions[slot]
+                self._table[at] = cells.buffer_info()[0] + 8 * positions[slot]
         return True
 
     def _shaped(self, launch: Any) -> Any:
@@ -80,10 +90,7 @@ class Kernel(Launch):
         config = self._config
         if self.is_empty:
             return
-        if config["overlap"]:
-            if self._extended is None:
-                self._extended = self._shaped(cu.CUlaunchConfig())
-                self._extended.attrs, self._extended.numAttrs = [_overlap_attribute()], 1
+        if self._extended is not None:
             self._extended.hStream = self._queue.stream
             result = cu.cuLaunchKernelEx(self._extended, self._function, self._arguments, 0)
         else:

@@ -15,6 +15,11 @@ if TYPE_CHECKING:
     from .queue import CudaQueue
 
 _Updater = Callable[[], tuple[Any, ...]]
+_Pieces = list[Callable[[], None]]
+_MANY_UPDATES = 4
+"""Each takes the host from 1 to 3 microseconds."""
+_MAX_KEPT = 8
+_MAX_SEEN = 32
 
 
 class _Graph:
@@ -48,19 +53,27 @@ class _Graph:
 
 
 class GraphProgram(Program):
-    """The first run launches directly, so that a shape which comes once pays for no graph."""
+    """The first run launches directly, so that a shape which comes once pays for no graph.
+
+    When buffers move, the graphs' nodes are updated. Where that takes many, buffers that come back get graphs of
+    their own.
+    """
 
     def __init__(self, queue: CudaQueue, launches: Sequence[Launch], movable: Sequence[Launch]) -> None:
         super().__init__([one for one in launches if not (isinstance(one, Kernel) and one.is_empty)], movable)
         self._queue, self._movable = queue, set(movable)
-        self._pieces: list[Callable[[], None]] | None = None
+        self._pieces: _Pieces | None = None
         self._updaters: dict[Launch, _Updater] = {}
+        self._stale: set[Launch] = set()
+        """Those that have moved since their nodes were last updated."""
+        self._addresses: tuple[int, ...] = ()
+        self._seen: set[tuple[int, ...]] = set()
+        self._kept: dict[tuple[int, ...], _Pieces] = {}
         self._has_run = False
 
-    def settle(self) -> None:
-        if self._pieces is not None:
-            return
-        pieces: list[Callable[[], None]] = []
+    def _record(self) -> tuple[_Pieces, dict[Launch, _Updater]]:
+        pieces: _Pieces = []
+        updaters: dict[Launch, _Updater] = {}
         # A library's kernels cannot be given new addresses, so those that need them stay out of the graphs.
         for outside, run in itertools.groupby(
             self.launches, lambda x: x in self._movable and not isinstance(x, Kernel)
@@ -70,13 +83,33 @@ class GraphProgram(Program):
                 pieces += [launch.run for launch in launches]
             else:
                 graph = _Graph(self._queue, launches, self._movable)
-                self._updaters |= graph.updaters
+                updaters |= graph.updaters
                 pieces.append(graph.run)
-        self._pieces = pieces
+        return pieces, updaters
 
-    def moved(self, launch: Launch) -> None:
-        if (update := self._updaters.get(launch)) and (result := update())[0]:
-            check(result, "updating a graph")
+    def settle(self) -> None:
+        if self._pieces is None:
+            self._pieces, self._updaters = self._record()
+            self._stale.clear()
+
+    def moved(self, launches: Sequence[Launch], addresses: Sequence[int]) -> None:
+        self._stale.update(launches)
+        self._addresses = tuple(addresses)
+
+    def _after_moving(self) -> _Pieces | None:
+        if kept := self._kept.get(self._addresses):
+            return kept
+        if len(self._stale) >= _MANY_UPDATES and len(self._kept) < _MAX_KEPT:
+            if self._addresses in self._seen:
+                return self._kept.setdefault(self._addresses, self._record()[0])
+            if len(self._seen) >= _MAX_SEEN:
+                self._seen.clear()
+            self._seen.add(self._addresses)
+        for update in map(self._updaters.get, self._stale):
+            if update and (result := update())[0]:
+                check(result, "updating a graph")
+        self._stale.clear()
+        return self._pieces
 
     def run(self) -> None:
         if self._queue.capturing or not (self._has_run or self._pieces is not None):
@@ -85,5 +118,5 @@ class GraphProgram(Program):
             return
         if self._pieces is None:
             self.settle()
-        for piece in self._pieces or ():
+        for piece in (self._after_moving() if self._stale else self._pieces) or ():
             piece()

@@ -18,6 +18,7 @@ _TYPES = {"float16": 6, "bfloat16": 9, "float32": 11}
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _FETCH_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 _ANY_ADDRESS = 1 << 32
+_Room = ctypes.c_char * (2 * _BYTES)
 
 
 @functools.cache
@@ -28,6 +29,11 @@ def _encoder(name: str) -> Any:
 
 
 def _array(kind: Any, values: Sequence[int]) -> Any:
+    return _shared_array(kind, *values)
+
+
+@functools.lru_cache(4096)
+def _shared_array(kind: Any, *values: int) -> Any:
     return (kind * len(values))(*values)
 
 
@@ -36,9 +42,7 @@ class TensorMap:
 
     def __init__(self, described: dict[str, Any]) -> None:
         self.slot, self._offset, dims = described["slot"], described["offset"], described["dims"]
-        self._memory = (ctypes.c_char * (2 * _BYTES))()
-        self.address = -(-ctypes.addressof(self._memory) // _BYTES) * _BYTES
-        self._head = ctypes.c_void_p(self.address), _TYPES.get(described["type"], 0), len(dims)
+        self._form = _TYPES.get(described["type"], 0), len(dims)
         if "corners" in described:
             self._encode = _encoder("cuTensorMapEncodeIm2col")
             box = (*(_array(ctypes.c_int32, corner) for corner in described["corners"]), *described["box"])
@@ -51,8 +55,19 @@ class TensorMap:
             _array(ctypes.c_uint32, described.get("steps", [1] * len(dims))),
             *(_NO_INTERLEAVE, _SWIZZLES[described["swizzle"]], _FETCH_128_BYTES, _FILL_WITH_ZEROS),
         )
-        self._tensor = -1
+        self._allocate()
         self.point_at(_ANY_ADDRESS)  # A refusal must come while another tactic can still be taken.
+
+    def _allocate(self) -> None:
+        self._memory, self._tensor = _Room(), -1
+        self.address = -(-ctypes.addressof(self._memory) // _BYTES) * _BYTES
+        self._head = ctypes.c_void_p(self.address), *self._form
+
+    def twin(self) -> TensorMap:
+        made = object.__new__(TensorMap)
+        vars(made).update(vars(self))
+        made._allocate()
+        return made
 
     def point_at(self, address: int) -> None:
         if address != self._tensor:
