@@ -1,5 +1,6 @@
 """Calls with tensors that are already on the GPU."""
 
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -118,6 +119,16 @@ def test_a_librarys_plan_for_a_tuned_shape_is_made_at_load_and_serves_every_cont
         for outputs in pool.map(engine.run, [inputs] * 32):
             assert_close(outputs, reference(made, inputs), 2e-3)
     assert planned == []
+
+
+def test_memory_that_outlives_the_modules_ends_quietly():
+    script = """
+import os, numpy, tactica.runtime.cuda.device as module
+os.kept = module, module.open_gpu(0).allocate(64)
+numpy.kept = os.kept
+"""
+    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
+    assert (ended.returncode, ended.stderr) == (0, "")
 
 
 def test_steps_carry_ranges_when_asked(engine, monkeypatch):

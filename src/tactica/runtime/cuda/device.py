@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.metadata
+import sys
 import threading
 from collections.abc import Mapping
 from typing import Any
@@ -71,6 +72,7 @@ def open_gpu(ordinal: int) -> CudaDevice:
 
 class CudaDevice(Device):
     shares_host_memory = False
+    _is_exiting = staticmethod(sys.is_finalizing)
 
     def __init__(self, ordinal: int, handle: Any, context: Any) -> None:
         self.ordinal, self.name = ordinal, f"cuda:{ordinal}"
@@ -97,6 +99,8 @@ class CudaDevice(Device):
 
     def release(self, free: Any, handle: Any) -> None:
         """Free something from a finalizer, which may run on any thread, during a capture, or at exit."""
+        if self._is_exiting():
+            return  # The process frees it all, and this module's names may be gone already.
         with contextlib.suppress(Exception):
             if _identity(self._context) != self._identity or cu.cuCtxPushCurrent(self._context)[0]:
                 return  # The caller has destroyed its context, and all that was in it.
