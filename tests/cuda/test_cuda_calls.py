@@ -90,6 +90,23 @@ def test_a_repeated_call_skips_the_checks_whatever_it_leaves_out(engine, gives_b
         assert_close({name: torch.from_dlpack(y).cpu().numpy() for name, y in outputs.items()}, wanted(x), 2e-3)
 
 
+def test_its_own_arrays_skip_the_checks_unless_another_stream_made_them(engine, monkeypatch):
+    torch = pytest.importorskip("torch")
+    first, second, side = engine.context(), engine.context(), torch.cuda.Stream()
+    for seed in range(4):
+        x = noise(40, 64, seed=seed, dtype=np.float16)
+        given = torch.from_numpy(x).cuda()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(side):
+            torch.cuda._sleep(50_000_000)
+        negated = first.run({"x": given}, stream=side.cuda_stream)["z"]
+        assert_close({name: y.numpy() for name, y in second.run({"x": negated}).items()}, wanted(-x), 2e-3)
+    second.run({"x": second.to_device(x)})
+    monkeypatch.setattr(second, "_run", None)
+    outputs = second.run({"x": second.run({"x": second.to_device(x)})["z"]})
+    assert_close({name: y.numpy() for name, y in outputs.items()}, wanted(-x), 2e-3)
+
+
 def test_a_call_with_no_stream_waits_for_the_stream_that_makes_its_inputs(engine):
     torch = pytest.importorskip("torch")
     context, x = engine.context(), noise(40, 64, dtype=np.float16)

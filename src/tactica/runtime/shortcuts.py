@@ -30,6 +30,8 @@ class _Known(NamedTuple):
     to_allocate: list[tuple[str, tuple[int, ...], DType, int]]
     """The name, shape, type and bytes of each output, if the call gives no buffers."""
     producer_stream: Callable[[], int] | None
+    own_streams: set[int]
+    """Those that made the `DeviceArray`s among the tensors. A run on any other must first wait for them."""
 
 
 def _picker(ports: Sequence[Port]) -> Callable[[_Tensors], tuple[Any, ...]]:
@@ -42,6 +44,8 @@ def _picker(ports: Sequence[Port]) -> Callable[[_Tensors], tuple[Any, ...]]:
 
 def _producer_stream(tensors: Sequence[Any], ordinal: int) -> Callable[[], int] | None:
     """A cheap way to ask on which stream such tensors are being made, if there is one."""
+    if not tensors:
+        return lambda: 0
     torch = sys.modules.get("torch")
     if torch is None or not all(isinstance(one, torch.Tensor) for one in tensors):
         return None
@@ -52,7 +56,7 @@ def _producer_stream(tensors: Sequence[Any], ordinal: int) -> Callable[[], int] 
 
 
 class Shortcuts:
-    """Serves plans of one segment, and tensors that give their address cheaply, as PyTorch's do.
+    """Serves plans of one segment, and tensors that give their address cheaply, as PyTorch's and its own do.
 
     Each line of `_look` and `take` is a few percent of a call's time on the host.
     """
@@ -75,11 +79,15 @@ class Shortcuts:
             if outputs:
                 given, count = given + self._outputs(outputs), count + len(outputs)
             for one in given:
-                address = one.data_ptr()
+                if type(one) is DeviceArray:  # It is contiguous, so its last fact can be the stream that made it.
+                    address = one._array.address
+                    facts += one.shape, one.dtype, one._device.ordinal, (one._stream,)
+                else:
+                    address = one.data_ptr()
+                    facts += one.shape, one.dtype, one.get_device(), one.is_contiguous()
                 if address % _ALIGNMENT or not address:
                     return (), []
                 addresses.append(address)
-                facts += one.shape, one.dtype, one.get_device(), one.is_contiguous()
         except (AttributeError, KeyError, TypeError, RuntimeError, IndexError, ValueError):
             return (), []
         return (facts, addresses) if len(given) == count else ((), [])
@@ -97,12 +105,14 @@ class Shortcuts:
             if len(self._known) >= _MAX_KEPT:
                 self.clear()
             named = () if outputs else zip(self._output_names, results, strict=True)
+            given = [*inputs.values(), *outputs.values()]
             self._known[facts] = _Known(
                 run.loaded,
                 binding_key(run.loaded, segment, run.symbols),
                 None if used == ports else list(map(ports.index, used)),
                 [(name, result.shape, result.dtype, result.nbytes) for name, result in named],
-                _producer_stream([*inputs.values(), *outputs.values()], self._executor.device.ordinal),
+                _producer_stream([one for one in given if type(one) is not DeviceArray], self._executor.device.ordinal),
+                {one._stream for one in given if type(one) is DeviceArray},
             )
 
     def take(
@@ -115,10 +125,10 @@ class Shortcuts:
         facts, addresses = self._look(inputs, outputs)
         if (known := self._known.get(facts)) is None:
             return None
-        loaded, key, order, to_allocate, producer_stream = known
+        loaded, key, order, to_allocate, producer_stream, own_streams = known
         if stream is None and producer_stream and not producer_stream():
             stream = 0  # The tensors are made on the default stream, so there is nothing to wait for.
-        if type(stream) is not int:
+        if type(stream) is not int or (own_streams and own_streams != {stream}):
             return None
         executor.queue.begin(stream)
         if (binding := executor.bound(key)) is None:
