@@ -30,7 +30,9 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's sign
 def python(script, *arguments, **settings):
     """A process of its own, in a session of its own, that has `small` and `tactica`."""
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)} | settings
-    command = [sys.executable, "-c", "import os, sys, small, tactica\n" + script, *map(str, arguments)]
+    # A shell's background job ignores Ctrl-C, and so would its children.
+    prelude = "import os, signal, sys, small, tactica\nsignal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    command = [sys.executable, "-c", prelude + script, *map(str, arguments)]
     pipe = subprocess.PIPE
     return subprocess.Popen(command, env=environment, stdout=pipe, stderr=pipe, text=True, start_new_session=True)
 
