@@ -160,7 +160,7 @@ class Variant:
 
 _WITH_HAND_FUSED = tuple(work.name for work in CORE[:6])
 VARIANTS = {
-    "no-triton": Variant("No Triton", _WITH_HAND_FUSED, "triton"),
+    "no-triton": Variant("No Triton", tuple(work.name for work in ALL), "triton"),
     "no-hopper": Variant("No Triton, no Hopper kernels", _WITH_HAND_FUSED, "triton,hopper"),
     "int8": Variant("INT8", ("resnet50-b32",), precision="int8"),
     "fp8": Variant("FP8", ("bert_base-b32",), precision="fp8"),

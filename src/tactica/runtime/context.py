@@ -20,6 +20,7 @@ from tactica.ir.interface import Example, Port
 
 from . import host, tensors
 from .binding import Binding, Unmet
+from .borrowing import Borrower, Strided
 from .device import Array, Device
 from .dlpack import DeviceArray
 from .executor import Executor, Loaded, Run
@@ -73,7 +74,8 @@ class Context:
         self._flag = self._queue.flag.data
         self._calls: dict[Any, tuple[Loaded, dict[str, int]]] = {}
         self._results = Results(device, 2 * len(plans.outputs))
-        self._shortcuts = Shortcuts(self._executor, self._results, plans.inputs, plans.outputs)
+        self._borrower = Borrower(device, self._queue)
+        self._shortcuts = Shortcuts(self._executor, self._borrower, self._results, plans.inputs, plans.outputs)
         self._loaded: Loaded | None = None
         """The plan of the last run."""
         self._uploaded: dict[tuple[int, bytes], Array] = {}
@@ -182,24 +184,26 @@ class Context:
         if not tensors.is_on_gpu(value):
             return tensors.on_host(value, port, "input")
         try:
-            return tensors.on_gpu(value, port, "input", self._device, stream)
-        except tensors.Strided as strided:
+            return self._borrower.borrow(value, port, "input")
+        except Strided as strided:
             self._warn_once(f"Input {port.name!r} is not contiguous, so it is copied through the host, which is slow.")
             array, size = strided.array, port.dtype.itemsize
             reach = [(n - 1) * stride for n, stride in zip(array.shape, strided.strides, strict=True)]
             before = -sum(min(step, 0) for step in reach)
             span = np.empty(sum(map(abs, reach)) + 1, port.dtype.numpy)
             self._queue.begin(stream or 0)
+            self._borrower.wait()
             self._queue.download(span, array.address - before * size)
             gathered = np.lib.stride_tricks.as_strided(span[before:], array.shape, [s * size for s in strided.strides])
             return self._executor.to_device(gathered, port.dtype)
 
     def _run(self, inputs: Mapping[str, Any], outputs: Mapping[str, Any], stream: int | None) -> dict[str, Any]:
-        plans, executor = self._plans, self._executor
+        plans = self._plans
         if type(inputs) is not dict or len(inputs) != len(plans.inputs):
             self._check_names(inputs, plans.inputs, "input")
         if stream is not None and not isinstance(stream, int):
             raise Error(f"`stream` is the integer handle of a CUDA stream, not a {type(stream).__name__}.")
+        self._borrower.begin(stream)
         try:
             given = [self._borrow_input(inputs[port.name], port, stream) for port in plans.inputs]
         except KeyError:
@@ -208,7 +212,20 @@ class Context:
         stays = not all(array.on_host for array in given)
         targets = _Targets(self, outputs, stream, stays)
         self._queue.begin(0 if stream is None and (stays or targets.on_gpu) else stream)
+        self._borrower.wait()
+        try:
+            run, results = self._execute(given, targets)
+            if stays and not plans.valued:
+                self._shortcuts.note(inputs, outputs, results, run)
+            delivered = targets.deliver(results)
+        finally:
+            self._borrower.end()
+        if targets.waited:
+            self._raise_bad_index()
+        return delivered
 
+    def _execute(self, given: list[Array], targets: _Targets) -> tuple[Run, list[Array]]:
+        plans = self._plans
         values = {at: self._values_of(given[at]) for at in plans.valued}
         key = (*(array.shape for array in given), *values.values())
         known = self._calls.get(key)
@@ -220,7 +237,7 @@ class Context:
             arrays = dict(zip(body.inputs, map(self._staged, given, range(len(given))), strict=True))
             run = Run(loaded, dict(symbols), arrays, targets.place)
             try:
-                results = executor.execute(body, run)
+                results = self._executor.execute(body, run)
                 break
             except Unmet as unmet:
                 shapes = {port.name: array.shape for port, array in zip(plans.inputs, given, strict=True)}
@@ -235,12 +252,7 @@ class Context:
             # Choosing may have shown that the values of more inputs matter, which this key lacks.
             if len(plans.valued) == len(key) - len(given):
                 self._calls[key] = loaded, symbols
-        if stays and not plans.valued:
-            self._shortcuts.note(inputs, outputs, results, run)
-        delivered = targets.deliver(results)
-        if targets.waited:
-            self._raise_bad_index()
-        return delivered
+        return run, results
 
     def _values_of(self, array: Array) -> tuple[int, ...]:
         if array.dtype is OBJECT:
@@ -323,8 +335,8 @@ class _Targets:
         if tensors.is_on_gpu(value):
             self.on_gpu = True
             try:
-                return tensors.on_gpu(value, port, "output", self._context._device, self._stream)
-            except tensors.Strided:
+                return self._context._borrower.borrow(value, port, "output")
+            except Strided:
                 raise ShapeError(f"the buffer for output {port.name!r} must be contiguous.") from None
         array = tensors.on_host(value, port, "output")
         if not hasattr(value, "shape") or not (array.owner.flags.c_contiguous and array.owner.flags.writeable):

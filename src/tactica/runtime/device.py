@@ -7,7 +7,7 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -100,6 +100,12 @@ class Queue(ABC):
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait until all of its work is done."""
+
+    def wait_for(self, stream: int) -> None:  # noqa: B027
+        """Make what follows wait for the work so far on another stream."""
+
+    def keep_until_done(self, owners: object, waiting: Iterable[int]) -> None:  # noqa: B027
+        """Hold on to something until the work so far is done, and make later work on some streams wait for that."""
 
     @abstractmethod
     def upload(self, address: int, array: np.ndarray[Any, Any]) -> None:

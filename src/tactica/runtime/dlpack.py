@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 from typing import Any
 
 import numpy as np
@@ -32,18 +33,24 @@ _pointer_in = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char
 )
 
 
+@functools.cache
 def _type_name(code: int, bits: int) -> str:
     names = {number: name for name, number in (_CODES | _FLOAT8_CODES).items()}
     name = names.get(code, f"DLPack type {code} of ")
     return name if name == "bool" or name in _FLOAT8_CODES else f"{name}{bits}"
 
 
-def unpack(capsule: Any) -> tuple[int, tuple[int, ...], str, tuple[int, ...] | None]:
-    """The address, shape, type name and strides in elements. The capsule stays unconsumed, and owns the memory."""
+def unpack(capsule: Any) -> tuple[int, tuple[int, ...], str, int, tuple[int, ...] | None]:
+    """The address, shape, type name, GPU or -1, and strides in elements. The capsule goes on owning the memory."""
     tensor = _Tensor.from_address(_pointer_in(capsule, b"dltensor"))
-    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else None
-    shape = tuple(tensor.shape[: tensor.ndim]) if tensor.ndim else ()
-    return tensor.data + tensor.byte_offset, shape, _type_name(tensor.code, tensor.bits), strides
+    rank, strides = tensor.ndim, tensor.strides
+    return (
+        tensor.data + tensor.byte_offset,
+        tuple(tensor.shape[:rank]) if rank else (),
+        _type_name(tensor.code, tensor.bits),
+        tensor.device_id if tensor.device_type in CUDA_TYPES else -1,
+        tuple(strides[:rank]) if strides else None,
+    )
 
 
 class _Disguise:
@@ -77,14 +84,6 @@ class DeviceArray:
         if isinstance(self._array.owner, ResultLease):
             self._array.owner.is_shared = True
 
-    def _lent_to(self, stream: int) -> Array:
-        """Its memory, once work on that stream has been made to wait for it. For -1 the taker sees to that."""
-        if (stream or 1) != (self._stream or 1):
-            self._share()
-            if stream != -1:
-                self._device.order(self._stream, stream or 1)
-        return self._array
-
     def numpy(self) -> np.ndarray[Any, Any]:
         """A copy on the host. It waits for the run that computes it."""
         result, queue = np.empty(self.shape, self.dtype), self._device.queue()
@@ -105,7 +104,10 @@ class DeviceArray:
         return CUDA_TYPES[0], self._device.ordinal
 
     def __dlpack__(self, *, stream: int | None = None, **_: Any) -> Any:
-        self._lent_to(stream or 0)
+        if (stream or 1) != (self._stream or 1):
+            self._share()
+            if stream != -1:  # With which the taker sees to the order.
+                self._device.order(self._stream, stream or 1)
         capsule = np.asarray(_Disguise(self._array)).__dlpack__()
         tensor = _Tensor.from_address(_pointer_in(capsule, b"dltensor"))
         tensor.device_type, tensor.device_id = self.__dlpack_device__()

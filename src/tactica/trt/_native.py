@@ -17,6 +17,7 @@ from tactica.engine import Engine
 from tactica.errors import DeviceError
 from tactica.ir.interface import Port, Range
 from tactica.runtime import devices
+from tactica.runtime.borrowing import Pointer
 from tactica.runtime.context import Context, _as_integers
 from tactica.runtime.device import ALIGNMENT
 from tactica.runtime.forecast import Forecast, forecast
@@ -98,25 +99,6 @@ def read_anywhere(address: int, shape: Sequence[int], dtype: np.dtype[Any]) -> n
 def integers(array: np.ndarray[Any, Any]) -> tuple[int, ...]:
     """The values of an input that decides shapes, as a forecast takes them."""
     return _as_integers(array)
-
-
-class Pointer:
-    """Device memory, dressed as a PyTorch tensor: a context takes those at the least cost, and in every type."""
-
-    __slots__ = ("_address", "_ordinal", "dtype", "shape")
-    is_cuda = True
-
-    def __init__(self, address: int, shape: Sequence[int], dtype: np.dtype[Any], ordinal: int) -> None:
-        self._address, self.shape, self.dtype, self._ordinal = address, shape, dtype, ordinal
-
-    def data_ptr(self) -> int:
-        return self._address
-
-    def get_device(self) -> int:
-        return self._ordinal
-
-    def is_contiguous(self) -> bool:
-        return True
 
 
 class Space:

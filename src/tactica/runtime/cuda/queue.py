@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from .program import GraphProgram
 
 _CHUNK_BYTES = 4 << 20
 _MIN_STAGED_BYTES = 64 << 10
+_MAX_KEPT_RUNS = 16
 
 
 class _Pinned:
@@ -35,6 +37,9 @@ class CudaQueue(Queue):
     def __init__(self, device: CudaDevice) -> None:
         self.device = device
         self._owned: list[tuple[Any, Any]] = []
+        self._kept: deque[tuple[Any, object]] = deque()
+        """What runs in flight need alive, each with the event at its run's end."""
+        self._spare_events: list[Any] = []
         self._own_stream, self._recorder = (self._new_stream() for _ in range(2))
         self.stream: Any = self._own_stream
         self._handle: int | None = None
@@ -50,6 +55,8 @@ class CudaQueue(Queue):
         """Handles that belong to this queue, by library."""
 
     def __del__(self) -> None:
+        if self._kept and cu:
+            self.device.release(cu.cuEventSynchronize, self._kept[-1][0])
         for free, handle in self._owned:
             self.device.release(free, handle)
 
@@ -78,6 +85,33 @@ class CudaQueue(Queue):
     def synchronize(self) -> None:
         self.device.activate()
         check(cu.cuStreamSynchronize(self.stream), "a run")
+        while self._kept:
+            check(cu.cuEventSynchronize(self._kept[0][0]), "a run")  # It may be on the stream before a capture's.
+            self._spare_events.append(self._kept.popleft()[0])
+
+    def _event_on(self, stream: Any) -> Any:
+        spare = self._spare_events
+        event = spare.pop() if spare else self._new_event(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)
+        check(cu.cuEventRecord(event, stream), "ordering streams")
+        return event
+
+    def wait_for(self, stream: int) -> None:
+        if not self.capturing:  # A capture runs nothing, and may wait for nothing outside it.
+            event = self._event_on(stream)
+            check(cu.cuStreamWaitEvent(self.stream, event, 0), "ordering streams")
+            self._spare_events.append(event)
+
+    def keep_until_done(self, owners: object, waiting: Iterable[int]) -> None:
+        if self.capturing:
+            return
+        kept, event = self._kept, self._event_on(self.stream)
+        kept.append((event, owners))
+        for stream in waiting:
+            check(cu.cuStreamWaitEvent(stream, event, 0), "ordering streams")
+        if len(kept) > _MAX_KEPT_RUNS:
+            check(cu.cuEventSynchronize(kept[0][0]), "a run")
+        while len(kept) > 1 and not cu.cuEventQuery(kept[0][0])[0]:
+            self._spare_events.append(kept.popleft()[0])
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[tuple[Any, list[Any]]]:

@@ -1,0 +1,109 @@
+"""Time the host's side of `context.run` with the tensors of PyTorch, CuPy, JAX and tactica itself.
+
+A library that is not installed is named and left out. Each call's result is checked against the first one's.
+"""
+
+import argparse
+import importlib.util
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from benchmarks import measure, models, report
+from benchmarks.export import export
+from benchmarks.runners import build_engine
+from benchmarks.workloads import ALL, MODELS
+
+WORKLOADS = {work.name: work for work in ALL}
+Arrays = dict[str, np.ndarray[Any, Any]]
+REPEATS = 5
+
+
+class Caller(NamedTuple):
+    to_gpu: Callable[[Any], Any]
+    to_host: Callable[[Any], Any]
+    scope: Callable[[], AbstractContextManager[Any]] = nullcontext
+    can_be_written: bool = True
+
+
+def callers(context: Any) -> dict[str, Caller]:
+    pytorch = Caller(lambda x: torch.from_numpy(x).cuda(), lambda x: x.cpu().numpy())
+    found = {
+        "PyTorch": pytorch,
+        "PyTorch, on a side stream": pytorch._replace(scope=partial(torch.cuda.stream, torch.cuda.Stream())),
+        "tactica": Caller(context.to_device, np.asarray),
+    }
+    if importlib.util.find_spec("cupy"):
+        import cupy
+
+        found["CuPy"] = Caller(cupy.asarray, cupy.asnumpy)
+    if importlib.util.find_spec("jax"):
+        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+        import jax
+
+        found["JAX"] = Caller(lambda x: jax.numpy.asarray(x).block_until_ready(), np.asarray, can_be_written=False)
+    if missing := {"CuPy", "JAX"} - set(found):
+        print(f"Not installed: {', '.join(sorted(missing))}")
+    return found
+
+
+def host_time(context: Any, caller: Caller, inputs: Arrays, wanted: Arrays, sets: int, gives_outputs: bool) -> float:
+    """Microseconds for a call, going round so many sets of buffers."""
+    latest: dict[str, Any] = {}  # as in a caller's loop, which holds one result while it asks for the next
+
+    def call(given: dict[str, Any], buffers: dict[str, Any] | None) -> None:
+        latest.update(context.run(given, buffers))
+
+    def bound() -> measure.Call:
+        buffers = {name: caller.to_gpu(np.zeros_like(y)) for name, y in wanted.items()} if gives_outputs else None
+        return partial(call, {name: caller.to_gpu(x) for name, x in inputs.items()}, buffers)
+
+    with caller.scope():
+        calls = [bound() for _ in range(sets)]
+        times = [measure.host_microseconds(calls, "cuda") for _ in range(REPEATS)]
+        for name, y in latest.items():
+            np.testing.assert_array_equal(caller.to_host(y) if gives_outputs else y.numpy(), wanted[name])
+    return float(np.median(times))
+
+
+def rows_of(name: str, folder: Path) -> list[list[str]]:
+    work = WORKLOADS[name]
+    model, rows = MODELS[work.model], []
+    path = export(model, models.create(model.name), folder)
+    job = {"device": "cuda", "build_options": {"effort": 0}}
+    engine, _ = build_engine(model, path, [work.shape] * 3, work.precision, job)
+    inputs = {key: x.numpy() for key, x in models.make_inputs(model, work.shape).items()}
+    wanted = engine.run(inputs)
+    for title, caller in callers(engine.context()).items():
+        cells = [
+            f"{host_time(engine.context(), caller, inputs, wanted, sets, gives_outputs):.0f}"
+            if caller.can_be_written or not gives_outputs
+            else ""
+            for gives_outputs in (True, False)
+            for sets in (1, measure.HOST_CALLS)
+        ]
+        rows.append([work.title, title, *cells])
+    return rows
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.callers", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=["resnet50-b1", "rife_lite-b1"])
+    parser.add_argument("--models", type=Path, metavar="DIR", help="keep ONNX files here, and reuse those present")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = [row for name in args.only for row in rows_of(name, args.models or Path(scratch))]
+    print(report.markdown(["Model", "Tensors", "Same", "New", "Same, inputs only", "New, inputs only"], rows))
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
