@@ -20,9 +20,10 @@ import torch
 from benchmarks import measure, models, report
 from benchmarks.export import export
 from benchmarks.runners import build_engine
-from benchmarks.workloads import ALL, MODELS
+from benchmarks.workloads import ALL, MODELS, Workload
 
-WORKLOADS = {work.name: work for work in ALL}
+MASKED = Workload("bert_base_masked-b1", "BERT-base x128 with a mask, 1", "bert_base_masked", (1, 128))
+WORKLOADS = {work.name: work for work in (*ALL, MASKED)}
 Arrays = dict[str, np.ndarray[Any, Any]]
 REPEATS = 5
 
@@ -49,6 +50,7 @@ def callers(context: Any) -> dict[str, Caller]:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
         import jax
 
+        jax.config.update("jax_enable_x64", True)  # for token numbers
         found["JAX"] = Caller(lambda x: jax.numpy.asarray(x).block_until_ready(), np.asarray, can_be_written=False)
     if missing := {"CuPy", "JAX"} - set(found):
         print(f"Not installed: {', '.join(sorted(missing))}")
@@ -96,7 +98,8 @@ def rows_of(name: str, folder: Path) -> list[list[str]]:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.callers", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=["resnet50-b1", "rife_lite-b1"])
+    usual = ["resnet50-b1", "rife_lite-b1", MASKED.name]
+    parser.add_argument("--only", nargs="+", choices=list(WORKLOADS), default=usual)
     parser.add_argument("--models", type=Path, metavar="DIR", help="keep ONNX files here, and reuse those present")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:

@@ -50,14 +50,14 @@ def test_repeated_calls_follow_changing_buffers_and_shapes(engine):
 def test_many_kernels_follow_buffers_that_come_back_and_buffers_that_do_not():
     torch = pytest.importorskip("torch")
     layers = " ".join(f"p{n} = MatMul(h{n}, w{n}) h{n + 1} = Add(p{n}, x)" for n in range(6))
-    made = model(
-        f"(float16[40,64] x) => (float16[40,64] h6) {{ h0 = Relu(x) {layers} }}",
+    made = model(  # Its input is too large to be copied to a fixed place.
+        f"(float16[2100,64] x) => (float16[2100,64] h6) {{ h0 = Relu(x) {layers} }}",
         {f"w{n}": noise(64, 64, seed=n, dtype=np.float16) / 16 for n in range(6)},
     )
     context = tactica.build(made, device="cuda", effort=0).context()
-    sets = [[torch.empty(40, 64, dtype=torch.float16, device="cuda") for _ in "xy"] for _ in range(12)]
+    sets = [[torch.empty(2100, 64, dtype=torch.float16, device="cuda") for _ in "xy"] for _ in range(12)]
     for turn, which in enumerate([0, 1, 2] * 4 + [0, 0, 3, 0, 3, 3] + list(range(12)) * 3):
-        x, (given, buffer) = noise(40, 64, seed=turn, dtype=np.float16), sets[which]
+        x, (given, buffer) = noise(2100, 64, seed=turn, dtype=np.float16), sets[which]
         context.run({"x": given.copy_(torch.from_numpy(x))}, {"h6": buffer.fill_(np.nan)}, 0)
         assert_close({"h6": buffer.cpu().numpy()}, reference(made, {"x": x}), 3e-3)
     (binding,) = context._executor._bindings.values()

@@ -15,6 +15,7 @@ from tactica.ir.values import Values
 from . import memory, ranges
 from .device import Array, Device, Launch, Queue, Unsupported
 from .plan import Call, Choice, Plan, Segment, Step
+from .staging import Staging, worth_staging
 
 _PLAIN = frozenset((int, str, bool))
 """Most of a config, for which `evaluated` spares itself a call."""
@@ -129,11 +130,15 @@ class Binding:
         self.result_shapes = [values.all(plan.buffers[buffer].shape) for buffer in segment.results]
         offsets = (arena + offset for offset in layout.offsets)
         fixed = {buffer: next(offsets) for buffer, _, _ in segment.lifetimes}
-        starts, self.nbytes = memory.place([(layout.nbytes(buffer), 0, 0) for buffer in segment.per_shape])
+        staged = worth_staging(plan, segment, layout.nbytes)
+        own = (*segment.per_shape, *staged)
+        starts, self.nbytes = memory.place([(layout.nbytes(buffer), 0, 0) for buffer in own])
         if starts:
             self._per_shape = device.allocate(self.nbytes)
-            fixed.update((b, self._per_shape.address + at) for b, at in zip(segment.per_shape, starts, strict=True))
+            fixed.update((b, self._per_shape.address + at) for b, at in zip(own, starts, strict=True))
         outside = {buffer: position for position, buffer in enumerate((*segment.reads, *segment.results))}
+        places = [(outside[buffer], fixed[buffer], layout.nbytes(buffer)) for buffer in staged]
+        self._staging = Staging(queue, places) if places else None
         self._cells = cells = array("Q", [0] * (len(segment.reads) + len(segment.results)))
         self._movable: list[_Movable] = []
         self._addresses: Sequence[int] | None = None
@@ -171,7 +176,9 @@ class Binding:
         return self._cells[bound.outside[slot]] if slot in bound.outside else bound.addresses[slot]
 
     def point_at(self, addresses: Sequence[int]) -> None:
-        """Give it the addresses of the segment's reads, and then of its results."""
+        """Give it the addresses of the segment's reads, and then of its results, before each run."""
+        if self._staging:
+            addresses = self._staging.apply(addresses)
         if addresses == self._addresses:
             return
         cells, changed = self._cells, 0 if self._addresses is not None else -1  # With none known, all have changed.

@@ -116,11 +116,10 @@ class Shortcuts:
             memory = self._results.allocate(nbytes)
             addresses.append(memory.address)
             results[name] = DeviceArray(Array(memory.address, shape, dtype, memory), executor.device, stream)
-        binding.point_at(addresses if order is None else [addresses[at] for at in order])
         if borrower.foreign:
             borrower.wait()
-            binding.program.run()
+        binding.point_at(addresses if order is None else [addresses[at] for at in order])
+        binding.program.run()
+        if borrower.foreign:
             borrower.end()
-        else:
-            binding.program.run()
         return loaded, results
