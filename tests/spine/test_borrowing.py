@@ -62,6 +62,21 @@ def test_a_type_of_the_other_byte_order_is_refused():
         told(None, tensor(typestr=">f4"))
 
 
+def test_a_sharded_tensor_is_refused_rather_than_gathered_through_the_host(device):
+    class Sharded:
+        def __array__(self, dtype=None, copy=None):
+            return np.ones(4, np.float32)
+
+        def __dlpack__(self, **_):
+            raise BufferError("it is on 2 devices")
+
+        __dlpack_device__ = __dlpack__
+
+    engine = tactica.build(model("(float[4] x) => (float[4] y) { y = Relu(x) }"), device=device, effort=0)
+    with pytest.raises(tactica.ShapeError, match=r"input 'x' is no plain tensor .* on 2 devices"):
+        engine.run({"x": Sharded()})
+
+
 def test_a_negated_view_is_refused(device):
     torch = pytest.importorskip("torch")
     engine = tactica.build(model("(float[4] x) => (float[4] y) { y = Relu(x) }"), device=device, effort=0)

@@ -23,8 +23,8 @@ def is_on_gpu(value: Any) -> bool:
     if hasattr(value, "__dlpack_device__"):
         try:
             return value.__dlpack_device__()[0] in dlpack.CUDA_TYPES
-        except (BufferError, RuntimeError):  # It is sharded, or deleted. NumPy gathers it, or says why not.
-            return False
+        except (BufferError, RuntimeError, TypeError):  # Sharded or deleted. Borrowing fails too, and names the input.
+            return True
     return hasattr(value, "__cuda_array_interface__")
 
 
