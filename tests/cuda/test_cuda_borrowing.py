@@ -7,21 +7,18 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from support import assert_close, model, noise, reference
+from support import assert_close, noise
+from two_outputs import built, wanted
 
 import tactica
 
 pytestmark = pytest.mark.gpu
-MODEL = model(
-    "(float16[M,64] x) => (float16[M,32] y, float16[M,64] z) { p = MatMul(x, w) y = Relu(p) z = Neg(x) }",
-    {"w": noise(64, 32, dtype=np.float16)},
-)
 LONG = 200_000_000  # cycles, in which the host gets far ahead of the card
 
 
 @pytest.fixture(scope="module")
 def engine():
-    return tactica.build(MODEL, [{"x": ((1, 64), (40, 64), (300, 64))}], "cuda", effort=0)
+    return built()
 
 
 @pytest.fixture
@@ -55,7 +52,7 @@ def sample(seed, rows=40):
 
 
 def assert_right(outputs, x):
-    assert_close({name: y.numpy() for name, y in outputs.items()}, reference(MODEL, {"x": x}), 2e-3)
+    assert_close({name: y.numpy() for name, y in outputs.items()}, wanted(x), 2e-3)
 
 
 def warmed(engine, given, **options):

@@ -8,24 +8,17 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from support import assert_close, model, noise, reference
+from two_outputs import built, wanted
 
 import tactica
 from tactica.runtime import ranges
 
 pytestmark = pytest.mark.gpu
-MODEL = model(
-    "(float16[M,64] x) => (float16[M,32] y, float16[M,64] z) { p = MatMul(x, w) y = Relu(p) z = Neg(x) }",
-    {"w": noise(64, 32, dtype=np.float16)},
-)
 
 
 @pytest.fixture(scope="module")
 def engine():
-    return tactica.build(MODEL, [{"x": ((1, 64), (40, 64), (300, 64))}], "cuda", effort=0)
-
-
-def wanted(x):
-    return reference(MODEL, {"x": x})
+    return built()
 
 
 def test_repeated_calls_follow_changing_buffers_and_shapes(engine):

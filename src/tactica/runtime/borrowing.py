@@ -73,7 +73,7 @@ class Borrower:
 
     def read(self, value: Any) -> tuple[int, Facts]:
         """Its address and facts, unchecked."""
-        return reader_of(value.__class__)(self, value)
+        return _reader_of(value.__class__)(self, value)
 
     def borrow(self, value: Any, port: Port, role: str) -> Array:
         tensors.check_resolved(value, port, role)
@@ -135,7 +135,7 @@ class Borrower:
 
 
 @functools.lru_cache(256)
-def reader_of(kind: type) -> _Reader:
+def _reader_of(kind: type) -> _Reader:
     """PyTorch's and CuPy's own attributes cost a fraction of what their DLPack does."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if kind is dlpack.DeviceArray:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tactica.ir.dtypes import DType
 from tactica.ir.interface import Port
 
-from .borrowing import UNREADABLE, Borrower, Facts, reader_of
+from .borrowing import UNREADABLE, Borrower, Facts
 from .device import Array
 from .dlpack import DeviceArray
 from .executor import BindingKey, Executor, Loaded, Run, binding_key
@@ -56,13 +56,13 @@ class Shortcuts:
 
     def _look(self, inputs: _Tensors, outputs: _Tensors | None) -> tuple[tuple[Facts, ...], list[int]]:
         """What the tensors are like, and their addresses. Nothing, if they will not do."""
-        borrower, facts, addresses = self._borrower, [], []
+        read, facts, addresses = self._borrower.read, [], []
         try:
             given, count = self._inputs(inputs), len(inputs)
             if outputs:
                 given, count = given + self._outputs(outputs), count + len(outputs)
             for one in given:
-                address, like = reader_of(one.__class__)(borrower, one)
+                address, like = read(one)
                 if address % _ALIGNMENT or not address:
                     return (), []
                 facts.append(like)
