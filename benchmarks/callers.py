@@ -1,6 +1,7 @@
 """Time the host's side of `context.run` with the tensors of PyTorch, CuPy, JAX and tactica itself.
 
-A library that is not installed is named and left out. Each call's result is checked against the first one's.
+A library that is not installed is named and left out. The last result of each series must equal that of a run with
+NumPy arrays.
 """
 
 import argparse

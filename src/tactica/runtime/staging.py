@@ -12,7 +12,7 @@ from .plan import Plan, Segment
 
 _MANY_READERS = 4
 _MAX_BYTES = 256 << 10
-"""A larger copy would cost the device the time that it saves the host."""
+"""Enough for a mask. The copy takes time on the device, so it must stay small."""
 _FEW_ADDRESSES = 8
 """So many are better served by a CUDA graph for each."""
 
