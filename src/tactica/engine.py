@@ -115,6 +115,7 @@ class Engine:
             context = self._idle.pop()
         except IndexError:
             context = self.context()
+            context._borrower.follows_pytorch = False  # It serves every thread, and a change of stream waits.
         try:
             outputs = context.run(inputs)
             context.synchronize()

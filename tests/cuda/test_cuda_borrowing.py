@@ -120,6 +120,55 @@ def test_pytorchs_side_stream_follows_a_call_that_names_no_stream(engine, torch)
     np.testing.assert_array_equal([copy.cpu().numpy() for copy in copies], np.negative(xs))
 
 
+def test_a_call_on_pytorchs_side_stream_does_not_wait_for_the_default_one(engine, torch):
+    x, side = sample(6), torch.cuda.Stream()
+    given = torch.from_numpy(x).cuda()
+    buffers = {"y": given.new_zeros(40, 32), "z": given.clone()}
+    with torch.cuda.stream(side):
+        context = warmed(engine, given, outputs=buffers)
+        buffers["z"].zero_()
+    torch.cuda._sleep(5 * LONG)
+    with torch.cuda.stream(side):
+        z = context.run({"x": given}, buffers)["z"].cpu().numpy()
+    assert not torch.cuda.default_stream().query()
+    np.testing.assert_array_equal(z, -x)
+
+
+def test_pytorch_captures_a_call_that_names_no_stream(engine, torch):
+    given, graph = torch.from_numpy(sample(7)).cuda(), torch.cuda.CUDAGraph()
+    buffers = {"y": given.new_zeros(40, 32), "z": given.clone()}
+    context = warmed(engine, given, outputs=buffers)
+    with torch.cuda.graph(graph):
+        context.run({"x": given}, buffers)
+    given.copy_(torch.from_numpy(sample(8)))
+    graph.replay()
+    assert_right({name: y.cpu() for name, y in buffers.items()}, sample(8))
+
+
+def test_one_context_goes_from_stream_to_stream(engine, torch):
+    context, streams = engine.context(), [torch.cuda.Stream(), torch.cuda.default_stream(), torch.cuda.Stream()]
+    xs, copies = [sample(seed) for seed in range(9)], []
+    for turn, given in enumerate([torch.from_numpy(x).cuda() for x in xs]):
+        with torch.cuda.stream(streams[turn % 3]):
+            outputs = {name: torch.from_dlpack(y) for name, y in context.run({"x": given}).items()}
+            torch.cuda._sleep(LONG // 20)
+            copies.append({name: y.clone() for name, y in outputs.items()})
+            del outputs
+    torch.cuda.synchronize()
+    for x, outputs in zip(xs, copies, strict=True):
+        assert_right({name: y.cpu() for name, y in outputs.items()}, x)
+
+
+def test_the_engines_own_run_waits_for_pytorchs_side_stream(engine, torch):
+    source = torch.from_numpy(sample(9)).cuda()
+    given = torch.zeros_like(source)
+    for _ in range(3):
+        engine.run({"x": given})
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(LONG)
+        assert_right(engine.run({"x": given.copy_(source)}), sample(9))
+
+
 @pytest.mark.parametrize("gives_stream", [False, True])
 def test_a_run_waits_for_cupys_current_stream(engine, torch, gives_stream):
     cupy, x = pytest.importorskip("cupy"), sample(2)

@@ -25,7 +25,7 @@ def tensor(**changes):
 def told(stream, *tensors):
     queue = mock.create_autospec(Queue, instance=True)
     borrower = Borrower(CARD, queue)
-    borrower.begin(stream)
+    borrower.begin(stream, tensors)
     assert [borrower.borrow(one, PORT, "input").address for one in tensors] == [4096] * len(tensors)
     borrower.wait()
     borrower.end()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -47,15 +47,25 @@ class Borrower:
 
     def __init__(self, device: Device, queue: Queue) -> None:
         self._device, self._queue = device, queue
-        self._stream, self._has_stream = _DEFAULT_STREAM, False
+        self._stream, self._has_stream, self._is_pytorchs = _DEFAULT_STREAM, False, False
         self._producers: set[int] = set()
+        self.follows_pytorch = not device.shares_host_memory
+        """Whether a call that names no stream takes PyTorch's current one, rather than wait for it."""
         self.foreign: list[Any] = []
         """The tensors whose libraries know nothing of the run's stream. With none, `wait` and `end` do nothing."""
 
-    def begin(self, stream: int | None) -> None:
-        self._stream, self._has_stream = stream or _DEFAULT_STREAM, stream is not None
+    def begin(self, stream: int | None, given: Iterable[Any]) -> int | None:
+        """The stream for a run with these tensors, or None if neither the caller nor they say."""
+        self._has_stream = self._is_pytorchs = stream is not None
+        if stream is None and self.follows_pytorch:
+            for value in given:
+                if _reader_of(value.__class__) is Borrower._torch and value.is_cuda:
+                    stream, self._is_pytorchs = _torch_stream()(self._device.ordinal), True
+                    break
+        self._stream = stream or _DEFAULT_STREAM
         if self.foreign:
             self.foreign, self._producers = [], set()
+        return stream
 
     def wait(self) -> None:
         """Have the queue wait for the streams that make the tensors."""
@@ -107,7 +117,7 @@ class Borrower:
 
     def _torch(self, value: Any) -> tuple[int, Facts]:
         ordinal = value.get_device()
-        if not self._has_stream and ordinal >= 0:
+        if not self._is_pytorchs and ordinal >= 0:
             self._made_on(_torch_stream()(ordinal), value)
         return value.data_ptr(), (value.shape, value.dtype, ordinal, None if value.is_contiguous() else value.stride())
 

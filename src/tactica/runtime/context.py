@@ -93,7 +93,8 @@ class Context:
         """Enqueue one run and give its outputs by name. It waits only for results that go to the host.
 
         Outputs are NumPy arrays if every input is on the host, and stay on the device otherwise. `outputs` may
-        give the buffer for any of them. `stream` is the handle of a CUDA stream.
+        give the buffer for any of them. `stream` is the handle of a CUDA stream. Without it, PyTorch's tensors run on
+        its current stream, and any others on the default one.
         """
         with self._busy:
             if self._flag[0]:
@@ -203,7 +204,9 @@ class Context:
             self._check_names(inputs, plans.inputs, "input")
         if stream is not None and not isinstance(stream, int):
             raise Error(f"`stream` is the integer handle of a CUDA stream, not a {type(stream).__name__}.")
-        self._borrower.begin(stream)
+        if type(outputs) is not dict:
+            self._check_names(outputs, plans.outputs, "output")
+        stream = self._borrower.begin(stream, (*inputs.values(), *outputs.values()))
         try:
             given = [self._borrow_input(inputs[port.name], port, stream) for port in plans.inputs]
         except KeyError:
@@ -323,8 +326,6 @@ class _Targets:
         self._ports = ports = context._plans.outputs
         self._given: dict[int, Array] = {}
         self.on_gpu, self.waited = False, context._device.shares_host_memory
-        if type(buffers) is not dict:
-            context._check_names(buffers, ports, "output")
         for position, port in enumerate(ports):
             if port.name in buffers:
                 self._given[position] = self._borrow(buffers[port.name], port)

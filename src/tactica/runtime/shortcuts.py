@@ -54,13 +54,20 @@ class Shortcuts:
     def clear(self) -> None:
         self._known.clear()
 
-    def _look(self, inputs: _Tensors, outputs: _Tensors | None) -> tuple[tuple[Facts, ...], list[int]]:
-        """What the tensors are like, and their addresses. Nothing, if they will not do."""
-        read, facts, addresses = self._borrower.read, [], []
+    def _given(self, inputs: _Tensors, outputs: _Tensors | None) -> tuple[Any, ...]:
+        """The tensors in the ports' order. None of them, if one is missing or too many."""
         try:
             given, count = self._inputs(inputs), len(inputs)
             if outputs:
                 given, count = given + self._outputs(outputs), count + len(outputs)
+        except UNREADABLE:
+            return ()
+        return given if len(given) == count else ()
+
+    def _look(self, given: tuple[Any, ...]) -> tuple[tuple[Facts, ...], list[int]]:
+        """What the tensors are like, and their addresses. Nothing, if they will not do."""
+        read, facts, addresses = self._borrower.read, [], []
+        try:
             for one in given:
                 address, like = read(one)
                 if address % _ALIGNMENT or not address:
@@ -69,7 +76,7 @@ class Shortcuts:
                 addresses.append(address)
         except UNREADABLE:
             return (), []
-        return (tuple(facts), addresses) if len(given) == count else ((), [])
+        return tuple(facts), addresses
 
     def note(self, inputs: _Tensors, outputs: _Tensors, results: Sequence[Array], run: Run) -> None:
         """Remember a call that has just worked, if it used the caller's tensors where they are."""
@@ -79,7 +86,7 @@ class Shortcuts:
         ports, used = (*body.inputs, *body.outputs), (*segment.reads, *segment.results)
         if sorted(body.outputs) != sorted(segment.results) or not set(used) <= set(ports):
             return
-        facts, addresses = self._look(inputs, outputs)
+        facts, addresses = self._look(self._given(inputs, outputs))
         if facts and addresses == [run.arrays[buffer].address for buffer in ports[: len(addresses)]]:
             if len(self._known) >= _MAX_KEPT:
                 self.clear()
@@ -98,11 +105,11 @@ class Shortcuts:
         executor, borrower = self._executor, self._borrower
         if not self._known or executor.instead_of_running or not (stream is None or type(stream) is int):
             return None
-        borrower.begin(stream)
-        facts, addresses = self._look(inputs, outputs)
+        stream = borrower.begin(stream, given := self._given(inputs, outputs)) or 0
+        facts, addresses = self._look(given)
         if (known := self._known.get(facts)) is None:
             return None
-        (loaded, key, order, to_allocate), stream = known, stream or 0
+        loaded, key, order, to_allocate = known
         executor.queue.begin(stream)
         if (binding := executor.bound(key)) is None:
             return None
