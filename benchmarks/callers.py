@@ -26,7 +26,7 @@ from benchmarks.workloads import ALL, MODELS, Workload
 MASKED = Workload("bert_base_masked-b1", "BERT-base x128 with a mask, 1", "bert_base_masked", (1, 128))
 WORKLOADS = {work.name: work for work in (*ALL, MASKED)}
 Arrays = dict[str, np.ndarray[Any, Any]]
-REPEATS = 5
+ROUNDS = 21
 
 
 class Caller(NamedTuple):
@@ -58,43 +58,55 @@ def callers(context: Any) -> dict[str, Caller]:
     return found
 
 
-def host_time(context: Any, caller: Caller, inputs: Arrays, wanted: Arrays, sets: int, gives_outputs: bool) -> float:
-    """Microseconds for a call, going round so many sets of buffers."""
-    latest: dict[str, Any] = {}  # as in a caller's loop, which holds one result while it asks for the next
+class Series:
+    """Calls of one context that go round so many sets of buffers."""
 
-    def call(given: dict[str, Any], buffers: dict[str, Any] | None) -> None:
-        latest.update(context.run(given, buffers))
+    def __init__(self, context: Any, caller: Caller, inputs: Arrays, outputs: Arrays | None, sets: int) -> None:
+        self.context, self.caller, self.gives_outputs = context, caller, outputs is not None
+        self.latest: dict[str, Any] = {}  # as in a caller's loop, which holds one result while it asks for the next
+        self.microseconds: list[float] = []
 
-    def bound() -> measure.Call:
-        buffers = {name: caller.to_gpu(np.zeros_like(y)) for name, y in wanted.items()} if gives_outputs else None
-        return partial(call, {name: caller.to_gpu(x) for name, x in inputs.items()}, buffers)
+        def on_gpu(arrays: Arrays | None) -> dict[str, Any] | None:
+            return arrays and {name: caller.to_gpu(x) for name, x in arrays.items()}
 
-    with caller.scope():
-        calls = [bound() for _ in range(sets)]
-        times = [measure.host_microseconds(calls, "cuda") for _ in range(REPEATS)]
-        for name, y in latest.items():
-            np.testing.assert_array_equal(caller.to_host(y) if gives_outputs else y.numpy(), wanted[name])
-    return float(np.median(times))
+        with caller.scope():
+            self.calls = [partial(self.call, on_gpu(inputs), on_gpu(outputs)) for _ in range(sets)]
+
+    def call(self, given: dict[str, Any], buffers: dict[str, Any] | None) -> None:
+        self.latest.update(self.context.run(given, buffers))
+
+    def time(self) -> None:
+        with self.caller.scope():
+            self.microseconds.append(measure.host_microseconds(self.calls, "cuda"))
+
+    def checked_median(self, wanted: Arrays) -> str:
+        for name, y in self.latest.items():
+            np.testing.assert_array_equal(self.caller.to_host(y) if self.gives_outputs else y.numpy(), wanted[name])
+        return f"{np.median(self.microseconds):.0f}"
 
 
 def rows_of(name: str, folder: Path) -> list[list[str]]:
     work = WORKLOADS[name]
-    model, rows = MODELS[work.model], []
+    model = MODELS[work.model]
     path = export(model, models.create(model.name), folder)
     job = {"device": "cuda", "build_options": {"effort": 0}}
     engine, _ = build_engine(model, path, [work.shape] * 3, work.precision, job)
     inputs = {key: x.numpy() for key, x in models.make_inputs(model, work.shape).items()}
     wanted = engine.run(inputs)
-    for title, caller in callers(engine.context()).items():
-        cells = [
-            f"{host_time(engine.context(), caller, inputs, wanted, sets, gives_outputs):.0f}"
-            if caller.can_be_written or not gives_outputs
-            else ""
-            for gives_outputs in (True, False)
+    table = {
+        title: [
+            Series(engine.context(), caller, inputs, outputs, sets) if caller.can_be_written or not outputs else None
+            for outputs in ({key: np.zeros_like(y) for key, y in wanted.items()}, None)
             for sets in (1, measure.HOST_CALLS)
         ]
-        rows.append([work.title, title, *cells])
-    return rows
+        for title, caller in callers(engine.context()).items()
+    }
+    # Interleaved, since a shared host's speed can change by half from one second to the next.
+    for series in [one for row in table.values() for one in row if one] * ROUNDS:
+        series.time()
+    return [
+        [work.title, title, *(one.checked_median(wanted) if one else "" for one in row)] for title, row in table.items()
+    ]
 
 
 def main() -> int:

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import itertools
+import logging
 import math
 from array import array
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tactica.errors import DeviceError
 from tactica.ir.constraints import Constraint
 from tactica.ir.sizes import Expr
 from tactica.ir.values import Values
 
-from . import memory, ranges
-from .device import Array, Device, Launch, Queue, Unsupported
+from . import memory, ranges, staging
+from .device import Array, Device, Launch, Program, Queue, Unsupported
 from .plan import Call, Choice, Plan, Segment, Step
-from .staging import Staging, worth_staging
 
+_log = logging.getLogger("tactica")
 _PLAIN = frozenset((int, str, bool))
 """Most of a config, for which `evaluated` spares itself a call."""
 
@@ -130,18 +133,17 @@ class Binding:
         self.result_shapes = [values.all(plan.buffers[buffer].shape) for buffer in segment.results]
         offsets = (arena + offset for offset in layout.offsets)
         fixed = {buffer: next(offsets) for buffer, _, _ in segment.lifetimes}
-        staged = worth_staging(plan, segment, layout.nbytes)
-        own = (*segment.per_shape, *staged)
-        starts, self.nbytes = memory.place([(layout.nbytes(buffer), 0, 0) for buffer in own])
+        starts, self.nbytes = memory.place([(layout.nbytes(buffer), 0, 0) for buffer in segment.per_shape])
         if starts:
             self._per_shape = device.allocate(self.nbytes)
-            fixed.update((b, self._per_shape.address + at) for b, at in zip(own, starts, strict=True))
+            fixed.update((b, self._per_shape.address + at) for b, at in zip(segment.per_shape, starts, strict=True))
         outside = {buffer: position for position, buffer in enumerate((*segment.reads, *segment.results))}
-        places = [(outside[buffer], fixed[buffer], layout.nbytes(buffer)) for buffer in staged]
-        self._staging = Staging(queue, places) if places else None
-        self._cells = cells = array("Q", [0] * (len(segment.reads) + len(segment.results)))
+        self._queue, self._cells = queue, array("Q", [0] * (len(segment.reads) + len(segment.results)))
         self._movable: list[_Movable] = []
         self._addresses: Sequence[int] | None = None
+        self._watcher: tuple[staging.Watcher, staging.Room] | None = None
+        self.gatherer: Launch | None = None
+        """It copies inputs to where the steps read them, so it must run before them. The program has it."""
         bound = []
         preparer = _Preparer(plan, values, queue)
         for step, choice in zip((*segment.shape_steps, *segment.steps), layout.choices, strict=True):
@@ -154,33 +156,71 @@ class Binding:
             slots = {slot: outside[buffer] for slot, buffer in enumerate(step.buffers) if buffer in outside}
             bound.append(BoundStep(step, choice, launches, addresses, slots))
             for launch in launches:
-                follows = bool(slots) and launch.follow(cells, slots)
-                if follows or not slots:
-                    launch.point_at(addresses)
                 if slots:
-                    uses = sum(1 << position for position in set(slots.values()))
-                    self._movable.append(_Movable(launch, uses, addresses, () if follows else tuple(slots.items())))
+                    self._connect(launch, addresses, slots)
+                else:
+                    launch.point_at(addresses)
         for once in bound[: len(segment.shape_steps)]:
             for launch in once.launches:
                 launch.run()
         self.steps = bound[len(segment.shape_steps) :]
-        self.program = queue.program(
-            [launch for step in self.steps for launch in step.launches],
-            [one.launch for one in self._movable],
-        )
+        self.program = self._new_program()
         if ranges.are_wanted() and not device.shares_host_memory:
             named = [(next(iter(one.step.nodes), one.step.kind), one.launches) for one in self.steps]
             self.program = ranges.RangedProgram(named)
+
+    def _connect(self, launch: Launch, addresses: list[int], slots: Mapping[int, int]) -> None:
+        follows = launch.follow(self._cells, slots)
+        if follows or not slots:
+            launch.point_at(addresses)
+        if slots:
+            uses = sum(1 << position for position in set(slots.values()))
+            self._movable.append(_Movable(launch, uses, addresses, () if follows else tuple(slots.items())))
+
+    def _new_program(self) -> Program:
+        launches = [launch for step in self.steps for launch in step.launches]
+        movable = [one.launch for one in self._movable]
+        return self._queue.program([self.gatherer, *launches] if self.gatherer else launches, movable)
+
+    def allow_staging(self, sizes: Mapping[int, int], room: staging.Room) -> None:
+        """Let it copy those of its reads that keep moving into the room. `sizes` has their bytes, by position."""
+        uses, inputs = [one.uses for one in self._movable], sum(1 << position for position in sizes)
+        if sum(bool(used & inputs) for used in uses) >= staging.MANY_READERS and not ranges.are_wanted():
+            values, steps = self.values, self.steps
+            self._watcher = staging.Watcher(sizes, uses, lambda: sum(values(one.step.traffic) for one in steps)), room
+
+    def _watch(self, addresses: Sequence[int], watcher: staging.Watcher, room: staging.Room) -> None:
+        if self._queue.capturing or not (sizes := watcher.to_stage(addresses)):
+            return
+        self._watcher = None
+        starts = dict(zip(sizes, itertools.accumulate(map(memory.aligned, sizes.values()), initial=0), strict=False))
+        spans = [(start, start + sizes[position]) for position, start in starts.items()]
+        try:
+            if (gatherer := self._queue.gatherer(spans)) is None:
+                return
+            place = room.address(spans[-1][1])
+        except DeviceError as error:
+            _log.warning("Inputs cannot be copied to a fixed place, so new buffers cost the host more: %s", error)
+            return
+        self._movable, self._addresses, self.gatherer = [], None, gatherer
+        self._connect(gatherer, [0] * len(sizes) + [place], dict(enumerate(sizes)))
+        for bound in filter(lambda one: one.outside, self.steps):
+            for slot, position in list(bound.outside.items()):
+                if position in starts:
+                    bound.addresses[slot] = place + starts[bound.outside.pop(slot)]
+            for launch in bound.launches:
+                self._connect(launch, bound.addresses, bound.outside)
+        self.program = self._new_program()
 
     def address(self, bound: BoundStep, slot: int) -> int:
         return self._cells[bound.outside[slot]] if slot in bound.outside else bound.addresses[slot]
 
     def point_at(self, addresses: Sequence[int]) -> None:
         """Give it the addresses of the segment's reads, and then of its results, before each run."""
-        if self._staging:
-            addresses = self._staging.apply(addresses)
         if addresses == self._addresses:
             return
+        if self._watcher:
+            self._watch(addresses, *self._watcher)
         cells, changed = self._cells, 0 if self._addresses is not None else -1  # With none known, all have changed.
         self._addresses = None
         for position, address in enumerate(addresses):

@@ -62,7 +62,7 @@ class Launch(ABC):
         return None
 
     def follow(self, cells: array.array[int], positions: Mapping[int, int]) -> bool:
-        """If it can, take the addresses of some slots from these positions of `cells`, whatever it is pointed at."""
+        """If it can, take the addresses of just these slots from positions of `cells`, whatever it is pointed at."""
         return False
 
     @abstractmethod
@@ -117,6 +117,13 @@ class Queue(ABC):
 
     @abstractmethod
     def copy(self, target: int, source: int, nbytes: int) -> None: ...
+
+    def gatherer(self, spans: Sequence[tuple[int, int]]) -> Launch | None:
+        """A launch that copies each slot but its last into a span of the last. None where moving costs a step little.
+
+        The spans ascend from 0. They and the addresses are aligned to 16 bytes at their starts.
+        """
+        return None
 
     @abstractmethod
     def prepare(self, call: Call, config: dict[str, Any], blobs: Mapping[str, bytes]) -> Launch:

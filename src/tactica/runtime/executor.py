@@ -23,6 +23,7 @@ from .binding import Binding, Layout, Refused
 from .device import Array, Device, Memory, Queue
 from .memory import Pool
 from .plan import Block, Branch, HostStep, Plan, ReadSizes, Repeat, Segment
+from .staging import Room
 
 BindingKey = tuple[Any, ...]
 _log = logging.getLogger("tactica")
@@ -79,6 +80,7 @@ class Executor:
         self.pool = Pool(device)
         self.instead_of_running: Callable[[Binding], None] | None = None
         self._arena: Memory = device.allocate(0)
+        self._room = Room(device)
         self._bindings: OrderedDict[BindingKey, Binding] = OrderedDict()
         self._bound_steps = self._per_shape_bytes = 0
         self._captured: set[Any] = set()
@@ -86,7 +88,7 @@ class Executor:
 
     @property
     def nbytes(self) -> int:
-        return self._arena.nbytes + self.pool.nbytes + self._per_shape_bytes
+        return self._arena.nbytes + self.pool.nbytes + self._room.nbytes + self._per_shape_bytes
 
     @property
     def was_captured(self) -> bool:
@@ -164,6 +166,9 @@ class Executor:
                 step = bound.step
                 if bound.choice.tactic == "generic" and step.choices[1:] and values(step.flops) > _NOTICEABLE_FLOPS:
                     _log.warning("At this shape, %r runs on its generic kernel, which is slow.", step.nodes[0])
+            if segment in (body := loaded.plan.body).items:  # A loop would copy them in every turn.
+                inputs = {at: layout.nbytes(buffer) for at, buffer in enumerate(segment.reads) if buffer in body.inputs}
+                binding.allow_staging(inputs, self._room)
             return binding
 
     def _make_room(self, arena_bytes: int) -> None:
@@ -212,6 +217,8 @@ class Executor:
             addresses.append(arrays[buffer].address)
         binding.point_at(addresses)
         if self.instead_of_running:
+            if binding.gatherer:
+                binding.gatherer.run()
             self.instead_of_running(binding)
         else:
             binding.program.run()

@@ -74,9 +74,9 @@ class Kernel(Launch):
         if any(tensor_map.slot in positions for tensor_map in self._maps.values()):
             return False
         self._followed = cells  # The table holds only their address.
+        shared, own = cells.buffer_info()[0], self._words.buffer_info()[0]
         for at, slot in self._pointers:
-            if slot in positions:
-                self._table[at] = cells.buffer_info()[0] + 8 * positions[slot]
+            self._table[at] = shared + 8 * positions[slot] if slot in positions else own + 8 * at
         return True
 
     def _shaped(self, launch: Any) -> Any:

@@ -13,6 +13,7 @@ import numpy as np
 from tactica.runtime.device import Launch, Memory, Program, Queue, TimerError
 from tactica.runtime.plan import Call
 
+from . import gathering
 from .device import CudaDevice
 from .driver import check, cu, describe
 from .kernel import Kernel
@@ -166,6 +167,9 @@ class CudaQueue(Queue):
     def copy(self, target: int, source: int, nbytes: int) -> None:
         if nbytes:
             check(cu.cuMemcpyDtoDAsync(target, source, nbytes, self.stream), "a copy")
+
+    def gatherer(self, spans: Sequence[tuple[int, int]]) -> Launch:
+        return Kernel(self, gathering.source(len(spans)), gathering.config(spans))
 
     def prepare(self, call: Call, config: dict[str, Any], blobs: Mapping[str, bytes]) -> Launch:
         if call.code is not None:
