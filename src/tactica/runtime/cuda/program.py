@@ -17,7 +17,11 @@ if TYPE_CHECKING:
 _Updater = Callable[[], tuple[Any, ...]]
 _Pieces = list[Callable[[], None]]
 _MANY_UPDATES = 4
-"""Each takes the host from 1 to 3 microseconds."""
+"""Each takes the host from 1 to 3 microseconds, and the first about twice that."""
+_VISITS_WITH_MANY, _VISITS_WITH_FEW = 2, 8
+"""After so many, a set of addresses has earned the millisecond that a graph of its own costs."""
+_MAX_KEEPERS = 32
+"""Of a queue's programs, since every graph holds memory."""
 _MAX_KEPT = 8
 _MAX_SEEN = 32
 
@@ -55,8 +59,7 @@ class _Graph:
 class GraphProgram(Program):
     """The first run launches directly, so that a shape which comes once pays for no graph.
 
-    When buffers move, the graphs' nodes are updated. Where that takes many, buffers that come back get graphs of
-    their own.
+    When buffers move, the graphs' nodes are updated. Buffers that keep coming back get graphs of their own.
     """
 
     def __init__(self, queue: CudaQueue, launches: Sequence[Launch], movable: Sequence[Launch]) -> None:
@@ -67,7 +70,7 @@ class GraphProgram(Program):
         self._stale: set[Launch] = set()
         """Those that have moved since their nodes were last updated."""
         self._addresses: tuple[int, ...] = ()
-        self._seen: set[tuple[int, ...]] = set()
+        self._visits: dict[tuple[int, ...], int] = {}
         self._kept: dict[tuple[int, ...], _Pieces] = {}
         self._has_run = False
 
@@ -96,15 +99,21 @@ class GraphProgram(Program):
         self._stale.update(launches)
         self._addresses = tuple(addresses)
 
+    def _should_keep(self, visits: int) -> bool:
+        if len(self._kept) >= _MAX_KEPT or (not self._kept and len(self._queue.keepers) >= _MAX_KEEPERS):
+            return False
+        return len(self._stale & self._updaters.keys()) >= (1 if visits >= _VISITS_WITH_FEW else _MANY_UPDATES)
+
     def _after_moving(self) -> _Pieces | None:
-        if kept := self._kept.get(self._addresses):
-            return kept
-        if len(self._stale) >= _MANY_UPDATES and len(self._kept) < _MAX_KEPT:
-            if self._addresses in self._seen:
-                return self._kept.setdefault(self._addresses, self._record()[0])
-            if len(self._seen) >= _MAX_SEEN:
-                self._seen.clear()
-            self._seen.add(self._addresses)
+        addresses, kept, visits = self._addresses, self._kept, self._visits
+        if kept and (pieces := kept.get(addresses)):
+            return pieces
+        if len(visits) >= _MAX_SEEN:
+            visits.clear()
+        visits[addresses] = count = visits.get(addresses, 0) + 1
+        if count >= _VISITS_WITH_MANY and self._should_keep(count):
+            self._queue.keepers.add(self)
+            return kept.setdefault(addresses, self._record()[0])
         for update in map(self._updaters.get, self._stale):
             if update and (result := update())[0]:
                 check(result, "updating a graph")

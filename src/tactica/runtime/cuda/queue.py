@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -52,6 +53,8 @@ class CudaQueue(Queue):
         self._timers: list[Any] = []
         self._evictor: Memory | None = None
         self._has_work = False
+        self.keepers: weakref.WeakSet[GraphProgram] = weakref.WeakSet()
+        """The programs that hold further graphs, for buffers that come back."""
         self.libraries: dict[str, Any] = {}
         """Handles that belong to this queue, by library."""
 
