@@ -27,6 +27,7 @@ MASKED = Workload("bert_base_masked-b1", "BERT-base x128 with a mask, 1", "bert_
 WORKLOADS = {work.name: work for work in (*ALL, MASKED)}
 Arrays = dict[str, np.ndarray[Any, Any]]
 ROUNDS = 21
+SETS = {"Same": 1, "Three": 3, "New": measure.HOST_CALLS}
 
 
 class Caller(NamedTuple):
@@ -97,7 +98,7 @@ def rows_of(name: str, folder: Path) -> list[list[str]]:
         title: [
             Series(engine.context(), caller, inputs, outputs, sets) if caller.can_be_written or not outputs else None
             for outputs in ({key: np.zeros_like(y) for key, y in wanted.items()}, None)
-            for sets in (1, measure.HOST_CALLS)
+            for sets in SETS.values()
         ]
         for title, caller in callers(engine.context()).items()
     }
@@ -117,7 +118,7 @@ def main() -> int:
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         rows = [row for name in args.only for row in rows_of(name, args.models or Path(scratch))]
-    print(report.markdown(["Model", "Tensors", "Same", "New", "Same, inputs only", "New, inputs only"], rows))
+    print(report.markdown(["Model", "Tensors", *SETS, *(f"{name}, inputs only" for name in SETS)], rows))
     return 0
 
 
