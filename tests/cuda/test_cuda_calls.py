@@ -57,6 +57,18 @@ def test_many_kernels_follow_buffers_that_come_back_and_buffers_that_do_not():
     assert len(binding.program._kept) == 8
 
 
+def test_few_kernels_follow_buffers_before_and_after_those_get_graphs_of_their_own():
+    torch = pytest.importorskip("torch")
+    context = built().context()
+    sets = [[torch.empty(40, size, dtype=torch.float16, device="cuda") for size in (64, 32, 64)] for _ in range(5)]
+    for turn, which in enumerate([0, 1, 2] * 12 + [3, 0, 0, 4, 4, 1, 3, 2]):
+        x, (given, y, z) = noise(40, 64, seed=turn, dtype=np.float16), sets[which]
+        context.run({"x": given.copy_(torch.from_numpy(x))}, {"y": y.fill_(np.nan), "z": z.fill_(np.nan)}, 0)
+        assert_close({"y": y.cpu().numpy(), "z": z.cpu().numpy()}, wanted(x), 2e-3)
+    (binding,) = context._executor._bindings.values()
+    assert len(binding.program._kept) == 3
+
+
 def test_results_stay_the_callers_and_their_memory_is_reused_after(engine):
     context, xs = engine.context(), [noise(40, 64, seed=seed, dtype=np.float16) for seed in range(6)]
     held = [context.run({"x": context.to_device(x)}) for x in xs]
