@@ -20,7 +20,7 @@ _BY_REASON = {
     "Two of 192 values are off by two float16 steps, because fused steps are not rounded to float16 in between.": [
         "attention_4d_causal_fp16_expanded"
     ],
-    "On the CPU only. Its logits are all 9.5e9; BLAS differs in the last bit of a few, which Softmax magnifies.": [
+    "On some CPUs only. Its logits are all 9.5e9; BLAS differs in the last bit of a few, which Softmax magnifies.": [
         "squeezenet"
     ],
     "The suite's comparison fails on any sequence that holds a scalar, as the expected one does.": ["loop16_seq_none"],
