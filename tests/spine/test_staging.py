@@ -58,9 +58,8 @@ class Calls:
 
     def is_staged(self, rows, which):
         values, given = self.inputs(rows, which)
-        buffers = {name: np.empty((rows, 64), np.float32) for name in (self.made.graph.output[0].name,)}
-        buffers = self.buffers.setdefault(rows, {name: self.context.to_device(y) for name, y in buffers.items()})
-        outputs = self.context.run(given, buffers)
+        buffer = self.buffers.setdefault(rows, self.context.to_device(np.empty((rows, 64), np.float32)))
+        outputs = self.context.run(given, {self.made.graph.output[0].name: buffer})
         assert_close({name: np.asarray(y) for name, y in outputs.items()}, reference(self.made, values), 3e-3)
         return next(reversed(self.context._executor._bindings.values())).gatherer is not None
 

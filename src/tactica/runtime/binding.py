@@ -174,7 +174,7 @@ class Binding:
         if follows or not slots:
             launch.point_at(addresses)
         if slots:
-            uses = sum(1 << position for position in set(slots.values()))
+            uses = staging.bits(slots.values())
             self._movable.append(_Movable(launch, uses, addresses, () if follows else tuple(slots.items())))
 
     def _new_program(self) -> Program:
@@ -184,7 +184,7 @@ class Binding:
 
     def allow_staging(self, sizes: Mapping[int, int], room: staging.Room) -> None:
         """Let it copy those of its reads that keep moving into the room. `sizes` has their bytes, by position."""
-        uses, inputs = [one.uses for one in self._movable], sum(1 << position for position in sizes)
+        uses, inputs = [one.uses for one in self._movable], staging.bits(sizes)
         if sum(bool(used & inputs) for used in uses) >= staging.MANY_READERS and not ranges.are_wanted():
             values, steps = self.values, self.steps
             self._watcher = staging.Watcher(sizes, uses, lambda: sum(values(one.step.traffic) for one in steps)), room

@@ -6,7 +6,7 @@ One kernel's copies then take the place of pointing many kernels at them, as for
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from .device import Device, Memory
 
@@ -52,7 +52,7 @@ class Watcher:
         moving = [position for position, seen in enumerate(zip(*self._seen, strict=True)) if len(set(seen)) > 1]
         self._seen.clear()
         chosen = self._affordable([position for position in moving if self._sizes.get(position)])
-        staged, left = _bits(list(chosen)), _bits([position for position in moving if position not in chosen])
+        staged, left = bits(chosen), bits(position for position in moving if position not in chosen)
         spared = sum(bool(uses & staged) and not uses & left for uses in self._uses)
         return chosen if spared >= MANY_READERS else {}
 
@@ -66,5 +66,5 @@ class Watcher:
         return chosen
 
 
-def _bits(positions: Sequence[int]) -> int:
-    return sum(1 << position for position in positions)
+def bits(positions: Iterable[int]) -> int:
+    return sum(1 << position for position in set(positions))
