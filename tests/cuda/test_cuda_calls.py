@@ -143,6 +143,15 @@ def test_a_librarys_plan_for_a_tuned_shape_is_made_at_load_and_serves_every_cont
     assert planned == []
 
 
+@pytest.mark.parametrize("power", [42, 44, 62])
+def test_more_blocks_than_a_gpu_launches_is_an_error_and_the_context_goes_on(power):
+    made = model("(float[1] x, int64[2] shape) => (y) { [spread] y = Expand(x, shape) }")
+    context, x = tactica.build(made, device="cuda", effort=0).context(), np.float32([3])
+    with pytest.raises(tactica.DeviceError, match=f"'spread' .* at most 2,147,483,647. .* {4 * 2**power:,} bytes"):
+        context.run({"x": x, "shape": np.int64([2 ** (power // 2)] * 2)})
+    assert context.run({"x": x, "shape": np.int64([1, 2])})["y"].tolist() == [[3, 3]]
+
+
 def test_memory_that_outlives_the_modules_ends_quietly():
     script = """
 import os, numpy, tactica.runtime.cuda.device as module

@@ -19,7 +19,7 @@ from tactica.backends.tactics import NAME, Candidate
 from tactica.builder.pipeline import backend_for
 from tactica.ir import scalars, sizes
 from tactica.ir.rewrite import Rewriter
-from tactica.runtime.device import TimerError
+from tactica.runtime.device import TimerError, Unsupported
 from tactica.runtime.devices import open_device
 
 DENSE = model('(float[N,32] x) => (float[N,48] y) { ["dense"] p = MatMul(x, w)  y = Relu(p) }', {"w": noise(32, 48)})
@@ -245,6 +245,31 @@ def test_a_kernel_that_never_compiles_is_an_error_that_names_its_node(backend_cl
     break_generic_loops(backend_class, monkeypatch, {"sin"})
     with pytest.raises(tactica.DeviceError, match=r"'first' does not compile"):
         tactica.build(WAVES, device=device, effort=0)
+
+
+def refusing(count, device, monkeypatch):
+    """A context whose device refuses the first calls that it is to prepare."""
+    context = tactica.build(DENSE, PROFILES, device, "fp32", effort=0).context()
+    queue, refusals = context._executor.queue, [Unsupported("no way")] * count
+
+    def prepare(*arguments):
+        if refusals:
+            raise refusals.pop()
+        return type(queue).prepare(queue, *arguments)
+
+    monkeypatch.setattr(queue, "prepare", prepare)
+    return context
+
+
+def test_a_tactic_that_is_refused_at_a_shape_gives_way_to_the_next(device, monkeypatch, caplog):
+    inputs = {"x": noise(OPT_ROWS, 32)}
+    assert_close(refusing(1, device, monkeypatch).run(inputs), reference(DENSE, inputs), 1e-5)
+    assert "cannot run 'dense' at this shape: no way. The next tactic is taken." in caplog.text
+
+
+def test_a_step_with_no_tactic_left_is_an_error_that_names_its_node(device, monkeypatch):
+    with pytest.raises(tactica.DeviceError, match=r"generic cannot run 'dense' at this shape: no way.* 12,288 bytes"):
+        refusing(100, device, monkeypatch).run({"x": noise(OPT_ROWS, 32)})
 
 
 def test_a_second_build_times_nothing(build):

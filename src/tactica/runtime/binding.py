@@ -31,12 +31,12 @@ class Unmet(Exception):
         self.constraint, self.values = constraint, values
 
 
-class Refused(Exception):
+class Refused(DeviceError):
     """A tactic turned out not to hold at this shape."""
 
     def __init__(self, step: Step, choice: Choice, reason: object) -> None:
         super().__init__(f"{choice.tactic} cannot run {next(iter(step.nodes), step.kind)!r} at this shape: {reason}.")
-        self.choice = choice
+        self.step, self.choice = step, choice
 
 
 def evaluated(config: Any, values: Values) -> Any:

@@ -21,7 +21,7 @@ ALIGNMENT = 256
 
 
 class Unsupported(Exception):
-    """A library has no way to make a call at this shape."""
+    """The device or a library has no way to make a call at this shape."""
 
 
 class TimerError(Exception):

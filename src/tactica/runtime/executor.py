@@ -159,6 +159,9 @@ class Executor:
                 arena = self._arena.address
                 binding = Binding(loaded.plan, segment, layout, loaded.constants, arena, self.device, self.queue)
             except Refused as refusal:
+                if refusal.choice is refusal.step.choices[-1]:
+                    nbytes = max(map(layout.nbytes, refusal.step.buffers))
+                    raise DeviceError(f"{refusal} Use smaller shapes: a tensor of it has {nbytes:,} bytes.") from None
                 _log.warning("%s The next tactic is taken.", refusal)
                 refused.add(id(refusal.choice))
                 continue

@@ -10,13 +10,15 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tactica.runtime.device import Launch
+from tactica.runtime.device import Launch, Unsupported
 
 from .driver import check, cu
 from .tensor_map import TensorMap
 
 if TYPE_CHECKING:
     from .queue import CudaQueue
+
+_MAX_BLOCKS = 2**31 - 1
 
 
 @functools.cache
@@ -31,6 +33,8 @@ class Kernel(Launch):
     def __init__(self, queue: CudaQueue, cubin: bytes, config: dict[str, Any]) -> None:
         self._queue, self._config = queue, config
         self._function = queue.device.function(cubin, config)
+        if (blocks := config["grid"]) > _MAX_BLOCKS:
+            raise Unsupported(f"it takes {blocks:,} blocks of threads, and a GPU launches at most {_MAX_BLOCKS:,}")
         self.is_empty = min(config["grid"], *config.get("grid_yz", (1, 1))) <= 0
         self._pointers: list[tuple[int, int]] = []
         maps, words = {}, [0] * len(config["arguments"])
