@@ -126,21 +126,46 @@ def test_a_call_with_no_stream_waits_for_the_stream_that_makes_its_inputs(engine
     assert_close({name: y.numpy() for name, y in outputs.items()}, wanted(x), 2e-3)
 
 
-def test_a_librarys_plan_for_a_tuned_shape_is_made_at_load_and_serves_every_context(monkeypatch):
+@pytest.fixture
+def on_cudnn(monkeypatch):
+    """A model and its engine."""
     pytest.importorskip("cudnn")
-    from tactica.runtime.cuda import cudnn
-
     monkeypatch.setenv("TACTICA_DISABLE", "hopper,mma,triton,cublaslt")
     made = model("(float[N,16,23,19] x) => (float[N,24,21,17] y) { y = Conv(x, w) }", {"w": noise(24, 16, 3, 3)})
     profile = {"x": ((1, 16, 23, 19), (5, 16, 23, 19), (9, 16, 23, 19))}
-    engine, inputs = tactica.build(made, [profile], "cuda", "fp16", effort=0), {"x": noise(5, 16, 23, 19)}
+    engine = tactica.build(made, [profile], "cuda", "fp16", effort=0)
     assert "cudnn" in engine.report.tactics
-    planned = []
+    return made, engine
+
+
+def test_a_librarys_plan_for_a_tuned_shape_is_made_at_load_and_serves_every_context(on_cudnn, monkeypatch):
+    from tactica.runtime.cuda import cudnn
+
+    (made, engine), inputs, planned = on_cudnn, {"x": noise(5, 16, 23, 19)}, []
     monkeypatch.setattr(cudnn, "_planned", lambda *arguments: planned.append(arguments))
     with ThreadPoolExecutor(4) as pool:
         for outputs in pool.map(engine.run, [inputs] * 32):
             assert_close(outputs, reference(made, inputs), 2e-3)
     assert planned == []
+
+
+def output_of(script, *arguments):
+    ended = subprocess.run([sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=False)
+    assert ended.returncode == 0, ended.stderr
+    return ended.stdout, ended.stderr
+
+
+def test_a_librarys_plans_end_quietly_and_still_serve_an_exit_handler(on_cudnn, tmp_path):
+    on_cudnn[1].save(tmp_path / "engine")
+    script = """
+import ctypes, numpy, sys, tactica
+context, inputs = tactica.load(sys.argv[1], "cuda").context(), {"x": numpy.ones((5, 16, 23, 19), "f4")}
+first = context.run(inputs)["y"]
+"""
+    leak = "ctypes.pythonapi.Py_IncRef(ctypes.py_object(context))"
+    assert output_of(script + leak, tmp_path / "engine") == ("", "")
+    handler = "import atexit; atexit.register(lambda: print((context.run(inputs)['y'] == first).all()))"
+    assert output_of(handler + script, tmp_path / "engine")[0] == "True\n"
 
 
 @pytest.mark.parametrize("power", [42, 44, 62])
@@ -158,8 +183,7 @@ import os, numpy, tactica.runtime.cuda.device as module
 os.kept = module, module.open_gpu(0).allocate(64)
 numpy.kept = os.kept
 """
-    ended = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=False)
-    assert (ended.returncode, ended.stderr) == (0, "")
+    assert output_of(script) == ("", "")
 
 
 def test_steps_carry_ranges_when_asked(engine, monkeypatch):

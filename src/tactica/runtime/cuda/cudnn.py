@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tactica.errors import DeviceError
@@ -81,18 +81,31 @@ def _planned(cudnn: Any, handle: Any, config: dict[str, Any]) -> tuple[Any, int]
     return graph, usable[-1]
 
 
+class _Plan:
+    """It lets go of its graph at exit, since the front end prints a report of any that outlive the interpreter."""
+
+    def __init__(self, make: Callable[[], tuple[Any, int]]) -> None:
+        self._make, self._held = make, [make()]
+        weakref.finalize(self, self._held.clear)
+
+    def graph_and_index(self) -> tuple[Any, int]:
+        if not self._held:  # A later exit handler is running an engine.
+            self._held.append(self._make())
+        return self._held[0]
+
+
 class _Planner:
     """A device's plans, which all of its queues run. Its handle, which they may refer to, is never destroyed."""
 
     def __init__(self, cudnn: Any) -> None:
         self._cudnn, self._handle = cudnn, cudnn.create_handle()
-        self._plans: dict[str, tuple[Any, int]] = {}
+        self._plans: dict[str, _Plan] = {}
 
-    def plan(self, config: dict[str, Any]) -> tuple[Any, int]:
+    def plan(self, config: dict[str, Any]) -> _Plan:
         if (key := repr(config)) not in self._plans:
             if len(self._plans) >= _MAX_KEPT_PLANS:
                 self._plans.clear()
-            self._plans[key] = _planned(self._cudnn, self._handle, config)
+            self._plans[key] = _Plan(functools.partial(_planned, self._cudnn, self._handle, config))
         return self._plans[key]
 
 
@@ -108,7 +121,7 @@ class Convolution(Launch):
             with _one_thread:
                 if "cudnn" not in shared:
                     shared["cudnn"] = _Planner(cudnn)
-                self._graph, self._index = shared["cudnn"].plan(config)
+                self._plan = shared["cudnn"].plan(config)
         except Unsupported:
             raise
         except Exception as error:
@@ -123,6 +136,7 @@ class Convolution(Launch):
         try:
             self._cudnn.set_stream(handle=self._handle, stream=int(self._queue.stream))
             with _one_thread:
-                self._graph.execute_plan_at_index(self._pointers, self._workspace, self._index, handle=self._handle)
+                graph, index = self._plan.graph_and_index()
+                graph.execute_plan_at_index(self._pointers, self._workspace, index, handle=self._handle)
         except RuntimeError as error:
             raise DeviceError(f"cuDNN failed: {error}. Build again with TACTICA_DISABLE=cudnn.") from None
