@@ -15,7 +15,7 @@ needs = $(VENV)/.has-$(1)
 endif
 INSTALL := $(RUN) -m pip install --quiet --disable-pip-version-check --editable
 # The extra that suits this machine's NVIDIA driver, or nothing where there is none.
-GPU_EXTRA := $(RUN) -c "from tactica.runtime.devices import *; v = driver_version(); print(extra_for(v) if v else '')"
+GPU_EXTRA := $(RUN) -c "from tactica.runtime.discovery import *; v = driver_version(); print(extra_for(v) if v else '')"
 
 .PHONY: demo test test-gpu test-serve lint clean
 

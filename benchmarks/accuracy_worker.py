@@ -11,8 +11,8 @@ from benchmarks.workloads import MODELS
 
 
 def main() -> None:
-    from tactica.builder.tuner import turn_on
-    from tactica.runtime.devices import open_device
+    from tactica.autotune.tuner import turn_on
+    from tactica.runtime.discovery import open_device
 
     worker = Worker()
     job, record = worker.job, worker.record

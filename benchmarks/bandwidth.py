@@ -8,7 +8,7 @@ import onnx
 
 import tactica
 from benchmarks.report import markdown
-from tactica.runtime.devices import open_device
+from tactica.runtime.discovery import open_device
 
 ROWS, COLUMNS = 32768, 4096
 MATRIX, IMAGES = (ROWS, COLUMNS), (128, 256, 64, 64)

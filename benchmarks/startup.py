@@ -50,7 +50,7 @@ def measure_in_new_process(path: Path, engine: Any, model: Model, shape: Shape, 
 
 def main() -> None:
     import tactica
-    from tactica.runtime.devices import open_device
+    from tactica.runtime.discovery import open_device
 
     device, (function, path, options) = sys.argv[1], json.loads(sys.argv[2])
     open_device(device)

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 from tactica.cli.main import main
-from tactica.runtime.devices import driver_version
+from tactica.runtime.discovery import driver_version
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or importing onnxruntime contacts its maker.
 

@@ -9,7 +9,7 @@ import os
 
 import numpy as np
 
-from tactica.runtime.devices import driver_version
+from tactica.runtime.discovery import driver_version
 
 ON_GPU = driver_version() is not None and os.environ.get("TACTICA_TRT_DEVICE") != "cpu"
 stream = 0

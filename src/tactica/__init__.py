@@ -4,11 +4,11 @@ import importlib
 from typing import TYPE_CHECKING
 
 from tactica.api import build, load
-from tactica.builder.calibration_settings import Calibration
-from tactica.builder.report import BuildReport
 from tactica.engine import Engine
 from tactica.errors import DeviceError, EngineFileError, Error, ModelError, PluginError, ShapeError
 from tactica.plugins.registry import load_plugins, plugin
+from tactica.quantize.settings import Calibration
+from tactica.report import BuildReport
 from tactica.runtime.context import Context, StepTime
 from tactica.runtime.dlpack import DeviceArray
 

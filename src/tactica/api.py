@@ -9,19 +9,19 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from tactica.builder.options import Options
-from tactica.builder.pins import checked_pins
-from tactica.builder.report import BuildReport, Progress
+from tactica.compiler.options import Options
+from tactica.compiler.pins import checked_pins
 from tactica.engine import Engine
 from tactica.errors import DeviceError, EngineFileError, Error, ShapeError
-from tactica.ir.interface import Port, Profile
+from tactica.ir.interface import Profile, TensorSpec
+from tactica.plan.plan import Plan
 from tactica.plugins import registry
+from tactica.report import BuildReport, Progress
 from tactica.runtime import cache, engine_file
 from tactica.runtime import targets as stored_targets
 from tactica.runtime.device import Device
-from tactica.runtime.devices import open_device
+from tactica.runtime.discovery import open_device
 from tactica.runtime.engine_file import Contents
-from tactica.runtime.plan import Plan
 from tactica.runtime.targets import AbsentDevice, Planned, Unusable
 
 if TYPE_CHECKING:
@@ -64,9 +64,9 @@ def build(
     timing_cache   the file that keeps times between builds; one in the user's cache by default
     progress       called with the stage, how much of it is done, and how much there is
     """
-    from tactica.builder.calibration import Calibrator
     from tactica.importer import reader, signature
     from tactica.plugins.usage import used_by
+    from tactica.quantize.calibration import Calibrator
 
     began, opened = time.perf_counter(), open_device(device)
     others = _other_devices(targets, opened)
@@ -110,12 +110,14 @@ def _other_devices(targets: Sequence[str], present: Device) -> list[Device]:
     return [device for architecture, device in found.items() if architecture != present.architecture]
 
 
-def _common(ports: Sequence[Port]) -> Port:
+def _common(ports: Sequence[TensorSpec]) -> TensorSpec:
     """What all profiles agree on."""
     first, shapes = ports[0], [port.shape for port in ports if port.shape is not None]
     if len(shapes) < len(ports) or len(set(map(len, shapes))) > 1:
-        return Port(first.name, first.dtype, None)
-    return Port(first.name, first.dtype, tuple(n[0] if len(set(n)) == 1 else None for n in zip(*shapes, strict=True)))
+        return TensorSpec(first.name, first.dtype, None)
+    return TensorSpec(
+        first.name, first.dtype, tuple(n[0] if len(set(n)) == 1 else None for n in zip(*shapes, strict=True))
+    )
 
 
 @dataclass
@@ -131,7 +133,7 @@ class _Job:
         return Contents(self.recipe.model.SerializeToString(deterministic=True), self.recipe.weights, options.to_json())
 
     def plans(self, options: Options, device: Device) -> Planned:
-        from tactica.builder.pipeline import Pipeline
+        from tactica.compiler.pipeline import Pipeline
         from tactica.importer import signature
         from tactica.importer.symbols import NeedsExample
 
@@ -168,7 +170,7 @@ class _Job:
         return Engine(quiet.contents(options), quiet.plans(options, device), device, None)
 
     def with_overflows(self, options: Options, sample_inputs: Any, device: Device) -> Options:
-        from tactica.builder import sampling
+        from tactica.compiler import sampling
 
         samples = sampling.listed(sample_inputs)
         if not options.uses_fp16:
@@ -244,7 +246,7 @@ def load(
             _log.warning("The engine %s, so one from the cache is used.", lacks)
             return Engine(contents, planned, opened, None)
     from tactica.backends.tactics import DEFAULT_GPU_EFFORT
-    from tactica.builder.refit import recipe_of
+    from tactica.compiler.refit import recipe_of
 
     registry.require(options.plugins, "to build a plan for this device")
     _log.warning("The engine %s, so one is being built.", lacks)

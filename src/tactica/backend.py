@@ -12,7 +12,7 @@ from onnx.backend import base
 from tactica.api import build
 from tactica.engine import Engine
 from tactica.errors import DeviceError, ShapeError
-from tactica.runtime.devices import open_device
+from tactica.runtime.discovery import open_device
 
 __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device"]
 

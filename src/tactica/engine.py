@@ -13,18 +13,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tactica.builder.options import Options
-from tactica.builder.report import BuildReport
+from tactica.compiler.options import Options
 from tactica.errors import ShapeError
-from tactica.ir.interface import Example, Port, Profile
+from tactica.ir.interface import Example, Profile, TensorSpec
 from tactica.ir.weights import same_values
+from tactica.plan.plan import PLAN_FORMAT
 from tactica.plugins import registry
+from tactica.report import BuildReport
 from tactica.runtime import engine_file, loading, profiles, targets
 from tactica.runtime.context import Context
 from tactica.runtime.device import Array, Device
 from tactica.runtime.engine_file import Contents
 from tactica.runtime.executor import Loaded
-from tactica.runtime.plan import PLAN_FORMAT
 from tactica.runtime.targets import Planned
 
 if TYPE_CHECKING:
@@ -52,12 +52,12 @@ class Engine:
         return self._variants.contents
 
     @property
-    def inputs(self) -> tuple[Port, ...]:
+    def inputs(self) -> tuple[TensorSpec, ...]:
         """Each has a `name`, a `dtype`, and a `shape` with None for a dynamic dim."""
         return self._ports[0]
 
     @property
-    def outputs(self) -> tuple[Port, ...]:
+    def outputs(self) -> tuple[TensorSpec, ...]:
         return self._ports[1]
 
     @property
@@ -129,7 +129,7 @@ class Engine:
         Nothing is compiled or tuned. If it fails, the engine is as it was. Other threads may go on running:
         each run has either all of the old weights or all of the new.
         """
-        from tactica.builder.refit import new_weights
+        from tactica.compiler.refit import new_weights
 
         with self._refitting:
             self._variants.refit(new_weights(self._contents, weights, self.frozen_weights, self._options.uses_fp16))
@@ -206,8 +206,8 @@ class _Variants:
             return suitable() or self._compile(which, example, tried[0][1] if tried else None)
 
     def _compile(self, which: int, example: Example, reason: str | None) -> Loaded:
-        from tactica.builder.pipeline import Pipeline
-        from tactica.builder.refit import recipe_of
+        from tactica.compiler.pipeline import Pipeline
+        from tactica.compiler.refit import recipe_of
 
         registry.require(self._options.plugins, "to compile a plan for these inputs")
         _log.warning("Compiling an untuned plan for these inputs.%s", f" In the tuned one, {reason}" if reason else "")

@@ -18,10 +18,10 @@ import small
 from support import assert_close, model, noise, reference
 
 import tactica
-from tactica.builder.report import BuildReport
-from tactica.builder.timing_cache import TimingCache, read
+from tactica.autotune.timing_cache import TimingCache, read
+from tactica.report import BuildReport
 from tactica.runtime import cache, engine_file
-from tactica.runtime.devices import open_device
+from tactica.runtime.discovery import open_device
 
 X = noise(5, 16)
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="uses Linux's signals and /proc")
@@ -130,7 +130,7 @@ def test_a_home_that_cannot_be_written_costs_only_time(tmp_path, monkeypatch, de
 
 def test_concurrent_builds_share_one_cache(folder, device):
     script = """
-from tactica.builder.timing_cache import TimingCache
+from tactica.autotune.timing_cache import TimingCache
 rows = int(sys.argv[1])
 engine = small.build(sys.argv[2], effort=1, profiles=[{"x": ((1, 16), (rows, 16), (64, 16))}])
 assert not engine.report.passed_over and not any("cache" in line for line in engine.report.fallbacks)

@@ -13,9 +13,10 @@ from small import needs_nvrtc
 from support import assert_close, model, noise, reference
 
 import tactica
-from tactica.runtime import codec, engine_file
-from tactica.runtime.devices import open_device
-from tactica.runtime.plan import nested
+from tactica.plan import codec
+from tactica.plan.plan import nested
+from tactica.runtime import engine_file
+from tactica.runtime.discovery import open_device
 
 X = noise(5, 16)
 CARDS = {"sm_75": 64, "sm_86": 99, "sm_87": 163, "sm_89": 99, "sm_120": 99}
@@ -198,7 +199,7 @@ def test_the_same_build_gives_the_same_bytes_and_bits_in_any_process(device, tmp
     tests, printed = Path(__file__).parents[1], []
     for turn in "12":
         (home := tmp_path / turn).mkdir()
-        paths = os.pathsep.join([str(tests), str(tests / "spine"), *sys.path])
+        paths = os.pathsep.join([str(tests), *sys.path])
         settings = {"PYTHONHASHSEED": turn, "TACTICA_CACHE": str(home), "TMPDIR": str(home), "PYTHONPATH": paths}
         command = [sys.executable, "-c", script, device, tmp_path / "times"]
         printed.append(subprocess.check_output(command, env=os.environ | settings, cwd=home, text=True))

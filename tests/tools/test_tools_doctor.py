@@ -6,7 +6,7 @@ import pytest
 
 from tactica import tools
 from tactica.backends.cuda import toolkit
-from tactica.runtime import devices
+from tactica.runtime import discovery
 from tactica.tools.diagnosing import diagnosis
 
 HEALTHY = {"card": "A100 (sm_80, 108 SMs)", "nvrtc": "13.0"}
@@ -21,7 +21,7 @@ def machine(monkeypatch):
             found = {**HEALTHY, **probes}.get(name, "fine")
             return diagnosis._Outcome(not isinstance(found, Exception), str(found))
 
-        monkeypatch.setattr(devices, "driver_version", lambda: driver)
+        monkeypatch.setattr(discovery, "driver_version", lambda: driver)
         monkeypatch.setattr(diagnosis, "_probe", probe)
         monkeypatch.setattr(diagnosis, "_installed", {"cuda-bindings": bindings}.get)
         monkeypatch.setattr(toolkit, "version", lambda name: triton if name == "triton" else "99.0")

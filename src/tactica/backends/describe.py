@@ -7,15 +7,23 @@ from dataclasses import dataclass, replace
 
 from tactica.ir import graph as ir
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.graph import Attention, Conv, Heavy, Loop, MatMul, Native, Op, Scatter, Tensor, Window
+from tactica.ir.graph import Attention, Contraction, Conv, CustomKernel, LoopNest, MatMul, Op, Scatter, Tensor, Window
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Atom, Shape, Size
 from tactica.passes.state import Phase, State
 
 from . import specs
-from .specs import AttentionSpec, LoopSpec, NativeSpec, ProductSpec, Slot, Spec, Store, Strided
+from .specs import AttentionSpec, CustomSpec, GemmSpec, LoopSpec, Slot, Spec, Store, Strided
 
 _NO_WINDOW = Window((), (), ())
+_KINDS = {
+    LoopNest: "loop",
+    Scatter: "scatter",
+    CustomKernel: "native",
+    MatMul: "matmul",
+    Conv: "conv",
+    Attention: "attention",
+}
 
 
 @dataclass(frozen=True)
@@ -41,7 +49,7 @@ def _reduce(kind: str, variables: Shape, extents: Sequence[Size], body: Scalar) 
     return scalars.reduce(kind, specs.moving(variables), guarded)
 
 
-def _times(op: Heavy, a: Scalar, b: Scalar) -> Scalar:
+def _times(op: Contraction, a: Scalar, b: Scalar) -> Scalar:
     return a.to(op.result.dtype.compute) * b.to(op.result.dtype.compute)
 
 
@@ -73,13 +81,13 @@ class _Describer:
         output = self._op.outputs[position]
         return Store(self._slot(output), self._state.address(output, rewriter.sizes(at)), rewriter.scalar(value))
 
-    def loop(self, op: Loop) -> LoopSpec:
+    def loop(self, op: LoopNest) -> LoopSpec:
         order = [axis for axis in self._state.axis_order(op.output) if not isinstance(op.variables[axis], int)]
         variables = _named("x", [op.output.shape[axis] for axis in order])
         rewriter = self._rewriter(rewrite.binding([op.variables[axis] for axis in order], variables))
-        stored = enumerate(((op.variables, op.body), *op.followers))
-        store, *followers = (self._store(rewriter, at, value, position) for position, (at, value) in stored)
-        return LoopSpec(variables, store, active=_active(op.output.shape), followers=tuple(followers))
+        stored = enumerate(((op.variables, op.body), *op.extra_outputs))
+        store, *extra_outputs = (self._store(rewriter, at, value, position) for position, (at, value) in stored)
+        return LoopSpec(variables, store, active=_active(op.output.shape), extra_outputs=tuple(extra_outputs))
 
     def scatter(self, op: Scatter) -> LoopSpec:
         own = specs.moving(op.parallel), specs.moving(op.serial)
@@ -89,11 +97,11 @@ class _Describer:
         store = replace(self._store(rewriter, at, op.value), mask=rewriter.scalar(op.mask))
         return LoopSpec(parallel, store, serial, op.combine, _active(op.extents) * sizes.ge(op.output.numel, 1))
 
-    def native(self, op: Native) -> NativeSpec:
+    def native(self, op: CustomKernel) -> CustomSpec:
         slots = tuple(map(self._slot, (*op.arguments, *op.outputs)))
-        return NativeSpec(slots, tuple(op.parameters), op.tasks, op.source, op.python)
+        return CustomSpec(slots, tuple(op.parameters), op.tasks, op.source, op.python)
 
-    def _operand(self, op: Heavy, name: str, batch: Shape) -> Strided:
+    def _operand(self, op: Contraction, name: str, batch: Shape) -> Strided:
         tensor, view = getattr(op, name), op.views[name]
         own = view.variables[len(batch) :]
         form = sizes.linear(self._state.address(tensor, view.indices), own)
@@ -101,10 +109,10 @@ class _Describer:
         offset = rewrite.Rewriter(rewrite.binding(view.variables[: len(batch)], batch)).size(form[0])
         return Strided(self._slot(tensor), offset, view.shape[len(batch) :], form[1])
 
-    def _epilogue(self, op: Heavy, point: Sequence[Size]) -> Store:
+    def _epilogue(self, op: Contraction, point: Sequence[Size]) -> Store:
         return self._store(self._rewriter(rewrite.binding(op.variables, point)), op.store_at, op.epilogue)
 
-    def _generic(self, op: Heavy, variables: Shape, point: Shape, result: Scalar) -> LoopSpec:
+    def _generic(self, op: Contraction, variables: Shape, point: Shape, result: Scalar) -> LoopSpec:
         store = self._epilogue(op, point).with_result(result)
         moving = specs.moving(variables)
         if form := sizes.linear(store.address, moving):
@@ -112,7 +120,7 @@ class _Describer:
             moving = tuple(sorted(moving, key=lambda variable: -strides[variable]))
         return LoopSpec(moving, store, active=_active(op.shape))
 
-    def matmul(self, op: MatMul) -> ProductSpec:
+    def matmul(self, op: MatMul) -> GemmSpec:
         batch = _named("g", op.shape[:-2])
         a, b = self._operand(op, "a", batch), self._operand(op, "b", batch)
         row, column, k = sizes.index("m", op.shape[-2]), sizes.index("n", op.shape[-1]), sizes.index("k", a.shape[1])
@@ -120,11 +128,11 @@ class _Describer:
         term = _times(op, a.load(row, k), b.load(column, k))
         generic = self._generic(op, point, point, _reduce("add", (k,), a.shape[1:], term))
         store = self._epilogue(op, point)
-        return ProductSpec(
+        return GemmSpec(
             specs.moving(batch), row, column, op.shape[-2], op.shape[-1], a, b, _NO_WINDOW, (), store, generic
         )
 
-    def conv(self, op: Conv) -> ProductSpec:
+    def conv(self, op: Conv) -> GemmSpec:
         a, b = self._operand(op, "a", ()), self._operand(op, "b", ())
         images, space, columns, channels = op.shape[0], op.shape[2:], op.shape[1] // op.groups, b.shape[1]
         rows = images * sizes.product(space)
@@ -142,7 +150,7 @@ class _Describer:
         image, *pixel = sizes.unflatten(row, (images, *space))
         store = self._epilogue(op, (image, group * columns + column, *pixel))
         return _as_matmul(
-            ProductSpec(specs.moving([group]), row, column, rows, columns, a, b, op.window, space, store, generic)
+            GemmSpec(specs.moving([group]), row, column, rows, columns, a, b, op.window, space, store, generic)
         )
 
     def attention(self, op: Attention) -> AttentionSpec:
@@ -169,7 +177,7 @@ def normalized(weighted: Scalar, weight: Scalar, key: Size, zero_nans: bool) -> 
     return scalars.select(usable, weighted / total, 0)
 
 
-def _as_matmul(spec: ProductSpec) -> ProductSpec:
+def _as_matmul(spec: GemmSpec) -> GemmSpec:
     """A convolution of single pixels that lie evenly in memory is a plain product."""
     a, b, window = spec.a, spec.b, spec.window
     if set(spec.taps) != {1} or set(window.pads) != {0}:
@@ -189,10 +197,10 @@ def _as_matmul(spec: ProductSpec) -> ProductSpec:
 
 def describe(op: Op, state: State) -> Described:
     describer = _Describer(op, state)
-    kind, flops = type(op).__name__.lower(), 0
+    kind, flops = _KINDS[type(op)], 0
     spec: Spec = getattr(describer, kind)(op)
-    if isinstance(op, ir.Heavy):
-        depth = spec.depth if isinstance(spec, ProductSpec) else op.views["k"].shape[-2]
+    if isinstance(op, ir.Contraction):
+        depth = spec.depth if isinstance(spec, GemmSpec) else op.views["k"].shape[-2]
         width = op.shape[-1] + op.views["q"].shape[-1] if isinstance(op, Attention) else op.shape[-1]
         return Described(kind, spec, tuple(describer.slots), 2 * sizes.product(op.shape[:-1]) * width * depth)
     return Described(kind, spec, tuple(describer.slots), flops)

@@ -79,19 +79,19 @@ class LoopSpec:
     """The operation that joins the value with what is already stored."""
     active: Size = 1
     """The condition under which there is anything to do, since a variable of extent 0 or 1 leaves no trace."""
-    followers: tuple[Store, ...] = ()
+    extra_outputs: tuple[Store, ...] = ()
     """Further stores at the same points, each to a slot of its own."""
 
     @property
     def stores(self) -> tuple[Store, ...]:
-        return self.store, *self.followers
+        return self.store, *self.extra_outputs
 
     def roots(self) -> list[Scalar]:
         return [root for store in self.stores for root in store.roots()]
 
     def rewritten(self, rewriter: rewrite.Rewriter) -> LoopSpec:
-        store, *followers = (store.rewritten(rewriter) for store in self.stores)
-        return replace(self, store=store, followers=tuple(followers))
+        store, *extra_outputs = (store.rewritten(rewriter) for store in self.stores)
+        return replace(self, store=store, extra_outputs=tuple(extra_outputs))
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ class Strided:
 
 
 @dataclass(frozen=True)
-class ProductSpec:
+class GemmSpec:
     """result[*batch, row, column] = the dot product of a row of `a` and one of `b`, stored through an epilogue.
 
     In a convolution, a is [image, channel, *space] and b is [column, channel, *taps]; the batch is the group,
@@ -167,8 +167,8 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True)
-class NativeSpec:
-    """See `ir.graph.Native`."""
+class CustomSpec:
+    """See `ir.graph.CustomKernel`."""
 
     slots: tuple[Slot, ...]
     """Those of b0, b1 and so on."""
@@ -178,20 +178,20 @@ class NativeSpec:
     python: str
 
 
-Spec: TypeAlias = LoopSpec | ProductSpec | AttentionSpec | NativeSpec
+Spec: TypeAlias = LoopSpec | GemmSpec | AttentionSpec | CustomSpec
 
 
-def as_loop(spec: LoopSpec | ProductSpec | AttentionSpec) -> LoopSpec:
+def as_loop(spec: LoopSpec | GemmSpec | AttentionSpec) -> LoopSpec:
     return spec if isinstance(spec, LoopSpec) else spec.generic
 
 
 def slots_of(spec: Spec) -> list[Slot]:
-    if isinstance(spec, NativeSpec):
+    if isinstance(spec, CustomSpec):
         found = set(spec.slots)
     else:
         loop = as_loop(spec)
         found = {*(store.slot for store in loop.stores), *(load.detail.source for load in scalars.loads(*loop.roots()))}
-        if isinstance(spec, ProductSpec):
+        if isinstance(spec, GemmSpec):
             found |= {spec.a.slot, spec.b.slot}
         elif isinstance(spec, AttentionSpec):
             found |= {spec.q.slot, spec.k.slot, spec.v.slot}

@@ -45,7 +45,7 @@ class Compiled:
 
 
 @dataclass(frozen=True)
-class Draft:
+class PendingLaunch:
     """A call whose code is not compiled yet."""
 
     kind: str
@@ -54,28 +54,28 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Rendered:
-    drafts: tuple[Draft, ...]
+class Implementation:
+    drafts: tuple[PendingLaunch, ...]
     guard: Shape = ()
     scratch: Shape = ()
 
 
-def joined(parts: Iterable[Rendered], scratch: Shape = ()) -> Rendered:
+def joined(parts: Iterable[Implementation], scratch: Shape = ()) -> Implementation:
     """Calls that run one after another."""
     parts = list(parts)
     drafts = tuple(draft for part in parts for draft in part.drafts)
-    return Rendered(drafts, tuple(dict.fromkeys(size for part in parts for size in part.guard)), scratch)
+    return Implementation(drafts, tuple(dict.fromkeys(size for part in parts for size in part.guard)), scratch)
 
 
 @dataclass(frozen=True)
 class Candidate:
     name: str
     """The family, then a space and the settings. It is the same for the same kernel in every build."""
-    render: Callable[[], Rendered]
+    render: Callable[[], Implementation]
 
 
 @dataclass(frozen=True)
-class Setting:
+class KernelOptions:
     """What kernels are made for."""
 
     point: Values
@@ -101,15 +101,15 @@ class Backend(ABC):
         return None
 
     @abstractmethod
-    def loop(self, spec: LoopSpec, setting: Setting) -> Rendered:
+    def loop(self, spec: LoopSpec, setting: KernelOptions) -> Implementation:
         """A sound kernel for any loop, chosen without timing."""
 
     @abstractmethod
-    def generic(self, spec: Spec, setting: Setting) -> Rendered:
+    def generic(self, spec: Spec, setting: KernelOptions) -> Implementation:
         """The kernel that holds for every shape and needs no workspace."""
 
     @abstractmethod
-    def candidates(self, spec: Spec, setting: Setting) -> list[Candidate]:
+    def candidates(self, spec: Spec, setting: KernelOptions) -> list[Candidate]:
         """Faster ways, the most promising first."""
 
     @abstractmethod

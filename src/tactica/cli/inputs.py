@@ -20,7 +20,7 @@ from .output import format_dims
 from .shapes import Dims, unquoted
 
 if TYPE_CHECKING:
-    from tactica.ir.interface import Port, Profile
+    from tactica.ir.interface import Profile, TensorSpec
 
 Arrays: TypeAlias = dict[str, np.ndarray[Any, Any]]
 
@@ -29,13 +29,13 @@ _MAGIC = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")
 _FEW = 8
 
 
-def check_names(names: Iterable[str], ports: Sequence[Port], source: str) -> None:
+def check_names(names: Iterable[str], ports: Sequence[TensorSpec], source: str) -> None:
     known = {port.name for port in ports}
     if unknown := [name for name in names if name not in known]:
         raise tactica.ShapeError(f"{source} names {unknown[0]!r}, which is not an input. {_listed(ports)}")
 
 
-def _listed(ports: Sequence[Port]) -> str:
+def _listed(ports: Sequence[TensorSpec]) -> str:
     listed = ", ".join(f"{port.name!r} ({port.dtype} {format_dims(port.shape)})" for port in ports)
     return f"The model's inputs are: {listed or 'none'}."
 
@@ -70,12 +70,12 @@ def _split(spec: str, names: Collection[str]) -> tuple[str | None, str]:
     return cuts[0] if cuts and not os.path.exists(spec) else (None, spec)
 
 
-def input_files(specs: Iterable[str] | None, ports: Sequence[Port]) -> list[str]:
+def input_files(specs: Iterable[str] | None, ports: Sequence[TensorSpec]) -> list[str]:
     """The paths that `load_inputs` reads."""
     return [os.path.expanduser(_split(unquoted(spec), [port.name for port in ports])[1]) for spec in specs or ()]
 
 
-def _typed(array: np.ndarray[Any, Any], port: Port) -> np.ndarray[Any, Any]:
+def _typed(array: np.ndarray[Any, Any], port: TensorSpec) -> np.ndarray[Any, Any]:
     """Mends only what the file format cannot say. Any other wrong type is the engine's to refuse."""
     wanted = port.dtype.numpy
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
@@ -87,7 +87,7 @@ def _typed(array: np.ndarray[Any, Any], port: Port) -> np.ndarray[Any, Any]:
     return array.astype(wanted) if fits or (array.dtype.kind == "f" and port.dtype.is_float) else array
 
 
-def load_inputs(specs: Iterable[str] | None, ports: Sequence[Port], option: str = "--input") -> Arrays:
+def load_inputs(specs: Iterable[str] | None, ports: Sequence[TensorSpec], option: str = "--input") -> Arrays:
     """Each spec is NAME=FILE, a .npz file of arrays by name, or a .npy file for a model with one input."""
     by_name, loaded = {port.name: port for port in ports}, {}
     for spec in specs or ():
@@ -114,7 +114,7 @@ def load_inputs(specs: Iterable[str] | None, ports: Sequence[Port], option: str 
     return loaded
 
 
-def random_array(port: Port, shape: Dims, seed: int = 0) -> np.ndarray[Any, Any]:
+def random_array(port: TensorSpec, shape: Dims, seed: int = 0) -> np.ndarray[Any, Any]:
     """Values that nearly any model takes. They depend on the seed and the input's name alone.
 
     Floats lie in [0, 1). Integers are 0 or 1, which suits indices and masks; a short list of them is all 1, since it
@@ -136,7 +136,7 @@ def random_array(port: Port, shape: Dims, seed: int = 0) -> np.ndarray[Any, Any]
         raise tactica.ShapeError(f"input {port.name!r} at {format_dims(shape)} does not fit in memory.") from None
 
 
-def guess_shape(port: Port) -> Dims:
+def guess_shape(port: TensorSpec) -> Dims:
     """A batch of one, and a usual size for each other dynamic dim."""
     if port.shape is None:
         raise tactica.ShapeError(
@@ -146,7 +146,7 @@ def guess_shape(port: Port) -> Dims:
     return tuple(n if n is not None else usual if axis else 1 for axis, n in enumerate(port.shape))
 
 
-def guess_shapes(ports: Sequence[Port], known: Mapping[str, Dims]) -> dict[str, Dims]:
+def guess_shapes(ports: Sequence[TensorSpec], known: Mapping[str, Dims]) -> dict[str, Dims]:
     """For the dynamic inputs that `known` lacks. One declared like a known one, as a mask is, takes its shape."""
     like = {port.shape: known[port.name] for port in reversed(ports) if port.name in known and port.shape}
     guesses = {}
@@ -165,7 +165,7 @@ def _holds(profile: Profile, shapes: Mapping[str, Dims]) -> bool:
 
 
 def complete_inputs(
-    ports: Sequence[Port],
+    ports: Sequence[TensorSpec],
     profiles: Sequence[Profile] = (),
     shapes: Mapping[str, Dims] | None = None,
     given: Mapping[str, Any] | None = None,

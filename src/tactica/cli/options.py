@@ -15,7 +15,7 @@ import numpy as np
 import typer
 
 import tactica
-from tactica.builder.options import MAX_EFFORT, PRECISIONS
+from tactica.compiler.options import MAX_EFFORT, PRECISIONS
 from tactica.runtime.engine_file import is_engine
 
 from . import output

@@ -14,7 +14,7 @@ import numpy as np
 from tactica.ir import dtypes, graph, scalars, sizes
 from tactica.ir.constraints import Constraint
 from tactica.ir.dtypes import BOOL, F64, I64, DType
-from tactica.ir.graph import Graph, Heavy, Op, Read, Require, Tensor
+from tactica.ir.graph import Contraction, Graph, Op, Read, Require, Tensor
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 
@@ -87,7 +87,7 @@ class Builder:
     # Tensors
 
     def add(self, op: _OpT) -> _OpT:
-        if isinstance(op, Heavy) and any(x.dtype.is_complex for x in op.operands()):
+        if isinstance(op, Contraction) and any(x.dtype.is_complex for x in op.operands()):
             raise ValueError("it does not work with complex numbers")
         op.nodes, op.main = (self.node.name,), self.node.name
         self.graph.ops.append(op)

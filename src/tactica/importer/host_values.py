@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tactica.ir import numerics, rewrite, scalars, sizes
-from tactica.ir.graph import Loop, Op, Tensor
+from tactica.ir.graph import LoopNest, Op, Tensor
 from tactica.ir.interface import MAX_VALUES
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
@@ -98,7 +98,7 @@ class HostEvaluator:
             value = pick([scalars.const(x, tensor.dtype) for x in tensor.data.flat], position)
         elif (known := self._known(tensor)) is not None:
             value = pick(known, position)
-        elif isinstance(producer := self._producers.get(tensor), Loop):
+        elif isinstance(producer := self._producers.get(tensor), LoopNest):
             value = self._scalar(producer.at(indices, mask), depth)
         else:
             raise NotOnHost

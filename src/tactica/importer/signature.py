@@ -12,7 +12,7 @@ from tactica.errors import ModelError, ShapeError
 from tactica.ir import dtypes
 from tactica.ir.constraints import format_shape
 from tactica.ir.dtypes import DType
-from tactica.ir.interface import Port, Profile, Range
+from tactica.ir.interface import Profile, Range, TensorSpec
 
 
 def element_type(code: int) -> DType:
@@ -26,17 +26,17 @@ def element_type(code: int) -> DType:
     return dtype
 
 
-def _port(value: onnx.ValueInfoProto) -> Port:
+def _port(value: onnx.ValueInfoProto) -> TensorSpec:
     if value.type.WhichOneof("value") != "tensor_type":
-        return Port(value.name, dtypes.OBJECT, None)
+        return TensorSpec(value.name, dtypes.OBJECT, None)
     tensor = value.type.tensor_type
     dtype = element_type(tensor.elem_type)
     # Exporters write a dynamic dim as a name, as -1, as 0, or not at all.
     dims = tuple(dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim)
-    return Port(value.name, dtype, dims if tensor.HasField("shape") else None)
+    return TensorSpec(value.name, dtype, dims if tensor.HasField("shape") else None)
 
 
-def input_ports(graph: onnx.GraphProto) -> tuple[Port, ...]:
+def input_ports(graph: onnx.GraphProto) -> tuple[TensorSpec, ...]:
     ports = []
     for value in graph.input:
         try:
@@ -46,17 +46,17 @@ def input_ports(graph: onnx.GraphProto) -> tuple[Port, ...]:
     return tuple(ports)
 
 
-def declared_outputs(graph: onnx.GraphProto) -> tuple[Port, ...]:
+def declared_outputs(graph: onnx.GraphProto) -> tuple[TensorSpec, ...]:
     """The outputs as the file records them, for an engine that cannot know better until its first run."""
 
-    def declared(value: onnx.ValueInfoProto) -> Port:
+    def declared(value: onnx.ValueInfoProto) -> TensorSpec:
         try:
             return _port(value) if value.type.WhichOneof("value") else unknown(value)
         except ValueError:
             return unknown(value)
 
-    def unknown(value: onnx.ValueInfoProto) -> Port:
-        return Port(value.name, dtypes.F32, None)
+    def unknown(value: onnx.ValueInfoProto) -> TensorSpec:
+        return TensorSpec(value.name, dtypes.F32, None)
 
     return tuple(map(declared, graph.output))
 
@@ -82,7 +82,7 @@ def _three(name: str, given: Any, what: str) -> Range:
     return low, best, high
 
 
-def _find(ports: Sequence[Port], name: str, what: str) -> Port:
+def _find(ports: Sequence[TensorSpec], name: str, what: str) -> TensorSpec:
     for port in ports:
         if port.name == name:
             return port
@@ -90,7 +90,9 @@ def _find(ports: Sequence[Port], name: str, what: str) -> Port:
     raise ShapeError(f"the {what} names {name!r}, which is not an input of the model. Its inputs are: {listed}.")
 
 
-def checked_profile(ports: Sequence[Port], shapes: Mapping[str, Any], values: Mapping[str, Any] | None) -> Profile:
+def checked_profile(
+    ports: Sequence[TensorSpec], shapes: Mapping[str, Any], values: Mapping[str, Any] | None
+) -> Profile:
     """A user's profile, once it is known to fit the model's inputs."""
     if not isinstance(shapes, Mapping):
         raise ShapeError(f"a profile maps input names to (min, opt, max) shapes; {shapes!r} does not.")

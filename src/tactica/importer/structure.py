@@ -153,20 +153,20 @@ def needed_in_order(
     nodes = differentiated.with_bodies(nodes, reads)
     makers = _makers(nodes, given)
     waits: dict[int, set[int]] = {}
-    followers: dict[int, list[int]] = {}
+    extra_outputs: dict[int, list[int]] = {}
     pending = [makers[name] for name in outputs if name in makers]
     while pending:
         if (position := pending.pop()) not in waits:
             waits[position] = {makers[name] for name in reads(nodes[position]) if name in makers}
             pending.extend(waits[position])
             for earlier in waits[position]:
-                followers.setdefault(earlier, []).append(position)
+                extra_outputs.setdefault(earlier, []).append(position)
     ready = sorted(position for position, earlier in waits.items() if not earlier)
     order = []
     while ready:
         position = heapq.heappop(ready)
         order.append(nodes[position])
-        for later in followers.get(position, ()):
+        for later in extra_outputs.get(position, ()):
             waits[later].remove(position)
             if not waits[later]:
                 heapq.heappush(ready, later)

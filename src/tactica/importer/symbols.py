@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 from tactica.ir import rewrite, sizes
 from tactica.ir.constraints import Constraint, Origin
-from tactica.ir.interface import Example, Port, Profile
+from tactica.ir.interface import Example, Profile, TensorSpec
 from tactica.ir.sizes import Atom, Shape, Size
 from tactica.ir.values import Values
 
@@ -72,7 +72,7 @@ class Symbols:
             self.guessed.add(name)
         return sizes.symbol(name, low, high)
 
-    def input_shape(self, port: Port) -> tuple[Shape, list[Constraint]]:
+    def input_shape(self, port: TensorSpec) -> tuple[Shape, list[Constraint]]:
         """One symbol for each dynamic dim, whatever the file names it, and what is assumed of those."""
         if port.name in self.profile.shapes:
             points = zip(*self.profile.shapes[port.name], strict=True)

@@ -105,12 +105,12 @@ class Op:
 
 
 @dataclass(eq=False, kw_only=True)
-class Loop(Op):
+class LoopNest(Op):
     """output[variables] = body"""
 
     variables: Shape
     body: Scalar
-    followers: tuple[tuple[Shape, Scalar], ...] = ()
+    extra_outputs: tuple[tuple[Shape, Scalar], ...] = ()
     """Where it stores what in each further output. Only the last pass makes these."""
     softmax: tuple[Tensor, int] | None = None
     """The input and axis, where this is a softmax."""
@@ -118,11 +118,11 @@ class Loop(Op):
     """The pieces and axis, where this is a concatenation. A piece that was a view may no longer exist."""
 
     def bodies(self) -> list[Scalar]:
-        return [self.body, *(value for _, value in self.followers)]
+        return [self.body, *(value for _, value in self.extra_outputs)]
 
     def map_bodies(self, change: Callable[[Scalar], Scalar]) -> None:
         self.body = change(self.body)
-        self.followers = tuple((at, change(value)) for at, value in self.followers)
+        self.extra_outputs = tuple((at, change(value)) for at, value in self.extra_outputs)
 
     @property
     def is_view(self) -> bool:
@@ -135,10 +135,10 @@ class Loop(Op):
         return scalars.select(mask, value, 0)
 
 
-def loop(shape: Sequence[Size], body: Callable[..., Scalar], nodes: tuple[str, ...] = ()) -> Loop:
+def loop(shape: Sequence[Size], body: Callable[..., Scalar], nodes: tuple[str, ...] = ()) -> LoopNest:
     indices = variables(shape)
     value = body(*indices)
-    return Loop(outputs=[Tensor(value.dtype, tuple(shape))], nodes=nodes, variables=indices, body=value)
+    return LoopNest(outputs=[Tensor(value.dtype, tuple(shape))], nodes=nodes, variables=indices, body=value)
 
 
 def reduce(kind: str, extents: Sequence[Size], body: Callable[..., Scalar]) -> Scalar:
@@ -162,7 +162,7 @@ class View:
 
 
 @dataclass(eq=False, kw_only=True)
-class Heavy(Op):
+class Contraction(Op):
     """A primitive with tuned kernels. It computes `result` at each point of `variables`, and stores
 
     output[store_at] = epilogue
@@ -193,7 +193,7 @@ class Heavy(Op):
 
 
 @dataclass(eq=False, kw_only=True)
-class MatMul(Heavy):
+class MatMul(Contraction):
     """result[*batch, m, n] = sum over k of a[*batch, m, k] * b[*batch, n, k]"""
 
     a: Tensor
@@ -214,7 +214,7 @@ class Window:
 
 
 @dataclass(eq=False, kw_only=True)
-class Conv(Heavy):
+class Conv(Contraction):
     """A convolution with zero padding and no bias, of a[batch, channel, *space] with b[filter, channel, *taps]."""
 
     a: Tensor
@@ -224,7 +224,7 @@ class Conv(Heavy):
 
 
 @dataclass(eq=False, kw_only=True)
-class Attention(Heavy):
+class Attention(Contraction):
     """result[*batch, i, d] = sum over j of softmax_j(score) * v[*batch, j, d]
 
     `score` is computed from `product`, the dot product of q[*batch, i] and k[*batch, j], where j is `key`.
@@ -283,7 +283,7 @@ class Join(Op):
 
 
 @dataclass(eq=False, kw_only=True)
-class Native(Op):
+class CustomKernel(Op):
     """A kernel that no loop can express, written once in C that serves both devices.
 
     `source` is the body of a function, run once for each `task` below `tasks` by `LANES` threads, numbered

@@ -16,7 +16,7 @@ MAX_VALUES = 64
 
 
 @dataclass(frozen=True)
-class Port:
+class TensorSpec:
     name: str
     dtype: DType
     shape: tuple[int | None, ...] | None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tactica.ir.graph import Graph, Heavy, Loop, Op, Require, Tensor
+from tactica.ir.graph import Contraction, Graph, LoopNest, Op, Require, Tensor
 
 
 def _declare(tensor: Tensor) -> str:
@@ -10,12 +10,12 @@ def _declare(tensor: Tensor) -> str:
 
 
 def _describe(op: Op) -> str:
-    if isinstance(op, Loop):
+    if isinstance(op, LoopNest):
         return f"loop{list(op.variables)} {', '.join(map(repr, op.bodies()))}"
     if isinstance(op, Require):
         return f"require {op.constraint.condition!r}"
     text = f"{type(op).__name__}{op.operands()}"
-    return f"{text} then {list(op.store_at)} = {op.bodies()}" if isinstance(op, Heavy) else text
+    return f"{text} then {list(op.store_at)} = {op.bodies()}" if isinstance(op, Contraction) else text
 
 
 def show(graph: Graph, indent: str = "") -> str:

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from tactica.ir import reshape, scalars, sizes
-from tactica.ir.graph import Graph, Heavy, Loop, Tensor
+from tactica.ir.graph import Contraction, Graph, LoopNest, Tensor
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 
@@ -15,7 +15,7 @@ from .simplify import has_reduction
 _MAX_PERMUTED_AXES = 4
 
 
-def loop_point(loop: Loop, load: Scalar, at: Sequence[Size]) -> Shape | None:
+def loop_point(loop: LoopNest, load: Scalar, at: Sequence[Size]) -> Shape | None:
     """The one point of a loop at which `load` reads the element `at`, if it reads each element just once."""
     source, indices, mask = load.detail
     shape = loop.output.shape
@@ -36,17 +36,17 @@ def loop_point(loop: Loop, load: Scalar, at: Sequence[Size]) -> Shape | None:
     return None
 
 
-def find_anchors(graph: Graph) -> dict[Tensor, Heavy]:
+def find_anchors(graph: Graph) -> dict[Tensor, Contraction]:
     """For each tensor that is an elementwise function of the latest heavy result that it depends on, that one."""
-    anchors: dict[Tensor, Heavy] = {}
+    anchors: dict[Tensor, Contraction] = {}
     latest: dict[Tensor, int] = {}
     for position, op in enumerate(graph.ops):
-        if isinstance(op, Heavy):
+        if isinstance(op, Contraction):
             anchors[op.output], latest[op.output] = op, position
             continue
         newest = max((latest.get(tensor, -1) for tensor in op.inputs()), default=-1)
         latest.update(dict.fromkeys(op.outputs, newest))
-        if isinstance(op, Loop) and newest >= 0 and not has_reduction(op.body):
+        if isinstance(op, LoopNest) and newest >= 0 and not has_reduction(op.body):
             loads = [load for load in scalars.loads(op.body) if latest.get(load.detail.source) == newest]
             if all(
                 load.detail.source in anchors and loop_point(op, load, load.detail.indices) is not None

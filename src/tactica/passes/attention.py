@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tactica.ir import graph as ir
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.graph import Attention, Graph, Loop, MatMul, Op, Tensor
+from tactica.ir.graph import Attention, Graph, LoopNest, MatMul, Op, Tensor
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 
@@ -41,19 +41,19 @@ class _Matcher:
         for op in graph.ops:
             if isinstance(op, MatMul):
                 self._latest[op.output] = op
-            elif isinstance(op, Loop) and (products := [self._latest[t] for t in op.inputs() if t in self._latest]):
+            elif isinstance(op, LoopNest) and (products := [self._latest[t] for t in op.inputs() if t in self._latest]):
                 self._latest[op.output] = max(products, key=self._position.__getitem__)
         self._after_softmax: set[Tensor] = set()
         for op in graph.ops:
-            if isinstance(op, Loop) and (
+            if isinstance(op, LoopNest) and (
                 op.softmax or not (op.body.reduces or self._after_softmax.isdisjoint(op.inputs()))
             ):
                 self._after_softmax.add(op.output)
         self.added: list[Op] = []
         self._nodes: list[str] = []
 
-    def _expanded(self, body: Scalar, wanted: Callable[[Loop], bool]) -> Scalar:
-        def allowed(loop: Loop) -> bool:
+    def _expanded(self, body: Scalar, wanted: Callable[[LoopNest], bool]) -> Scalar:
+        def allowed(loop: LoopNest) -> bool:
             if loop.softmax or has_reduction(loop.body) or not wanted(loop):
                 return False
             self._nodes.extend(loop.nodes)
@@ -78,7 +78,7 @@ class _Matcher:
             return None
         weights, zero_nans = _bare(self._expanded(second.a[(*batch, query, key)], lambda loop: True))
         softmax = self._producers.get(weights.detail.source) if weights.op == "load" else None
-        if not isinstance(softmax, Loop) or softmax.softmax is None or weights.detail.mask != 1:
+        if not isinstance(softmax, LoopNest) or softmax.softmax is None or weights.detail.mask != 1:
             return None
         (scores, axis), at = softmax.softmax, weights.detail.indices
         first = self._latest.get(scores)
@@ -123,7 +123,7 @@ class _Matcher:
         scale = scalars.const(1, load.dtype.compute)
         for _ in range(_MAX_NODES):
             producer = self._producers.get(load.detail.source) if load.op == "load" else None
-            body = producer.at(*load.detail[1:]) if isinstance(producer, Loop) else load
+            body = producer.at(*load.detail[1:]) if isinstance(producer, LoopNest) else load
             if body is not load and body.op == "load" and not body.children:
                 load = body
             elif body.op in ("mul", "div") and body.args[0].op == "load" and not body.args[1].varying:

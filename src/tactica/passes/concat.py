@@ -6,7 +6,7 @@ import itertools
 
 from tactica.ir import graph as ir
 from tactica.ir import sizes
-from tactica.ir.graph import Control, Graph, Heavy, Join, Loop, Op, Tensor
+from tactica.ir.graph import Contraction, Control, Graph, Join, LoopNest, Op, Tensor
 from tactica.ir.sizes import Size
 
 from .anchors import find_anchors
@@ -17,7 +17,7 @@ _ALIGNMENT = 8
 _LARGE = 1 << 16
 
 
-def _piece(concat: Loop, axis: int, start: Size, length: Size) -> Loop:
+def _piece(concat: LoopNest, axis: int, start: Size, length: Size) -> LoopNest:
     shape = (*concat.output.shape[:axis], length, *concat.output.shape[axis + 1 :])
     return ir.loop(shape, lambda *i: concat.at((*i[:axis], i[axis] + start, *i[axis + 1 :])), concat.nodes)
 
@@ -29,10 +29,10 @@ def place_concats(graph: Graph, state: State) -> None:
     segment = dict(zip(graph.ops, itertools.accumulate(isinstance(op, Control) for op in graph.ops), strict=True))
     wholes: set[Tensor] = set()
 
-    def is_movable(source: Tensor, concat: Loop) -> bool:
+    def is_movable(source: Tensor, concat: LoopNest) -> bool:
         maker, whole = producers.get(source), concat.output
         return (
-            isinstance(maker, (Loop, Heavy))
+            isinstance(maker, (LoopNest, Contraction))
             and segment[maker] == segment[concat]
             and not (source in state.plain or source in state.places or source in wholes)
             and state.phase(source) is Phase.RUN
@@ -44,7 +44,7 @@ def place_concats(graph: Graph, state: State) -> None:
     for op in graph.ops:
         ops.append(op)
         if (
-            not isinstance(op, Loop)
+            not isinstance(op, LoopNest)
             or not op.concat
             or op.output not in stored
             or state.phase(op.output) is not Phase.RUN

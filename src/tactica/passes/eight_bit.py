@@ -8,7 +8,7 @@ from typing import NamedTuple
 from tactica.ir import graph as ir
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import E4M3FN, F32, I8, I32, U8
-from tactica.ir.graph import Conv, Graph, Loop, MatMul, Op, Tensor
+from tactica.ir.graph import Conv, Graph, LoopNest, MatMul, Op, Tensor
 from tactica.ir.scalars import Scalar, select
 from tactica.ir.sizes import Shape, Size
 
@@ -53,8 +53,8 @@ class _Operand:
             return None
         if value.op == "load":
             producer = self._producers.get(value.detail.source)
-            usable = isinstance(producer, Loop) and not has_reduction(producer.body)
-            return self._factored(producer.at(*value.detail[1:])) if usable and isinstance(producer, Loop) else None
+            usable = isinstance(producer, LoopNest) and not has_reduction(producer.body)
+            return self._factored(producer.at(*value.detail[1:])) if usable and isinstance(producer, LoopNest) else None
         if value.op == "cast":
             return self._factored(value.args[0])
         if value.op == "select" and self._is_steady(value.args[0]):
@@ -79,7 +79,7 @@ class _Operand:
             return None
         return _Factors(*(select(condition, x, y) for x, y in zip(a, b, strict=True)))
 
-    def stored(self, nodes: tuple[str, ...]) -> Loop:
+    def stored(self, nodes: tuple[str, ...]) -> LoopNest:
         assert self.factors is not None
         level = self.factors.level
         return ir.loop(self._tensor.shape, lambda *i: rewrite.substitute(level, self._variables, i), nodes)
@@ -163,7 +163,7 @@ def _inline_dequantizers(graph: Graph, state: State) -> None:
     """Have the other readers of a dequantized tensor, such as a residual sum, read its bytes too."""
     dequantizers: dict[Tensor, Op] = {}
     for op in graph.ops:
-        if isinstance(op, Loop):
+        if isinstance(op, LoopNest):
             if any(tensor in dequantizers for tensor in op.inputs()):
                 op.body = expand(op.body, dequantizers, lambda _: True)
                 op.concat = None
@@ -179,7 +179,7 @@ def listed(names: Sequence[str]) -> str:
 
 def multiply_in_eight_bits(graph: Graph, state: State) -> None:
     """Turn sum((a - zero) * s * b * t) into (sum(a * b) - zero * sum(b)) * s * t, where the device has such kernels."""
-    if not any(tensor.dtype in _STORED for op in graph.ops if isinstance(op, Loop) for tensor in op.inputs()):
+    if not any(tensor.dtype in _STORED for op in graph.ops if isinstance(op, LoopNest) for tensor in op.inputs()):
         return
     producers = graph.producers()
     additions: dict[Op, list[Op]] = {}

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tactica.ir import rewrite, scalars
-from tactica.ir.graph import Graph, Heavy, Loop, Op
+from tactica.ir.graph import Contraction, Graph, LoopNest, Op
 
 from .anchors import loop_point
 from .simplify import has_reduction
@@ -13,12 +13,12 @@ from .state import State
 def fuse_epilogues(graph: Graph, state: State) -> None:
     """Where one loop alone reads a heavy result, each element once, compute that loop before storing."""
     users = graph.users()
-    taken: dict[Op, Heavy] = {}
+    taken: dict[Op, Contraction] = {}
     for op in reversed(graph.ops):
-        if not isinstance(op, Heavy) or op.output in state.plain or op.output in state.stored:
+        if not isinstance(op, Contraction) or op.output in state.plain or op.output in state.stored:
             continue
         loop, *others = users[op.output]
-        if others or not isinstance(loop, Loop) or loop in taken or has_reduction(loop.body):
+        if others or not isinstance(loop, LoopNest) or loop in taken or has_reduction(loop.body):
             continue
         if any(node.dtype.is_complex for node in scalars.walk(loop.body)):  # The kernel templates have no such type.
             continue

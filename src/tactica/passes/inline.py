@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.graph import Graph, Heavy, Loop, Op, Scatter, Tensor
+from tactica.ir.graph import Contraction, Graph, LoopNest, Op, Scatter, Tensor
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 
@@ -28,7 +28,7 @@ _SIMPLE = {"add", "sub", "mul", "neg", "abs", "max", "min", "lt", "le", "eq", "s
 class _Kernel:
     op: Op
     nodes: int
-    absorbed: list[Loop] = field(default_factory=list)
+    absorbed: list[LoopNest] = field(default_factory=list)
 
 
 def _cost(body: Scalar) -> int:
@@ -51,7 +51,7 @@ class _Inliner:
         self._row_lengths = _row_lengths(graph)
         self._uses: dict[Tensor, dict[tuple[_Kernel, Scalar], int]] = {}
         """For each tensor, the kernels that load it, how, and below how many inlined loops."""
-        self._inlined: dict[Tensor, Loop] = {}
+        self._inlined: dict[Tensor, LoopNest] = {}
         self._read_alike: set[Tensor] = set()
         """Those with reads that differ only in their masks, and can share their work without them."""
         self._bodies: dict[Scalar, Scalar] = {}
@@ -60,7 +60,7 @@ class _Inliner:
     def run(self, ops: list[Op]) -> list[Op]:
         kernels = []
         for op in reversed(ops):
-            if isinstance(op, Loop) and self._should_inline(op):
+            if isinstance(op, LoopNest) and self._should_inline(op):
                 self._inlined[op.output] = op
                 for (kernel, load), depth in self._uses[op.output].items():
                     kernel.absorbed.append(op)
@@ -94,7 +94,7 @@ class _Inliner:
                 uses = self._uses.setdefault(node.detail.source, {})
                 uses[kernel, node] = max(depth, uses.get((kernel, node), 0))
 
-    def _should_inline(self, loop: Loop) -> bool:
+    def _should_inline(self, loop: LoopNest) -> bool:
         state, tensor = self._state, loop.output
         uses = self._uses.get(tensor)
         if not uses or tensor in state.plain or tensor in state.stored:
@@ -114,11 +114,11 @@ class _Inliner:
         anchor = self._anchors.get(tensor)
         if anchor is not None:
             only = next(iter(kernels)).op
-            return len(kernels) == 1 and isinstance(only, Loop) and self._anchors.get(only.output) is anchor
+            return len(kernels) == 1 and isinstance(only, LoopNest) and self._anchors.get(only.output) is anchor
         if len(loads) == 1 and cost <= _TRIVIAL and tensor not in self._row_lengths:
             return True
         (kernel, *others), reads = kernels, _distinct([load for _, load in uses])
-        if others or isinstance(kernel.op, Heavy):
+        if others or isinstance(kernel.op, Contraction):
             return False
         if len(reads) < len(uses):
             self._read_alike.add(tensor)
@@ -140,8 +140,8 @@ class _Inliner:
 
     @staticmethod
     def _points(op: Op) -> tuple[Size, ...]:
-        assert isinstance(op, (Loop, Scatter))
-        return op.variables if isinstance(op, Loop) else (*op.parallel, *op.serial)
+        assert isinstance(op, (LoopNest, Scatter))
+        return op.variables if isinstance(op, LoopNest) else (*op.parallel, *op.serial)
 
     def _in_reduction(self, op: Op, load: Scalar) -> bool:
         own = {atom for variable in self._points(op) for atom in sizes.free(variable)}
@@ -155,7 +155,7 @@ class _Inliner:
 
     def _is_row_statistic(self, tensor: Tensor, op: Op, load: Scalar) -> bool:
         """Whether the kernel is one that could compute the reduction once for each of its rows."""
-        if not isinstance(op, Loop) or load.detail.mask != 1 or load.children or self._in_reduction(op, load):
+        if not isinstance(op, LoopNest) or load.detail.mask != 1 or load.children or self._in_reduction(op, load):
             return False
         across = [axis for axis, variable in enumerate(op.variables) if sizes.free(variable) - load.free]
         width = sizes.product(op.output.shape[axis] for axis in across)
@@ -169,7 +169,7 @@ def _row_lengths(graph: Graph) -> dict[Tensor, Size]:
     """The length of the reduction behind each tensor that is one, or an elementwise function of one."""
     lengths: dict[Tensor, Size] = {}
     for op in graph.ops:
-        if isinstance(op, Loop):
+        if isinstance(op, LoopNest):
             nodes = scalars.walk(op.body)
             own = [sizes.product(map(sizes.extent_of, node.detail.variables)) for node in nodes if node.op == "reduce"]
             inherited = [lengths[t] for t in op.inputs() if t in lengths and t.numel == op.output.numel]

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from tactica.ir import scalars, sizes
-from tactica.ir.graph import Attention, Conv, Graph, Heavy, Loop, Tensor
+from tactica.ir.graph import Attention, Contraction, Conv, Graph, LoopNest, Tensor
 from tactica.ir.sizes import Size
 
 from .simplify import behind, heavy_ops
 from .state import Phase, State
 
 
-def contiguous_axis(op: Heavy, operand: Tensor) -> int:
+def contiguous_axis(op: Contraction, operand: Tensor) -> int:
     """The axis of an operand along which tuned kernels read."""
     if isinstance(op, Conv):
         is_depthwise_filter = operand is op.b and op.groups == operand.shape[0] and operand.shape[1] == 1
@@ -27,7 +27,7 @@ def _steps_by_one(size: Size, variable: Size) -> bool:
     return False
 
 
-def _inherited(loop: Loop, state: State) -> int | None:
+def _inherited(loop: LoopNest, state: State) -> int | None:
     """The axis along which the loop's largest input is contiguous."""
     loads = [load for load in scalars.loads(loop.body) if state.phase(load.detail.source) is Phase.RUN]
     # Token ids say nothing of the features that they look up.
@@ -56,7 +56,7 @@ def choose_layouts(graph: Graph, state: State) -> None:
             ):
                 state.inner.setdefault(source, axes[-1])
     for op in graph.ops:
-        if isinstance(op, (Loop, Conv)) and op.output not in state.plain and op.output not in state.inner:
+        if isinstance(op, (LoopNest, Conv)) and op.output not in state.plain and op.output not in state.inner:
             axis = 1 if isinstance(op, Conv) else _inherited(op, state)
             if axis is not None and axis != op.output.rank - 1:
                 state.inner[op.output] = axis

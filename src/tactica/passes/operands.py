@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tactica.ir import sizes
-from tactica.ir.graph import Conv, Graph, Heavy, MatMul, Op, Tensor, View
+from tactica.ir.graph import Contraction, Conv, Graph, MatMul, Op, Tensor, View
 
 from .layout import contiguous_axis
 from .precision import operand_type
@@ -13,7 +13,7 @@ from .simplify import behind, copy_of, fingerprint, heavy_ops, insert_before
 from .state import Phase, State
 
 
-def _usable_in_place(op: Heavy, operand: Tensor, producers: dict[Tensor, Op], state: State) -> bool:
+def _usable_in_place(op: Contraction, operand: Tensor, producers: dict[Tensor, Op], state: State) -> bool:
     variables, load = behind(operand, producers)
     if state.stored_as(load.detail.source) is not operand_type(op, state):
         return False

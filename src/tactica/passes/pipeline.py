@@ -5,21 +5,21 @@ from __future__ import annotations
 from tactica.ir.graph import Graph
 
 from .attention import recognize_attention
-from .borders import isolate_borders
 from .channels import shape_channels
 from .concat import place_concats
 from .eight_bit import multiply_in_eight_bits
 from .epilogues import fuse_epilogues
-from .followers import fuse_followers
+from .graph_io import isolate_graph_io
+from .hoisting import assign_phases
+from .horizontal_fusion import fuse_horizontally
 from .inline import inline_loops
 from .layout import choose_layouts
-from .narrowing import narrow_to_slices
+from .multi_output_fusion import fuse_multi_output
 from .operands import prepare_operands
-from .phases import assign_phases
 from .precision import choose_storage
 from .scales import fold_scales
-from .siblings import merge_siblings
 from .simplify import compose_views, remove_dead
+from .slice_pushdown import push_down_slices
 from .state import State
 
 
@@ -38,14 +38,14 @@ def _optimize_block(graph: Graph, state: State, outermost: bool, fuse: bool) -> 
     compose_views(graph)
     remove_dead(graph)
     assign_phases(graph, state, outermost)
-    if fuse and narrow_to_slices(graph, state):
+    if fuse and push_down_slices(graph, state):
         compose_views(graph)
         remove_dead(graph)
         assign_phases(graph, state, outermost)
-    merge_siblings(graph, state)
+    fuse_horizontally(graph, state)
     compose_views(graph)
     multiply_in_eight_bits(graph, state)
-    isolate_borders(graph, state)
+    isolate_graph_io(graph, state)
     remove_dead(graph)
     assign_phases(graph, state, outermost)
 
@@ -62,4 +62,4 @@ def _optimize_block(graph: Graph, state: State, outermost: bool, fuse: bool) -> 
     if fuse:
         fuse_epilogues(graph, state)
         fold_scales(graph, state)
-        fuse_followers(graph, state)
+        fuse_multi_output(graph, state)

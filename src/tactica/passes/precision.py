@@ -6,7 +6,7 @@ import math
 
 from tactica.ir import scalars
 from tactica.ir.dtypes import F16, F32, DType
-from tactica.ir.graph import Attention, Control, Graph, Heavy, Loop, Op, Tensor
+from tactica.ir.graph import Attention, Contraction, Control, Graph, LoopNest, Op, Tensor
 from tactica.ir.scalars import Scalar
 
 from . import magnitudes
@@ -20,7 +20,7 @@ _SATURATING = {"exp", "sigmoid", "tanh", "erf", "pow"}
 """Their results come so near to 0 or 1 that 16 bits would round them there."""
 
 
-def operand_type(op: Heavy, state: State) -> DType:
+def operand_type(op: Contraction, state: State) -> DType:
     """The type in which a heavy operation reads its operands."""
     return state.precision.operand_types.get(op, op.operands()[0].dtype)
 
@@ -38,13 +38,13 @@ def _magnitude(tensor: Tensor, policy: Policy) -> Magnitude:
 
 
 def _estimate(op: Op, policy: Policy) -> Magnitude:
-    if isinstance(op, Loop):
+    if isinstance(op, LoopNest):
         return magnitudes.estimate(op.body, lambda tensor: _magnitude(tensor, policy), op.main)
     # Attention gives a mean of its values, whatever the scores.
-    sources = [op.v] if isinstance(op, Attention) else op.operands() if isinstance(op, Heavy) else op.inputs()
+    sources = [op.v] if isinstance(op, Attention) else op.operands() if isinstance(op, Contraction) else op.inputs()
     parts = [_magnitude(tensor, policy) for tensor in sources if tensor.dtype.is_float]
     extreme = [part for part in parts if not part.is_ordinary]
-    if not isinstance(op, Heavy):
+    if not isinstance(op, Contraction):
         return max(extreme, default=Magnitude(), key=lambda part: part.scale)._replace(kind=Kind.PLAIN)
     kind = Kind.FIXED if {part.kind for part in parts} == {Kind.FIXED} else Kind.PLAIN
     return Magnitude(math.prod(part.scale for part in extreme), kind, extreme[0].cause if extreme else "")
@@ -56,14 +56,14 @@ def _overflows(tensor: Tensor, policy: Policy) -> bool:
 
 def _was_seen_large(op: Op, policy: Policy) -> bool:
     """Only named tensors were measured as they are here. The others go by their node, and by what they read."""
-    if op.output.name and isinstance(op, Loop) and not op.is_view:
+    if op.output.name and isinstance(op, LoopNest) and not op.is_view:
         return False
-    if isinstance(op, Loop) and any(_overflows(tensor, policy) for tensor in op.inputs()):
+    if isinstance(op, LoopNest) and any(_overflows(tensor, policy) for tensor in op.inputs()):
         return True
-    return not (isinstance(op, Loop) and op.is_view) and not policy.large_nodes.isdisjoint(op.nodes)
+    return not (isinstance(op, LoopNest) and op.is_view) and not policy.large_nodes.isdisjoint(op.nodes)
 
 
-def _choose_operand_type(op: Heavy, state: State) -> DType:
+def _choose_operand_type(op: Contraction, state: State) -> DType:
     policy = state.precision
     pinned = _pinned(op, policy)
     wanted = pinned or state.narrow or F32
@@ -87,7 +87,7 @@ def _coordinates(ops: list[Op]) -> set[Tensor]:
     """The floats that end up as indices or wide integers, back to the heavy operations that made them."""
     found: set[Tensor] = set()
     for op in reversed(ops):
-        if isinstance(op, Loop) and op.output in found:
+        if isinstance(op, LoopNest) and op.output in found:
             found.update(op.inputs())
         for node in scalars.walk(*op.bodies()):
             if node.op == "cast" and node.dtype.is_integer and node.dtype.bits > 8 and node.args[0].dtype.is_float:
@@ -99,19 +99,19 @@ def _divisors(ops: list[Op]) -> set[Tensor]:
     """Probabilities and the like on their way to a division or a logarithm, which a rounded 0 would make infinite."""
     feeding: set[Tensor] = set()
     for op in reversed(ops):
-        if isinstance(op, Loop) and op.output in feeding:
+        if isinstance(op, LoopNest) and op.output in feeding:
             feeding.update(_sources(op.body))
         for node in scalars.walk(*op.bodies()):
             if node.op in ("log", "log1p", "atanh", "div") or (node.op == "pow" and (node.args[1].number or 0) < 0):
                 feeding.update(_sources(node.args[node.op == "div"]))
     found: set[Tensor] = set()
-    for op in (op for op in ops if isinstance(op, Loop) and op.output in feeding and not has_reduction(op.body)):
+    for op in (op for op in ops if isinstance(op, LoopNest) and op.output in feeding and not has_reduction(op.body)):
         if not found.isdisjoint(op.inputs()) or any(node.op in _SATURATING for node in scalars.walk(op.body)):
             found.add(op.output)
     return found
 
 
-def _following(op: Loop, state: State) -> DType | None:
+def _following(op: LoopNest, state: State) -> DType | None:
     """The type of a loop that no heavy operation reads: that of its inputs, unless its values may not fit."""
     is_sum = op.body.op == "reduce" and op.body.detail.kind in ("add", "mul")
     if is_sum or not state.precision.magnitudes[op.output].is_ordinary:
@@ -144,11 +144,15 @@ def choose_storage(graph: Graph, state: State) -> None:
             read_as.update((source, dtype if read_as.get(source, dtype) is dtype else F32) for source in sources)
 
     for op in graph.ops:
-        if not isinstance(op, (Loop, Heavy)) or op.output.dtype is not F32 or state.phase(op.output) is not Phase.RUN:
+        if (
+            not isinstance(op, (LoopNest, Contraction))
+            or op.output.dtype is not F32
+            or state.phase(op.output) is not Phase.RUN
+        ):
             continue
         tensor = op.output
         chosen = read_as.get(tensor) or _pinned(op, policy)
-        if chosen is None and isinstance(op, Loop):
+        if chosen is None and isinstance(op, LoopNest):
             chosen = _following(op, state)
         elif chosen is None and (state.narrow is not F16 or policy.magnitudes[tensor].is_ordinary):
             chosen = state.narrow

@@ -7,7 +7,7 @@ import math
 from tactica.ir import graph as ir
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import F32
-from tactica.ir.graph import Graph, Heavy, Op
+from tactica.ir.graph import Contraction, Graph, Op
 from tactica.ir.scalars import Scalar
 
 from .simplify import heavy_ops, insert_before
@@ -27,7 +27,7 @@ def _factor_of(node: Scalar) -> Scalar | None:
 
 
 class _Folder:
-    def __init__(self, op: Heavy, state: State) -> None:
+    def __init__(self, op: Contraction, state: State) -> None:
         self._op, self._state = op, state
         self._own = {sizes.atom_of(variable) for variable in op.variables if not isinstance(variable, int)}
         self.added: list[Op] = []

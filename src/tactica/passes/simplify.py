@@ -7,7 +7,7 @@ from typing import Any
 
 from tactica.ir import graph as ir
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.graph import Control, Graph, Heavy, Loop, Op, Require, Tensor
+from tactica.ir.graph import Contraction, Control, Graph, LoopNest, Op, Require, Tensor
 from tactica.ir.scalars import Scalar
 
 _MAX_VIEW_LENGTH = 250
@@ -23,19 +23,19 @@ def remove_dead(graph: Graph) -> None:
     graph.ops = kept[::-1]
 
 
-def expand(body: Scalar, producers: dict[Tensor, Op], wanted: Callable[[Loop], bool]) -> Scalar:
+def expand(body: Scalar, producers: dict[Tensor, Op], wanted: Callable[[LoopNest], bool]) -> Scalar:
     """Replace the loads from wanted loops by those loops' bodies, one level deep."""
 
     def replace(load: Scalar) -> Scalar:
         producer = producers.get(load.detail.source)
-        return producer.at(*load.detail[1:]) if isinstance(producer, Loop) and wanted(producer) else load
+        return producer.at(*load.detail[1:]) if isinstance(producer, LoopNest) and wanted(producer) else load
 
     if not any(load.detail.source in producers for load in scalars.loads(body)):
         return body
     return rewrite.map_loads(body, replace)
 
 
-def _is_free(loop: Loop) -> bool:
+def _is_free(loop: LoopNest) -> bool:
     if loop.body.depth > sizes.MAX_DEPTH + 8:
         return False
     # Reshapes of transposes of reshapes need not simplify, and their indices would double with each step.
@@ -56,10 +56,10 @@ def _length(item: Any, known: dict[Any, int]) -> int:
 def compose_views(graph: Graph) -> None:
     """Make whatever reads a view read the tensor behind it, and merge loops that compute the same."""
     free: dict[Tensor, Op] = {}
-    twins = _Twins()
+    twins = _CommonSubexpressions()
     for op in graph.ops:
         op.map_bodies(lambda body: expand(body, free, lambda _: True))
-        if not isinstance(op, Loop):
+        if not isinstance(op, LoopNest):
             continue
         if not (is_free := _is_free(op)) and (twin := twins.first(op)) is not op.output:
             op.body, op.softmax, op.concat = twin[op.variables], None, None
@@ -68,14 +68,14 @@ def compose_views(graph: Graph) -> None:
             free[op.output] = op
 
 
-class _Twins:
+class _CommonSubexpressions:
     """Takes fingerprints, which are costly, only of loops that are alike at a glance."""
 
     def __init__(self) -> None:
-        self._unprinted: dict[Any, list[Loop]] = {}
+        self._unprinted: dict[Any, list[LoopNest]] = {}
         self._first: dict[Any, Tensor] = {}
 
-    def first(self, loop: Loop) -> Tensor:
+    def first(self, loop: LoopNest) -> Tensor:
         glance = loop.output.shape, loop.body.op, tuple(loop.inputs())
         if glance not in self._unprinted:
             self._unprinted[glance] = [loop]
@@ -86,13 +86,13 @@ class _Twins:
         return self._first.setdefault(fingerprint(loop), loop.output)
 
 
-def fingerprint(loop: Loop) -> tuple[Any, ...]:
+def fingerprint(loop: LoopNest) -> tuple[Any, ...]:
     """Equal for loops that compute the same tensor."""
     shape = loop.output.shape
     return shape, loop.output.dtype, loop.at([sizes.index(f"x{axis}", extent) for axis, extent in enumerate(shape)])
 
 
-def copy_of(tensor: Tensor, producers: dict[Tensor, Op]) -> Loop:
+def copy_of(tensor: Tensor, producers: dict[Tensor, Op]) -> LoopNest:
     """A new loop with the same elements, which reads through the tensor if that is a view."""
     producer = producers.get(tensor)
     nodes = producer.nodes if producer else ()
@@ -104,7 +104,7 @@ def copy_of(tensor: Tensor, producers: dict[Tensor, Op]) -> Loop:
 def behind(tensor: Tensor, producers: dict[Tensor, Op]) -> tuple[tuple[sizes.Size, ...], Scalar]:
     """Variables over a tensor's shape, and the load that gives its element there from stored memory."""
     producer = producers.get(tensor)
-    if isinstance(producer, Loop) and producer.is_view:
+    if isinstance(producer, LoopNest) and producer.is_view:
         return producer.variables, producer.body
     variables = ir.variables(tensor.shape)
     return variables, scalars.load(tensor, variables)
@@ -118,5 +118,5 @@ def insert_before(graph: Graph, additions: dict[Op, list[Op]]) -> None:
     graph.ops = [new for op in graph.ops for new in (*additions.get(op, ()), op)]
 
 
-def heavy_ops(graph: Graph) -> list[Heavy]:
-    return [op for op in graph.ops if isinstance(op, Heavy)]
+def heavy_ops(graph: Graph) -> list[Contraction]:
+    return [op for op in graph.ops if isinstance(op, Contraction)]

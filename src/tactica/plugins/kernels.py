@@ -16,7 +16,7 @@ from tactica.errors import PluginError
 from tactica.ir import sizes
 from tactica.ir.graph import Tensor
 from tactica.ir.sizes import Size
-from tactica.runtime.plan import Call, Choice
+from tactica.plan.plan import Call, Choice
 
 from .launches import Launch
 

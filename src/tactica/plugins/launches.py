@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tactica.ir import sizes
-from tactica.ir.graph import Native, Tensor
+from tactica.ir.graph import CustomKernel, Tensor
 from tactica.ir.sizes import Expr, Shape, Size
 
 from .values import Value, current
@@ -22,7 +22,7 @@ _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
 @dataclass(eq=False, kw_only=True)
-class Launch(Native):
+class Launch(CustomKernel):
     """To the passes it is any kernel over plain arrays."""
 
     kernel: Any

@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from tactica.errors import PluginError
-from tactica.runtime.plan import HostStep, Plan, nested
+from tactica.plan.plan import HostStep, Plan, nested
 
 ENTRY_POINT_GROUP = "tactica.plugins"
 FORMS = ("ops", "kernel", "numpy")

@@ -14,10 +14,10 @@ from tactica.errors import DeviceError
 from tactica.ir.constraints import Constraint
 from tactica.ir.sizes import Expr
 from tactica.ir.values import Values
+from tactica.plan.plan import Call, Choice, Plan, Segment, Step
 
-from . import memory, ranges, staging
+from . import memory, nvtx, staging
 from .device import Array, Device, Launch, Program, Queue, Unsupported
-from .plan import Call, Choice, Plan, Segment, Step
 
 _log = logging.getLogger("tactica")
 _PLAIN = frozenset((int, str, bool))
@@ -165,9 +165,9 @@ class Binding:
                 launch.run()
         self.steps = bound[len(segment.shape_steps) :]
         self.program = self._new_program()
-        if ranges.are_wanted() and not device.shares_host_memory:
+        if nvtx.are_wanted() and not device.shares_host_memory:
             named = [(next(iter(one.step.nodes), one.step.kind), one.launches) for one in self.steps]
-            self.program = ranges.RangedProgram(named)
+            self.program = nvtx.RangedProgram(named)
 
     def _connect(self, launch: Launch, addresses: list[int], slots: Mapping[int, int]) -> None:
         follows = launch.follow(self._cells, slots)
@@ -185,7 +185,7 @@ class Binding:
     def allow_staging(self, sizes: Mapping[int, int], room: staging.Room) -> None:
         """Let it copy those of its reads that keep moving into the room. `sizes` has their bytes, by position."""
         uses, inputs = [one.uses for one in self._movable], staging.bits(sizes)
-        if sum(bool(used & inputs) for used in uses) >= staging.MANY_READERS and not ranges.are_wanted():
+        if sum(bool(used & inputs) for used in uses) >= staging.MANY_READERS and not nvtx.are_wanted():
             values, steps = self.values, self.steps
             self._watcher = staging.Watcher(sizes, uses, lambda: sum(values(one.step.traffic) for one in steps)), room
 

@@ -16,16 +16,16 @@ from tactica.errors import DeviceError, Error, ShapeError
 from tactica.ir import constraints
 from tactica.ir.constraints import format_shape
 from tactica.ir.dtypes import OBJECT, DType, from_numpy
-from tactica.ir.interface import Example, Port
+from tactica.ir.interface import Example, TensorSpec
 
 from . import host, tensors
 from .binding import Binding, Unmet
-from .borrowing import Borrower, Strided
 from .device import Array, Device
 from .dlpack import DeviceArray
 from .executor import Executor, Loaded, Run
+from .interop import Borrower, Strided
+from .launch_cache import LaunchCache
 from .memory import Results
-from .shortcuts import Shortcuts
 
 _log = logging.getLogger("tactica")
 _VECTOR_BYTES = 16
@@ -37,8 +37,8 @@ _PROFILE_REPEATS = 10
 class Plans(Protocol):
     """An engine, as its contexts see it."""
 
-    inputs: tuple[Port, ...]
-    outputs: tuple[Port, ...]
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
     valued: tuple[int, ...]
     """The positions of the inputs whose values may decide shapes."""
 
@@ -75,7 +75,7 @@ class Context:
         self._calls: dict[Any, tuple[Loaded, dict[str, int]]] = {}
         self._results = Results(device, 2 * len(plans.outputs))
         self._borrower = Borrower(device, self._queue)
-        self._shortcuts = Shortcuts(self._executor, self._borrower, self._results, plans.inputs, plans.outputs)
+        self._shortcuts = LaunchCache(self._executor, self._borrower, self._results, plans.inputs, plans.outputs)
         self._loaded: Loaded | None = None
         """The plan of the last run."""
         self._uploaded: dict[tuple[int, bytes], Array] = {}
@@ -171,7 +171,7 @@ class Context:
             self._warned.add(message)
             _log.warning("%s", message)
 
-    def _check_names(self, given: Any, ports: tuple[Port, ...], role: str) -> None:
+    def _check_names(self, given: Any, ports: tuple[TensorSpec, ...], role: str) -> None:
         names = [port.name for port in ports]
         listed = f"The model's {role}s are: " + (", ".join(f"{p.name!r} ({p.dtype} {p.dims})" for p in ports) or "none")
         if not isinstance(given, Mapping):
@@ -181,7 +181,7 @@ class Context:
         if role == "input" and (missing := [name for name in names if name not in given]):
             raise ShapeError(f"input {missing[0]!r} is missing. {listed}.")
 
-    def _borrow_input(self, value: Any, port: Port, stream: int | None) -> Array:
+    def _borrow_input(self, value: Any, port: TensorSpec, stream: int | None) -> Array:
         if not tensors.is_on_gpu(value):
             return tensors.on_host(value, port, "input")
         try:
@@ -332,7 +332,7 @@ class _Targets:
         if len(self._given) != len(buffers):
             context._check_names(buffers, ports, "output")
 
-    def _borrow(self, value: Any, port: Port) -> Array:
+    def _borrow(self, value: Any, port: TensorSpec) -> Array:
         if tensors.is_on_gpu(value):
             self.on_gpu = True
             try:
@@ -350,7 +350,7 @@ class _Targets:
         if dtype is not port.dtype:  # Only where the engine had nothing but the file's word for it.
             if target is not None:
                 raise ShapeError(f"the buffer for output {port.name!r} must be {dtype}, but is {port.dtype}.")
-            port = Port(port.name, dtype, None)
+            port = TensorSpec(port.name, dtype, None)
         if target is None:
             if device.shares_host_memory:
                 return self._context._executor.to_device(_empty(shape, port), port.dtype)
@@ -389,7 +389,7 @@ class _Targets:
         return delivered
 
 
-def _empty(shape: tuple[int, ...], port: Port) -> np.ndarray[Any, Any]:
+def _empty(shape: tuple[int, ...], port: TensorSpec) -> np.ndarray[Any, Any]:
     try:
         return np.empty(shape, port.dtype.numpy)
     except (MemoryError, ValueError):

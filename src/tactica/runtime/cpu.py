@@ -18,9 +18,9 @@ import numpy as np
 
 from tactica.errors import DeviceError
 from tactica.ir import dtypes, numerics
+from tactica.plan.plan import Call
 
 from .device import ALIGNMENT, Device, Launch, Memory, Queue
-from .plan import Call
 
 _WORK_PER_THREAD = 400_000
 _NUMPY_CHUNK = 1 << 20

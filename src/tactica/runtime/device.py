@@ -14,8 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from tactica.ir.dtypes import DType
-
-from .plan import Call, Plan
+from tactica.plan.plan import Call, Plan
 
 ALIGNMENT = 256
 

@@ -17,12 +17,12 @@ from tactica.ir.constraints import format_shape
 from tactica.ir.dtypes import OBJECT, DType
 from tactica.ir.sizes import Expr, Size
 from tactica.ir.values import Values
+from tactica.plan.plan import Block, Branch, HostStep, Plan, ReadSizes, Repeat, Segment
 
 from . import host
 from .binding import Binding, Layout, Refused
 from .device import Array, Device, Memory, Queue
 from .memory import Pool
-from .plan import Block, Branch, HostStep, Plan, ReadSizes, Repeat, Segment
 from .staging import Room
 
 BindingKey = tuple[Any, ...]

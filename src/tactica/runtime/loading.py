@@ -14,12 +14,12 @@ import numpy as np
 from tactica.ir import sizes
 from tactica.ir.dtypes import OBJECT, DType
 from tactica.ir.values import Values
+from tactica.plan.plan import Buffer, Plan, Segment
 
 from . import memory
 from .binding import Binding, Layout
 from .device import Array, Device
 from .executor import Loaded
-from .plan import Buffer, Plan, Segment
 
 
 def _value(buffer: Buffer, plan: Plan, weights: Mapping[str, np.ndarray[Any, Any]]) -> np.ndarray[Any, Any]:

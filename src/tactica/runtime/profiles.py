@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from tactica.errors import ShapeError
 from tactica.ir.constraints import format_shape
-from tactica.ir.interface import Example, Port, Profile
+from tactica.ir.interface import Example, Profile, TensorSpec
 
 
-def misfit(ports: Sequence[Port], example: Example) -> str | None:
+def misfit(ports: Sequence[TensorSpec], example: Example) -> str | None:
     """Why the shapes do not suit the ranks and fixed dims of the inputs, if they do not."""
     for port in ports:
         shape = example.shapes[port.name]
@@ -46,7 +46,7 @@ def _outside(profile: Profile, example: Example) -> str | None:
     return None
 
 
-def matching(ports: Sequence[Port], profiles: Sequence[Profile], example: Example) -> int:
+def matching(ports: Sequence[TensorSpec], profiles: Sequence[Profile], example: Example) -> int:
     """The position of the first profile that holds the call."""
     if reason := misfit(ports, example):
         raise ShapeError(reason)

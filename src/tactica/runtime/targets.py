@@ -8,15 +8,15 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tactica.errors import DeviceError
-from tactica.ir.interface import Port
+from tactica.ir.interface import TensorSpec
 from tactica.ir.values import Values
+from tactica.plan import codec
+from tactica.plan.plan import PLAN_FORMAT, Call, Plan
 
-from . import codec
 from .binding import evaluated
 from .device import Device, Memory, Queue
-from .plan import PLAN_FORMAT, Call, Plan
 
-Ports: TypeAlias = tuple[tuple[Port, ...], tuple[Port, ...]]
+Ports: TypeAlias = tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]
 """The inputs and the outputs."""
 
 _ANY_VERSION = "*"

@@ -9,7 +9,7 @@ import numpy as np
 from tactica.errors import ShapeError
 from tactica.ir import dtypes
 from tactica.ir.dtypes import OBJECT, DType
-from tactica.ir.interface import Port
+from tactica.ir.interface import TensorSpec
 
 from . import dlpack
 from .device import Array
@@ -28,7 +28,7 @@ def is_on_gpu(value: Any) -> bool:
     return hasattr(value, "__cuda_array_interface__")
 
 
-def refuse_type(found: object, port: Port, role: str) -> ShapeError:
+def refuse_type(found: object, port: TensorSpec, role: str) -> ShapeError:
     return ShapeError(f"{role} {port.name!r} must be {port.dtype}, but is {found}. Convert it to {port.dtype} first.")
 
 
@@ -40,7 +40,7 @@ def _from_python(array: np.ndarray[Any, Any], dtype: DType) -> np.ndarray[Any, A
     return typed if dtype.part.is_float or np.array_equal(typed, array) else array
 
 
-def check_resolved(value: Any, port: Port, role: str) -> None:
+def check_resolved(value: Any, port: TensorSpec, role: str) -> None:
     """PyTorch conjugates, and may negate, by a flag, which leaves the memory as it was."""
     if port.dtype.is_complex and hasattr(value, "is_conj") and value.is_conj():
         raise ShapeError(f"{role} {port.name!r} is a conjugate view. Call its resolve_conj() first.")
@@ -48,7 +48,7 @@ def check_resolved(value: Any, port: Port, role: str) -> None:
         raise ShapeError(f"{role} {port.name!r} is a negated view. Call its resolve_neg() first.")
 
 
-def on_host(value: Any, port: Port, role: str) -> Array:
+def on_host(value: Any, port: TensorSpec, role: str) -> Array:
     """Its `owner` is a NumPy array that shares its memory, and may be strided."""
     if port.dtype is OBJECT:
         if port.shape is not None:

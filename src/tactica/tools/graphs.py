@@ -83,17 +83,17 @@ def in_order(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str] | None = No
     makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
     pending = list(range(len(nodes))) if outputs is None else [makers[name] for name in outputs if name in makers]
     waits: dict[int, set[int]] = {}
-    followers: dict[int, list[int]] = {}
+    extra_outputs: dict[int, list[int]] = {}
     while pending:
         if (at := pending.pop()) not in waits:
             waits[at] = {makers[name] for name in reads(nodes[at]) if name in makers}
             pending += waits[at]
             for earlier in waits[at]:
-                followers.setdefault(earlier, []).append(at)
+                extra_outputs.setdefault(earlier, []).append(at)
     ready, order = sorted(at for at, earlier in waits.items() if not earlier), []
     while ready:
         order.append(nodes[at := heapq.heappop(ready)])
-        for later in followers.get(at, ()):
+        for later in extra_outputs.get(at, ()):
             waits[later].remove(at)
             if not waits[later]:
                 heapq.heappush(ready, later)

@@ -13,14 +13,14 @@ import onnx
 from tactica.errors import ShapeError
 from tactica.importer.signature import element_type, input_ports
 from tactica.ir.constraints import format_shape
-from tactica.ir.interface import MAX_VALUES, Example, Port
+from tactica.ir.interface import MAX_VALUES, Example, TensorSpec
 
 from .graphs import Array
 
 _FEW = 8
 
 
-def _random(port: Port, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
+def _random(port: TensorSpec, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
     """Floats lie in [0, 1). Integers are 0 or 1, which suits indices and masks; a few, likely a count, are all 1."""
     if port.dtype.kind == "object":
         return np.asarray(rng.choice(["a", "b", "c"], shape)).astype(object)
@@ -45,7 +45,7 @@ def _contained(kind: onnx.TypeProto, rng: np.random.Generator) -> Any:
             key = "a" if kind.map_type.key_type == onnx.TensorProto.STRING else 1
             return {key: _contained(kind.map_type.value_type, rng).reshape(-1)[0]}
     shape = tuple(max(dim.dim_value, 0) or 2 for dim in kind.tensor_type.shape.dim)
-    return _random(Port("", element_type(kind.tensor_type.elem_type or 1), shape), shape, rng)
+    return _random(TensorSpec("", element_type(kind.tensor_type.elem_type or 1), shape), shape, rng)
 
 
 def inputs_for(graph: onnx.GraphProto, call: Example, seed: int = 0) -> dict[str, Any]:

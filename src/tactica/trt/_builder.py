@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import tactica
-from tactica.builder.options import MAX_EFFORT
+from tactica.compiler.options import MAX_EFFORT
 from tactica.errors import Error
 from tactica.ir.interface import Range
 

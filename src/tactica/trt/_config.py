@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from tactica.builder.options import MAX_EFFORT
+from tactica.compiler.options import MAX_EFFORT
 from tactica.errors import Error
 from tactica.ir.interface import Range
 

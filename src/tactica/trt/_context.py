@@ -12,7 +12,7 @@ import numpy as np
 from tactica.errors import Error, ShapeError
 from tactica.ir.interface import Example, Profile
 from tactica.runtime import profiles
-from tactica.runtime.forecast import Forecast, ValuesNeeded
+from tactica.runtime.shape_inference import Forecast, ValuesNeeded
 
 from . import _native
 from ._base import Callback, Sealed, address_of, item, required, version8

@@ -9,8 +9,8 @@ from typing import Any
 
 import tactica
 from tactica.errors import Error
-from tactica.ir.interface import Port, Range
-from tactica.runtime.forecast import Forecast
+from tactica.ir.interface import Range, TensorSpec
+from tactica.runtime.shape_inference import Forecast
 
 from . import _native
 from ._base import Callback, Sealed, item, required, version8
@@ -91,12 +91,12 @@ class ICudaEngine(Sealed):
         plan = _native.plan_of(self._engine, 0)
         return len(plan.steps()) if plan else 0
 
-    def _port(self, name: str) -> Port:
+    def _port(self, name: str) -> TensorSpec:
         if required(name, str, "a tensor's name") not in self._ports:
             raise Error(f"there is no input or output {name!r}. They are: {', '.join(map(repr, self._names))}.")
         return self._ports[name]
 
-    def _input(self, name: str) -> Port:
+    def _input(self, name: str) -> TensorSpec:
         if self._port(name).name not in self._inputs:
             raise Error(f"{name!r} is an output. The inputs are: {', '.join(map(repr, self._inputs)) or 'none'}.")
         return self._inputs[name]

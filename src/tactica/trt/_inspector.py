@@ -7,8 +7,8 @@ import zlib
 from typing import TYPE_CHECKING, Any
 
 from tactica.ir.values import Values
+from tactica.plan.plan import Buffer, Plan, Segment, Step, nested
 from tactica.runtime.binding import choose
-from tactica.runtime.plan import Buffer, Plan, Segment, Step, nested
 
 from . import _native
 from ._base import Sealed, item

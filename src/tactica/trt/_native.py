@@ -15,13 +15,13 @@ import numpy as np
 
 from tactica.engine import Engine
 from tactica.errors import DeviceError
-from tactica.ir.interface import Port, Range
-from tactica.runtime import devices
-from tactica.runtime.borrowing import Pointer
+from tactica.ir.interface import Range, TensorSpec
+from tactica.plan.plan import Plan
+from tactica.runtime import discovery
 from tactica.runtime.context import Context, _as_integers
 from tactica.runtime.device import ALIGNMENT
-from tactica.runtime.forecast import Forecast, forecast
-from tactica.runtime.plan import Plan
+from tactica.runtime.interop import Pointer
+from tactica.runtime.shape_inference import Forecast, forecast
 
 from ._enums import is_shape_type
 from ._logging import log
@@ -36,7 +36,7 @@ _CUDA_NOT_STARTED = (3, 34, 100, 802, 803, 804)
 @functools.cache
 def _driver() -> Any:
     """By ctypes, so that it answers even where the CUDA packages are missing. None if there is no driver."""
-    if devices.driver_version() is None:
+    if discovery.driver_version() is None:
         return None
     return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
 
@@ -58,7 +58,7 @@ def chosen_device(ordinal: int | None = None) -> str:
         return "cpu"
     name = f"cuda:{_current_ordinal() if ordinal is None else ordinal}"
     try:
-        devices.open_device(name)
+        discovery.open_device(name)
     except DeviceError as error:
         remedy = f"To run on the CPU with host pointers, set {DEVICE_VARIABLE}=cpu."
         raise DeviceError(f"there is an NVIDIA driver, but the GPU cannot be used: {error} {remedy}") from None
@@ -105,7 +105,7 @@ class Space:
     """The memory that the caller's addresses point into."""
 
     def __init__(self, device: str | Engine) -> None:
-        self.device = devices.open_device(device) if isinstance(device, str) else device._device
+        self.device = discovery.open_device(device) if isinstance(device, str) else device._device
         self.is_host = self.device.shares_host_memory
 
     @functools.cached_property
@@ -173,7 +173,7 @@ def foresee(engine: Engine, shapes: Mapping[str, Sequence[int]], values: Mapping
     return forecast(engine._variants, shapes, values)
 
 
-def valued_inputs(engine: Engine) -> list[Port]:
+def valued_inputs(engine: Engine) -> list[TensorSpec]:
     """The inputs whose values decide shapes. A run may add to them."""
     return [engine.inputs[position] for position in engine._variants.valued]
 

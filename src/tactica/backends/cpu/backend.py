@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
-from tactica.backends import specs, staged
-from tactica.backends.specs import AttentionSpec, LoopSpec, NativeSpec, ProductSpec, Spec, Strided
-from tactica.backends.tactics import Backend, Candidate, Compiled, Draft, Rendered, Setting, Source
+from tactica.backends import library_gemm, specs
+from tactica.backends.specs import AttentionSpec, CustomSpec, GemmSpec, LoopSpec, Spec, Strided
+from tactica.backends.tactics import Backend, Candidate, Compiled, Implementation, KernelOptions, PendingLaunch, Source
 from tactica.ir import sizes
 from tactica.ir.sizes import Shape
 from tactica.runtime.cpu import thread_count
@@ -24,7 +24,7 @@ def _is_strided(matrix: Strided, batch: Shape) -> bool:
     return sizes.linear(matrix.offset, batch) is not None
 
 
-def _multiply(batch: Shape, a: Strided, b: Strided, c: Strided) -> Rendered:
+def _multiply(batch: Shape, a: Strided, b: Strided, c: Strided) -> Implementation:
     def described(matrix: Strided, order: int = 1) -> tuple[object, ...]:
         form = sizes.linear(matrix.offset, batch)
         assert form is not None
@@ -38,7 +38,7 @@ def _multiply(batch: Shape, a: Strided, b: Strided, c: Strided) -> Rendered:
         )
 
     config = {"type": c.slot.dtype.name, "a": described(a), "b": described(b, -1), "c": described(c)}
-    return Rendered((Draft("blas", None, config),))
+    return Implementation((PendingLaunch("blas", None, config),))
 
 
 class CpuBackend(Backend):
@@ -55,26 +55,26 @@ class CpuBackend(Backend):
                 "Install gcc or clang, or set CC."
             )
 
-    def loop(self, spec: LoopSpec, setting: Setting) -> Rendered:
-        rendered: Rendered = self._kernels.loop(spec)
+    def loop(self, spec: LoopSpec, setting: KernelOptions) -> Implementation:
+        rendered: Implementation = self._kernels.loop(spec)
         return rendered
 
-    def generic(self, spec: Spec, setting: Setting) -> Rendered:
-        if isinstance(spec, NativeSpec):
-            rendered: Rendered = self._kernels.native(spec)
+    def generic(self, spec: Spec, setting: KernelOptions) -> Implementation:
+        if isinstance(spec, CustomSpec):
+            rendered: Implementation = self._kernels.native(spec)
             return rendered
         return self.loop(specs.as_loop(spec), setting)
 
-    def candidates(self, spec: Spec, setting: Setting) -> list[Candidate]:
-        if not isinstance(spec, (ProductSpec, AttentionSpec)):
+    def candidates(self, spec: Spec, setting: KernelOptions) -> list[Candidate]:
+        if not isinstance(spec, (GemmSpec, AttentionSpec)):
             return []
-        dtype = (spec.a if isinstance(spec, ProductSpec) else spec.q).slot.dtype.compute
-        library = staged.Library(partial(self.loop, setting=setting), _multiply, _is_strided, dtype, dtype)
+        dtype = (spec.a if isinstance(spec, GemmSpec) else spec.q).slot.dtype.compute
+        library = library_gemm.Library(partial(self.loop, setting=setting), _multiply, _is_strided, dtype, dtype)
         if isinstance(spec, AttentionSpec):
-            return [Candidate("blas attention", partial(staged.attention, spec, library))]
+            return [Candidate("blas attention", partial(library_gemm.attention, spec, library))]
         if not dtype.is_float or (spec.space and spec.batch and setting.point(spec.columns) < _MIN_GROUP_WIDTH):
             return []
-        return [Candidate("blas im2col" if spec.space else "blas", partial(staged.product, spec, library))]
+        return [Candidate("blas im2col" if spec.space else "blas", partial(library_gemm.product, spec, library))]
 
     def compile(self, sources: Sequence[Source], advance: Callable[[], None]) -> list[Compiled]:
         batches = [sources[at : at + _KERNELS_PER_LIBRARY] for at in range(0, len(sources), _KERNELS_PER_LIBRARY)]

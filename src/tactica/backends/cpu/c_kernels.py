@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from tactica.backends import c_operations as c
 from tactica.backends import specs
 from tactica.backends.c_emitter import Emitter
-from tactica.backends.specs import LoopSpec, NativeSpec
-from tactica.backends.tactics import NAME, Draft, Rendered, Source
+from tactica.backends.specs import CustomSpec, LoopSpec
+from tactica.backends.tactics import NAME, Implementation, PendingLaunch, Source
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import F32, I64
 from tactica.ir.scalars import Scalar
@@ -109,7 +109,7 @@ def tasks_and_inner(spec: LoopSpec) -> tuple[Shape, Shape]:
     return spec.variables[:split], spec.variables[split:]
 
 
-def _function(emitter: _CpuEmitter, slots: Sequence[tuple[str, specs.Slot]], tasks: Size, work: Size) -> Rendered:
+def _function(emitter: _CpuEmitter, slots: Sequence[tuple[str, specs.Slot]], tasks: Size, work: Size) -> Implementation:
     head = [f"void {NAME}(char *const *buffers, const i64 *parameters, i32 *flag, i64 begin, i64 end) {{"]
     for name, slot in slots:
         address = f"(void *)buffers[{slot.index}]"
@@ -119,10 +119,10 @@ def _function(emitter: _CpuEmitter, slots: Sequence[tuple[str, specs.Slot]], tas
     head += [f"  const i64 {name} = parameters[{at}];" for at, name in enumerate(emitter.parameters.values())]
     source = Source("c", "loop", "\n".join([*head, emitter.take_text(), "}\n"]))
     config = {"parameters": tuple(size for _, size in emitter.parameters), "tasks": tasks, "work": work}
-    return Rendered((Draft("c", source, config),))
+    return Implementation((PendingLaunch("c", source, config),))
 
 
-def loop(spec: LoopSpec) -> Rendered:
+def loop(spec: LoopSpec) -> Implementation:
     emitter, (outer, inner) = _CpuEmitter(), tasks_and_inner(spec)
     task = sizes.index("task", specs.volume(outer))
     at = sizes.unflatten(task, list(map(specs.extent, outer)))
@@ -141,7 +141,7 @@ def loop(spec: LoopSpec) -> Rendered:
     return _function(emitter, slots, tasks, specs.work_per_point(spec, outer))
 
 
-def native(spec: NativeSpec) -> Rendered:
+def native(spec: CustomSpec) -> Implementation:
     emitter = _CpuEmitter()
     emitter.parameters = {(str(at), size): f"p{at}" for at, size in enumerate(spec.parameters)}
     with emitter.scope("for (i64 task = begin, lane = 0; task < end; ++task)"):

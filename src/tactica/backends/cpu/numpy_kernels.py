@@ -7,8 +7,8 @@ from collections.abc import Iterable
 
 from tactica.backends import specs
 from tactica.backends.c_emitter import by_varying_factor
-from tactica.backends.specs import LoopSpec, NativeSpec, Slot
-from tactica.backends.tactics import NAME, Draft, Rendered, Source
+from tactica.backends.specs import CustomSpec, LoopSpec, Slot
+from tactica.backends.tactics import NAME, Implementation, PendingLaunch, Source
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Atom, Shape, Size
@@ -114,15 +114,15 @@ class _Writer:
         return f"apply({node.op!r}, named({node.dtype.name!r}), {', '.join(args)})"
 
 
-def _function(body: str, slots: Iterable[Slot], parameters: Shape, tasks: Size, work: Size) -> Rendered:
+def _function(body: str, slots: Iterable[Slot], parameters: Shape, tasks: Size, work: Size) -> Implementation:
     source = Source("numpy", "loop", f"def {NAME}(b, p, flag, begin, end):\n{textwrap.indent(body, '    ')}\n")
     described = tuple((slot.index, slot.count, slot.dtype.name) for slot in slots)
-    return Rendered(
-        (Draft("numpy", source, {"parameters": parameters, "slots": described, "tasks": tasks, "work": work}),)
+    return Implementation(
+        (PendingLaunch("numpy", source, {"parameters": parameters, "slots": described, "tasks": tasks, "work": work}),)
     )
 
 
-def loop(spec: LoopSpec) -> Rendered:
+def loop(spec: LoopSpec) -> Implementation:
     writer, (outer, inner) = _Writer(), tasks_and_inner(spec)
     task, looped = sizes.index("task", specs.volume(outer)), (*inner, *spec.serial)
     at = sizes.unflatten(task, list(map(specs.extent, outer)))
@@ -139,7 +139,7 @@ def loop(spec: LoopSpec) -> Rendered:
     return _function("\n".join(writer.lines), specs.slots_of(spec), tuple(writer.parameters), tasks, work)
 
 
-def native(spec: NativeSpec) -> Rendered:
+def native(spec: CustomSpec) -> Implementation:
     head = [f"b{at} = b[{slot.index}]" for at, slot in enumerate(spec.slots)]
     head += [f"p{at} = p[{at}]" for at in range(len(spec.parameters))]
     body = "\n".join([*head, textwrap.dedent(spec.python)])

@@ -9,22 +9,30 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from tactica.backends import specs
-from tactica.backends.specs import AttentionSpec, LoopSpec, NativeSpec, ProductSpec, Spec
-from tactica.backends.tactics import DEFAULT_GPU_EFFORT, Backend, Candidate, Compiled, Rendered, Setting, Source
+from tactica.backends.specs import AttentionSpec, CustomSpec, GemmSpec, LoopSpec, Spec
+from tactica.backends.tactics import (
+    DEFAULT_GPU_EFFORT,
+    Backend,
+    Candidate,
+    Compiled,
+    Implementation,
+    KernelOptions,
+    Source,
+)
 from tactica.ir import sizes
 from tactica.ir.dtypes import BF16, E4M3FN, F16, I8, DType
 from tactica.ir.sizes import Shape
 
-from . import libraries, loops, split, toolkit
+from . import libraries, loops, split_reduction, toolkit
 from .compiler import Compiler
 from .hopper import attention as hopper_attention
+from .hopper import gemm as hopper_product
 from .hopper import layouts as hopper_layouts
-from .hopper import product as hopper_product
 from .hopper import tilings as hopper_tilings
+from .mma import kernels as mma
 from .schedules import schedules
 from .target import Target
-from .templates import kernels as templates
-from .warps import kernels as warps
+from .triton import kernels as triton
 
 # How many tactics of a family are tried, by effort. Without timing, the second stands in if the first fails.
 _OF_BEST_FAMILY = (2, 4, 6, 10, 20, 48)
@@ -39,7 +47,7 @@ _SMALL_PRODUCT = 1 << 15
 _OLDEST_NVRTC_FOR_HOPPER = (12, 3)
 _GENERATED = {"hopper", "mma", "triton"}
 """The families that write their own kernels for the tensor cores."""
-_Heavy: TypeAlias = ProductSpec | AttentionSpec
+_Heavy: TypeAlias = GemmSpec | AttentionSpec
 
 
 def _first(candidates: Iterator[Candidate], count: int) -> list[Candidate]:
@@ -83,34 +91,34 @@ class CudaBackend(Backend):
             return None
         return {"fp32": None, "tf32": None, "bf16": BF16}.get(precision, F16)
 
-    def loop(self, spec: LoopSpec, setting: Setting) -> Rendered:
+    def loop(self, spec: LoopSpec, setting: KernelOptions) -> Implementation:
         return loops.render(spec, next(schedules(spec, self.target, setting)), self.target, setting)
 
-    def generic(self, spec: Spec, setting: Setting) -> Rendered:
-        if isinstance(spec, NativeSpec):
+    def generic(self, spec: Spec, setting: KernelOptions) -> Implementation:
+        if isinstance(spec, CustomSpec):
             return loops.native(spec, self.target, setting)
         if isinstance(spec, LoopSpec):
             return self.loop(spec, setting)
         return loops.render(spec.generic, loops.Schedule(), self.target, setting)
 
-    def candidates(self, spec: Spec, setting: Setting) -> list[Candidate]:
+    def candidates(self, spec: Spec, setting: KernelOptions) -> list[Candidate]:
         if isinstance(spec, LoopSpec):
             return self._other_loops(spec, setting)
         if isinstance(spec, AttentionSpec):
             return self._tuned(spec, setting)
-        return self._products(spec, setting) if isinstance(spec, ProductSpec) else []
+        return self._products(spec, setting) if isinstance(spec, GemmSpec) else []
 
-    def _other_loops(self, spec: LoopSpec, setting: Setting) -> list[Candidate]:
+    def _other_loops(self, spec: LoopSpec, setting: KernelOptions) -> list[Candidate]:
         """The first schedule is the generic kernel's."""
         if any(slot.dtype.is_complex for slot in specs.slots_of(spec)):
             return []  # The tuner compares only real numbers.
         others = _first(self._loops(spec, setting), max(_OF_LOOPS[setting.effort], 1))[1:]
-        if parts := split.parts_for(spec, self.target, setting):
-            render = partial(split.render, spec, parts, partial(self.loop, setting=setting))
+        if parts := split_reduction.parts_for(spec, self.target, setting):
+            render = partial(split_reduction.render, spec, parts, partial(self.loop, setting=setting))
             others.insert(0, Candidate(f"cuda split{parts}", render))
         return others
 
-    def _products(self, spec: ProductSpec, setting: Setting) -> list[Candidate]:
+    def _products(self, spec: GemmSpec, setting: KernelOptions) -> list[Candidate]:
         effort = setting.effort
         columns, rows, depth = setting.point.all((spec.columns, spec.rows, spec.depth))
         narrow = columns < _NARROW_GROUP and bool(spec.batch)
@@ -120,17 +128,17 @@ class CudaBackend(Backend):
             return as_loops + _first(self._cudnn(spec, setting), effort > 3)
         return self._tuned(spec, setting, as_loops)
 
-    def _own(self, spec: _Heavy, setting: Setting) -> list[Candidate]:
+    def _own(self, spec: _Heavy, setting: KernelOptions) -> list[Candidate]:
         """The generated CUDA kernels for the tensor cores."""
         best = _OF_BEST_FAMILY[setting.effort]
         on_hopper = _first(self._on_hopper(spec, setting), best)
         if not on_hopper:
             return _first(self._on_warps(spec, setting), best)
         # The copy engine moves a row at a time, so plain loads can win only where rows are short.
-        short = isinstance(spec, ProductSpec) and setting.point(spec.b.shape[1]) % _WHOLE_ROW != 0
+        short = isinstance(spec, GemmSpec) and setting.point(spec.b.shape[1]) % _WHOLE_ROW != 0
         return on_hopper + _first(self._on_warps(spec, setting), short * (_OF_RUNNER_UP[setting.effort] + 2))
 
-    def _tuned(self, spec: _Heavy, setting: Setting, as_loops: Sequence[Candidate] = ()) -> list[Candidate]:
+    def _tuned(self, spec: _Heavy, setting: KernelOptions, as_loops: Sequence[Candidate] = ()) -> list[Candidate]:
         effort, own = setting.effort, self._own(spec, setting)
         if own and "hopper" in self._families:
             of_triton = of_library = _OF_RUNNER_UP[effort]
@@ -146,15 +154,15 @@ class CudaBackend(Backend):
             cublaslt = _first(self._cublaslt(spec, setting), of_library)
             is_best_guess = not own and setting.point(specs.volume(spec.generic.variables)) > _SMALL_PRODUCT
             found = cublaslt + found if is_best_guess else found + cublaslt
-        if not own and not triton and isinstance(spec, ProductSpec):
+        if not own and not triton and isinstance(spec, GemmSpec):
             found += _first(self._loops(spec.generic, setting), 1 + bool(effort))
         return found
 
-    def _loops(self, spec: LoopSpec, setting: Setting) -> Iterator[Candidate]:
+    def _loops(self, spec: LoopSpec, setting: KernelOptions) -> Iterator[Candidate]:
         for schedule in dict.fromkeys(schedules(spec, self.target, setting)):
             yield Candidate(f"cuda {schedule}", partial(loops.render, spec, schedule, self.target, setting))
 
-    def _on_hopper(self, spec: _Heavy, setting: Setting) -> Iterator[Candidate]:
+    def _on_hopper(self, spec: _Heavy, setting: KernelOptions) -> Iterator[Candidate]:
         if "hopper" not in self._families:
             return
         if isinstance(spec, AttentionSpec):
@@ -166,44 +174,44 @@ class CudaBackend(Backend):
                 name = f"hopper {tiling}{' slide' * (way.slide > 1)}"
                 yield Candidate(name, partial(hopper_product.render, way, tiling, self.target, setting))
 
-    def _on_warps(self, spec: _Heavy, setting: Setting) -> Iterator[Candidate]:
+    def _on_warps(self, spec: _Heavy, setting: KernelOptions) -> Iterator[Candidate]:
         if "mma" not in self._families:
             return
         if isinstance(spec, AttentionSpec):
-            for shape in warps.attention_tilings(spec, self.target, setting):
-                yield Candidate(f"mma {shape}", partial(warps.attention, spec, shape, self.target, setting))
+            for shape in mma.attention_tilings(spec, self.target, setting):
+                yield Candidate(f"mma {shape}", partial(mma.attention, spec, shape, self.target, setting))
         else:
-            for tiling in warps.product_tilings(spec, self.target, setting):
-                yield Candidate(f"mma {tiling}", partial(warps.product, spec, tiling, self.target, setting))
+            for tiling in mma.product_tilings(spec, self.target, setting):
+                yield Candidate(f"mma {tiling}", partial(mma.product, spec, tiling, self.target, setting))
 
-    def _triton(self, spec: _Heavy, setting: Setting) -> Iterator[Candidate]:
+    def _triton(self, spec: _Heavy, setting: KernelOptions) -> Iterator[Candidate]:
         if "triton" not in self._families:
             return
         if isinstance(spec, AttentionSpec):
-            for tiling in templates.attention_tilings(spec, self.target, setting):
+            for tiling in triton.attention_tilings(spec, self.target, setting):
                 yield Candidate(
-                    f"triton attention {tiling}", partial(templates.attention, spec, tiling, self.target, setting)
+                    f"triton attention {tiling}", partial(triton.attention, spec, tiling, self.target, setting)
                 )
         else:
-            for tiling in templates.product_tilings(spec, self.target, setting):
-                yield Candidate(f"triton {tiling}", partial(templates.product, spec, tiling, self.target, setting))
+            for tiling in triton.product_tilings(spec, self.target, setting):
+                yield Candidate(f"triton {tiling}", partial(triton.product, spec, tiling, self.target, setting))
 
-    def _cublaslt(self, spec: _Heavy, setting: Setting) -> Iterator[Candidate]:
+    def _cublaslt(self, spec: _Heavy, setting: KernelOptions) -> Iterator[Candidate]:
         if "cublaslt" not in self._families or not libraries.has_product(spec):
             return
         loop = partial(self.loop, setting=setting)
         for rank in itertools.count():
             yield Candidate(f"cublaslt {rank}", partial(libraries.product, spec, rank, loop, setting))
 
-    def _cudnn(self, spec: _Heavy, setting: Setting) -> Iterator[Candidate]:
-        if "cudnn" not in self._families or not isinstance(spec, ProductSpec) or not libraries.has_convolution(spec):
+    def _cudnn(self, spec: _Heavy, setting: KernelOptions) -> Iterator[Candidate]:
+        if "cudnn" not in self._families or not isinstance(spec, GemmSpec) or not libraries.has_convolution(spec):
             return
         # Planning a shape is slow, so where other kernels can use the tensor cores it keeps to the timed shape.
         only_here: Shape = ()
         if self._families & _GENERATED:
             only_here = tuple(sizes.eq(n, setting.point(n)) for n in spec.a.shape if not isinstance(n, int))
 
-        def render(rank: int) -> Rendered:
+        def render(rank: int) -> Implementation:
             rendered = libraries.convolution(spec, rank, partial(self.loop, setting=setting), setting)
             return replace(rendered, guard=(*rendered.guard, *only_here))
 

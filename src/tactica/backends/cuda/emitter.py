@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from tactica.backends import c_operations as c
 from tactica.backends.c_emitter import Emitter
 from tactica.backends.specs import TRUE, Slot, Store
-from tactica.backends.tactics import Setting
+from tactica.backends.tactics import KernelOptions
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BF16, E4M3FN, F16, F32, I8, DType
 from tactica.ir.scalars import Scalar
@@ -25,7 +25,7 @@ _VECTOR_BYTES = 16
 class Widths:
     """Decides which sizes fit in 32 bits, and keeps the conditions under which they do."""
 
-    def __init__(self, setting: Setting) -> None:
+    def __init__(self, setting: KernelOptions) -> None:
         self._setting = setting
         self._known: dict[Size, bool] = {}
         self.guard: dict[Size, None] = {}
@@ -42,7 +42,7 @@ class Widths:
         return self._known[size]
 
 
-def allows_fast_math(setting: Setting, output: DType) -> bool:
+def allows_fast_math(setting: KernelOptions, output: DType) -> bool:
     return setting.tf32 and (output in (F16, BF16) or output.bits == 8)
 
 
@@ -134,7 +134,7 @@ _NARROWINGS: dict[DType, Callable[[Scalar], Scalar | None]] = {
 
 
 class CudaEmitter(Emitter):
-    def __init__(self, setting: Setting, *outputs: DType) -> None:
+    def __init__(self, setting: KernelOptions, *outputs: DType) -> None:
         super().__init__()
         self.widths = Widths(setting)
         self._fast = all(allows_fast_math(setting, output) for output in outputs)

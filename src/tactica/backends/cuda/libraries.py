@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from dataclasses import replace
 
-from tactica.backends import specs, staged
-from tactica.backends.specs import AttentionSpec, LoopSpec, ProductSpec, Strided
-from tactica.backends.tactics import Draft, Rendered, Setting
+from tactica.backends import library_gemm, specs
+from tactica.backends.specs import AttentionSpec, GemmSpec, LoopSpec, Strided
+from tactica.backends.tactics import Implementation, KernelOptions, PendingLaunch
 from tactica.ir import sizes
 from tactica.ir.dtypes import BF16, F16, F32, F64, DType
 from tactica.ir.sizes import Shape, Size
 
 _PRODUCT_WORKSPACE = 4 << 20
 _CONVOLUTION_WORKSPACE = 16 << 20
-_Loop = Callable[[LoopSpec], Rendered]
+_Loop = Callable[[LoopSpec], Implementation]
 
 
-def _operand_type(spec: ProductSpec | AttentionSpec) -> DType:
-    return (spec.a if isinstance(spec, ProductSpec) else spec.q).slot.dtype
+def _operand_type(spec: GemmSpec | AttentionSpec) -> DType:
+    return (spec.a if isinstance(spec, GemmSpec) else spec.q).slot.dtype
 
 
 def _batch_stride(matrix: Strided, batch: Shape) -> tuple[Size, Size] | None:
@@ -34,26 +34,28 @@ def _reads(matrix: Strided, batch: Shape) -> bool:
     return (by_rows or by_columns) and _batch_stride(matrix, batch) is not None
 
 
-def has_product(spec: ProductSpec | AttentionSpec) -> bool:
+def has_product(spec: GemmSpec | AttentionSpec) -> bool:
     return _operand_type(spec) in (F16, BF16, F32, F64)
 
 
-def product(spec: ProductSpec | AttentionSpec, rank: int, loop: _Loop, setting: Setting) -> Rendered:
+def product(spec: GemmSpec | AttentionSpec, rank: int, loop: _Loop, setting: KernelOptions) -> Implementation:
     """With the algorithm that cuBLASLt ranks so. The first takes no workspace, so that any limit admits it."""
     dtype = _operand_type(spec)
-    result = dtype if isinstance(spec, ProductSpec) and spec.store.slot.dtype is dtype else dtype.compute
+    result = dtype if isinstance(spec, GemmSpec) and spec.store.slot.dtype is dtype else dtype.compute
 
-    def multiply(batch: Shape, a: Strided, b: Strided, c: Strided) -> Rendered:
+    def multiply(batch: Shape, a: Strided, b: Strided, c: Strided) -> Implementation:
         config: dict[str, object] = {"batch": specs.volume(batch), "rank": max(rank - 1, 0)}
         config |= {"operand_type": dtype.name, "result_type": result.name, "tf32": setting.tf32 and dtype is F32}
         for name, matrix in zip("abc", (a, b, c), strict=True):
             form = _batch_stride(matrix, batch)
             assert form is not None
             config[name] = (matrix.slot.index, form[0], matrix.shape, matrix.strides, form[1])
-        return Rendered((Draft("cublaslt", None, config),))
+        return Implementation((PendingLaunch("cublaslt", None, config),))
 
-    library = staged.Library(loop, multiply, _reads, dtype, result)
-    rendered = staged.product(spec, library) if isinstance(spec, ProductSpec) else staged.attention(spec, library)
+    library = library_gemm.Library(loop, multiply, _reads, dtype, result)
+    rendered = (
+        library_gemm.product(spec, library) if isinstance(spec, GemmSpec) else library_gemm.attention(spec, library)
+    )
     slot, nbytes = specs.slots_of(spec)[-1].index + 1 + len(rendered.scratch), _PRODUCT_WORKSPACE
     drafts = tuple(
         draft
@@ -74,7 +76,7 @@ def _is_dense(shape: Shape, strides: Shape) -> bool:
     return all(extent == 1 or got == wanted for extent, got, wanted in zip(shape, strides, _dense(shape), strict=True))
 
 
-def _whole(spec: ProductSpec) -> tuple[Strided, Strided] | None:
+def _whole(spec: GemmSpec) -> tuple[Strided, Strided] | None:
     """The images and filters of all the groups."""
     a, b, groups = spec.a, spec.b, specs.volume(spec.batch)
     forms = sizes.linear(a.offset, spec.batch), sizes.linear(b.offset, spec.batch)
@@ -89,16 +91,16 @@ def _whole(spec: ProductSpec) -> tuple[Strided, Strided] | None:
     return x, Strided(b.slot, forms[1][0], (b.shape[0] * groups, *b.shape[1:]), (steps[1], *b.strides[1:]))
 
 
-def has_convolution(spec: ProductSpec) -> bool:
+def has_convolution(spec: GemmSpec) -> bool:
     whole = _whole(spec) if len(spec.space) in (2, 3) and spec.a.slot.dtype in (F16, BF16, F32) else None
     return whole is not None and whole[0].strides[1] == 1 and _is_dense(whole[1].shape, whole[1].strides)
 
 
-def convolution(spec: ProductSpec, rank: int, loop: _Loop, setting: Setting) -> Rendered:
+def convolution(spec: GemmSpec, rank: int, loop: _Loop, setting: KernelOptions) -> Implementation:
     whole, window, dtype = _whole(spec), spec.window, spec.a.slot.dtype
     assert whole is not None
     x, w = whole
-    stages = staged.Stages(spec, staged.Library(loop, lambda *_: Rendered(()), _reads, dtype, dtype))
+    stages = library_gemm.Stages(spec, library_gemm.Library(loop, lambda *_: Implementation(()), _reads, dtype, dtype))
     y, shape = stages.temporary(dtype, (spec.rows, w.shape[0]), ()), (x.shape[0], w.shape[0], *spec.space)
     last = window.positions([count - 1 for count in spec.space], [count - 1 for count in spec.taps])
     after = tuple(sizes.maximum(end + 1 - extent, 0) for end, extent in zip(last, x.shape[2:], strict=True))
@@ -117,6 +119,6 @@ def convolution(spec: ProductSpec, rank: int, loop: _Loop, setting: Setting) -> 
     }
     aligned = tuple(sizes.eq(one.offset * dtype.itemsize % 16, 0) for one in whole)
     stages.parts.append(
-        Rendered((Draft("cudnn", None, config),), (*aligned, *(sizes.ge(pad, 0) for pad in window.pads)))
+        Implementation((PendingLaunch("cudnn", None, config),), (*aligned, *(sizes.ge(pad, 0) for pad in window.pads)))
     )
     return stages.finish(y.load(spec.row, sizes.total(spec.batch) * spec.columns + spec.column))

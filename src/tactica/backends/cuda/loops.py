@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 
 from tactica.backends import c_operations as c
 from tactica.backends import specs
-from tactica.backends.specs import LoopSpec, NativeSpec, Store
-from tactica.backends.tactics import NAME, Draft, Rendered, Setting, Source
+from tactica.backends.specs import CustomSpec, LoopSpec, Store
+from tactica.backends.tactics import NAME, Implementation, KernelOptions, PendingLaunch, Source
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import BOOL
 from tactica.ir.scalars import Scalar
@@ -101,14 +101,16 @@ def _tree(kind: str, terms: list[Scalar]) -> Scalar:
     return scalars.apply(kind, _tree(kind, terms[:half]), _tree(kind, terms[half:])) if half else terms[0]
 
 
-def _kernel(label: str, emitter: CudaEmitter, setting: Setting, target: Target, grid: Size, threads: int) -> Rendered:
+def _kernel(
+    label: str, emitter: CudaEmitter, setting: KernelOptions, target: Target, grid: Size, threads: int
+) -> Implementation:
     declared, arguments = emitter.signature()
     head = f'extern "C" __global__ __launch_bounds__({threads}) void {NAME}({", ".join(map("".join, declared))}) {{'
     moved = sum(setting.point(slot.count) * slot.dtype.itemsize for slot in emitter.slots.values() if not slot.fixed)
     streams = moved >= _STREAM_BYTES
     source = Source("cuda", label + "_stream" * streams, "\n".join([head, emitter.take_text(), "}\n"]))
     config = {"grid": grid, "threads": threads, "shared": 0, "overlap": target.overlaps, "arguments": tuple(arguments)}
-    return Rendered((Draft("kernel", source, config | {"streams": streams}),), emitter.guard)
+    return Implementation((PendingLaunch("kernel", source, config | {"streams": streams}),), emitter.guard)
 
 
 def _begin(emitter: CudaEmitter, stores: Sequence[Store], early: bool = True) -> None:
@@ -205,7 +207,7 @@ def _teamed(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Size:
     return sizes.ceildiv(count, teams)
 
 
-def render(spec: LoopSpec, schedule: Schedule, target: Target, setting: Setting) -> Rendered:
+def render(spec: LoopSpec, schedule: Schedule, target: Target, setting: KernelOptions) -> Implementation:
     emitter = CudaEmitter(setting, *(store.slot.dtype for store in spec.stores))
     write = _teamed if schedule.team > 1 else _pointwise if schedule.axis is None else _tiled
     blocks = write(spec, schedule, emitter)
@@ -213,7 +215,7 @@ def render(spec: LoopSpec, schedule: Schedule, target: Target, setting: Setting)
     return _kernel(str(schedule).partition(" ")[0], emitter, setting, target, grid, schedule.threads)
 
 
-def native(spec: NativeSpec, target: Target, setting: Setting) -> Rendered:
+def native(spec: CustomSpec, target: Target, setting: KernelOptions) -> Implementation:
     declared = [f"{c.storage_type(slot.dtype)} *b{at}" for at, slot in enumerate(spec.slots)]
     declared += [f"i64 p{at}" for at in range(len(spec.parameters))]
     text = (
@@ -223,4 +225,6 @@ def native(spec: NativeSpec, target: Target, setting: Setting) -> Rendered:
     )
     arguments = (*(("pointer", slot.index) for slot in spec.slots), *(("i64", size) for size in spec.parameters))
     config = {"grid": spec.tasks, "threads": NATIVE_LANES, "shared": 0, "overlap": target.overlaps}
-    return Rendered((Draft("kernel", Source("cuda", "native", text), {**config, "arguments": arguments}),))
+    return Implementation(
+        (PendingLaunch("kernel", Source("cuda", "native", text), {**config, "arguments": arguments}),)
+    )

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from tactica.backends import specs
+from tactica.backends.cuda.causal_skipping import hidden_keys
 from tactica.backends.cuda.emitter import CudaEmitter
-from tactica.backends.cuda.hidden_keys import hidden_keys
-from tactica.backends.specs import AttentionSpec, ProductSpec
+from tactica.backends.specs import AttentionSpec, GemmSpec
 from tactica.backends.tactics import Source
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import F32, DType
@@ -61,13 +61,13 @@ def clamped(emitter: CudaEmitter, text: str, extent: Size, may_exceed: bool) -> 
     return emitter.let("i32", f"min({text}, (i32){emitter.size(extent)} - 1)") if may_exceed else text
 
 
-def _result_shape(spec: ProductSpec | AttentionSpec) -> tuple[Size, Size]:
-    return (spec.rows, spec.columns) if isinstance(spec, ProductSpec) else (spec.q.shape[0], spec.v.shape[1])
+def _result_shape(spec: GemmSpec | AttentionSpec) -> tuple[Size, Size]:
+    return (spec.rows, spec.columns) if isinstance(spec, GemmSpec) else (spec.q.shape[0], spec.v.shape[1])
 
 
 def write_epilogue(
     emitter: CudaEmitter,
-    spec: ProductSpec | AttentionSpec,
+    spec: GemmSpec | AttentionSpec,
     result: DType,
     lanes: int,
     tile: tuple[int, int],
@@ -96,7 +96,7 @@ def write_epilogue(
     positions = [f"(column * {len(units)} + {part})" for part in range(len(units))]
 
     counted, pixels = rows, sizes.product(())
-    if surplus and isinstance(spec, ProductSpec):
+    if surplus and isinstance(spec, GemmSpec):
         pixels = spec.space[-1]
         counted = spec.a.shape[0] * sizes.product(spec.space[:-1]) * (pixels + surplus)
     given = sizes.index("given", counted)
@@ -171,7 +171,7 @@ def write_softmax(emitter: CudaEmitter, spec: AttentionSpec, rows: int, keys: in
     }
 
 
-def write_locate(emitter: CudaEmitter, spec: ProductSpec | AttentionSpec, rows: int, columns: int) -> Size:
+def write_locate(emitter: CudaEmitter, spec: GemmSpec | AttentionSpec, rows: int, columns: int) -> Size:
     """The function that gives a block its one tile. Returns the number of tiles."""
     grid = (specs.volume(spec.batch), *map(sizes.ceildiv, _result_shape(spec), (rows, columns)))
     position = sizes.index("position", sizes.product(grid))

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 
 from tactica.backends import specs
 from tactica.backends.specs import LoopSpec
-from tactica.backends.tactics import Setting
+from tactica.backends.tactics import KernelOptions
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F32
 from tactica.ir.scalars import Scalar
@@ -34,7 +34,7 @@ def _lane_counts(spec: LoopSpec, length: Size, limit: int = 8) -> list[int]:
     return [*usable, 1] if length != 0 else [1]
 
 
-def pointwise_schedules(spec: LoopSpec, target: Target, setting: Setting) -> list[Schedule]:
+def pointwise_schedules(spec: LoopSpec, target: Target, setting: KernelOptions) -> list[Schedule]:
     if spec.serial or spec.combine:
         return [Schedule(threads=64)]
     count, itemsize = specs.volume(spec.variables), spec.store.slot.dtype.itemsize
@@ -80,7 +80,7 @@ def _compound_atoms(node: Scalar) -> Iterator[sizes.Atom]:
     )
 
 
-def _transposing(spec: LoopSpec, setting: Setting) -> list[Schedule]:
+def _transposing(spec: LoopSpec, setting: KernelOptions) -> list[Schedule]:
     """For a loop whose largest input is contiguous along another variable than its output."""
     loads = scalars.loads(spec.store.value)
     if not loads or len(spec.variables) < 2:
@@ -109,7 +109,7 @@ def is_contiguous(reduction: Scalar) -> bool:
     return any(form is None or form[1] == (1,) for form in forms) or not moving
 
 
-def schedules(spec: LoopSpec, target: Target, setting: Setting) -> Iterator[Schedule]:
+def schedules(spec: LoopSpec, target: Target, setting: KernelOptions) -> Iterator[Schedule]:
     """The most promising first."""
     pointwise = pointwise_schedules(spec, target, setting)
     reductions = [] if spec.serial or spec.combine else specs.outer_reductions(*spec.roots())

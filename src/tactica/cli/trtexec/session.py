@@ -15,8 +15,8 @@ from tactica import trt
 from tactica.cli.errors import UsageError
 from tactica.cli.inputs import Arrays, complete_inputs, read_arrays
 from tactica.cli.output import format_dims, printable
-from tactica.ir.interface import Port
-from tactica.runtime.devices import open_device
+from tactica.ir.interface import TensorSpec
+from tactica.runtime.discovery import open_device
 from tactica.trt import _native
 
 from . import flags, reports, specs, timing
@@ -32,7 +32,7 @@ _BUILD_FAILED = (
 )
 
 
-def _read_raw(path: str, port: Port, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
+def _read_raw(path: str, port: TensorSpec, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
     path, dtype = os.path.expanduser(path), port.dtype.numpy
     wanted = f"input {port.name!r} is {port.dtype} {format_dims(shape)}"
     try:

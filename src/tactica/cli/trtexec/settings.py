@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from tactica import trt
-from tactica.builder.options import MAX_EFFORT
 from tactica.cli.errors import UsageError
 from tactica.cli.output import format_dims
 from tactica.cli.results import check_target
+from tactica.compiler.options import MAX_EFFORT
 
 from . import specs
 from .flags import Flags

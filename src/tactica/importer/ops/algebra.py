@@ -11,7 +11,7 @@ from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
 from tactica.ir import graph, scalars, sizes
 from tactica.ir.dtypes import F64
-from tactica.ir.graph import Native, Tensor
+from tactica.ir.graph import CustomKernel, Tensor
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 
@@ -67,7 +67,7 @@ def determinant(g: Builder, x: Tensor) -> Tensor:
 
     if isinstance(n, int) and n <= _MAX_EXPANDED:
         return g.loop(batch, lambda *i: by_minors(i, list(reversed(range(n)))).to(x.dtype))
-    op = Native(
+    op = CustomKernel(
         outputs=[Tensor(F64, batch), Tensor(F64, x.shape)],
         arguments=[g.cast(x, F64)],
         parameters=(n,),

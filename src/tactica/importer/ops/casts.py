@@ -9,7 +9,7 @@ from tactica.importer.registry import lowering
 from tactica.importer.signature import element_type
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BOOL, E8M0, F32, U32, DType
-from tactica.ir.graph import Native, Tensor
+from tactica.ir.graph import CustomKernel, Tensor
 from tactica.ir.scalars import Scalar, clamp, select
 
 from .attributes import one_of
@@ -74,7 +74,7 @@ def bit_cast(g: Builder, x: Tensor, *, to: int) -> Tensor:
         return g.map(lambda value: scalars.bitcast(value, target), x)
     # A loop would widen narrow floats, which does not keep the bits of a NaN, and has no bits of a complex number.
     count = x.numel * source.itemsize
-    copy = Native(
+    copy = CustomKernel(
         outputs=[Tensor(target, x.shape)],
         arguments=[x],
         parameters=(count,),

@@ -10,7 +10,7 @@ from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
 from tactica.ir import graph, rewrite, scalars, sizes
 from tactica.ir.dtypes import BOOL
-from tactica.ir.graph import Conv, Loop, MatMul, Op, Scatter, Tensor
+from tactica.ir.graph import Conv, LoopNest, MatMul, Op, Scatter, Tensor
 from tactica.ir.scalars import Scalar, apply, equal, select
 from tactica.ir.sizes import Shape, Size
 
@@ -91,7 +91,7 @@ def _reached(root: Scalar, seed: Scalar, point: Shape, active: set[Tensor]) -> I
                     adjoints[argument] = adjoints[argument] + share if argument in adjoints else share
 
 
-def _as_loop(op: MatMul | Conv) -> Loop:
+def _as_loop(op: MatMul | Conv) -> LoopNest:
     a, b = op.a, op.b
     if isinstance(op, MatMul):
         return graph.loop(
@@ -134,8 +134,8 @@ class _Tape:
 
     def undo(self, op: Op) -> None:
         seeds = self.adjoint(op.output)
-        if isinstance(op, (Loop, MatMul, Conv)):
-            loop = op if isinstance(op, Loop) else _as_loop(op)
+        if isinstance(op, (LoopNest, MatMul, Conv)):
+            loop = op if isinstance(op, LoopNest) else _as_loop(op)
             self._spread(loop.body, seeds[loop.variables], loop.variables)
         elif isinstance(op, Scatter) and op.combine in (None, "add"):
             point, at = (*op.parallel, *op.serial), tuple(map(scalars.as_index, op.targets, seeds.shape))

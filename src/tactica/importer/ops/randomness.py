@@ -11,7 +11,7 @@ from tactica.importer.registry import lowering
 from tactica.importer.signature import element_type
 from tactica.ir import graph, scalars, sizes
 from tactica.ir.dtypes import BOOL, F32, F64, I64, U32, U64, DType
-from tactica.ir.graph import Native, Tensor
+from tactica.ir.graph import CustomKernel, Tensor
 from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Size
 
@@ -66,7 +66,9 @@ def _stream(g: Builder, seed: float | None) -> Callable[[Size, DType], Scalar]:
     """A function from a position to a float of a given type, from 0 to below 1."""
     if seed is None:
         python = "b0[0] = np.random.default_rng().integers(2**63)"
-        new = Native(outputs=[Tensor(U64, (1,))], arguments=[], parameters=(), tasks=1, source=_NEW_KEY, python=python)
+        new = CustomKernel(
+            outputs=[Tensor(U64, (1,))], arguments=[], parameters=(), tasks=1, source=_NEW_KEY, python=python
+        )
         key = _mixed(g.add(new).output[0])
     else:
         key = _mixed(scalars.const(int.from_bytes(struct.pack("<d", seed), "little"), U64))
@@ -150,7 +152,11 @@ def _twisted(g: Builder, shape: Sequence[Size], seed: int) -> Tensor:
     count = 2 * sizes.product(shape)
     words = Tensor(U32, (_TWISTER_STATE + count,))
     parameters = (count, seed % 2**32)
-    g.add(Native(outputs=[words], arguments=[], parameters=parameters, tasks=1, source=_TWIST, python=_TWIST_IN_NUMPY))
+    g.add(
+        CustomKernel(
+            outputs=[words], arguments=[], parameters=parameters, tasks=1, source=_TWIST, python=_TWIST_IN_NUMPY
+        )
+    )
 
     def tempered(position: Size, digits: int) -> Scalar:
         word = words[_TWISTER_STATE + position]

@@ -9,7 +9,7 @@ from tactica.importer.host_values import is_small
 from tactica.importer.registry import lowering
 from tactica.ir import graph, scalars, sizes
 from tactica.ir.dtypes import BOOL, F32, F64, I32, I64, DType
-from tactica.ir.graph import Native, Tensor
+from tactica.ir.graph import CustomKernel, Tensor
 from tactica.ir.scalars import Scalar, select
 from tactica.ir.sizes import Size
 from tactica.passes.simplify import expand
@@ -30,7 +30,7 @@ SHARED = """
 __shared__
 #endif
 """
-"""Before a declaration in a `Native`, makes the lanes of a task share it."""
+"""Before a declaration in a `CustomKernel`, makes the lanes of a task share it."""
 
 # Each lane totals a slice, the lanes scan those totals together, and each goes through its slice again.
 _SCAN = """
@@ -97,7 +97,7 @@ def running(g: Builder, kind: str, x: Tensor, split: bool = True) -> Tensor:
         span, chunks = n, sizes.minimum(n, 1)
         carries = g.loop(rows, lambda *_: scalars.identity(kind, wide.dtype))
     sign, nothing = ("+", 0) if kind == "add" else ("*", 1)
-    op = Native(
+    op = CustomKernel(
         outputs=[Tensor(wide.dtype, x.shape)],
         arguments=[wide, carries],
         parameters=(n, span),

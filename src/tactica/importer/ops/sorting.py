@@ -6,7 +6,7 @@ from tactica.importer.builder import Builder, axis_of, replaced
 from tactica.importer.registry import lowering
 from tactica.ir import graph, scalars, sizes
 from tactica.ir.dtypes import BOOL, F32, I32, I64, U32, U64
-from tactica.ir.graph import Native, Tensor
+from tactica.ir.graph import CustomKernel, Tensor
 from tactica.ir.scalars import Scalar, equal, select
 from tactica.ir.sizes import Size
 
@@ -91,7 +91,7 @@ def merge_sorted(g: Builder, keys: Tensor, positions: Tensor, counts: Tensor, ke
     source = _MERGE.format(T="i32" if positions.dtype is I32 else "i64", depth=known, earlier=_EARLIER)
     lengths = [length for length in _RUN_LENGTHS if length == 1 or 2 * length < sizes.hi(n)]
     for length, span in zip(lengths, [*lengths[1:], None], strict=True):
-        op = Native(
+        op = CustomKernel(
             outputs=[Tensor(positions.dtype, positions.shape) for _ in range(2)],
             arguments=[keys, positions, counts],
             parameters=(n, keep, length, span or n, depth),

@@ -6,7 +6,7 @@ from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
 from tactica.ir import graph, scalars, sizes
 from tactica.ir.dtypes import BOOL, F32, I32, I64, DType
-from tactica.ir.graph import Native, Tensor
+from tactica.ir.graph import CustomKernel, Tensor
 from tactica.ir.scalars import Scalar, apply, maximum, minimum, select
 from tactica.ir.sizes import Size
 
@@ -132,7 +132,7 @@ def non_max_suppression(
     keys = g.map(lambda score: sort_key(score, descending=True), scores)
     order = merge_sorted(g, keys, packed(g, flags, ranks, n), counts, n)
     settings = [g.loop([], lambda: _setting(limit, 0, I64)), g.loop([], lambda: _setting(overlap, 0, F32))]
-    op = Native(
+    op = CustomKernel(
         outputs=[Tensor(order.dtype, (tasks, n)), Tensor(I64, (tasks,))],
         arguments=[_corners(g, boxes, center_point_box), order, counts, *settings],
         parameters=(n, classes),

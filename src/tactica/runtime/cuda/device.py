@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from tactica.errors import DeviceError
+from tactica.plan.plan import Plan
 from tactica.runtime.device import Device, Memory, Queue
-from tactica.runtime.plan import Plan
 
 from .driver import check, cu, describe
 from .preloading import preload

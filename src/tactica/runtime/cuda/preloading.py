@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 from tactica.ir.values import Values
+from tactica.plan.plan import Call, Plan, Step
 from tactica.runtime import memory
 from tactica.runtime.binding import Unmet, choose, evaluated
 from tactica.runtime.device import Queue
-from tactica.runtime.plan import Call, Plan, Step
 
 if TYPE_CHECKING:
     from .device import CudaDevice

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from tactica.plan.plan import Call
 from tactica.runtime.device import Launch, Memory, Program, Queue, TimerError
-from tactica.runtime.plan import Call
 
 from . import gathering
 from .device import CudaDevice

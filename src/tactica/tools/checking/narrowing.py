@@ -13,8 +13,8 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from tactica.builder.report import Progress
 from tactica.ir.interface import MAX_VALUES
+from tactica.report import Progress
 
 from .. import graphs
 from ..comparing import Refused

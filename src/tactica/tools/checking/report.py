@@ -9,14 +9,14 @@ from typing import Any
 import onnx
 
 import tactica
-from tactica.builder.options import Options
-from tactica.builder.report import Progress
+from tactica.compiler.options import Options
 from tactica.errors import Error, ModelError, ShapeError
 from tactica.importer import reader, signature
 from tactica.importer.symbols import NeedsExample
 from tactica.ir.graph import Tensor
-from tactica.ir.interface import Example, Port, Profile, Range
-from tactica.runtime.devices import open_device
+from tactica.ir.interface import Example, Profile, Range, TensorSpec
+from tactica.report import Progress
+from tactica.runtime.discovery import open_device
 from tactica.runtime.profiles import misfit
 
 from .. import comparing, graphs, model_files, samples
@@ -135,7 +135,9 @@ def _comparable(report: Check, model: onnx.ModelProto) -> onnx.ModelProto:
     return steady
 
 
-def _calls(space: Space | None, ports: Sequence[Port], given: Example, listed: Sequence[Profile]) -> Iterator[Any]:
+def _calls(
+    space: Space | None, ports: Sequence[TensorSpec], given: Example, listed: Sequence[Profile]
+) -> Iterator[Any]:
     """Each call to try, with the profile to build for."""
     for profile in listed or [Profile()]:
         points = [given] if given.shapes else [profiling.at_point(profile, at) for at in (1, 0, 2)]

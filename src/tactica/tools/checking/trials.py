@@ -12,10 +12,10 @@ from typing import Any
 import onnx
 
 from tactica import api
-from tactica.builder.calibration_settings import Calibration
 from tactica.engine import Engine
 from tactica.errors import Error
 from tactica.ir.interface import Profile
+from tactica.quantize.settings import Calibration
 
 from .. import comparing, graphs
 from ..comparing import Difference, Refused

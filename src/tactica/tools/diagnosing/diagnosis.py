@@ -20,7 +20,7 @@ from typing import NamedTuple
 import tactica
 from tactica.backends.cpu.compiler import find_compiler
 from tactica.backends.cuda import toolkit
-from tactica.runtime import devices
+from tactica.runtime import discovery
 from tactica.runtime.files import cache_folder
 
 _SECONDS = 120
@@ -99,7 +99,7 @@ def _clause(text: str) -> str:
 
 class _Gpu:
     def __init__(self, device: str) -> None:
-        self._device, self._driver = device, devices.driver_version()
+        self._device, self._driver = device, discovery.driver_version()
         self._capability = 0
         self.runs = False
 
@@ -107,7 +107,7 @@ class _Gpu:
     def _extra(self) -> str:
         if Path("/etc/nv_tegra_release").exists():
             return "jetson"
-        extra = devices.extra_for(self._driver)
+        extra = discovery.extra_for(self._driver)
         return "cuda12" if extra == "cuda13" and 0 < self._capability < _OLDEST_FOR_CUDA_13 else extra
 
     def _install(self, again: bool = False) -> str:
@@ -240,7 +240,7 @@ def doctor(device: str = "auto") -> Diagnosis:
     card = device if ":" in device else "cuda:0"
     gpu = _Gpu(card)
     findings = [*(() if device == "cpu" else gpu.findings()), _compiler(), on_cpu := _cpu_kernel(), _cache()]
-    wants_gpu = device != "cpu" and (device != "auto" or devices.driver_version() is not None)
+    wants_gpu = device != "cpu" and (device != "auto" or discovery.driver_version() is not None)
     versions = {"tactica": tactica.__version__, "Python": platform.python_version(), "system": platform.platform()}
     versions |= {name: found for name in ("numpy", "onnx", "onnxruntime") if (found := _installed(name))}
     working = card if gpu.runs else "cpu" if on_cpu.status == "ok" else None

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 import tactica
-from tactica.runtime.devices import open_device
+from tactica.runtime.discovery import open_device
 
 _FAMILIES = ("triton", "cublaslt", "cudnn", "hopper", "mma")
 _PAUSE = 0.02

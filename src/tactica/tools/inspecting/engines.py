@@ -11,19 +11,20 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tactica import api
-from tactica.builder.options import Options
+from tactica.compiler.options import Options
 from tactica.engine import Engine
 from tactica.errors import Error
 from tactica.importer import reader, signature
 from tactica.importer.symbols import NeedsExample
 from tactica.ir import sizes
-from tactica.ir.interface import Example, Port, Profile
+from tactica.ir.interface import Example, Profile, TensorSpec
 from tactica.ir.sizes import Size
 from tactica.ir.values import Values
-from tactica.runtime import codec, engine_file, plan
+from tactica.plan import codec, plan
+from tactica.plan.plan import PLAN_FORMAT, Choice, Plan
+from tactica.runtime import engine_file
 from tactica.runtime.binding import Layout, Unmet
-from tactica.runtime.devices import driver_version, open_device
-from tactica.runtime.plan import PLAN_FORMAT, Choice, Plan
+from tactica.runtime.discovery import driver_version, open_device
 
 from .. import graphs, samples
 from ..checking.profiles import at_point, completed
@@ -104,7 +105,7 @@ class EngineView:
     notes: list[str]
 
 
-def _port(port: Port) -> TensorInfo:
+def _port(port: TensorSpec) -> TensorInfo:
     shape = None if port.shape is None else tuple("?" if extent is None else extent for extent in port.shape)
     return TensorInfo(port.name, port.dtype.name, shape)
 
@@ -212,7 +213,7 @@ def _plan_view(number: int, compiled: Plan, call: Example, tf32: bool) -> PlanVi
     )
 
 
-def _calls(recipe: reader.Recipe, ports: Sequence[Port], profiles: Sequence[Profile]) -> Iterator[Example]:
+def _calls(recipe: reader.Recipe, ports: Sequence[TensorSpec], profiles: Sequence[Profile]) -> Iterator[Example]:
     """At each profile's opt, with what it leaves open chosen to suit the model."""
     for profile in profiles:
         given = at_point(profile, 1)

@@ -15,7 +15,7 @@ from tactica.importer.symbols import NeedsExample
 from tactica.ir import numerics, sizes
 from tactica.ir.constraints import Constraint
 from tactica.ir.graph import Require
-from tactica.ir.interface import MAX_VALUES, Example, Port, Profile
+from tactica.ir.interface import MAX_VALUES, Example, Profile, TensorSpec
 from tactica.ir.sizes import Atom, Size
 
 Column: TypeAlias = np.ndarray[Any, Any]
@@ -76,14 +76,14 @@ class Points:
         return self._known[atom]
 
 
-def usual_shape(port: Port) -> tuple[int, ...]:
+def usual_shape(port: TensorSpec) -> tuple[int, ...]:
     """A guess for an input whose rank is known."""
     rank = len(port.shape or ())
     usual = 256 if rank == 4 else 32 if rank > 4 else 128
     return tuple(n or (usual if axis or rank == 1 else 1) for axis, n in enumerate(port.shape or ()))
 
 
-def example_of(ports: Sequence[Port], shapes: Shapes, values: Shapes | None = None) -> Example:
+def example_of(ports: Sequence[TensorSpec], shapes: Shapes, values: Shapes | None = None) -> Example:
     """A call with these shapes and values, and guesses for the rest."""
     if unranked := [p.name for p in ports if p.shape is None and p.dtype.kind != "object" and p.name not in shapes]:
         raise NeedsExample(f"the model does not record the rank of input {unranked[0]!r}")

@@ -5,17 +5,17 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-from tactica.backends import specs, staged
+from tactica.backends import library_gemm, specs
 from tactica.backends.cuda import parts
 from tactica.backends.cuda.emitter import CudaEmitter
 from tactica.backends.cuda.target import MAX_HEAD, Target
 from tactica.backends.specs import AttentionSpec
-from tactica.backends.tactics import Draft, Rendered, Setting
+from tactica.backends.tactics import Implementation, KernelOptions, PendingLaunch
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BF16, F16
 
-from . import machine, maps
-from .maps import TensorMap
+from . import machine, tma
+from .tma import TensorMap
 
 _WORKING_REGISTERS = 24
 
@@ -38,7 +38,7 @@ def _atoms(features: int) -> tuple[int, int]:
 
 
 def _maps(spec: AttentionSpec) -> list[TensorMap]:
-    return [found for operand in (spec.q, spec.k, spec.v) if (found := maps.of_matrix(operand))]
+    return [found for operand in (spec.q, spec.k, spec.v) if (found := tma.of_matrix(operand))]
 
 
 def _shared_bytes(spec: AttentionSpec, tiling: Tiling) -> int:
@@ -46,7 +46,7 @@ def _shared_bytes(spec: AttentionSpec, tiling: Tiling) -> int:
     return 64 * tiling.warpgroups * depth + tiling.stages * tiling.keys * (depth + width)
 
 
-def tilings(spec: AttentionSpec, target: Target, setting: Setting) -> list[Tiling]:
+def tilings(spec: AttentionSpec, target: Target, setting: KernelOptions) -> list[Tiling]:
     """The most promising first. None where these kernels do not apply."""
     found, point = _maps(spec), setting.point
     heads = spec.q.shape[1], spec.v.shape[1]
@@ -79,7 +79,7 @@ def tilings(spec: AttentionSpec, target: Target, setting: Setting) -> list[Tilin
     return sorted(costs, key=costs.__getitem__)
 
 
-def render(spec: AttentionSpec, tiling: Tiling, setting: Setting) -> Rendered:
+def render(spec: AttentionSpec, tiling: Tiling, setting: KernelOptions) -> Implementation:
     emitter, found, dtype = CudaEmitter(setting, spec.store.slot.dtype), _maps(spec), spec.q.slot.dtype
     flat, unbatched = specs.flat_batch(spec.batch)
     depth, tile_rows = sizes.hi(spec.q.shape[1]), 64 * tiling.warpgroups
@@ -89,7 +89,7 @@ def render(spec: AttentionSpec, tiling: Tiling, setting: Setting) -> Rendered:
     for name, described in zip("qkv", found, strict=True):
         head = f"void copy_{name}({machine.COPY_HEAD}, int batch, int row, int feature"
         with parts.function(emitter, head, {"batch": flat}):
-            emitter.line(maps.copy(["feature", "row", *map(emitter.size, unbatched.sizes(described.outer))]))
+            emitter.line(tma.copy(["feature", "row", *map(emitter.size, unbatched.sizes(described.outer))]))
     constants = parts.write_softmax(emitter, spec, tile_rows, tiling.keys, width) | {
         "WARPGROUPS": tiling.warpgroups,
         "STAGES": tiling.stages,
@@ -113,5 +113,10 @@ def render(spec: AttentionSpec, tiling: Tiling, setting: Setting) -> Rendered:
         "arguments": (*(one.argument((nbytes // 2, rows), nbytes) for one, rows, nbytes in boxes), *arguments),
     }
     limits = (sizes.lt(count, 2**30) for count in (tiles, spec.q.shape[0], spec.k.shape[0]))
-    guard = (*staged.nonempty(spec), *(condition for one in found for condition in one.guard), *limits, *emitter.guard)
-    return Rendered((Draft("kernel", source, config),), guard)
+    guard = (
+        *library_gemm.nonempty(spec),
+        *(condition for one in found for condition in one.guard),
+        *limits,
+        *emitter.guard,
+    )
+    return Implementation((PendingLaunch("kernel", source, config),), guard)

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tactica.backends.cuda import parts
-from tactica.backends.specs import ProductSpec, Strided
-from tactica.backends.tactics import Setting
+from tactica.backends.specs import GemmSpec, Strided
+from tactica.backends.tactics import KernelOptions
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F32
 from tactica.ir.sizes import Shape, Size
 
-from . import machine, maps
-from .maps import TensorMap
+from . import machine, tma
+from .tma import TensorMap
 
 _WORKING_REGISTERS = 40
 _REALLOCATED_REGISTERS = 232
@@ -22,7 +22,7 @@ _MAX_REACH = 24
 
 @dataclass(frozen=True)
 class Tiling:
-    """See product.cuh. `blocks` counts the 64 rows of each warp group, and `resident` the blocks that share an SM."""
+    """See gemm.cuh. `blocks` counts the 64 rows of each warp group, and `resident` the blocks that share an SM."""
 
     blocks: int
     columns: int
@@ -57,7 +57,7 @@ class Tiling:
 class Operands:
     """How a product's operands reach the copy engine, whatever the tiling."""
 
-    spec: ProductSpec
+    spec: GemmSpec
     a: TensorMap
     b: TensorMap
     row_bytes: int
@@ -135,7 +135,7 @@ class Operands:
         return tiles * self.row_bytes + (tiling.split > 1) * tiling.rows * tiling.columns * 4
 
 
-def _row_bytes(spec: ProductSpec) -> int | None:
+def _row_bytes(spec: GemmSpec) -> int | None:
     channels, itemsize = spec.b.shape[1], spec.a.slot.dtype.itemsize
     if spec.space and spec.batch:  # What follows a group's channels is not zeros.
         return next((n for n in (128, 64, 32) if sizes.divisible(channels * itemsize, n)), None)
@@ -144,7 +144,7 @@ def _row_bytes(spec: ProductSpec) -> int | None:
     return min((128, 64, 32), key=lambda n: -(-channels * itemsize // n) * (n + 72))
 
 
-def operands(spec: ProductSpec, setting: Setting) -> list[Operands]:
+def operands(spec: GemmSpec, setting: KernelOptions) -> list[Operands]:
     """Each way that applies."""
     b, dtype = spec.b, spec.a.slot.dtype
     if not {dtype.name, b.slot.dtype.name} <= parts.PTX_TYPES.keys() or (dtype is F32 and not setting.tf32):
@@ -152,8 +152,8 @@ def operands(spec: ProductSpec, setting: Setting) -> list[Operands]:
     packed = sizes.contiguous_strides((*spec.taps, b.shape[1]))
     if any(n != 1 and got != want for n, got, want in zip(b.shape[1:], b.strides[1:], (1, *packed), strict=False)):
         return []
-    a_map = maps.of_images(spec) if spec.space else maps.of_matrix(spec.a)
-    b_map = maps.of_matrix(Strided(b.slot, b.offset, (spec.columns, spec.depth), (b.strides[0], 1)))
+    a_map = tma.of_images(spec) if spec.space else tma.of_matrix(spec.a)
+    b_map = tma.of_matrix(Strided(b.slot, b.offset, (spec.columns, spec.depth), (b.strides[0], 1)))
     row_bytes = _row_bytes(spec)
     if a_map is None or b_map is None or row_bytes is None:
         return []
@@ -169,6 +169,6 @@ def operands(spec: ProductSpec, setting: Setting) -> list[Operands]:
         and 1 < taps <= _MAX_SLIDE
     ):
         sliding = replace(found[0], slide=taps)
-        if sliding.reach <= _MAX_REACH and (wider := maps.of_images(replace(spec, space=sliding.space))):
+        if sliding.reach <= _MAX_REACH and (wider := tma.of_images(replace(spec, space=sliding.space))):
             found.append(replace(sliding, a=wider))
     return [way for way in found if all(setting.point.all((*way.a.guard, *way.b.guard)))]

@@ -1,0 +1,1 @@
+"""Times candidates in a child process, and keeps their times between builds."""

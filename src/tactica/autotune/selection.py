@@ -1,0 +1,322 @@
+"""Chooses each step's tactics: by timing where it can, and by the back end's own order where it cannot."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+from tactica import backends
+from tactica.backends import specs
+from tactica.backends.specs import CustomSpec, LoopSpec, Spec
+from tactica.backends.tactics import Backend, Candidate, Implementation, KernelOptions
+from tactica.backends.worker import WorkerLost
+from tactica.ir import scalars, sizes
+from tactica.ir.dtypes import DType
+from tactica.ir.sizes import Size
+from tactica.ir.values import Values
+from tactica.plan.plan import Choice
+from tactica.plan.symbols import symbols_in
+from tactica.report import BuildReport, Progress, counter
+from tactica.runtime.binding import evaluated
+from tactica.runtime.device import Device
+
+from . import tuner
+from .kernels import Kernels
+from .points import Points
+from .timing_cache import TimingCache
+from .trials import Concrete, Problem
+
+GENERIC = "generic"
+_FEW_JOBS = 20
+"""With no more than this, as in a transformer, there is time to tune at more shapes."""
+_LIBRARY_HANDICAP = 1.03
+"""A library must be loaded, and plans each new shape anew, so it has to win clearly."""
+
+
+class GenericFailed(Exception):
+    """A kernel that has no other to fall back on did not compile."""
+
+
+@dataclass(eq=False)
+class Job:
+    """A spec, however many steps share it."""
+
+    spec: Spec
+    node: str
+    work: Size
+    """Grows with the time that it takes."""
+    each_run: bool
+    rendered: dict[str, Implementation | None] = field(default_factory=dict)
+    """By tactic. None for one that has failed."""
+    contests: list[_Tuning] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class _Tuning:
+    """The tactics for a job at one point."""
+
+    point: Values
+    candidates: dict[str, Candidate]
+    key: str | None = None
+    """Its entry in the timing cache. None if it is not timed."""
+    times: dict[str, float | None] = field(default_factory=dict)
+
+
+@functools.cache
+def _templates_hash() -> str:
+    files = sorted(path for path in Path(backends.__file__).parent.rglob("*") if path.suffix in (".py", ".h", ".cuh"))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def _output_kinds(spec: Spec) -> list[tuple[DType, bool]]:
+    assert not isinstance(spec, CustomSpec)
+    return [(store.slot.dtype, tuner.is_quantized(store)) for store in specs.as_loop(spec).stores]
+
+
+def _calls_library(rendered: Implementation) -> bool:
+    return any(draft.source is None and draft.kind != "blas" for draft in rendered.drafts)
+
+
+@dataclass
+class Selector:
+    backend: Backend
+    device: Device
+    setting: KernelOptions
+    points: Points
+    known_symbols: set[str]
+    """Those whose values at the points are valid ones."""
+    workspace: int | None
+    cache: TimingCache | None
+    report: BuildReport
+    progress: Progress | None
+
+    def __post_init__(self) -> None:
+        self.kernels = Kernels(self.backend, self.progress)
+        self._tuner = tuner.Tuner(self.device.name, self.kernels.blobs)
+
+    def select(self, jobs: Sequence[Job]) -> dict[Spec, tuple[Choice, ...]]:
+        try:
+            thorough = sum(job.each_run for job in jobs) <= _FEW_JOBS
+            for job in jobs:
+                job.rendered[GENERIC] = self.backend.generic(job.spec, self.setting)
+                job.contests = list(self._contests(job, thorough))
+            self._time([(job, contest) for job in jobs for contest in job.contests if contest.key])
+        finally:
+            self._tuner.close()
+            if self.cache:
+                self.cache.save()
+        while True:  # A pick that fails to compile gives way to the next.
+            picks = {job: [self._picks(job, contest) for contest in job.contests] for job in jobs}
+            wanted = [(job, name) for job in jobs for names in ([GENERIC], *picks[job]) for name in names]
+            if self._compile(wanted):
+                return {job.spec: self._choices(job, picks[job]) for job in jobs}
+
+    def _contests(self, job: Job, thorough: bool) -> Iterator[_Tuning]:
+        generic = self._generic(job)
+        symbols = sorted(symbols_in([generic.guard, [draft.config for draft in generic.drafts], job.work]))
+        timed = bool(self.cache and self.points.timed and job.each_run and self.known_symbols.issuperset(symbols))
+        seen: set[int] = set()
+        points = self.points.finely_timed if thorough else self.points.timed
+        for point in points if timed else [self.points.opt]:
+            if point(job.work) in seen or (seen and not all(point.all(generic.guard))):
+                continue
+            seen.add(point(job.work))
+            effort = self.setting.effort if point is self.points.opt else max(self.setting.effort - 2 + thorough, 1)
+            setting = replace(self.setting, point=point, effort=effort * timed)
+            contest = _Tuning(point, self._candidates(job, setting))
+            if self.cache and timed and contest.candidates and point(job.work):
+                calls = [
+                    (draft.source and draft.source.name, evaluated(draft.config, point)) for draft in generic.drafts
+                ]
+                facts = (self.device.description, self.backend.toolchain, _templates_hash(), setting.tf32, calls)
+                contest.key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+                contest.times = self.cache.times(contest.key)
+            yield contest
+
+    def _candidates(self, job: Job, setting: KernelOptions) -> dict[str, Candidate]:
+        try:
+            return {candidate.name: candidate for candidate in self.backend.candidates(job.spec, setting)}
+        except Exception as error:  # The generic kernel needs none of that code.
+            self.report.pass_over("every tactic", job.node, f"they cannot be listed: {type(error).__name__}: {error}")
+            self._report_generic_steps("works")
+            return {}
+
+    def _report_generic_steps(self, why: str) -> None:
+        self.report.fall_back(f"No fast tactic {why} for some steps, which run on slower generic kernels.")
+
+    @staticmethod
+    def _generic(job: Job) -> Implementation:
+        generic = job.rendered[GENERIC]
+        assert generic is not None
+        return generic
+
+    def _fail(self, job: Job, name: str, reason: str) -> None:
+        self.report.pass_over(name, job.node, reason)
+        job.rendered[name] = None
+
+    def _usable(self, job: Job, contest: _Tuning, name: str) -> Implementation | None:
+        if name not in job.rendered:
+            try:
+                rendered = contest.candidates[name].render()
+            except Exception as error:  # A fault in a fast tactic must not end the build.
+                self._fail(job, name, f"it could not be generated: {type(error).__name__}: {error}")
+                return None
+            if self.workspace is not None:
+                rendered = replace(
+                    rendered, guard=(*rendered.guard, sizes.le(sizes.total(rendered.scratch), self.workspace))
+                )
+            job.rendered[name] = rendered
+        found = job.rendered[name]
+        return found if found and all(contest.point.all(found.guard)) else None
+
+    def _compile(self, wanted: Sequence[tuple[Job, str]], more: Sequence[Implementation] = ()) -> bool:
+        self.kernels.compile([*(rendered for job, name in wanted if (rendered := job.rendered[name])), *more])
+        failures = [
+            (job, name, e) for job, name in wanted if (r := job.rendered[name]) and (e := self.kernels.error(r))
+        ]
+        for job, name, error in failures:
+            if name == GENERIC:
+                raise GenericFailed(f"the kernel for {job.node!r} does not compile: {error}")
+            self._fail(job, name, f"it does not compile: {error}")
+        return not failures
+
+    # Timing
+
+    def _entrants(self, job: Job, contest: _Tuning) -> list[str]:
+        # A generic loop is a fair rival. A generic product is only the reference.
+        return [*contest.candidates, *([GENERIC] if isinstance(job.spec, LoopSpec) else [])]
+
+    def _time(self, contests: list[tuple[Job, _Tuning]]) -> None:
+        missing = [(job, c, [name for name in self._entrants(job, c) if name not in c.times]) for job, c in contests]
+        self.report.from_cache += sum(len(self._entrants(job, c)) - len(names) for job, c, names in missing)
+        if not any(names for _, _, names in missing):
+            return
+        try:
+            self._tuner.start()
+            missing = [(job, c, [name for name in names if self._usable(job, c, name)]) for job, c, names in missing]
+            outputs = {kind for job, _, _ in missing for kind in _output_kinds(job.spec)}
+            length = replace(self.setting, point=Values({tuner.LENGTH: 1}), wide=True)
+            self._comparisons = {kind: self.backend.loop(tuner.comparison(*kind), length) for kind in outputs}
+            wanted = [(job, name) for job, _, names in missing for name in (GENERIC, *names)]
+            self._compile(wanted, list(self._comparisons.values()))
+            self._tuner.open()
+        except WorkerLost as lost:
+            self.report.fall_back(f"The tuner cannot run ({lost}), so tactics were picked untimed.")
+            return
+        advance = counter(self.progress, "Timing tactics", sum(len(names) for _, _, names in missing))
+        for job, contest, names in missing:
+            try:
+                with tuner.turn_on(self.device) if names else contextlib.nullcontext():
+                    self._hold(job, contest, names, advance)
+            except WorkerLost as lost:
+                self.report.fall_back(f"{job.node!r} could not be timed ({lost}), so its tactic was picked untimed.")
+
+    def _concrete(self, rendered: Implementation, point: Values) -> Concrete:
+        calls = tuple(replace(call, config=evaluated(call.config, point)) for call in self.kernels.calls(rendered))
+        return Concrete(calls, point.all(rendered.scratch))
+
+    def _problem(self, job: Job, point: Values) -> Problem:
+        spec = job.spec
+        assert not isinstance(spec, CustomSpec)
+        found = {slot.index: (slot.dtype, point(slot.count), slot.fixed) for slot in specs.slots_of(spec)}
+        loop = specs.as_loop(spec)
+        reads_output = bool(loop.combine) or any(x.detail.source.index == 0 for x in scalars.loads(*loop.roots()))
+        lengths = (Values({tuner.LENGTH: point(store.slot.count)}) for store in loop.stores)
+        return Problem(
+            tuple(found.get(index, (found[0][0], 0, False)) for index in range(max(found) + 1)),
+            reads_output,
+            self._concrete(self._generic(job), point),
+            tuple(map(self._concrete, map(self._comparisons.__getitem__, _output_kinds(spec)), lengths)),
+            tuner.tolerance(spec, self.setting.tf32),
+        )
+
+    def _hold(self, job: Job, contest: _Tuning, names: list[str], advance: Callable[[], None]) -> None:
+        assert self.cache and contest.key
+        problem = self._problem(job, contest.point) if names else None
+        times: dict[str, float | None] = {}
+        for name in names:
+            if problem and (rendered := job.rendered[name]):
+                outcome = self._tuner.attempt(problem, self._concrete(rendered, contest.point))
+                self.report.timed += 1
+                if outcome.timer_fault:
+                    self.report.fall_back(outcome.timer_fault)
+                if outcome.fault is None:
+                    times[name] = outcome.milliseconds
+                elif name != GENERIC:
+                    self._fail(job, name, outcome.fault)
+            advance()
+        proved = 0
+        ragged, small = self.points.ragged, None
+        for name in sorted(times, key=lambda name: times[name] or math.inf):
+            rendered = job.rendered[name]
+            if (
+                rendered
+                and times[name]
+                and proved < 2
+                and ragged
+                and all(ragged.all(rendered.guard))
+                and name != GENERIC
+            ):
+                small = small or self._problem(job, ragged)
+                if fault := self._tuner.attempt(small, self._concrete(rendered, ragged), timed=False).fault:
+                    self._fail(job, name, f"at another shape {fault}")
+                    continue
+                proved += 1
+            self.cache.record(contest.key, name, times[name])
+
+    # The result
+
+    def _picks(self, job: Job, contest: _Tuning) -> list[str]:
+        """The best tactic, and after a library also the best that needs none, for shapes that the library refuses."""
+        entrants = self._entrants(job, contest)
+        timed = {name: time for name in entrants if (time := contest.times.get(name))}
+        untimed = [name for name in entrants if name not in contest.times]
+
+        def cost(name: str) -> float:
+            return timed[name] * (_LIBRARY_HANDICAP if name.startswith(("cublas", "cudnn")) else 1)
+
+        picks: list[str] = []
+        for name in (*sorted(timed, key=cost), *untimed):
+            rendered = self._usable(job, contest, name)
+            if rendered and not (picks and _calls_library(rendered)):
+                picks.append(name)
+                if not _calls_library(rendered):
+                    break
+        return picks
+
+    def _choices(self, job: Job, picks: list[list[str]]) -> tuple[Choice, ...]:
+        ranked = sorted((c.point(job.work), names) for c, names in zip(job.contests, picks, strict=True))
+        entries: list[tuple[str, Size]] = []
+        for (work, names), following in zip(ranked, [*ranked[1:], None], strict=True):
+            if following is None or following[1] != names:
+                bound = 1 if following is None else sizes.le(job.work, math.isqrt(work * following[0]))
+                entries += [(name, bound) for name in names]
+        # What won elsewhere still beats the generic kernel where a winner's own guard fails.
+        entries += [(name, 1) for _, names in reversed(ranked) for name in names if name != GENERIC]
+        is_heavy = not isinstance(job.spec, LoopSpec) and job.each_run and job.contests[0].point(job.work)
+        if job.contests[0].candidates and not entries and is_heavy:
+            limit = self.workspace
+            self._report_generic_steps("works" if limit is None else f"fits a workspace of {limit} bytes")
+        rivals: dict[str, tuple[tuple[str, float | None], ...]] = {}
+        for contest, names in zip(job.contests, picks, strict=True):
+            timed = ((name, time / 1e3) for name in self._entrants(job, contest) if (time := contest.times.get(name)))
+            rivals.setdefault(next(iter(names), GENERIC), tuple(sorted(timed, key=lambda pair: pair[1])))
+        choices: list[Choice] = []
+        settled = False
+        for name, bound in dict.fromkeys([*entries, (GENERIC, 1)]):
+            rendered = job.rendered[name]
+            assert rendered is not None
+            guard = tuple(condition for condition in dict.fromkeys((bound, *rendered.guard)) if condition != 1)
+            if name == GENERIC or not settled:
+                choices.append(
+                    Choice(name, self.kernels.calls(rendered), guard, rendered.scratch, rivals.get(name, ()))
+                )
+            settled |= not guard and not _calls_library(rendered)
+            if name == GENERIC and bound == 1:
+                break
+        return tuple(choices)

@@ -1,0 +1,203 @@
+"""The tuner's child: runs tactics on seeded data, checks them against the generic kernel, and times them."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tactica.backends.worker import serve
+from tactica.ir.dtypes import BOOL, DType
+from tactica.plan.plan import Call
+from tactica.runtime.device import Launch, Unsupported
+from tactica.runtime.discovery import open_device
+from tactica.runtime.memory import aligned
+
+PARTS = 4096
+"""Results are compared in this many parts, so that a few wrong elements cannot hide among many right ones."""
+_BAND = 4096
+_PATTERN_ELEMENTS = 65521
+_MAX_REPEATS = 12
+_SAMPLE_MILLISECONDS = 0.25
+_MAX_WEIGHT_COPY_BYTES = 128 << 20
+_HOPELESS = 1.3
+
+
+@dataclass(frozen=True)
+class Concrete:
+    """A tactic whose sizes have their values."""
+
+    calls: tuple[Call, ...]
+    scratch: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Problem:
+    slots: tuple[tuple[DType, int, bool], ...]
+    """The type and length of each, and whether it holds weights. The outputs come first."""
+    reads_output: bool
+    reference: Concrete
+    comparisons: tuple[Concrete, ...]
+    """One for each output, of (sums, got, wanted): gives the squared error of each part, and then its squared size."""
+    tolerance: float
+
+
+@dataclass(frozen=True)
+class Outcome:
+    milliseconds: float | None = None
+    fault: str | None = None
+    """Why it must not be used. With neither this nor a time, it does not apply."""
+    timer_fault: str | None = None
+
+
+class _Bench:
+    def __init__(self, device_name: str) -> None:
+        self._device = open_device(device_name)
+        self._queue = self._device.queue()
+        self._queue.begin(None)
+        self.blobs: dict[str, bytes] = {}
+        self._memory, self._scratch = self._device.allocate(0), self._device.allocate(0)
+        self._patterns: dict[DType | None, Any] = {}
+
+    def _fill(self, address: int, nbytes: int, dtype: DType | None, skip: int = 0) -> None:
+        """With seeded values of a type, or else with bytes that are NaN in every float type."""
+        if dtype not in self._patterns:
+            values = np.random.default_rng(0).uniform(-1, 1, _PATTERN_ELEMENTS)
+            if dtype is None:
+                array = np.full(1 << 20, 0xFF, np.uint8)
+            else:
+                array = (values if dtype.is_float else values > (-0.8 if dtype is BOOL else 0)).astype(dtype.numpy)
+            self._patterns[dtype] = self._device.allocate(array.nbytes)
+            self._queue.upload(self._patterns[dtype].address, array)
+        pattern = self._patterns[dtype]
+        skip = skip * 1016 % (pattern.nbytes // 16 * 8)  # So that no two buffers hold the same.
+        done = min(pattern.nbytes - skip, nbytes)
+        self._queue.copy(address, pattern.address + skip, done)
+        while done < nbytes:
+            self._queue.copy(address + done, address, min(done, nbytes - done))
+            done *= 2
+
+    def pose(self, problem: Problem) -> None:
+        self._problem, self._best = problem, float("inf")
+        self._bytes = [dtype.itemsize * count for dtype, count, _ in problem.slots]
+        weights = sum(nbytes for nbytes, slot in zip(self._bytes, problem.slots, strict=True) if slot[2])
+        copies = min(max(_MAX_WEIGHT_COPY_BYTES // max(weights, 1), 1), _MAX_REPEATS)
+        end = _BAND
+
+        def carve(nbytes: int) -> int:
+            nonlocal end
+            start, end = end, end + aligned(nbytes) + _BAND
+            return start
+
+        outputs = len(problem.comparisons)
+        wanted, sums = list(map(carve, self._bytes[:outputs])), carve(8 * PARTS)
+        places = [
+            [carve(n) for _ in range(copies if s[2] else 1)] for n, s in zip(self._bytes, problem.slots, strict=True)
+        ]
+        self._queue.synchronize()
+        if end > self._memory.nbytes:
+            self._memory = self._device.allocate(0)
+            self._memory = self._device.allocate(end)
+        base = self._memory.address
+        self._fill(base, end, None)
+        wanted, self._sums = [base + place for place in wanted], base + sums
+        self._addresses = [[base + own[turn % len(own)] for own in places] for turn in range(copies)]
+        for index, own in list(enumerate(places))[outputs:]:
+            self._fill(base + own[0], self._bytes[index], problem.slots[index][0], index)
+            for place in own[1:]:
+                self._queue.copy(base + place, base + own[0], self._bytes[index])
+        self._run_once(problem.reference, [*wanted, *self._addresses[0][outputs:]])
+        self._comparisons = [
+            self._launches(comparison, [self._sums, got, right])
+            for comparison, got, right in zip(problem.comparisons, self._addresses[0], wanted, strict=False)
+        ]
+        self._queue.synchronize()
+
+    def _launches(self, tactic: Concrete, addresses: list[int]) -> list[Launch]:
+        needed = sum(map(aligned, tactic.scratch))
+        if needed > self._scratch.nbytes:
+            self._queue.synchronize()
+            self._scratch = self._device.allocate(0)
+            self._scratch = self._device.allocate(needed)
+        starts = [self._scratch.address + sum(map(aligned, tactic.scratch[:at])) for at in range(len(tactic.scratch))]
+        launches = [self._queue.prepare(call, call.config, self.blobs) for call in tactic.calls]
+        for launch in launches:
+            launch.point_at([*addresses, *starts])
+        return launches
+
+    def _run_once(self, tactic: Concrete, addresses: list[int]) -> None:
+        launches, problem = self._launches(tactic, addresses), self._problem
+        for index in range(len(problem.comparisons)):
+            self._fill(addresses[index], self._bytes[index], problem.slots[index][0] if problem.reads_output else None)
+        self._fill(self._scratch.address, sum(map(aligned, tactic.scratch)), None)
+        for launch in launches:
+            launch.run()
+
+    def _wrong(self, tactic: Concrete) -> str | None:
+        self._run_once(tactic, self._addresses[0])
+        return next(filter(None, map(self._wrong_in, range(len(self._comparisons)))), None)
+
+    def _wrong_in(self, index: int) -> str | None:
+        output = self._addresses[0][index]
+        for launch in self._comparisons[index]:
+            launch.run()
+        sums, band = np.empty((2, PARTS), np.float32), np.empty(_BAND, np.uint8)
+        self._queue.download(sums, self._sums)
+        for address in (output - _BAND, output + self._bytes[index]):
+            self._queue.download(band, address)
+            if band.min() != 0xFF:
+                return "it writes outside its output"
+        errors, sizes = sums.astype(np.float64)
+        typical = sizes.sum() / max(int(np.count_nonzero(sizes)), 1)
+        worst = float(np.sqrt(np.max(errors / np.maximum(np.maximum(sizes, typical), 1e-30))))
+        return None if worst <= self._problem.tolerance else f"it answers wrongly, with a relative error of {worst:.1e}"
+
+    def _time(self, tactic: Concrete) -> float:
+        queue = self._queue
+        first = self._launches(tactic, self._addresses[0])
+        guess = self._best if self._best < float("inf") else queue.elapsed(queue.program(first).run)
+        repeats = int(min(max(_SAMPLE_MILLISECONDS / max(guess, 1e-6), 2), _MAX_REPEATS))
+        # In a model each step meets its weights cold, so each repeat gets a copy of its own.
+        turns = (self._addresses[turn % len(self._addresses)] for turn in range(1, repeats))
+        program = queue.program([*first, *(launch for turn in turns for launch in self._launches(tactic, turn))])
+        program.settle()
+        samples: list[float] = []
+        while len(samples) < 7 and (len(samples) < 2 or min(samples) < self._best * _HOPELESS):
+            queue.evict()
+            samples.append(queue.elapsed(program.run) / repeats)
+        result = statistics.median_low(samples)
+        self._best = min(self._best, result)
+        return result
+
+    def attempt(self, tactic: Concrete, timed: bool) -> Outcome:
+        try:
+            fault = self._wrong(tactic)
+            milliseconds = None if fault else self._time(tactic) if timed else 0.0
+        except Unsupported:
+            return Outcome()
+        except Exception as error:
+            fault, milliseconds = f"it failed to run: {error}", None
+        return Outcome(milliseconds, fault, self._queue.timer_fault)
+
+
+def _main() -> None:
+    benches: list[_Bench] = []
+
+    def answer(request: tuple[Any, ...]) -> Outcome:
+        verb, blobs, *arguments = request
+        if verb == "open":
+            benches.append(_Bench(*arguments))
+        benches[0].blobs.update(blobs)
+        if verb == "pose":
+            benches[0].pose(*arguments)
+        return benches[0].attempt(*arguments) if verb == "attempt" else Outcome()
+
+    serve(answer)
+
+
+if __name__ == "__main__":
+    from tactica.autotune import trials  # Pickles name the classes by the module's real name.
+
+    trials._main()

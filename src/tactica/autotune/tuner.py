@@ -1,0 +1,132 @@
+"""Has a child process try tactics, and starts another whenever one is lost."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import ml_dtypes
+
+from tactica.backends import specs
+from tactica.backends.specs import LoopSpec, Slot, Store
+from tactica.backends.worker import Worker, WorkerLost
+from tactica.ir import scalars, sizes
+from tactica.ir.dtypes import F32, DType
+from tactica.ir.scalars import Scalar
+from tactica.runtime.device import Device
+from tactica.runtime.files import cache_folder
+
+from .timing_cache import locked
+from .trials import PARTS, Concrete, Outcome, Problem
+
+_DEFAULT_SECONDS = 20.0
+_SETUP_SECONDS = 120.0
+LENGTH = "length"
+
+
+def is_quantized(store: Store) -> bool:
+    """Whether it rounds floats to eight bits, where the least difference between two sound kernels can be a step."""
+    return store.slot.dtype.bits == 8 and any(node.dtype.is_float for node in scalars.walk(store.value))
+
+
+def _step(dtype: DType, value: Scalar) -> Scalar:
+    """No less than the gap between a value and the next smaller one of its type."""
+    if not dtype.is_float:
+        return scalars.const(1, F32)
+    facts = ml_dtypes.finfo(dtype.numpy)
+    return scalars.maximum(abs(value) * float(facts.eps), float(facts.smallest_subnormal))
+
+
+def comparison(dtype: DType, quantized: bool) -> LoopSpec:
+    """A kernel of `Problem.comparisons`, for as many elements as the symbol LENGTH says."""
+    length = sizes.symbol(LENGTH, 0, 2**40)
+    half, part, turn = sizes.index("x0", 2), sizes.index("x1", PARTS), sizes.index("r0", sizes.ceildiv(length, PARTS))
+    at = turn * PARTS + part
+    got, wanted = (Slot(index, dtype, length).load(at, sizes.lt(at, length)) for index in (1, 2))
+    agree = scalars.equal(got, wanted) | (scalars.is_nan(got) & scalars.is_nan(wanted))
+    got, wanted = got.to(F32), wanted.to(F32)
+    if quantized:
+        agree |= abs(got - wanted) <= _step(dtype, scalars.maximum(abs(got), abs(wanted)))
+    error = scalars.select(agree, 0, got - wanted if dtype.is_float else scalars.const(float("inf"), F32))
+    term = scalars.select(half, scalars.select(abs(wanted) < 1e15, wanted, 0), error)
+    value = scalars.reduce("add", [turn], term * term)
+    return LoopSpec((half, part), Store(Slot(0, F32, 2 * PARTS), half * PARTS + part, value))
+
+
+def tolerance(spec: specs.Spec, tf32: bool) -> float:
+    """How far two sound kernels may differ, given the narrowest type in which either may round."""
+    names = {slot.dtype.name for slot in specs.slots_of(spec)}
+    if "bfloat16" in names:
+        return 6e-2
+    return 1e-2 if "float16" in names or (tf32 and not isinstance(spec, LoopSpec)) else 5e-4
+
+
+def _time_limit() -> float:
+    with contextlib.suppress(ValueError, KeyError):
+        if 0 < (seconds := float(os.environ["TACTICA_TACTIC_TIMEOUT"])) < 1e6:
+            return seconds
+    return _DEFAULT_SECONDS
+
+
+@contextlib.contextmanager
+def turn_on(device: Device) -> Iterator[None]:
+    """Builds that share a cache take turns with a card, so that they do not spoil each other's times."""
+    with contextlib.ExitStack() as stack:
+        if not device.shares_host_memory:
+            with contextlib.suppress(OSError):
+                cache_folder().mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked(cache_folder() / f"gpu{device.ordinal}"))
+        yield
+
+
+class Tuner:
+    """Its methods raise WorkerLost only where no tactic is to blame."""
+
+    def __init__(self, device_name: str, blobs: Mapping[str, bytes]) -> None:
+        self._device_name, self._blobs = device_name, blobs
+        self._worker: Worker | None = None
+        self._sent: set[str] | None = None
+        self._posed: Problem | None = None
+
+    def start(self) -> None:
+        """Let the child get ready while kernels compile."""
+        self._worker = self._worker or Worker("tactica.autotune.trials")
+
+    def open(self) -> None:
+        self.start()
+        if self._sent is None:
+            self._sent = set()
+            self._ask("open", (), _SETUP_SECONDS, self._device_name)
+
+    def _ask(self, verb: str, tactics: tuple[Concrete, ...], seconds: float, *arguments: Any) -> Outcome:
+        assert self._worker is not None and self._sent is not None
+        needed = {call.code for tactic in tactics for call in tactic.calls if call.code} - self._sent
+        self._sent |= needed
+        try:
+            outcome: Outcome = self._worker.ask((verb, {key: self._blobs[key] for key in needed}, *arguments), seconds)
+        except WorkerLost:
+            self.close()
+            raise
+        return outcome
+
+    def attempt(self, problem: Problem, tactic: Concrete, timed: bool = True) -> Outcome:
+        self.open()
+        if self._posed is not problem:
+            self._ask("pose", (problem.reference, *problem.comparisons), _SETUP_SECONDS, problem)
+            self._posed = problem
+        try:
+            outcome = self._ask("attempt", (tactic,), _time_limit(), tactic, timed)
+        except WorkerLost as lost:
+            return Outcome(fault=str(lost))
+        if outcome.fault:
+            self._posed = None  # It may have spoiled the data.
+            if not outcome.fault.startswith("it answers wrongly"):
+                self.close()
+        return outcome
+
+    def close(self) -> None:
+        if self._worker:
+            self._worker.close()
+        self._worker = self._sent = self._posed = None

@@ -1,0 +1,142 @@
+"""Matrix products and convolutions on Hopper: fills in gemm.cuh."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tactica.backends import library_gemm, specs
+from tactica.backends.cuda import parts
+from tactica.backends.cuda.emitter import CudaEmitter
+from tactica.backends.cuda.target import Target
+from tactica.backends.tactics import Implementation, KernelOptions, PendingLaunch
+from tactica.ir import sizes
+from tactica.ir.dtypes import F32, I32
+from tactica.ir.sizes import Size
+
+from . import machine, tma
+from .layouts import Operands, Tiling
+from .tma import TensorMap
+
+
+def _interleaved(b: TensorMap, lanes: int) -> TensorMap:
+    """The tensor cores give a thread columns 2q and 2q + 1 of every 8. This order makes those neighbours."""
+    (depth, columns), (stride,) = b.dims, b.strides
+    dims = (depth, 2, 4, lanes // 2, columns // (4 * lanes))
+    return replace(b, dims=dims, strides=(stride, lanes * stride, 2 * stride, 4 * lanes * stride))
+
+
+def _write_copies(emitter: CudaEmitter, found: Operands, tiling: Tiling) -> None:
+    spec = found.spec
+    flat, unbatched = specs.flat_batch(spec.batch)
+    step = sizes.index("step", found.steps)
+    *taps, block = sizes.unflatten(step, (*found.taps, found.steps_per_tap))
+    slid, row = sizes.index("slid", found.slide), sizes.index("row", found.rows)
+    channel = block * found.step_depth
+    known = {"tile.batch": flat, "step": step, "slid": slid}
+
+    def written(*coordinates: Size) -> list[str]:
+        return [emitter.size(unbatched.size(coordinate)) for coordinate in coordinates]
+
+    with parts.function(emitter, f"void copy_a({machine.COPY_HEAD}, Tile tile, int step", known):
+        # The second tile of a pair may lie past the end, where no window may start.
+        emitter.define(row, parts.clamped(emitter, "tile.row", found.rows, tiling.multicast > 1))
+        if spec.space:
+            image, *pixel = sizes.unflatten(row, (spec.a.shape[0], *found.space))
+            corner = spec.window.positions(pixel, [0] * len(pixel))
+            shifts = [tap * gap for tap, gap in zip(taps, spec.window.dilations, strict=True)]
+            start = channel + sizes.total(spec.batch) * spec.a.shape[1]
+            emitter.line(tma.copy(written(start, *corner[::-1], image), written(*shifts[::-1])))
+        else:
+            emitter.line(tma.copy(written(channel, row, *found.a.outer)))
+
+    def b_coordinates() -> list[str]:
+        depth, *outer = written((sizes.flatten(taps, spec.taps) + slid) * spec.b.shape[1] + channel, *found.b.outer)
+        column = f"(tile.column + half * {tiling.columns // tiling.multicast})"
+        return [depth, "0", "0", "0", f"{column} / {4 * found.lanes}"] if found.lanes > 2 else [depth, column, *outer]
+
+    with parts.function(emitter, f"void copy_b({machine.COPY_HEAD}, Tile tile, int step, int slid, int half", known):
+        emitter.line(tma.copy(b_coordinates(), multicast=tiling.multicast))
+    with parts.function(
+        emitter, "void prefetch_b(const TensorMap *map, Tile tile, int step, int slid, int half", known
+    ):
+        emitter.line(tma.prefetch(b_coordinates()))
+
+
+def render(found: Operands, tiling: Tiling, target: Target, setting: KernelOptions) -> Implementation:
+    spec, lanes = found.spec, found.lanes
+    emitter = CudaEmitter(setting, spec.store.slot.dtype)
+    band = tiling.rows * tiling.multicast
+    down, across = sizes.ceildiv(found.rows, band), sizes.ceildiv(spec.columns, tiling.columns)
+    batches = specs.volume(spec.batch)
+    tiles = batches * down * across
+    position = sizes.index("position", tiles)
+    # Tiles that run together should share the larger operand, so that it is read from memory once.
+    if tiling.keeps or setting.point(spec.rows) * 4 >= setting.point(spec.columns):
+        batch, row, column = sizes.unflatten(position, (batches, down, across))
+    else:
+        batch, column, row = sizes.unflatten(position, (batches, across, down))
+    emitter.line("struct Tile { int batch, row, column; };")
+    with parts.function(emitter, "Tile locate(int position, int half", {"position": position}):
+        at = [f"(i32){emitter.size(size)}" for size in (batch, row * band, column * tiling.columns)]
+        emitter.line(f"return {{{at[0]}, {at[1]} + half * {tiling.rows}, {at[2]}}};")
+    _write_copies(emitter, found, tiling)
+    dtype = spec.a.slot.dtype
+    parts.write_epilogue(emitter, spec, F32 if dtype.is_float else I32, lanes, (band, tiling.columns), found.reach)
+
+    cluster = tiling.split * tiling.multicast
+    slots: Size = target.processors * tiling.resident // tiling.multicast
+    if tiling.keeps:
+        slots = sizes.maximum(slots // across, 1) * across
+    groups_ahead = max(found.epilogue_room(tiling) // max(found.epilogue_registers(tiling), 1), 1)
+    constants = {
+        "Sum": "float" if dtype.is_float else "int",
+        "BLOCKS": tiling.blocks,
+        "TILE_COLUMNS": tiling.columns,
+        "WARPGROUPS": tiling.warpgroups,
+        "ALTERNATE": tiling.alternate,
+        "SPLIT": tiling.split,
+        "MULTICAST": tiling.multicast,
+        "RESIDENT": tiling.resident,
+        "STAGES": tiling.stages,
+        "KEPT_STEPS": found.kept_steps(tiling),
+        "REALLOCATES": tiling.reallocates,
+        "THREADS": 32 * tiling.warps,
+        "CLUSTER_SHAPE": f"__cluster_dims__({cluster}, 1, 1)" if cluster > 1 else "",
+        "ROW_BYTES": found.row_bytes,
+        "SLIDE": found.slide,
+        "REACH": found.reach,
+        "PROMOTED_STEPS": found.promoted_steps,
+        "LANES": lanes,
+        "AHEAD": 2 * tiling.blocks * min(groups_ahead, tiling.columns),
+        "LOADS_LATE": found.loads_late(tiling),
+        "B_IS_FIXED": spec.b.slot.fixed,
+        "STEPS": f"(i32){emitter.size(found.steps)}",
+        "TILES": f"(i32){emitter.size(tiles)}",
+        "ROW_TILES": f"(i32){emitter.size(down)}",
+    }
+    source, arguments = parts.source(
+        "gemm",
+        emitter,
+        constants,
+        ["hopper/common"],
+        ["hopper/gemm"],
+        [machine.multiply(tiling.columns, dtype, spec.b.slot.dtype)],
+    )
+    share = tiling.columns // tiling.multicast
+    b_map, b_box = (
+        (_interleaved(found.b, lanes), (2, 4, lanes // 2, share // (4 * lanes))) if lanes > 2 else (found.b, (share,))
+    )
+    config = {
+        "grid": (tiles if tiling.split > 1 else sizes.minimum(tiles, slots)) * cluster,
+        "threads": 32 * tiling.warps,
+        "shared": found.shared_bytes(tiling) + machine.BARRIER_BYTES,
+        "overlap": True,
+        "arguments": (
+            found.a.argument((found.step_depth, tiling.rows + found.reach), found.row_bytes),
+            b_map.argument((found.step_depth, *b_box), found.row_bytes),
+            *arguments,
+        ),
+    }
+    limits = (*(sizes.lt(count, 2**30) for count in (found.rows, tiles * cluster)), sizes.ge(found.steps, tiling.split))
+    guard = (*library_gemm.nonempty(spec), *found.a.guard, *found.b.guard, *limits, *emitter.guard)
+    return Implementation((PendingLaunch("kernel", source, config),), guard)

@@ -1,0 +1,233 @@
+"""Products, convolutions and attention for any card with tensor cores: fills in this folder's templates."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from tactica.backends import library_gemm, specs
+from tactica.backends.c_emitter import by_varying_factor
+from tactica.backends.cuda import parts
+from tactica.backends.cuda.emitter import CudaEmitter
+from tactica.backends.cuda.target import MAX_HEAD, Target
+from tactica.backends.specs import AttentionSpec, GemmSpec, Strided
+from tactica.backends.tactics import Implementation, KernelOptions, PendingLaunch
+from tactica.ir import scalars, sizes
+from tactica.ir.dtypes import BF16, E4M3FN, F16, F32, I8, I32, DType
+from tactica.ir.scalars import Scalar
+from tactica.ir.sizes import Shape, Size
+
+_CHUNK_BYTES = 16
+# The warps down and across a block, and the rows and columns of each.
+_SHAPES = (
+    (2, 4, 64, 64), (4, 2, 64, 64), (2, 2, 64, 64), (2, 2, 64, 32), (2, 2, 32, 64), (4, 1, 64, 64), (4, 1, 64, 32),
+    (4, 1, 32, 48), (4, 1, 32, 32), (2, 2, 32, 32), (4, 1, 16, 32), (4, 1, 32, 16), (2, 2, 16, 32), (2, 2, 16, 16),
+    (1, 4, 16, 16),
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """See gemm.cuh."""
+
+    down: int
+    across: int
+    warp_rows: int
+    warp_columns: int
+    chunks: int
+    stages: int
+
+    @property
+    def rows(self) -> int:
+        return self.down * self.warp_rows
+
+    @property
+    def columns(self) -> int:
+        return self.across * self.warp_columns
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.stages * (self.rows + self.columns) * self.chunks * _CHUNK_BYTES
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns} w{self.down}x{self.across} k{self.chunks} s{self.stages}"
+
+
+def _types(target: Target, setting: KernelOptions) -> list[DType]:
+    newer = [BF16, *[F32] * setting.tf32] if target.capability >= 80 else []
+    return [F16, I8, *newer, *[E4M3FN] * target.has_fp8] if target.capability >= 75 else []
+
+
+def _instruction(dtype: DType, target: Target) -> dict[str, object]:
+    kind, total = parts.PTX_TYPES[dtype.name], "f32" if dtype.is_float else "s32"
+    shape = f"m16n8k{32 // dtype.itemsize}" if target.capability >= 80 else "m16n8k8" if dtype.is_float else "m8n8k16"
+    return {
+        "INSTRUCTION": f'"{shape}.row.col.{total}.{kind}.{kind}.{total}"',
+        "IS_FLOAT": dtype.is_float,
+        "Sum": "float" if dtype.is_float else "int",
+        "SUM": '"+f"' if dtype.is_float else '"+r"',
+    }
+
+
+def _alignment(operand: Strided) -> Shape:
+    """The conditions under which an operand can be read in chunks along its second axis."""
+    each, (groups, constant) = _CHUNK_BYTES // operand.slot.dtype.itemsize, by_varying_factor(operand.offset)
+    steps = (constant, *groups.values(), operand.shape[1], operand.strides[0], *operand.strides[2:])
+    return (sizes.eq(operand.strides[1], 1), *(sizes.eq(step % each, 0) for step in steps))
+
+
+def _write_origin(
+    emitter: CudaEmitter, spec: GemmSpec | AttentionSpec, name: str, extents: tuple[Size, Size],
+    tile: tuple[int, int], element: Callable[[Size, Size], Scalar],
+) -> None:  # fmt: skip
+    """A function that finds a chunk, given the first element of each by row and chunk. Past the ends it gives zeros."""
+    flat, unbatched = specs.flat_batch(spec.batch)
+    row, chunk = sizes.index("row", extents[0]), sizes.index("chunk", extents[1])
+    ((slot, (address,), mask),) = (load.detail for load in scalars.loads(unbatched.scalar(element(row, chunk))))
+    with parts.function(emitter, f"Origin origin_{name}(int batch, int row, int chunk", {"batch": flat}):
+        tests = []
+        for text, variable, extent, span in zip(("row", "chunk"), (row, chunk), extents, tile, strict=True):
+            ragged = not sizes.divisible(extent, span)
+            emitter.define(variable, parts.clamped(emitter, text, extent, ragged))
+            tests += [f"{text} < {emitter.size(extent)}"] * ragged
+        inside = emitter.let("bool", " && ".join([emitter.size(mask), *tests]))
+        emitter.line(f"return {{{emitter.buffer(slot)} + ({inside} ? {emitter.size(address)} : 0), {inside}}};")
+
+
+def _lanes(spec: GemmSpec, warp_columns: int) -> int:
+    widest = _CHUNK_BYTES // spec.store.slot.dtype.itemsize
+    fitting = (
+        n for n in (16, 8, 4) if n <= widest and warp_columns % (4 * n) == 0 and sizes.divisible(spec.columns, n)
+    )
+    return next(fitting, 2)
+
+
+def product_tilings(spec: GemmSpec, target: Target, setting: KernelOptions) -> list[Tiling]:
+    """The most promising first. None where the template does not apply."""
+    dtype, point = spec.a.slot.dtype, setting.point
+    if dtype not in _types(target, setting) or spec.b.slot.dtype is not dtype:
+        return []
+    if not all(point.all((*_alignment(spec.a), *_alignment(spec.b)))):
+        return []
+    rows, columns, depth, batches = point.all((spec.rows, spec.columns, spec.depth, specs.volume(spec.batch)))
+    length, costs = depth * dtype.itemsize / _CHUNK_BYTES, dict[Tiling, float]()
+    for shape in _SHAPES:
+        height, width = shape[0] * shape[2], shape[1] * shape[3]
+        waves = math.ceil(batches * math.ceil(rows / height) * math.ceil(columns / width) / target.processors)
+        # A block that is alone on its SM hides the memory's latency only by copying much at once.
+        for rank, chunks in enumerate((16, 8) if waves == 1 and height + width <= 128 else (4, 8)):
+            chunks = min(chunks, next((n for n in (2, 4, 8) if n >= length), chunks))
+            room = target.shared_bytes // (1 if waves == 1 or shape[0] * shape[1] > 4 else 2)
+            steps = math.ceil(length / chunks)
+            stages = min(room // Tiling(*shape, chunks, 1).shared_bytes, 4 if target.capability >= 80 else 2, steps + 1)
+            if stages >= 2 and (target.capability >= 80 or (height + width) * chunks <= 256 * shape[0] * shape[1]):
+                work = height * width * (1 + 12 / shape[2] + 12 / shape[3]) + 48 * (height + width)
+                costs.setdefault(Tiling(*shape, chunks, stages), waves * steps * chunks * work * (1 + 0.15 * rank))
+    return sorted(costs, key=costs.__getitem__)
+
+
+def _rendered(
+    name: str, emitter: CudaEmitter, constants: dict[str, object], launch: tuple[Size, int, int], guard: Shape,
+    target: Target,
+) -> Implementation:  # fmt: skip
+    between = ["softmax"] if name == "attention" else []
+    source, arguments = parts.source(name, emitter, constants, ["mma/common"], [*between, f"mma/{name}"])
+    grid, threads, shared = launch
+    config = {
+        "grid": grid,
+        "threads": threads,
+        "shared": shared,
+        "overlap": target.overlaps,
+        "arguments": tuple(arguments),
+    }
+    return Implementation((PendingLaunch("kernel", source, config),), (*guard, sizes.lt(grid, 2**30), *emitter.guard))
+
+
+def product(spec: GemmSpec, tiling: Tiling, target: Target, setting: KernelOptions) -> Implementation:
+    emitter, dtype = CudaEmitter(setting, spec.store.slot.dtype), spec.a.slot.dtype
+    each = _CHUNK_BYTES // dtype.itemsize
+    extents = (*spec.taps, sizes.ceildiv(spec.b.shape[1], each))
+    chunks = sizes.product(extents)
+    tiles = parts.write_locate(emitter, spec, tiling.rows, tiling.columns)
+
+    def of_a(row: Size, chunk: Size) -> Scalar:
+        *taps, run = sizes.unflatten(chunk, extents)
+        return spec.patch(row, run * each, tuple(taps))
+
+    def of_b(column: Size, chunk: Size) -> Scalar:
+        *taps, run = sizes.unflatten(chunk, extents)
+        return spec.b.load(column, run * each, *taps)
+
+    _write_origin(emitter, spec, "a", (spec.rows, chunks), (tiling.rows, tiling.chunks), of_a)
+    _write_origin(emitter, spec, "b", (spec.columns, chunks), (tiling.columns, tiling.chunks), of_b)
+    lanes = _lanes(spec, tiling.warp_columns)
+    parts.write_epilogue(emitter, spec, F32 if dtype.is_float else I32, lanes, (tiling.rows, tiling.columns))
+    constants = _instruction(dtype, target) | {name.upper(): value for name, value in vars(tiling).items()}
+    constants |= {"LANES": lanes, "STEPS": f"(i32){emitter.size(sizes.ceildiv(chunks, tiling.chunks))}"}
+    limits = (sizes.lt(count, 2**30) for count in (spec.rows, spec.columns, chunks))
+    guard = (*library_gemm.nonempty(spec), *_alignment(spec.a), *_alignment(spec.b), *limits)
+    launch = tiles, 32 * tiling.down * tiling.across, tiling.shared_bytes
+    return _rendered("gemm", emitter, constants, launch, guard, target)
+
+
+@dataclass(frozen=True)
+class AttentionTiling:
+    warps: int
+    keys: int
+
+    def __str__(self) -> str:
+        return f"attention {16 * self.warps}x{self.keys}"
+
+
+def _head_chunks(spec: AttentionSpec) -> tuple[int, int]:
+    """Those of a row of Q or K, and of one of V, in shared memory."""
+    return -(-sizes.hi(spec.q.shape[1]) // 16) * 2, -(-sizes.hi(spec.v.shape[1]) // 32) * 4
+
+
+def _attention_bytes(spec: AttentionSpec, tiling: AttentionTiling) -> int:
+    depth, width = _head_chunks(spec)
+    return (16 * tiling.warps * depth + tiling.keys * (depth + width)) * _CHUNK_BYTES
+
+
+def _attention_alignment(spec: AttentionSpec) -> Shape:
+    return tuple(condition for operand in (spec.q, spec.k, spec.v) for condition in _alignment(operand))
+
+
+def attention_tilings(spec: AttentionSpec, target: Target, setting: KernelOptions) -> list[AttentionTiling]:
+    dtype, heads = spec.q.slot.dtype, (spec.q.shape[1], spec.v.shape[1])
+    if dtype not in (F16, BF16) or dtype not in _types(target, setting):
+        return []
+    if not all(isinstance(n, int) and n <= MAX_HEAD for n in heads) or not all(
+        setting.point.all(_attention_alignment(spec))
+    ):
+        return []
+    rows, length, batches = setting.point.all((spec.q.shape[0], spec.k.shape[0], specs.volume(spec.batch)))
+    few = batches * rows < 64 * target.processors
+    shapes = [(2, 128), (4, 128), (4, 64), (2, 64)] if few else [(4, 64), (8, 64), (4, 128), (4, 32)]
+    found = []
+    for warps, most in shapes if sizes.hi(heads[1]) <= 128 else [(4, 32), (2, 32)]:
+        keys = max(math.ceil(length / max(math.ceil(length / most), 1) / 16), 1) * 16
+        found.append(AttentionTiling(warps, keys))
+    return [tiling for tiling in dict.fromkeys(found) if _attention_bytes(spec, tiling) <= target.shared_bytes]
+
+
+def attention(spec: AttentionSpec, tiling: AttentionTiling, target: Target, setting: KernelOptions) -> Implementation:
+    emitter, (depth, width) = CudaEmitter(setting, spec.store.slot.dtype), _head_chunks(spec)
+    rows = 16 * tiling.warps
+    tiles = parts.write_locate(emitter, spec, rows, 8 * width)
+    for name, operand, tile in (
+        ("q", spec.q, (rows, depth)),
+        ("k", spec.k, (tiling.keys, depth)),
+        ("v", spec.v, (tiling.keys, width)),
+    ):
+        extents = operand.shape[0], operand.shape[1] // 8
+        _write_origin(emitter, spec, name, extents, tile, lambda row, chunk: operand.load(row, chunk * 8))  # noqa: B023
+    constants = _instruction(spec.q.slot.dtype, target) | parts.write_softmax(
+        emitter, spec, rows, tiling.keys, 8 * width
+    )
+    constants |= {"WARPS": tiling.warps, "DEPTH_CHUNKS": depth, "WIDTH_CHUNKS": width}
+    limits = (sizes.lt(operand.shape[0], 2**30) for operand in (spec.q, spec.k))
+    guard = (*library_gemm.nonempty(spec), *_attention_alignment(spec), *limits)
+    launch = tiles, 32 * tiling.warps, _attention_bytes(spec, tiling)
+    return _rendered("attention", emitter, constants, launch, guard, target)

@@ -1,0 +1,204 @@
+"""Triton's matrix product, implicit-GEMM convolution and attention, each with its epilogue."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tactica.backends import library_gemm, specs
+from tactica.backends.cuda.parts import MAX_FLOAT8_DEPTH
+from tactica.backends.cuda.target import MAX_HEAD, Target
+from tactica.backends.specs import AttentionSpec, GemmSpec
+from tactica.backends.tactics import NAME, Implementation, KernelOptions, PendingLaunch, Source
+from tactica.ir import scalars, sizes
+from tactica.ir.dtypes import BF16, E4M3FN, F16, F32, I8, I32
+from tactica.ir.scalars import Scalar
+from tactica.ir.sizes import Size
+
+from .emitter import TYPES, TritonEmitter, can_write, type_name
+
+_HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n\n\n@triton.jit\n"
+
+
+@dataclass(frozen=True)
+class Tiling:
+    rows: int
+    columns: int
+    """In attention, the keys."""
+    depth: int
+    warps: int
+    stages: int
+
+    def __str__(self) -> str:
+        return f"{self.rows}x{self.columns}x{self.depth} w{self.warps} s{self.stages}"
+
+
+def _covering(count: int, least: int = 16) -> int:
+    return max(1 << max(count - 1, 0).bit_length(), least)
+
+
+def product_tilings(spec: GemmSpec, target: Target, setting: KernelOptions) -> list[Tiling]:
+    """The most promising first. None where the template does not apply."""
+    dtype = spec.a.slot.dtype
+    if dtype not in (F16, BF16, F32, I8, *([E4M3FN] if target.has_fp8 else [])) or spec.b.slot.dtype is not dtype:
+        return []
+    if not can_write(*spec.store.roots()) or spec.store.slot.dtype.name not in TYPES:
+        return []
+    rows, columns, channels, batches = setting.point.all(
+        (spec.rows, spec.columns, spec.b.shape[1], specs.volume(spec.batch))
+    )
+    exact = dtype is F32 and not setting.tf32
+    costs = {}
+    for height, width in ((128, 256), (256, 64), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32), (32, 32)):
+        if exact and height * width > 128 * 64:
+            continue
+        height, width = min(height, _covering(rows)), min(width, _covering(columns))
+        waves = batches * math.ceil(rows / height) * math.ceil(columns / width) / target.processors
+        lone = waves <= 1 and height + width <= 128
+        depth = min(
+            (64 if exact else 256 if lone else 128) // dtype.itemsize,
+            _covering(channels, 32 if dtype.itemsize == 1 else 16),
+        )
+        room = target.shared_bytes // (1 if height * width >= 128 * 128 or lone else 2)
+        stages = min(room // ((height + width) * depth * dtype.itemsize), 4)
+        if stages >= 2:
+            tiling = Tiling(height, width, depth, 8 if height * width >= 128 * 128 else 4, stages)
+            costs[tiling] = math.ceil(waves) * (height * width + 64 * (height + width))
+    return sorted(costs, key=costs.__getitem__)
+
+
+def attention_tilings(spec: AttentionSpec, target: Target, setting: KernelOptions) -> list[Tiling]:
+    dtype, heads = spec.q.slot.dtype, (spec.q.shape[1], spec.v.shape[1])
+    if dtype not in (F16, BF16, F32) or not can_write(spec.score, *spec.store.roots()):
+        return []
+    if max(map(sizes.hi, heads)) > MAX_HEAD or spec.store.slot.dtype.name not in TYPES:
+        return []
+    rows, keys, batches = setting.point.all((spec.q.shape[0], spec.k.shape[0], specs.volume(spec.batch)))
+    depth, width = (_covering(sizes.hi(features)) for features in heads)
+    shapes = [(64, 64), (128, 64), (64, 128), (32, 64), (64, 32), (32, 32), (16, 16)]
+    if dtype is F32 and not setting.tf32:
+        shapes = shapes[3:]
+    elif batches * rows >= 256 * target.processors:
+        shapes[:2] = shapes[1::-1]
+    found = []
+    for height, length in shapes:
+        height, length = min(height, _covering(rows)), min(length, _covering(keys))
+        if (height * (depth + length) + 2 * length * (depth + width)) * dtype.itemsize <= target.shared_bytes:
+            found.append(Tiling(height, length, depth, 8 if height * width > 128 * 64 else 4, 2))
+    return list(dict.fromkeys(found))
+
+
+def _stored(value: Scalar) -> Scalar:
+    return value.args[0] if value.op == "cast" else value
+
+
+def _begin(emitter: TritonEmitter, spec: GemmSpec | AttentionSpec, grid: tuple[Size, ...], target: Target) -> list[str]:
+    """Define the batch, and give the block's position in the rest of the grid."""
+    if target.overlaps:
+        emitter.line("tl.extra.cuda.gdc_wait()")
+        emitter.line("tl.extra.cuda.gdc_launch_dependents()")
+    extents = (*map(specs.extent, spec.batch), *grid)
+    block = sizes.index("block", sizes.product(extents))
+    emitter.define(block, emitter.let("tl.program_id(0)"))
+    position = list(map(emitter.size, sizes.unflatten(block, extents)))
+    for variable, text in zip(spec.batch, position, strict=False):
+        emitter.define(variable, text)
+    return position[len(spec.batch) :]
+
+
+def _rendered(
+    label: str, emitter: TritonEmitter, spec: GemmSpec | AttentionSpec, blocks: Size, tiling: Tiling, target: Target
+) -> Implementation:
+    slots = [emitter.slots[index] for index in sorted(emitter.slots)]
+    signature = [(repr(slot), "*" + TYPES[slot.dtype.name]) for slot in slots]
+    signature += [(name, kind) for (kind, _), name in emitter.parameters.items()]
+    text = f"{_HEADER}def {NAME}({', '.join(name for name, _ in signature)}):\n" + "\n".join(emitter.lines) + "\n"
+    source = Source("triton", label, text, (tuple(signature), tiling.warps, tiling.stages))
+    hidden = (("i64", 0), ("i64", 0))  # Triton's own scratch pointers, which these kernels do not use.
+    arguments = (*(("pointer", slot.index) for slot in slots), *emitter.parameters, *hidden)
+    grid = blocks * specs.volume(spec.batch)
+    config = {"grid": grid, "threads": 32 * tiling.warps, "overlap": target.overlaps, "arguments": arguments}
+    limits = (sizes.lt(count, 2**30) for count in (grid, specs.extent(spec.row), specs.extent(spec.column)))
+    return Implementation(
+        (PendingLaunch("kernel", source, config),), (*library_gemm.nonempty(spec), *limits, *emitter.widths.guard)
+    )
+
+
+def _precision(setting: KernelOptions) -> str:
+    return f"input_precision={'tf32' if setting.tf32 else 'ieee'!r}"
+
+
+def product(spec: GemmSpec, tiling: Tiling, target: Target, setting: KernelOptions) -> Implementation:
+    emitter = TritonEmitter(setting, spec.store.slot.dtype, spec.store.roots())
+    grid = sizes.ceildiv(spec.rows, tiling.rows), sizes.ceildiv(spec.columns, tiling.columns)
+    down, across = _begin(emitter, spec, grid, target)
+    masks = [
+        emitter.define_tile(spec.row, f"{down} * {tiling.rows}", tiling.rows, 0, spec.rows),
+        emitter.define_tile(spec.column, f"{across} * {tiling.columns}", tiling.columns, 1, spec.columns),
+    ]
+    channels, total = spec.b.shape[1], F32 if spec.a.slot.dtype.is_float else I32
+    extents = (*spec.taps, sizes.ceildiv(channels, tiling.depth))
+    step, shape = sizes.index("step", sizes.product(extents)), f"({tiling.rows}, {tiling.columns})"
+    emitter.line(f"sums = tl.zeros({shape}, {type_name(total)})")
+    sums = f"out_dtype={type_name(total)}"
+    if spec.a.slot.dtype is E4M3FN and sizes.hi(spec.depth) > MAX_FLOAT8_DEPTH:
+        sums += f", max_num_imprecise_acc={tiling.depth}"
+    with emitter.scope(f"for step in range({emitter.size(sizes.product(extents))}):"):
+        emitter.define(step, "step")
+        *taps, block = sizes.unflatten(step, extents)
+        # Their extent is padded so that they stay variables, with masks, even where there is one channel.
+        of_a, of_b = (sizes.index(name, channels + tiling.depth) for name in ("of_a", "of_b"))
+        for axis, variable in enumerate((of_b, of_a)):
+            emitter.define_tile(variable, emitter.size(block * tiling.depth), tiling.depth, axis, channels)
+        a = _tile(emitter, spec.patch(spec.row, of_a, tuple(taps)), of_a, channels, (tiling.rows, tiling.depth))
+        b = _tile(emitter, spec.b.load(spec.column, of_b, *taps), of_b, channels, (tiling.depth, tiling.columns))
+        emitter.line(f"sums = tl.dot({a}, {b}, sums, {_precision(setting)}, {sums})")
+    emitter.store(spec.store.with_result(scalars.operand("sums", total)), shape, masks)
+    return _rendered("gemm", emitter, spec, sizes.product(grid), tiling, target)
+
+
+def _tile(emitter: TritonEmitter, value: Scalar, depth: Size, extent: Size, shape: tuple[int, int]) -> str:
+    """An operand, which is zero past the end of its depth even where its address does not depend on that."""
+    load = _stored(value)
+    if not sizes.free(depth) <= load.free:
+        load = scalars.load(load.detail.source, load.detail.indices, load.detail.mask * sizes.lt(depth, extent))
+    return emitter.element(load, str(shape))
+
+
+def attention(spec: AttentionSpec, tiling: Tiling, target: Target, setting: KernelOptions) -> Implementation:
+    emitter = TritonEmitter(setting, spec.store.slot.dtype, [spec.score, *spec.store.roots()])
+    (rows, features), length, columns = spec.q.shape, spec.k.shape[0], spec.v.shape[1]
+    height, keys, depth, width = tiling.rows, tiling.columns, tiling.depth, _covering(sizes.hi(columns))
+    (down,) = _begin(emitter, spec, (sizes.ceildiv(rows, height),), target)
+    masks = [
+        emitter.define_tile(spec.row, f"{down} * {height}", height, 0, rows),
+        emitter.define_tile(spec.column, "0", width, 1, columns),
+    ]
+    of_q, of_k = (sizes.index(name, features + depth) for name in ("of_q", "of_k"))
+    emitter.define_tile(of_q, "0", depth, 1, features)
+    emitter.define_tile(of_k, "0", depth, 0, features)
+    q = _tile(emitter, spec.q.load(spec.row, of_q), of_q, features, (height, depth))
+    emitter.line(f"peaks = tl.full(({height},), float('-inf'), tl.float32)")
+    emitter.line(f"totals = tl.zeros(({height},), tl.float32)")
+    emitter.line(f"sums = tl.zeros(({height}, {width}), tl.float32)")
+    with emitter.scope(f"for start in range(0, {emitter.size(length)}, {keys}):"):
+        of_v = sizes.index("of_v", length + keys)
+        inside = emitter.define_tile(spec.key, "start", keys, 1, length)
+        emitter.define_tile(of_v, "start", keys, 0, length)
+        k = _tile(emitter, spec.k.load(spec.key, of_k), of_k, features, (depth, keys))
+        emitter.line(f"products = tl.dot({q}, {k}, {_precision(setting)})")
+        scores = emitter.value(spec.scored(scalars.operand("products", F32)).to(F32))
+        emitter.line(f"scores = tl.where({inside}, {scores}, float('-inf'))" if inside else f"scores = {scores}")
+        emitter.line("highest = tl.maximum(peaks, tl.max(scores, 1))")
+        emitter.line("shift = tl.where(highest == float('-inf'), 0.0, highest)")
+        emitter.line("decay = tl.exp(peaks - shift)")
+        emitter.line("weights = tl.exp(scores - shift[:, None])")
+        emitter.line("totals = totals * decay + tl.sum(weights, 1)")
+        emitter.line("peaks = highest")
+        v = _tile(emitter, spec.v.load(of_v, spec.column), of_v, length, (keys, width))
+        emitter.line(f"sums = tl.dot(weights.to({v}.dtype), {v}, sums * decay[:, None], {_precision(setting)})")
+    emitter.line("sums = sums * (1 / totals)[:, None]")
+    if spec.zero_nans:
+        emitter.line("sums = tl.where(totals[:, None] > 0, sums, 0.0)")
+    emitter.store(spec.store.with_result(scalars.operand("sums", F32)), f"({height}, {width})", masks)
+    return _rendered("attention", emitter, spec, sizes.ceildiv(rows, height), tiling, target)

@@ -1,0 +1,156 @@
+"""Arranges the steps of an optimized graph into segments, and says where each tensor lives."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tactica.backends import specs
+from tactica.backends.describe import Described
+from tactica.ir import scalars, sizes
+from tactica.ir.dtypes import OBJECT
+from tactica.ir.graph import Control, Graph, HostCall, If, Op, Read, Require, Tensor, While
+from tactica.ir.weights import unnoticed
+from tactica.passes.state import Phase, State
+from tactica.plan import plan
+from tactica.plan.plan import Block, Buffer, Choice, Item, Segment, Step
+from tactica.plan.symbols import symbols_in
+
+
+def step_nodes(op: Op) -> tuple[str, ...]:
+    """The nodes of a step, with the main one first."""
+    return tuple(dict.fromkeys((*([op.main] if op.main else []), *op.nodes)))
+
+
+def traffic(described: Described) -> sizes.Size:
+    """Counts no buffer as larger than the step's reach, so that a gather is not charged its whole table."""
+    spec, slots = described.spec, specs.slots_of(described.spec)
+    if not isinstance(spec, specs.LoopSpec):
+        return sizes.total(slot.count * slot.dtype.itemsize for slot in slots)
+    reach = {store.slot: specs.volume((*spec.variables, *spec.serial)) for store in spec.stores}
+    for load in scalars.loads(*spec.roots()):
+        slot, (address,), _ = load.detail
+        points = sizes.product(atom.args[1] for atom in sizes.free(address) if atom.kind == "index")
+        reach[slot] = sizes.maximum(reach.get(slot, points), points)
+    return sizes.total(sizes.minimum(slot.count, reach[slot]) * slot.dtype.itemsize for slot in slots)
+
+
+class Assembler:
+    def __init__(
+        self,
+        state: State,
+        weights: Mapping[str, np.ndarray[Any, Any]],
+        described: Mapping[Op, Described],
+        choices: Mapping[Op, tuple[Choice, ...]],
+    ) -> None:
+        self._state, self._described, self._choices = state, described, choices
+        self._weights = weights
+        self._numbers: dict[Tensor, int] = {}
+        self._setup: list[Op] = []
+        self._kept: dict[Tensor, None] = {}
+        self.buffers: list[Buffer] = []
+        self.literals: dict[str, bytes] = {}
+
+    def _number(self, tensor: Tensor) -> int:
+        if tensor not in self._numbers:
+            weight = literal = None
+            if tensor.data is not None:
+                weight = tensor.name if self._weights.get(tensor.name) is unnoticed(tensor.data) else None
+                if weight is None:
+                    is_text = tensor.dtype is OBJECT
+                    blob = json.dumps(_texts(tensor.data)).encode() if is_text else tensor.data.tobytes()
+                    literal = hashlib.sha256(blob).hexdigest()[:24]
+                    self.literals[literal] = blob
+            self._numbers[tensor] = len(self.buffers)
+            self.buffers.append(Buffer(self._state.stored_as(tensor), tensor.shape, tensor.name, weight, literal))
+        return self._numbers[tensor]
+
+    def _used(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
+        """The numbers of tensors that runs touch."""
+        self._kept.update((tensor, None) for tensor in tensors if self._state.phase(tensor) is Phase.WEIGHTS)
+        return tuple(map(self._number, tensors))
+
+    def _step(self, op: Op) -> Step:
+        described = self._described[op]
+        # A load that simplified away may leave slots at the end that no kernel knows, where temporaries are numbered.
+        tensors = described.tensors[: specs.slots_of(described.spec)[-1].index + 1]
+        at_load = self._state.phase(op.output) is Phase.WEIGHTS
+        buffers = tuple(map(self._number, tensors)) if at_load else self._used(tensors)
+        cost = described.flops, traffic(described)
+        return Step(described.kind, step_nodes(op), buffers, self._choices[op], *cost, len(op.outputs))
+
+    def block(self, graph: Graph) -> Block:
+        state = self._state
+        runs: list[list[Op]] = [[]]
+        for op in graph.ops:
+            if op in self._described and state.phase(op.output) is Phase.WEIGHTS:
+                self._setup.append(op)
+            elif isinstance(op, Control):
+                runs += [[op], []]
+            else:
+                runs[-1].append(op)
+        last_use = {state.whole(tensor): at for at, ops in enumerate(runs) for op in ops for tensor in op.inputs()}
+        last_use.update(dict.fromkeys(graph.outputs, len(runs)))
+        items: list[Item] = []
+        for at, ops in enumerate(runs):
+            if ops and isinstance(ops[0], Control):
+                items.append(self._control(ops[0]))
+            elif ops:
+                written = dict.fromkeys(state.whole(tensor) for op in ops for tensor in op.outputs)
+                items.append(self._segment(ops, [tensor for tensor in written if last_use.get(tensor, at) > at]))
+        return Block(tuple(map(self._number, graph.inputs)), tuple(items), self._used(graph.outputs))
+
+    def setup(self) -> Segment:
+        """Call it after `block`, which finds what belongs here."""
+        return self._segment(self._setup, list(self._kept))
+
+    def _segment(self, ops: Sequence[Op], results: Sequence[Tensor]) -> Segment:
+        state, working = self._state, [op for op in ops if op in self._described]
+        once = [op for op in working if state.phase(op.output) is Phase.SHAPE]
+        shape_steps = tuple(map(self._step, once))
+        steps = tuple(self._step(op) for op in working if state.phase(op.output) is not Phase.SHAPE)
+        per_shape = tuple(self._number(op.output) for op in once)
+        written = {self._number(state.whole(tensor)) for op in working for tensor in op.outputs}
+        leaving = tuple(map(self._number, results))
+        local = written - {*leaving, *per_shape}
+        constant = {number for tensor, number in self._numbers.items() if state.phase(tensor) is Phase.WEIGHTS}
+        lives: dict[int, tuple[int, int]] = {}
+        for at, step in enumerate(steps):
+            lives.update((buffer, (lives.get(buffer, (at,))[0], at)) for buffer in step.buffers)
+        needs = tuple(op.constraint for op in ops if isinstance(op, Require))
+        chosen = {id(choice): choice for step in (*shape_steps, *steps) for choice in step.choices}.values()
+        symbols = symbols_in([
+            [(need.condition, need.subjects) for need in needs],
+            [self.buffers[buffer].shape for buffer in (*lives, *leaving, *per_shape)],
+            [(choice.guard, choice.scratch, [call.config for call in choice.calls]) for choice in chosen],
+        ])  # fmt: skip
+        return Segment(
+            needs,
+            shape_steps,
+            steps,
+            per_shape,
+            tuple((buffer, *life) for buffer, life in lives.items() if buffer in local),
+            tuple(buffer for buffer in lives if buffer not in written and buffer not in constant),
+            leaving,
+            tuple(sorted(symbols)),
+        )
+
+    def _control(self, op: Control) -> Item:
+        outputs = tuple(map(self._number, op.outputs))
+        if isinstance(op, Read):
+            return plan.ReadSizes(self._used([op.source])[0], op.symbols)
+        if isinstance(op, If):
+            return plan.Branch(op.condition, self.block(op.then), self.block(op.otherwise), outputs)
+        if isinstance(op, While):
+            initial, body = self._used(op.initial), self.block(op.body)
+            return plan.Repeat(initial, body, op.counter, op.limit, op.going_first, op.going_next, outputs)
+        assert isinstance(op, HostCall)
+        return plan.HostStep(op.function, op.payload, op.nodes, self._used(op.arguments), outputs)
+
+
+def _texts(array: np.ndarray[Any, Any]) -> list[str]:
+    return [item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item) for item in array.flat]

@@ -1,0 +1,278 @@
+"""From a recipe to a plan, for one profile and one device."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from tactica.autotune.kernels import Kernels
+from tactica.autotune.points import Points, find_points
+from tactica.autotune.selection import GenericFailed, Job, Selector
+from tactica.autotune.timing_cache import TimingCache
+from tactica.backends import specs
+from tactica.backends.describe import Described, describe
+from tactica.backends.tactics import Backend, KernelOptions
+from tactica.errors import DeviceError
+from tactica.importer.convert import Imported, convert
+from tactica.importer.matching import parameters
+from tactica.importer.reader import Recipe
+from tactica.importer.signature import input_ports
+from tactica.ir.dtypes import F32, OBJECT, DType
+from tactica.ir.graph import Contraction, CustomKernel, Graph, LoopNest, Op, Scatter, Tensor
+from tactica.ir.interface import Example, Profile, TensorSpec
+from tactica.ir.values import Values
+from tactica.ir.weights import Weight
+from tactica.passes.eight_bit import listed
+from tactica.passes.pipeline import optimize
+from tactica.passes.precision_policy import Policy
+from tactica.passes.state import Phase, State
+from tactica.plan import plan as plans
+from tactica.plan.plan import Choice, Plan
+from tactica.plugins.launches import Launch
+from tactica.plugins.lowering import for_device
+from tactica.quantize.quantizers import find_sites, with_quantizers
+from tactica.report import BuildReport, Progress, counter
+from tactica.runtime.binding import Layout, Unmet
+from tactica.runtime.device import Device
+from tactica.runtime.targets import AbsentDevice
+
+from .assembly import Assembler, step_nodes, traffic
+from .collector import collecting_rarely
+from .options import Options
+from .pins import Pins
+
+_LONG_SCATTER = 10_000
+
+
+def backend_for(device: Device) -> Backend:
+    if device.name == "cpu":
+        from tactica.backends.cpu.backend import CpuBackend
+
+        return CpuBackend()
+    from tactica.backends.cuda.backend import CudaBackend
+    from tactica.backends.cuda.target import Target
+
+    if isinstance(device, AbsentDevice):
+        return CudaBackend(Target.named(device.name))
+    return CudaBackend.for_device(device)
+
+
+def _port(name: str, tensor: Tensor, is_tensor: bool = True) -> TensorSpec:
+    shape = tuple(extent if isinstance(extent, int) else None for extent in tensor.shape)
+    return TensorSpec(name, tensor.dtype, shape if is_tensor else None)
+
+
+@dataclass
+class Pipeline:
+    recipe: Recipe
+    options: Options
+    device: Device
+    report: BuildReport
+    timing_cache: str | os.PathLike[str] | None = None
+    progress: Progress | None = None
+
+    @collecting_rarely()
+    def plan(self, profile: Profile, example: Example | None = None) -> Plan:
+        """With an example, an untuned plan that holds for it. Without, raises `NeedsExample` if it needs one."""
+        with contextlib.closing(backend_for(self.device)) as backend:
+            self.report.device, self.report.toolchain = self.device.description, backend.toolchain
+            for note in backend.notes if example is None else ():
+                self.report.fall_back(note)
+            try:
+                return self._plan(backend, profile, example, self.options.fuse)
+            except GenericFailed as failure:
+                self.report.fall_back(f"Loops are left unfused, because {failure}")
+            try:
+                return self._plan(backend, profile, example, fuse=False)
+            except GenericFailed as failure:
+                raise DeviceError(f"{failure}\nCheck the installation of {backend.toolchain}.") from None
+
+    def _plan(self, backend: Backend, profile: Profile, example: Example | None, fuse: bool) -> Plan:
+        options, advance = self.options, counter(self.progress, "Optimizing the graph", 2)
+        effort = 0 if example else backend.default_effort if options.effort is None else options.effort
+        learned, eight_bit = parameters(self.recipe), backend.eight_bit_types
+        watched: dict[str, Any] = {name: Weight(array, name in learned) for name, array in self.recipe.weights.items()}
+        with for_device(not self.device.shares_host_memory):
+            imported = convert(replace(self._quantized(eight_bit), weights=watched), profile, example)
+        graph, symbols = imported.graph, imported.symbols
+        pinned = self._pinned(graph, example is None)
+        points = find_points(graph, symbols, effort, self.report)
+        advance()
+        types = {node: backend.narrow_type(precision) or F32 for node, precision in pinned.items()}
+        policy = Policy(types, frozenset(options.large_tensors), frozenset(options.large_nodes))
+        state = State(points.opt, backend.narrow_type(options.storage), backend.tensor_cores, policy, eight_bit)
+        if options.storage == "bf16" and state.narrow is None and not self.device.shares_host_memory:
+            state.notes.append("This card has no bfloat16 arithmetic, so float32 is used. Build in fp16 for speed.")
+        optimize(graph, state, fuse)
+        self._report_passes(state)
+        described = _describe_all(graph, state)
+        if not self.device.shares_host_memory:
+            self._report_long_scatters(described, points.opt)
+            self._report_complex_steps(described)
+        advance()
+
+        setting = KernelOptions(points.opt, effort, tf32=options.precision != "fp32", wide=example is not None)
+        choices, blobs = self._choose(backend, setting, imported, points, state, described, pinned)
+        assembler = Assembler(state, self.recipe.weights, described, choices)
+        body = assembler.block(graph)
+        setup = assembler.setup()
+        used = {call.code for options in choices.values() for choice in options for call in choice.calls if call.code}
+        model = self.recipe.model.graph
+        given = zip(input_ports(model), graph.inputs, strict=True)
+        produced = zip(model.output, graph.outputs, strict=True)
+        plan = Plan(
+            tuple(assembler.buffers),
+            setup,
+            body,
+            tuple(_port(port.name, t, port.dtype is not OBJECT or port.shape is not None) for port, t in given),
+            tuple(_port(v.name, t, t.dtype is not OBJECT or v.type.HasField("tensor_type")) for v, t in produced),
+            dict(symbols.origins),
+            tuple(imported.blamed),
+            {key: blobs[key] for key in sorted(used)} | assembler.literals,
+            tuple(name for name, weight in watched.items() if weight.was_read),
+            self.device.description if effort else "",
+            points.assignments(),
+        )
+        self._summarize(plan, points.opt, imported.node_count)
+        return plan
+
+    def _quantized(self, native: tuple[DType, ...]) -> Recipe:
+        options, pins = self.options, Pins(self.options.pins)
+        pinned = {site.label for site in find_sites(self.recipe) if pins.of(site.label)} if options.ranges else set()
+        simulate = self.device.shares_host_memory
+        return with_quantizers(self.recipe, options.precision, options.ranges, native, simulate, pinned, self.report)
+
+    def _pinned(self, graph: Graph, check: bool) -> dict[str, str]:
+        """The precision of each node that is pinned."""
+        pins = Pins(self.options.pins)
+        nodes = {node for block in graph.nested() for op in block.ops for node in op.nodes}
+        if check:
+            pins.refuse_idle({*nodes, *(node.name for node in self.recipe.model.graph.node)} - {""})
+        return {node: precision for node in nodes if (precision := pins.of(node))}
+
+    def _report_passes(self, state: State) -> None:
+        report, widened = self.report, state.precision.widened
+        for note in state.notes:
+            report.fall_back(note)
+        lines = (
+            f"node {node!r} reads values from {cause!r} that float16 may not hold" for node, cause in widened.items()
+        )
+        report.kept_wide = list(dict.fromkeys((*report.kept_wide, *lines)))
+        if widened:
+            node, cause = next(iter(widened.items()))
+            report.fall_back(
+                f"Float32 is used for {node!r}{f' and {len(widened) - 1} more products' * (len(widened) > 1)}, since "
+                f"float16 may not hold the values from {cause!r}. If it does, pin those nodes to fp16."
+            )
+
+    def _report_long_scatters(self, described: Mapping[Op, Described], opt: Values) -> None:
+        for op, step in described.items():
+            length = opt(specs.volume(step.spec.serial)) if isinstance(step.spec, specs.LoopSpec) else 1
+            if length > _LONG_SCATTER:
+                self.report.fall_back(
+                    f"{op.main!r} takes its {length:,} updates one after another, so that results repeat. "
+                    "That is slow on a GPU."
+                )
+
+    def _report_complex_steps(self, described: Mapping[Op, Described]) -> None:
+        found = (op.main for op, step in described.items() if any(t.dtype.is_complex for t in step.tensors))
+        if nodes := list(dict.fromkeys(found)):
+            self.report.fall_back(f"These nodes hold complex numbers, so their kernels are not tuned: {listed(nodes)}.")
+
+    def _choose(
+        self,
+        backend: Backend,
+        setting: KernelOptions,
+        imported: Imported,
+        points: Points,
+        state: State,
+        described: Mapping[Op, Described],
+        pinned: Mapping[str, str],
+    ) -> tuple[dict[Op, tuple[Choice, ...]], dict[str, bytes]]:
+        """The tactics of each step, and the code that they call."""
+        symbols = imported.symbols
+        known = {name for name, origin in symbols.origins.items() if not (origin.is_value and name in symbols.guessed)}
+        cache = TimingCache(self.timing_cache, self.report) if setting.effort else None
+        choices, blobs = _plugin_kernels(backend, described)
+        groups: dict[bool, list[Op]] = {}
+        for op in (op for op in described if op not in choices):
+            asked = {pinned[node] for node in op.nodes if node in pinned} if isinstance(op, Contraction) else None
+            groups.setdefault("fp32" not in asked if asked else setting.tf32, []).append(op)
+        for tf32, ops in groups.items():
+            jobs: dict[specs.Spec, Job] = {}
+            for op in ops:
+                step = described[op]
+                work = traffic(step) if step.flops == 0 else step.flops
+                job = jobs.setdefault(step.spec, Job(step.spec, next(iter(step_nodes(op)), step.kind), work, False))
+                job.each_run |= state.phase(op.output) is Phase.RUN
+            own, workspace = replace(setting, tf32=tf32), self.options.workspace
+            selector = Selector(backend, self.device, own, points, known, workspace, cache, self.report, self.progress)
+            selected = selector.select(list(jobs.values()))
+            kernels = selector.kernels
+            if setting.effort and self.device.shares_host_memory:
+                kernels = Kernels(backend, self.progress)
+                selected = _compiled_alone(selected, jobs, kernels)
+            choices.update((op, selected[described[op].spec]) for op in ops)
+            blobs |= kernels.blobs
+        return choices, blobs
+
+    def _summarize(self, plan: Plan, opt: Values, nodes: int) -> None:
+        report, steps = self.report, plan.steps()
+        report.nodes, report.steps = nodes, dict(Counter(step.kind for step in steps))
+        report.fused_steps = sum(len(step.nodes) > 1 for step in steps)
+        taken = (next((c for c in step.choices if all(opt.all(c.guard))), step.choices[-1]) for step in steps)
+        report.tactics = dict(Counter(choice.tactic.partition(" ")[0] for choice in taken))
+        weights = Layout(plan, plan.setup, opt)
+        report.weight_bytes = max(report.weight_bytes, sum(map(weights.nbytes, plan.setup.results)))
+        for segment in plan.segments()[1:]:
+            with contextlib.suppress(Unmet):  # Sizes found at run time are only guessed here.
+                report.arena_bytes = max(report.arena_bytes, Layout(plan, segment, opt).arena_bytes)
+        if hosted := [item.nodes[-1] for item in plans.nested(plan.body.items) if isinstance(item, plans.HostStep)]:
+            report.steps["host"] = len(hosted)
+            report.fall_back(f"These nodes run as Python on the host: {', '.join(map(repr, hosted))}.")
+
+
+def _compiled_alone(
+    selected: Mapping[specs.Spec, tuple[Choice, ...]], jobs: Mapping[specs.Spec, Job], kernels: Kernels
+) -> dict[specs.Spec, tuple[Choice, ...]]:
+    """The CPU's kernels share libraries, whose bytes must not depend on which losers were timed beside them."""
+    winners = {
+        (spec, choice.tactic): rendered
+        for spec, choices in selected.items()
+        for choice in choices
+        if (rendered := jobs[spec].rendered[choice.tactic])
+    }
+    kernels.compile(winners.values())
+    if error := next(filter(None, map(kernels.error, winners.values())), None):
+        raise GenericFailed(f"a kernel does not compile: {error}")
+    return {
+        spec: tuple(replace(choice, calls=kernels.calls(winners[spec, choice.tactic])) for choice in choices)
+        for spec, choices in selected.items()
+    }
+
+
+def _plugin_kernels(
+    backend: Backend, described: Mapping[Op, Described]
+) -> tuple[dict[Op, tuple[Choice, ...]], dict[str, bytes]]:
+    launches = [op for op in described if isinstance(op, Launch)]
+    if not launches:
+        return {}, {}
+    from tactica.plugins.kernels import PluginKernels
+
+    kernels = PluginKernels(backend)
+    return {op: (kernels.choice(op, described[op].tensors),) for op in launches}, kernels.blobs
+
+
+def _describe(op: Op, state: State) -> Described:
+    if isinstance(op, Launch):
+        op = CustomKernel(**{field.name: getattr(op, field.name) for field in fields(CustomKernel)})
+    return describe(op, state)
+
+
+def _describe_all(graph: Graph, state: State) -> dict[Op, Described]:
+    ops = (op for block in graph.nested() for op in block.ops)
+    return {op: _describe(op, state) for op in ops if isinstance(op, (LoopNest, Contraction, Scatter, CustomKernel))}

@@ -1,0 +1,100 @@
+"""Merges products that share their input, such as those for queries, keys and values."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from tactica.ir import graph as ir
+from tactica.ir import rewrite, scalars, sizes
+from tactica.ir.graph import Graph, LoopNest, MatMul, Op, Tensor
+from tactica.ir.scalars import Scalar
+from tactica.ir.sizes import Size
+
+from .anchors import loop_point
+from .simplify import fingerprint, has_reduction, insert_before
+from .state import Phase, State
+
+_ALIGNMENT = 8
+_MAX_SIBLINGS = 16
+
+
+@dataclass
+class _Sibling:
+    op: MatMul
+    bias: Scalar
+    """A function of the product's column variable."""
+    reader: LoopNest | None
+    """The loop that adds that bias, with its load of the product."""
+    load: Scalar | None
+
+
+def _sibling(op: MatMul, users: dict[Tensor, list[Op]], state: State) -> _Sibling:
+    loop, *others = users[op.output] or [op]
+    if not others and isinstance(loop, LoopNest) and loop.body.op == "add" and not has_reduction(loop.body):
+        for load, bias in itertools.permutations(loop.body.args):
+            fixed = all(state.phase(part.detail.source) is Phase.WEIGHTS for part in scalars.loads(bias))
+            if load.op == "load" and load.detail.source is op.output and fixed:
+                point = loop_point(loop, load, op.variables)
+                by_column = None if point is None else rewrite.substitute(bias, loop.variables, point)
+                if by_column is not None and by_column.free <= sizes.free(op.variables[1]):
+                    return _Sibling(op, by_column, loop, load)
+    return _Sibling(op, scalars.const(0, op.output.dtype), None, None)
+
+
+def _side_by_side(widths: list[int], column: Size, piece: Callable[[int, Size], Scalar]) -> Scalar:
+    starts = list(itertools.accumulate(widths, initial=0))
+    result = scalars.const(0, piece(0, column).dtype)
+    for k in reversed(range(len(widths))):
+        inside = sizes.inside(column - starts[k], widths[k])
+        result = scalars.select(inside, rewrite.Rewriter(mask=inside).scalar(piece(k, column - starts[k])), result)
+    return result
+
+
+def _merge(group: list[_Sibling]) -> tuple[list[Op], dict[Op, Op]]:
+    first = group[0].op
+    widths = [sizes.hi(sibling.op.shape[1]) for sibling in group]
+    shape = (first.shape[0], sum(widths))
+    nodes = tuple(name for s in group for op in (s.op, s.reader) if op for name in op.nodes)
+    weights = ir.loop(
+        (shape[1], first.b.shape[1]), lambda n, k: _side_by_side(widths, n, lambda s, at: group[s].op.b[at, k]), nodes
+    )
+    biases = ir.loop(
+        shape[1:],
+        lambda n: _side_by_side(
+            widths, n, lambda s, at: rewrite.substitute(group[s].bias, group[s].op.variables[1:], [at])
+        ),
+        nodes,
+    )
+    product = MatMul(outputs=[Tensor(first.output.dtype, shape)], nodes=nodes, shape=shape, a=first.a, b=weights.output)
+    merged = ir.loop(shape, lambda m, n: product.output[m, n] + biases.output[n], nodes)
+    replaced: dict[Op, Op] = {}
+    for sibling, start in zip(group, itertools.accumulate(widths, initial=0), strict=False):
+        view = ir.loop(sibling.op.shape, lambda m, n: merged.output[m, n + start])  # noqa: B023
+        view.outputs = sibling.op.outputs
+        replaced[sibling.op] = view
+        if sibling.reader and sibling.load is not None:
+            sibling.reader.body = sibling.load
+    return [weights, biases, product, merged], replaced
+
+
+def fuse_horizontally(graph: Graph, state: State) -> None:
+    """Turn products of one matrix with several weights into one product, of which each reads its columns."""
+    producers, users = graph.producers(), graph.users()
+    groups: dict[Any, list[_Sibling]] = {}
+    for op in graph.ops:
+        if isinstance(op, MatMul) and len(op.shape) == 2 and isinstance(left := producers.get(op.a), LoopNest):
+            weighted = state.phase(op.b) is Phase.WEIGHTS and state.phase(op.a) is Phase.RUN
+            if weighted and isinstance(op.shape[1], int) and op.shape[1] % _ALIGNMENT == 0 and op.shape[1]:
+                groups.setdefault(fingerprint(left), []).append(_sibling(op, users, state))
+    additions: dict[Op, list[Op]] = {}
+    replaced: dict[Op, Op] = {}
+    for group in (members[:_MAX_SIBLINGS] for members in groups.values() if len(members) > 1):
+        additions[group[0].op], views = _merge(group)
+        replaced.update(views)
+    # The later siblings' weights must exist by the time of the first, and they wait for nothing else.
+    graph.ops.sort(key=lambda op: not op.outputs or state.phase(op.output) is not Phase.WEIGHTS)
+    insert_before(graph, additions)
+    graph.ops = [replaced.get(op, op) for op in graph.ops]

@@ -1,0 +1,1 @@
+"""The typed data that the compiler writes and the runtime reads."""

@@ -1,0 +1,161 @@
+"""A compiled model: buffers, and a tree of segments that hold steps. Sizes in it are symbolic."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from tactica.ir.constraints import Constraint, Origin
+from tactica.ir.dtypes import DType
+from tactica.ir.interface import TensorSpec
+from tactica.ir.sizes import Shape, Size
+
+PLAN_FORMAT = 2
+"""Raise it whenever the meaning of a plan changes. Plans of another format are built again from their recipe."""
+
+
+@dataclass(frozen=True)
+class Buffer:
+    dtype: DType
+    shape: Shape
+    name: str = ""
+    weight: str | None = None
+    """The recipe's weight that it holds."""
+    literal: str | None = None
+    """The blob that it holds."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """One kernel launch or library call. The device reads `config`, whose sizes are evaluated for each shape."""
+
+    kind: str
+    code: str | None
+    """The blob that holds its compiled code."""
+    config: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Choice:
+    tactic: str
+    calls: tuple[Call, ...]
+    guard: Shape = ()
+    """Conditions that must all hold."""
+    scratch: Shape = ()
+    """The bytes of each temporary. Calls number these after the step's own buffers."""
+    rivals: tuple[tuple[str, float | None], ...] = ()
+    """The tactics that were timed where it won, itself included, with their seconds."""
+
+
+@dataclass(frozen=True)
+class Step:
+    kind: str
+    nodes: tuple[str, ...]
+    buffers: tuple[int, ...]
+    choices: tuple[Choice, ...]
+    """The first whose guard holds is taken."""
+    flops: Size = 0
+    traffic: Size = 0
+    """The bytes that it must move at the least."""
+    written: int = 1
+    """How many of its buffers, from the first, are its outputs."""
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    """Steps that run without the host looking at data."""
+
+    constraints: tuple[Constraint, ...]
+    shape_steps: tuple[Step, ...]
+    """Run once for each shape, into the buffers of `per_shape`."""
+    steps: tuple[Step, ...]
+    per_shape: tuple[int, ...]
+    lifetimes: tuple[tuple[int, int, int], ...]
+    """Each buffer in the arena, with the first and last step that touch it."""
+    reads: tuple[int, ...]
+    results: tuple[int, ...]
+    """With `reads`, the buffers whose addresses may differ from run to run."""
+    symbols: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Block:
+    inputs: tuple[int, ...]
+    items: tuple[Item, ...]
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class ReadSizes:
+    source: int
+    symbols: Shape
+
+
+@dataclass(frozen=True)
+class Branch:
+    condition: Size
+    then: Block
+    otherwise: Block
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Repeat:
+    """See `ir.graph.While`."""
+
+    initial: tuple[int, ...]
+    body: Block
+    counter: Size
+    limit: Size
+    going_first: Size
+    going_next: Size
+    outputs: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class HostStep:
+    function: str
+    payload: Any
+    nodes: tuple[str, ...]
+    arguments: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+Item: TypeAlias = Segment | ReadSizes | Branch | Repeat | HostStep
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    buffers: tuple[Buffer, ...]
+    setup: Segment
+    """Packs the weights, at load."""
+    body: Block
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+    origins: dict[str, Origin]
+    blamed: tuple[str, ...]
+    """The nodes that a kernel can report an index out of range for, by number."""
+    blobs: dict[str, bytes] = field(default_factory=dict)
+    frozen: tuple[str, ...] = ()
+    """The weights whose values went into it."""
+    tuned_on: str = ""
+    """The device on which its tactics were timed, if they were."""
+    tuned_for: tuple[dict[str, int], ...] = ()
+    """The symbols' values at each shape for which tactics were picked."""
+
+    def steps(self) -> list[Step]:
+        """The steps of every run, those of both branches included."""
+        return [step for item in nested(self.body.items) if isinstance(item, Segment) for step in item.steps]
+
+    def segments(self) -> list[Segment]:
+        return [self.setup, *(item for item in nested(self.body.items) if isinstance(item, Segment))]
+
+
+def nested(items: Sequence[Item]) -> Iterator[Item]:
+    for item in items:
+        yield item
+        if isinstance(item, Branch):
+            yield from nested((*item.then.items, *item.otherwise.items))
+        elif isinstance(item, Repeat):
+            yield from nested(item.body.items)

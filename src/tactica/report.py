@@ -1,0 +1,72 @@
+"""What a build did, and how far it has got."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable
+from dataclasses import InitVar, dataclass, field
+from typing import TYPE_CHECKING, TypeAlias
+
+if TYPE_CHECKING:
+    from tactica.quantize.settings import CalibrationReport
+
+Progress: TypeAlias = Callable[[str, int, int], None]
+"""Called with the stage, how much of it is done, and how much there is."""
+
+_log = logging.getLogger("tactica")
+
+
+@dataclass
+class BuildReport:
+    device: str = ""
+    toolchain: str = ""
+    seconds: float = 0.0
+    nodes: int = 0
+    steps: dict[str, int] = field(default_factory=dict)
+    """How many of each kind there are."""
+    fused_steps: int = 0
+    """The steps that stand for more than one node."""
+    tactics: dict[str, int] = field(default_factory=dict)
+    """How many steps each family of tactics won at the opt shape."""
+    timed: int = 0
+    from_cache: int = 0
+    arena_bytes: int = 0
+    """At the opt shape."""
+    weight_bytes: int = 0
+    passed_over: list[str] = field(default_factory=list)
+    """Each tactic that failed, with its node and the reason."""
+    fallbacks: list[str] = field(default_factory=list)
+    """Whatever makes the engine slower than it could be, or the build less sure."""
+    kept_wide: list[str] = field(default_factory=list)
+    """What float16 might not hold, and why, which therefore stays in float32."""
+    targets: list[str] = field(default_factory=list)
+    """The other architectures that it was built for."""
+    calibration: CalibrationReport | None = None
+    logs: InitVar[bool] = True
+
+    def __post_init__(self, logs: bool) -> None:
+        self._level = logging.WARNING if logs else logging.DEBUG
+
+    def pass_over(self, tactic: str, node: str, reason: str) -> None:
+        if (message := f"{tactic} for {node!r}: {reason}") not in self.passed_over:
+            self.passed_over.append(message)
+            _log.log(self._level, "Passed over %s", message)
+
+    def fall_back(self, message: str) -> None:
+        if message not in self.fallbacks:
+            self.fallbacks.append(message)
+            _log.log(self._level, "%s", message)
+
+
+def counter(progress: Progress | None, stage: str, total: int) -> Callable[[], None]:
+    """A function to call after each of a stage's items."""
+    done = -1
+
+    def advance() -> None:
+        nonlocal done
+        done += 1
+        if progress and total:
+            progress(stage, done, total)
+
+    advance()
+    return advance

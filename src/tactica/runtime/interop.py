@@ -1,0 +1,178 @@
+"""Lends a run the caller's GPU tensors: where they are, when they are ready, and that they outlive it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from tactica.errors import DeviceError, ShapeError
+from tactica.ir.interface import TensorSpec
+
+from . import dlpack, tensors
+from .device import Array, Device, Queue
+
+Facts = tuple[Sequence[int], Any, int, Sequence[int] | None]
+"""A tensor's shape, its type as its library has it, its GPU or -1, and any strides in elements. It can be hashed."""
+_Reader = Callable[["Borrower", Any], tuple[int, Facts]]
+UNREADABLE = AttributeError, BufferError, LookupError, RuntimeError, TypeError, ValueError
+"""What libraries raise for a tensor that has no one address, such as a sparse, sharded or deleted one."""
+_DEFAULT_STREAM = 1
+"""As DLPack and `__cuda_array_interface__` number it. The driver takes 0 as well."""
+
+
+class Strided(Exception):
+    """A device tensor is not row-major."""
+
+    def __init__(self, array: Array, strides: Sequence[int]) -> None:
+        self.array, self.strides = array, strides
+
+
+class Pointer:
+    """A row-major tensor at an address, whose owner sees to its life and its streams."""
+
+    __slots__ = ("address", "dtype", "ordinal", "shape")
+    is_cuda = True
+
+    def __init__(self, address: int, shape: Sequence[int], dtype: np.dtype[Any], ordinal: int) -> None:
+        self.address, self.shape, self.dtype, self.ordinal = address, tuple(shape), dtype, ordinal
+
+
+class Borrower:
+    """Serves one call at a time: `begin`, then `read` or `borrow` each tensor, `wait`, enqueue the run, and `end`."""
+
+    def __init__(self, device: Device, queue: Queue) -> None:
+        self._device, self._queue = device, queue
+        self._stream, self._has_stream, self._is_pytorchs = _DEFAULT_STREAM, False, False
+        self._producers: set[int] = set()
+        self.follows_pytorch = not device.shares_host_memory
+        """Whether a call that names no stream takes PyTorch's current one, rather than wait for it."""
+        self.foreign: list[Any] = []
+        """The tensors whose libraries know nothing of the run's stream. With none, `wait` and `end` do nothing."""
+
+    def begin(self, stream: int | None, given: Iterable[Any]) -> int | None:
+        """The stream for a run with these tensors, or None if neither the caller nor they say."""
+        self._has_stream = self._is_pytorchs = stream is not None
+        if stream is None and self.follows_pytorch:
+            for value in given:
+                if _reader_of(value.__class__) is Borrower._torch and value.is_cuda:
+                    stream, self._is_pytorchs = _torch_stream()(self._device.ordinal), True
+                    break
+        self._stream = stream or _DEFAULT_STREAM
+        if self.foreign:
+            self.foreign, self._producers = [], set()
+        return stream
+
+    def wait(self) -> None:
+        """Have the queue wait for the streams that make the tensors."""
+        for producer in self._producers:
+            self._queue.wait_for(producer)
+
+    def end(self) -> None:
+        """Keep their allocators from reusing the tensors while the run needs them.
+
+        A caller that named no stream expects its later work to follow the run, whatever stream that work is on.
+        """
+        if self.foreign:
+            self._queue.keep_until_done(self.foreign, () if self._has_stream else self._producers)
+            self.foreign, self._producers = [], set()
+
+    def read(self, value: Any) -> tuple[int, Facts]:
+        """Its address and facts, unchecked."""
+        return _reader_of(value.__class__)(self, value)
+
+    def borrow(self, value: Any, port: TensorSpec, role: str) -> Array:
+        tensors.check_resolved(value, port, role)
+        try:
+            address, (shape, dtype, ordinal, strides) = self.read(value)
+        except UNREADABLE as error:
+            raise ShapeError(f"{role} {port.name!r} is no plain tensor on one GPU: {error}") from None
+        if ordinal != self._device.ordinal or self._device.shares_host_memory:
+            raise DeviceError(
+                f"{role} {port.name!r} is on a GPU other than the engine's device, {self._device.name}. Move it."
+            )
+        if (name := _type_name(dtype)) != port.dtype.name:
+            raise tensors.refuse_type(name, port, role)
+        array = Array(address, tuple(shape), port.dtype, value)
+        gaps = (shape[axis] > 1 and stride != math.prod(shape[axis + 1 :]) for axis, stride in enumerate(strides or ()))
+        if strides and 0 not in shape and any(gaps):
+            raise Strided(array, strides)
+        return array
+
+    def _made_on(self, producer: int, value: Any) -> None:
+        if (producer or _DEFAULT_STREAM) != self._stream:
+            self._producers.add(producer)
+            self.foreign.append(value)
+
+    def _pointer(self, value: Pointer) -> tuple[int, Facts]:
+        return value.address, (value.shape, value.dtype, value.ordinal, None)
+
+    def _own(self, value: dlpack.DeviceArray) -> tuple[int, Facts]:
+        self._made_on(value._stream, value)
+        return value._array.address, (value.shape, value.dtype, value._device.ordinal, None)
+
+    def _torch(self, value: Any) -> tuple[int, Facts]:
+        ordinal = value.get_device()
+        if not self._is_pytorchs and ordinal >= 0:
+            self._made_on(_torch_stream()(ordinal), value)
+        return value.data_ptr(), (value.shape, value.dtype, ordinal, None if value.is_contiguous() else value.stride())
+
+    def _cupy(self, value: Any) -> tuple[int, Facts]:
+        data, dtype = value.data, value.dtype
+        self._made_on(sys.modules["cupy"].cuda.get_current_stream(data.device_id).ptr, value)
+        strides = None if value.flags.c_contiguous else _in_elements(value.strides, dtype)
+        return data.ptr, (value.shape, dtype, data.device_id, strides)
+
+    def _dlpack(self, value: Any) -> tuple[int, Facts]:
+        capsule = value.__dlpack__(stream=self._stream)  # Its library has that stream wait.
+        self.foreign.append(capsule)
+        address, shape, name, ordinal, strides = dlpack.unpack(capsule)
+        return address, (shape, name, ordinal, strides)
+
+    def _interface(self, value: Any) -> tuple[int, Facts]:
+        interface = value.__cuda_array_interface__
+        if producer := interface.get("stream"):
+            self._made_on(producer, value)
+        else:
+            self.foreign.append(value)
+        dtype, strides = np.dtype(interface["typestr"]), interface.get("strides")
+        shape, strides = tuple(interface["shape"]), _in_elements(strides, dtype) if strides else None
+        return interface["data"][0], (shape, dtype, self._device.ordinal, strides)
+
+
+@functools.lru_cache(256)
+def _reader_of(kind: type) -> _Reader:
+    """PyTorch's and CuPy's own attributes cost a fraction of what their DLPack does."""
+    torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
+    if kind is dlpack.DeviceArray:
+        return Borrower._own
+    if kind is Pointer:
+        return Borrower._pointer
+    if torch and issubclass(kind, torch.Tensor):
+        return Borrower._torch
+    if cupy and issubclass(kind, cupy.ndarray) and int(cupy.__version__.partition(".")[0]) >= 13:
+        return Borrower._cupy
+    # NumPy has DLPack too, but no interface for a GPU, which is the quicker to find missing.
+    return Borrower._dlpack if hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray) else Borrower._interface
+
+
+@functools.cache
+def _torch_stream() -> Callable[[int], int]:
+    """Gives the handle of a GPU's current stream. The public way costs as much as the rest of a call."""
+    torch = sys.modules["torch"]
+    return getattr(torch._C, "_cuda_getCurrentRawStream", lambda gpu: torch.cuda.current_stream(gpu).cuda_stream)
+
+
+@functools.cache
+def _type_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _in_elements(strides: Sequence[int], dtype: np.dtype[Any]) -> tuple[int, ...]:
+    if any(stride % dtype.itemsize for stride in strides):
+        raise ValueError("its strides are not whole elements. Copy it first.")
+    return tuple(stride // dtype.itemsize for stride in strides)

@@ -1,0 +1,149 @@
+"""With no GPU: each family's kernels compile for each kind of card, and use its tensor cores."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+from cuda_cases import CASES, causal
+from support import model
+
+import tactica
+from tactica.backends.cuda import toolkit
+from tactica.backends.cuda.backend import CudaBackend
+from tactica.backends.cuda.causal_skipping import hidden_keys
+from tactica.backends.cuda.target import Target
+from tactica.backends.specs import AttentionSpec, LoopSpec
+from tactica.compiler import pipeline
+from tactica.ir import rewrite
+
+pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC; install the test-kernels extra")
+FAMILIES = {"sm_75": {"mma"}, "sm_87": {"mma", "triton"}, "sm_90": {"hopper", "triton"}}
+
+
+class Seen(Exception):
+    pass
+
+
+def steps_of(case, card, monkeypatch):
+    """The specs that a build for the card would have to implement, and its setting."""
+
+    def stop(selector, jobs):
+        raise Seen([job.spec for job in jobs if job.each_run], selector.setting)
+
+    monkeypatch.setattr(pipeline, "backend_for", lambda device: CudaBackend(Target.named(card)))
+    monkeypatch.setattr(pipeline.Selector, "select", stop)
+    with pytest.raises(Seen) as seen:
+        tactica.build(case.model(), case.profiles(), "cpu", "fp16", effort=2)
+    return seen.value.args
+
+
+def compiled(backend, candidates):
+    sources = [draft.source for candidate in candidates for draft in candidate.render().drafts if draft.source]
+    try:
+        results = backend.compile(sources, lambda: None)
+    finally:
+        backend.close()
+    assert [result.error for result in results if result.error] == []
+    return [result.blob for result in results]
+
+
+@pytest.mark.parametrize("card", FAMILIES)
+@pytest.mark.parametrize("name", ["product-few-rows", "conv-strided", "attention-32-padded", "attention-causal"])
+def test_each_family_compiles_to_a_cubin(name, card, monkeypatch):
+    found, setting = steps_of(CASES[name], card, monkeypatch)
+    backend = CudaBackend(Target.named(card))
+    (heavy,) = [spec for spec in found if not isinstance(spec, LoopSpec)]
+    first = {c.name.split()[0]: c for c in reversed(backend.candidates(heavy, setting))}
+    wanted = FAMILIES[card] - ({"triton"} if toolkit.why_unusable("triton") else set())
+    assert wanted <= first.keys()
+    assert all(blob.startswith(b"\x7fELF") for blob in compiled(backend, first.values()))
+
+
+@pytest.mark.parametrize(
+    ("card", "instructions"),
+    [
+        ("sm_75", [b"mma.sync.aligned.m16n8k8", b"ldmatrix"]),
+        ("sm_87", [b"mma.sync.aligned.m16n8k16", b"cp.async"]),
+        ("sm_90", [b"wgmma.mma_async", b"cp.async.bulk.tensor.4d", b"griddepcontrol.wait"]),
+    ],
+)
+def test_a_convolution_uses_the_tensor_cores_without_triton(card, instructions, monkeypatch):
+    monkeypatch.setenv("TACTICA_DISABLE", "triton")
+    found, setting = steps_of(CASES["conv-3x3"], card, monkeypatch)
+    backend = CudaBackend(dataclasses.replace(Target.named(card), as_ptx=True))
+    (heavy,) = [spec for spec in found if not isinstance(spec, LoopSpec)]
+    (ptx,) = compiled(backend, backend.candidates(heavy, setting)[:1])
+    assert [instruction for instruction in instructions if instruction not in ptx] == []
+
+
+@pytest.mark.parametrize("name", ["layer-norm", "transpose"])
+def test_loops_move_sixteen_bytes_at_once(name, monkeypatch):
+    (spec,), setting = steps_of(CASES[name], "sm_87", monkeypatch)
+    backend = CudaBackend(dataclasses.replace(Target.named("sm_87"), as_ptx=True))
+    (result,) = backend.compile([backend.generic(spec, setting).drafts[0].source], lambda: None)
+    assert b"ld.global.v4" in result.blob
+    assert b"st.global.v4" in result.blob
+
+
+def test_an_unknown_family_is_refused(monkeypatch):
+    monkeypatch.setenv("TACTICA_DISABLE", "Triton, tritn")
+    with pytest.raises(tactica.DeviceError, match=r"'tritn'.*triton, cublaslt"):
+        CudaBackend(Target.named("sm_90"))
+
+
+@pytest.mark.parametrize("card", FAMILIES)
+@pytest.mark.parametrize("precision", ["fp16", "tf32"])
+@pytest.mark.parametrize(
+    ("shapes", "body"),
+    [
+        (("0,32", "32,32"), "MatMul(a, b)"),
+        (("32,0", "0,32"), "MatMul(a, b)"),
+        (("32,32", "32,0"), "MatMul(a, b)"),
+        (("0,16,32", "0,32,32"), "MatMul(a, b)"),
+        (("0,16,8,8", "16,16,3,3"), "Conv(a, b)"),
+        (("2,0,32", "2,32,32"), "MatMul(a, b) s = Softmax(y0) y = MatMul(s, b)"),
+        (("0,32,32", "0,32,32"), "MatMul(a, b) s = Softmax(y0) y = MatMul(s, b)"),
+    ],
+)
+def test_empty_products_are_planned_quietly(card, precision, shapes, body):
+    result = "y0" if "y0" in body else "y"
+    rank = ",".join("?" * len(shapes[0].split(",")))
+    made = model(f"(float[{shapes[0]}] a, float[{shapes[1]}] b) => (float[{rank}] y) {{ {result} = {body} }}")
+    report = tactica.build(made, device="cpu", precision=precision, targets=[card]).report
+    assert not [line for line in report.fallbacks if "generic" in line or "Passed over" in line]
+
+
+@pytest.mark.parametrize(("count", "warned"), [(100, False), (50_000, True)])
+def test_a_long_scatter_in_order_is_pointed_out(count, warned):
+    signature = f"(float[64] x, int64[{count}] at, float[{count}] more) => (float[64] y)"
+    made = model(signature + '{ [tally] y = ScatterElements<reduction="add">(x, at, more) }')
+    lines = tactica.build(made, device="cpu", targets=["sm_90"]).report.fallbacks
+    assert any("'tally' takes its 50,000 updates" in line for line in lines) == warned
+
+
+ADDED = "none = Sub(c, c) bias = Where(seen, none, hidden) z = Add(s, bias)"
+
+
+@pytest.mark.parametrize(
+    ("hidden", "mask", "first_hidden"),
+    [
+        (-np.inf, "z = Where(seen, s, hidden)", 46),
+        (-1e9, "z = Where(seen, s, hidden)", 46),
+        (-3e38, ADDED, 46),
+        (-3e38, ADDED.replace("z =", "u =") + " z = Add(u, m)", 46),
+        (-np.inf, "later = Greater(columns, rows) z = Where(later, hidden, s)", 46),
+        (-np.inf, "later = GreaterOrEqual(columns, rows) z = Where(later, hidden, s)", 45),
+        (-3e38, "kept = Greater(m, rare) both = And(seen, kept) z = Where(both, s, hidden)", 46),
+        (-3e38, "kept = Greater(m, rare) one_of = Or(seen, kept) z = Where(one_of, s, hidden)", None),
+        (-np.inf, "z = Where(seen, hidden, s)", None),
+        (-50, "z = Where(seen, s, hidden)", None),
+        (-1e4, ADDED, None),  # A large score could outweigh it.
+        (-np.inf, "u = Where(seen, s, hidden) z = Tanh(u)", None),
+    ],
+)
+def test_keys_are_skipped_only_where_a_mask_surely_hides_them(hidden, mask, first_hidden, monkeypatch):
+    found, setting = steps_of(causal([(1, 60, 100), (2, 9, 20)], hidden, mask=mask), "sm_90", monkeypatch)
+    (spec,) = [spec for spec in found if isinstance(spec, AttentionSpec)]
+    keys = hidden_keys(spec)
+    assert (keys and setting.point(rewrite.Rewriter(rewrite.binding([spec.row], [5])).size(keys.first))) == first_hidden
+    assert keys is None or np.exp(np.float32(hidden) - np.float32(keys.negligible_above)) == 0

@@ -1,0 +1,91 @@
+"""Every tactic that the tuner tries must compile, run and agree with the generic kernel."""
+
+import dataclasses
+
+import pytest
+from cuda_cases import CASES
+from support import assert_close, model, noise, reference
+
+import tactica
+from tactica.backends.cuda.backend import CudaBackend
+from tactica.backends.cuda.target import Target
+from tactica.runtime.discovery import open_device
+
+pytestmark = pytest.mark.gpu
+TOLERANCES = {"fp32": 1e-4, "tf32": 3e-3, "fp16": 5e-3, "bf16": 3e-2}
+SAMPLE = ("product-few-rows", "conv-strided", "attention-32-padded")
+
+
+def hold(name, precision, effort=2):
+    case = CASES[name]
+    made = case.model()
+    engine = tactica.build(made, case.profiles(), "cuda", precision, effort=effort)
+    assert engine.report.passed_over == []
+    for run in range(len(case.shapes)):
+        wanted = reference(made, case.inputs(run))
+        for _ in range(3):  # The first run launches directly, and the later ones replay a graph.
+            assert_close(engine.run(case.inputs(run)), wanted, TOLERANCES[precision])
+    return engine
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_every_tactic_is_right_in_fp16(name):
+    assert hold(name, "fp16").report.timed
+
+
+@pytest.mark.parametrize("precision", ["fp32", "tf32", "bf16"])
+@pytest.mark.parametrize("name", SAMPLE)
+def test_other_precisions(name, precision):
+    hold(name, precision)
+
+
+@pytest.mark.parametrize(
+    "disabled", ["hopper,mma,cublaslt,cudnn", "hopper,mma,triton", "hopper,mma,triton,cublaslt,cudnn"]
+)
+@pytest.mark.parametrize("name", SAMPLE)
+def test_each_family_stands_alone(name, disabled, monkeypatch):
+    monkeypatch.setenv("TACTICA_DISABLE", disabled)
+    assert not set(hold(name, "fp16").report.tactics) & set(disabled.split(","))
+
+
+@pytest.mark.parametrize("card", ["sm_75", "sm_86"])
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith(("product", "conv", "attention"))])
+def test_the_kernels_of_older_cards(name, card, monkeypatch):
+    target = dataclasses.replace(Target.named(card), as_ptx=True)
+    if target.capability > open_device("cuda").capability:
+        pytest.skip("PTX runs only on a card at least as new")
+    monkeypatch.setattr(CudaBackend, "for_device", lambda device: CudaBackend(target))
+    monkeypatch.setenv("TACTICA_DISABLE", "triton,cublaslt,cudnn")
+    hold(name, "fp16", effort=1)
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("disabled", ["", "hopper"])
+def test_long_eight_bit_products_lose_no_more_than_their_rounding(precision, disabled, monkeypatch):
+    monkeypatch.setenv("TACTICA_DISABLE", disabled)
+    # Sums of positive terms show an accumulator that truncates.
+    made = model("(float[300,4096] x) => (float[300,128] y) { y = MatMul(x, w) }", {"w": abs(noise(4096, 128)) / 64})
+    inputs = {"x": abs(noise(300, 4096))}
+    engine = tactica.build(made, device="cuda", precision=precision, calibration=[inputs], effort=2)
+    assert engine.report.passed_over == []
+    assert_close(engine.run(inputs), reference(made, inputs), 1e-2)
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+@pytest.mark.parametrize("disabled", ["", "hopper"])
+def test_products_that_store_eight_bits_are_tuned(precision, disabled, monkeypatch):
+    monkeypatch.setenv("TACTICA_DISABLE", disabled)
+    text = """(float[2,64,20,20] x) => (float[2,64,20,20] y) {
+        a = Conv<pads=[1,1,1,1]>(x, u, bias)
+        b = Relu(a)
+        c = Conv(b, w)
+        d = Add(c, x)
+        e = Relu(d)
+        y = Conv(e, w)
+    }"""
+    made = model(text, {"u": noise(64, 64, 3, 3) / 24, "w": noise(64, 64, 1, 1) / 8, "bias": noise(64)})
+    inputs = {"x": noise(2, 64, 20, 20)}
+    engine = tactica.build(made, device="cuda", precision=precision, calibration=[inputs], effort=2)
+    assert engine.report.passed_over == []
+    simulated = tactica.build(made, device="cpu", precision=precision, calibration=[inputs])
+    assert_close(engine.run(inputs), simulated.run(inputs), 2e-2)

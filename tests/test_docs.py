@@ -1,0 +1,37 @@
+"""The manual is true."""
+
+import re
+import shlex
+from pathlib import Path
+
+import demo
+import numpy as np
+import onnx
+from support import assert_close, noise, reference
+
+ROOT = Path(__file__).parents[1]
+
+
+def examples(language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / "usage.md").read_text(), re.DOTALL)
+
+
+def test_the_examples_of_the_usage_page_run(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    made, photo = demo.detector(), noise(1, 3, 64, 96)
+    onnx.save(made, "detector.onnx")
+    np.save("photo", photo)
+    lines = "".join(examples("sh")).replace("\\\n", "").splitlines()
+    for _, command, *arguments in map(shlex.split, lines):
+        done = cli(command, *arguments, *(["--iterations", 1, "--warmup", 0] if command == "bench" else []))
+        assert done.status == 0, done.err
+    assert_close(dict(np.load("out.npz")), reference(made, {"images": photo}), 1e-2)
+    names = {}
+    exec("".join(examples("python")), names)
+    assert_close({"detections": names["detections"]}, reference(made, {"images": names["photo"]}), 1e-2)
+
+
+def test_the_architecture_page_names_files_that_exist():
+    named = re.findall(r"`([\w/]+/\w+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
+    assert named
+    assert [path for path in named if not any((base / path).exists() for base in (ROOT, ROOT / "src/tactica"))] == []
