@@ -15,7 +15,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from tactica.tools import model_files
+from tactica.onnx_model import model_files
 from tactica.tools.sanitizing.pipeline import node_count
 
 COMMANDS = {

@@ -27,7 +27,7 @@ from tactica.runtime.targets import AbsentDevice, Planned, Unusable
 if TYPE_CHECKING:
     import onnx
 
-    from tactica.importer.reader import Recipe
+    from tactica.onnx_model.reader import Recipe
 
 _log = logging.getLogger("tactica")
 
@@ -64,7 +64,7 @@ def build(
     timing_cache   the file that keeps times between builds; one in the user's cache by default
     progress       called with the stage, how much of it is done, and how much there is
     """
-    from tactica.importer import reader, signature
+    from tactica.onnx_model import reader, signature
     from tactica.plugins.usage import used_by
     from tactica.quantize.calibration import Calibrator
 
@@ -134,8 +134,8 @@ class _Job:
 
     def plans(self, options: Options, device: Device) -> Planned:
         from tactica.compiler.pipeline import Pipeline
-        from tactica.importer import signature
         from tactica.importer.symbols import NeedsExample
+        from tactica.onnx_model import signature
 
         pipeline = Pipeline(self.recipe, options, device, self.report, self.timing_cache, self.progress)
         plans: list[Plan | None] = []

@@ -9,7 +9,7 @@ from one_node import Fixed, built, by_the_standard, floats, ints, one_node
 from support import model, noise
 
 import tactica
-from tactica.importer import protos
+from tactica.onnx_model import graphs
 
 TYPES = [np.complex64, np.complex128]
 
@@ -233,7 +233,7 @@ def test_no_operator_that_admits_complex_numbers_is_left_out():
     def admits(schema):
         return any("complex" in name for formal in schema.type_constraints for name in formal.allowed_type_strs)
 
-    nodes = [node for text in GRAPHS.values() for node, _ in protos.walk(typed(text, np.complex64).graph.node)]
+    nodes = [node for text in GRAPHS.values() for node in graphs.walk(typed(text, np.complex64).graph.node)]
     tested = {param.values[0] for param in CASES} | {node.op_type for node in nodes}
     tested |= {"BitCast", "RandomNormalLike", "RandomUniformLike", "Gradient"}  # Each has a test below.
     assert {schema.name for schema in onnx.defs.get_all_schemas_with_history() if admits(schema)} <= tested

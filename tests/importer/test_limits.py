@@ -12,8 +12,9 @@ from onnx import TensorProto, helper, numpy_helper
 from support import check, model, noise
 
 import tactica
-from tactica.importer import convert, reader
+from tactica.importer import convert
 from tactica.ir.interface import Profile
+from tactica.onnx_model import reader
 
 ONE = {"x": np.float32([1])}
 

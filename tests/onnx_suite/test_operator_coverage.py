@@ -10,7 +10,7 @@ from known_failures import FAILURES, GPU_FAILURES
 from numpy.testing import assert_array_equal
 
 import tactica.backend
-from tactica.importer import registry, structure
+from tactica.importer import registry
 
 NEWEST = {"": 29, "ai.onnx.ml": 5}
 """The opsets that the docs promise."""
@@ -27,7 +27,7 @@ def forms_of_the_standard():
 def test_every_form_of_every_operator_is_known_with_all_its_attributes():
     lacking = []
     for schema, opset in forms_of_the_standard():
-        if not structure.is_known(schema.domain, schema.name, opset):
+        if not registry.is_known(schema.domain, schema.name, opset):
             lacking.append((schema.name, opset))
         elif lower := registry.find(schema.domain, schema.name, opset):
             taken = inspect.signature(lower).parameters

@@ -7,11 +7,11 @@ from support import assert_close, model, noise, reference
 import tactica
 from tactica.backends.cpu.backend import CpuBackend
 from tactica.compiler.pins import Pins
-from tactica.importer import reader
 from tactica.importer.convert import convert
 from tactica.ir.dtypes import BF16, F16
 from tactica.ir.interface import Profile
 from tactica.ir.values import Values
+from tactica.onnx_model import reader
 from tactica.passes.pipeline import optimize
 from tactica.passes.state import State
 

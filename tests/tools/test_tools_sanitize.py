@@ -9,7 +9,8 @@ from support import assert_close, model, noise, reference
 
 import tactica
 from tactica import tools
-from tactica.tools import comparing, graphs, model_files
+from tactica.onnx_model import graphs, model_files
+from tactica.tools import comparing
 from tactica.tools.sanitizing import pruning
 
 
@@ -18,7 +19,7 @@ def ints(*values):
 
 
 def operators(made):
-    return [node.op_type for node in graphs.with_inner(made.graph.node)]
+    return [node.op_type for node in graphs.walk(made.graph.node)]
 
 
 def sanitized(made, *runs, **options):

@@ -207,7 +207,7 @@ def open_engine(
         engine = tactica.load(path, device)
         files = load_inputs(input_specs, engine.inputs)
     else:
-        from tactica.importer import reader, signature
+        from tactica.onnx_model import reader, signature
 
         ports = signature.input_ports(reader.read(path).model.graph)
         check_names(shapes, ports, "--shape")

@@ -19,13 +19,13 @@ from tactica.backends.tactics import Backend, KernelOptions
 from tactica.errors import DeviceError
 from tactica.importer.convert import Imported, convert
 from tactica.importer.matching import parameters
-from tactica.importer.reader import Recipe
-from tactica.importer.signature import input_ports
 from tactica.ir.dtypes import F32, OBJECT, DType
 from tactica.ir.graph import Contraction, CustomKernel, Graph, LoopNest, Op, Scatter, Tensor
 from tactica.ir.interface import Example, Profile, TensorSpec
 from tactica.ir.values import Values
 from tactica.ir.weights import Weight
+from tactica.onnx_model.reader import Recipe
+from tactica.onnx_model.signature import input_ports
 from tactica.passes.eight_bit import listed
 from tactica.passes.pipeline import optimize
 from tactica.passes.precision_policy import Policy

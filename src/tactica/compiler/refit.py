@@ -9,10 +9,11 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tactica.errors import EngineFileError, ModelError
-from tactica.importer import matching, reader
+from tactica.importer import matching
 from tactica.ir.constraints import format_shape
 from tactica.ir.dtypes import F16, F32
 from tactica.ir.weights import same_values
+from tactica.onnx_model import reader
 from tactica.passes.magnitudes import finite_peak
 from tactica.runtime.engine_file import Contents
 

@@ -17,13 +17,14 @@ from tactica.ir import graph as ir
 from tactica.ir.graph import Graph, Tensor
 from tactica.ir.interface import Example, Profile
 from tactica.ir.scalars import Scalar
+from tactica.onnx_model import conformance, graphs, signature, structure
+from tactica.onnx_model.reader import Recipe
+from tactica.onnx_model.stored_tensors import TensorReader
+from tactica.onnx_model.wire import MAX_NESTING
 
-from . import branching, conformance, objects, ops, protos, registry, signature, structure  # noqa: F401  (registers)
+from . import branching, differentiated, objects, ops, registry  # noqa: F401  (registers)
 from .builder import Builder, Node
-from .reader import Recipe
-from .stored_tensors import TensorReader
 from .symbols import NeedsExample, Restart, Symbols
-from .wire import MAX_NESTING
 
 _SHALLOW = 8
 _SPARE_DEEP_NODES = 10_000
@@ -89,8 +90,8 @@ class Subgraph:
 def convert(recipe: Recipe, profile: Profile, example: Example | None = None) -> Imported:
     """Raises `NeedsExample` if the graph cannot be typed without one."""
     model = recipe.model
-    functions, opsets = structure.functions_of(model), protos.opsets_of(model.opset_import)
-    count, ports = structure.check(model), signature.input_ports(model.graph)
+    functions, opsets = structure.functions_of(model), graphs.opsets_of(model.opset_import)
+    count, ports = structure.check(model, registry.is_known), signature.input_ports(model.graph)
     symbols = Symbols(profile, example)
     while True:
         ir.restart_numbering()
@@ -143,7 +144,9 @@ def _lower_nodes(g: Builder, nodes: Sequence[onnx.NodeProto], outputs: Sequence[
         raise _Endless(f"{g.node} is nested more than {MAX_NESTING} deep. Flatten the subgraphs and functions.")
     scope, caller = replace(scope, depth=scope.depth + 1), g.node
     try:
-        for node in structure.needed_in_order(nodes, scope.tensors.maps[0], outputs):
+        nodes = differentiated.with_bodies(nodes)
+        structure.check_names(nodes, scope.tensors.maps[0])
+        for node in graphs.in_order(nodes, outputs):
             _lower_node(g, node, scope)
     finally:
         g.node = caller
@@ -153,9 +156,9 @@ def _lower_nodes(g: Builder, nodes: Sequence[onnx.NodeProto], outputs: Sequence[
 
 
 def _lower_node(g: Builder, node: onnx.NodeProto, scope: _Scope) -> None:
-    domain = protos.domain_of(node.domain)
+    domain = graphs.domain_of(node.domain)
     opset = scope.opsets.get(domain, 1)
-    g.begin(Node(scope.prefix + protos.label(node), node.op_type, opset, tuple(map(bool, node.output))))
+    g.begin(Node(scope.prefix + graphs.label(node), node.op_type, opset, tuple(map(bool, node.output))))
     if missing := [name for name in node.input if name and name not in scope.tensors]:
         raise ModelError(
             f"{g.node} reads {missing[0]!r}, which is no input, no weight and no node's output. Export the model again."
@@ -232,7 +235,7 @@ def _standard_function(
     node: onnx.NodeProto, opset: int, inputs: Sequence[Tensor | None], attributes: dict[str, AttributeProto]
 ) -> onnx.FunctionProto:
     """The standard's own definition of an operator in terms of others."""
-    schema = protos.schema(protos.domain_of(node.domain), node.op_type, opset)
+    schema = graphs.schema(graphs.domain_of(node.domain), node.op_type, opset)
     if schema is None or not (schema.has_function or schema.has_context_dependent_function):
         raise ValueError("tactica does not know this operator")
     for name, declared in schema.attributes.items():
@@ -275,12 +278,12 @@ def _call(
         copy = onnx.FunctionProto()
         copy.CopyFrom(function)
         nodes = copy.node
-        for node, _ in protos.walk(nodes):
+        for node in graphs.walk(nodes):
             node.input[:] = ["" if name in absent else name for name in node.input]
     inner = replace(
         scope,
         tensors=ChainMap(given),
-        opsets={**scope.opsets, **protos.opsets_of(function.opset_import)},
+        opsets={**scope.opsets, **graphs.opsets_of(function.opset_import)},
         attributes={**{a.name: a for a in function.attribute_proto}, **attributes},
         prefix=g.node.name + "/",
     )

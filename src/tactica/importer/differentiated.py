@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import onnx
+
+from tactica.onnx_model.graphs import reads
 
 
 def _named(node: onnx.NodeProto, attribute: str) -> list[str]:
@@ -17,9 +19,7 @@ def _lacks_body(node: onnx.NodeProto) -> bool:
     return is_gradient and not any(attribute.HasField("g") for attribute in node.attribute)
 
 
-def with_bodies(
-    nodes: Sequence[onnx.NodeProto], reads: Callable[[onnx.NodeProto], set[str]]
-) -> Sequence[onnx.NodeProto]:
+def with_bodies(nodes: Sequence[onnx.NodeProto]) -> Sequence[onnx.NodeProto]:
     if not any(map(_lacks_body, nodes)):
         return nodes
     makers = {name: position for position, node in enumerate(nodes) for name in node.output if name}

@@ -12,9 +12,8 @@ from onnx import numpy_helper
 
 from tactica.errors import ModelError
 from tactica.ir.weights import same_values
-
-from .reader import Recipe
-from .signature import input_ports
+from tactica.onnx_model.reader import Recipe
+from tactica.onnx_model.signature import input_ports
 
 Array: TypeAlias = np.ndarray[Any, Any]
 

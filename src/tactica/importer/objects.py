@@ -11,9 +11,9 @@ import onnx
 from tactica.ir.dtypes import I64, OBJECT, DType
 from tactica.ir.graph import HostCall, Tensor
 from tactica.ir.sizes import Size
+from tactica.onnx_model.signature import element_type
 
 from .builder import Builder, Node
-from .signature import element_type
 
 Dims: TypeAlias = tuple[Size | None, ...]
 """A shape with None for each size that only a run can tell."""

@@ -11,6 +11,7 @@ import onnx
 from tactica.ir.dtypes import OBJECT
 from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar
+from tactica.onnx_model import graphs
 
 from . import branching, objects
 from .builder import Builder, Undecided
@@ -103,6 +104,14 @@ def find(domain: str, op_type: str, opset: int) -> Callable[..., Any] | None:
         return _in_place(g, branching.for_each_side(g, inputs, decided))
 
     return lower
+
+
+def is_known(domain: str, op_type: str, opset: int) -> bool:
+    """Whether the operator has a lowering, or a function body in the standard."""
+    if find(domain, op_type, opset) is not None:
+        return True
+    schema = graphs.schema(domain, op_type, opset)
+    return schema is not None and (schema.has_function or schema.has_context_dependent_function)
 
 
 def _asked(g: Builder, results: Tensor | Sequence[Tensor]) -> list[Tensor]:

@@ -14,9 +14,9 @@ import numpy as np
 import onnx
 
 from tactica.errors import Error, ShapeError
-from tactica.importer.reader import Recipe
-from tactica.importer.signature import input_ports
 from tactica.ir import dtypes
+from tactica.onnx_model.reader import Recipe
+from tactica.onnx_model.signature import input_ports
 from tactica.report import BuildReport, Progress
 from tactica.runtime.files import replacing
 from tactica.runtime.tensors import is_on_gpu

@@ -14,9 +14,9 @@ import onnx
 from onnx import helper
 
 from tactica.importer.ops.quantized import INTERNAL
-from tactica.importer.reader import Recipe
 from tactica.ir import dtypes
 from tactica.ir.dtypes import BF16, E4M3FN, F16, F32, I8, DType
+from tactica.onnx_model.reader import Recipe
 from tactica.passes.eight_bit import DEPTH_MULTIPLE, listed
 from tactica.report import BuildReport
 

@@ -17,8 +17,7 @@ from onnx import helper, numpy_helper
 
 from tactica.errors import Error
 from tactica.ir.constraints import format_shape
-
-from . import graphs, model_files
+from tactica.onnx_model import graphs, model_files
 
 Runner: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Any]]
 REFERENCES = ("onnxruntime", "onnx")
@@ -151,7 +150,7 @@ def without_noise(model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def random_outputs(model: onnx.ModelProto) -> set[str]:
-    calls = {f.name for f in model.functions if any(map(graphs.is_random, graphs.with_inner(f.node)))}
+    calls = {f.name for f in model.functions if any(map(graphs.is_random, graphs.walk(f.node)))}
     nodes = graphs.in_order(model.graph.node)
     return graphs.downstream(nodes, lambda node: graphs.is_random(node) or node.op_type in calls)
 
@@ -160,7 +159,7 @@ def default_tolerance(model: onnx.ModelProto, precision: str) -> float:
     """For the coarser of the precision and the model's own types."""
     codes = {tensor.data_type for tensor in model.graph.initializer}
     codes |= {value.type.tensor_type.elem_type for value in model.graph.input}
-    nodes = list(graphs.with_inner(model.graph.node))
+    nodes = list(graphs.walk(model.graph.node))
     codes |= {graphs.attributes(node).get("to") for node in nodes if node.op_type == "Cast"}
     # A value that lands on the other side of a rounding step is off by a whole step.
     kinds = [precision, *(["bf16"] if any(node.op_type in _QUANTIZERS for node in nodes) else [])]

@@ -11,11 +11,10 @@ import numpy as np
 import onnx
 
 from tactica.errors import ShapeError
-from tactica.importer.signature import element_type, input_ports
 from tactica.ir.constraints import format_shape
 from tactica.ir.interface import MAX_VALUES, Example, TensorSpec
-
-from .graphs import Array
+from tactica.onnx_model.graphs import Array
+from tactica.onnx_model.signature import element_type, input_ports
 
 _FEW = 8
 

@@ -12,12 +12,12 @@ import onnx
 
 import tactica
 from tactica.errors import Error
-from tactica.importer import reader, signature
 from tactica.importer.convert import convert
-from tactica.importer.reader import Recipe
 from tactica.importer.registry import LOWERINGS
 from tactica.importer.symbols import NeedsExample
 from tactica.ir.interface import Profile
+from tactica.onnx_model import reader, signature
+from tactica.onnx_model.reader import Recipe
 
 from ._enums import is_shape_type
 

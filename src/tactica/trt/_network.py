@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from tactica.errors import Error
-from tactica.importer import signature
 from tactica.ir.interface import Range
+from tactica.onnx_model import signature
 
 from . import _model
 from ._base import Sealed, item, required
@@ -20,7 +20,7 @@ from ._values import Dims, extents
 if TYPE_CHECKING:
     import onnx
 
-    from tactica.importer.reader import Recipe
+    from tactica.onnx_model.reader import Recipe
 
 _LINEAR = 1 << TensorFormat.LINEAR
 

@@ -16,7 +16,7 @@ from ._logging import ILogger, reported
 from ._network import INetworkDefinition
 
 if TYPE_CHECKING:
-    from tactica.importer.reader import Recipe
+    from tactica.onnx_model.reader import Recipe
 
 
 class ParserError(Sealed):

@@ -58,7 +58,7 @@ def _show(report: "Check", model: str) -> None:
 
 
 def _write_reduced(report: "Check", target: str, flags: options.BuildFlags) -> dict[str, Any]:
-    from tactica.tools import model_files
+    from tactica.onnx_model import model_files
     from tactica.tools.explaining.settings import profile_words
 
     reduced, arrays = report.reduced, os.path.splitext(target)[0] + ".npz"
@@ -102,8 +102,7 @@ def check(
 
     Here the precision is fp32 unless it is given.
     """
-    from tactica.importer import reader, signature
-    from tactica.tools import model_files
+    from tactica.onnx_model import model_files, reader, signature
 
     keywords, given = flags.keywords(), parse_shapes(shapes)
     if (written_to or after_reduce) and not reduce:

@@ -93,7 +93,7 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Show what a model or an engine holds."""
-    from tactica.importer import reader, signature
+    from tactica.onnx_model import reader, signature
     from tactica.tools.inspecting.models import ModelView
     from tactica.tools.inspecting.wording import facts
 

@@ -140,8 +140,7 @@ def sanitize(
     needless: Annotated[bool, _flag(*_NEEDLESS)] = False,
 ) -> None:
     """Simplify an ONNX model, and repair its recorded shapes. It takes the flags of Polygraphy's sanitize."""
-    from tactica.importer import signature
-    from tactica.tools import graphs, model_files
+    from tactica.onnx_model import graphs, model_files, signature
 
     if (target is None) == (second is None):
         raise UsageError("name one model to read and one to write: tactica sanitize MODEL --output FILE.")

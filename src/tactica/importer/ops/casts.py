@@ -6,11 +6,11 @@ import math
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
-from tactica.importer.signature import element_type
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BOOL, E8M0, F32, U32, DType
 from tactica.ir.graph import CustomKernel, Tensor
 from tactica.ir.scalars import Scalar, clamp, select
+from tactica.onnx_model.signature import element_type
 
 from .attributes import one_of
 

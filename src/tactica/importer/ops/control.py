@@ -7,7 +7,7 @@ from typing import Protocol
 
 import onnx
 
-from tactica.importer import objects, protos
+from tactica.importer import objects
 from tactica.importer.branching import Either, boxed, conditional, for_each_side, unboxed
 from tactica.importer.builder import Builder, axis_of, replaced
 from tactica.importer.objects import Container
@@ -17,6 +17,7 @@ from tactica.ir.dtypes import BOOL, I64
 from tactica.ir.graph import Tensor, While
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
+from tactica.onnx_model import graphs
 
 from .indexing import stored_index
 from .views import moved
@@ -150,7 +151,7 @@ def _passes_through(body: onnx.GraphProto) -> set[int]:
 
 def _only_gathers_by_trip(body: onnx.GraphProto) -> bool:
     """Whether the trip number can stay on the device, which spares the host a new set of launches on every trip."""
-    uses = {node.op_type for node, _ in protos.walk(body.node) if body.input[0].name in node.input}
+    uses = {node.op_type for node in graphs.walk(body.node) if body.input[0].name in node.input}
     return uses == {"Gather"}
 
 

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 from tactica.importer.builder import Builder, axis_of, replaced
 from tactica.importer.registry import lowering
-from tactica.importer.signature import element_type
 from tactica.ir import graph, scalars, sizes
 from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Size
+from tactica.onnx_model.signature import element_type
 
 from .attributes import check_among, evenly
 from .reductions import mean, reduced

@@ -8,12 +8,12 @@ from typing import TypeAlias
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
-from tactica.importer.signature import element_type
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F32, I8, I32, U32
 from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, equal, select
 from tactica.ir.sizes import Size
+from tactica.onnx_model.signature import element_type
 
 from .attributes import check_shape, one_of
 

@@ -8,12 +8,12 @@ from collections.abc import Callable, Sequence
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
-from tactica.importer.signature import element_type
 from tactica.ir import graph, scalars, sizes
 from tactica.ir.dtypes import BOOL, F32, F64, I64, U32, U64, DType
 from tactica.ir.graph import CustomKernel, Tensor
 from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Size
+from tactica.onnx_model.signature import element_type
 
 from .attributes import check_rank, only
 from .reductions import reduced

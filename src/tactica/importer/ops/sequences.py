@@ -13,11 +13,11 @@ from tactica.importer.branching import boxed, for_each_side, unboxed
 from tactica.importer.builder import Builder, axis_of, replaced
 from tactica.importer.objects import Container, Form, Listed, common_form, container, form_of, on_host
 from tactica.importer.registry import lowering
-from tactica.importer.signature import element_type
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BOOL, I64, OBJECT
 from tactica.ir.graph import Tensor
 from tactica.ir.sizes import Size
+from tactica.onnx_model.signature import element_type
 
 from .control import Body, repeat
 from .views import concat, narrowed, reshaped, unsqueeze

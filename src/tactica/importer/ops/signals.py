@@ -10,12 +10,12 @@ from collections.abc import Callable, Sequence
 
 from tactica.importer.builder import Builder, axis_of, replaced
 from tactica.importer.registry import lowering
-from tactica.importer.signature import element_type
 from tactica.ir import graph, scalars, sizes
 from tactica.ir.dtypes import F64, I64
 from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Size
+from tactica.onnx_model.signature import element_type
 
 from .attributes import check_rank, only
 

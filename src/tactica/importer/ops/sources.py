@@ -8,10 +8,10 @@ import numpy as np
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
-from tactica.importer.signature import element_type
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F32, F64, I64, OBJECT
 from tactica.ir.graph import Tensor
+from tactica.onnx_model.signature import element_type
 
 from .attributes import check_rank
 

@@ -14,9 +14,9 @@ import onnx
 from onnx import helper, numpy_helper
 
 from tactica.ir.interface import MAX_VALUES
+from tactica.onnx_model import graphs
 from tactica.report import Progress
 
-from .. import graphs
 from ..comparing import Refused
 from .trials import Case, Outcome, Trials
 

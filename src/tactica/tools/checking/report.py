@@ -11,17 +11,17 @@ import onnx
 import tactica
 from tactica.compiler.options import Options
 from tactica.errors import Error, ModelError, ShapeError
-from tactica.importer import reader, signature
 from tactica.importer.symbols import NeedsExample
 from tactica.ir.graph import Tensor
 from tactica.ir.interface import Example, Profile, Range, TensorSpec
+from tactica.onnx_model import graphs, model_files, reader, signature
+from tactica.onnx_model.graphs import TensorInfo
 from tactica.report import Progress
 from tactica.runtime.discovery import open_device
 from tactica.runtime.profiles import misfit
 
-from .. import comparing, graphs, model_files, samples
+from .. import comparing, samples
 from ..comparing import Difference
-from ..graphs import TensorInfo
 from ..sizing.relations import Relation, Relations
 from ..sizing.space import Space, example_of
 from ..sizing.typed import is_plain

@@ -15,9 +15,10 @@ from tactica import api
 from tactica.engine import Engine
 from tactica.errors import Error
 from tactica.ir.interface import Profile
+from tactica.onnx_model import graphs
 from tactica.quantize.settings import Calibration
 
-from .. import comparing, graphs
+from .. import comparing
 from ..comparing import Difference, Refused
 
 
@@ -104,7 +105,7 @@ class Trials:
     def _for_part(self, case: Case) -> dict[str, Any]:
         """The options, less what names nodes or inputs that the part lacks."""
         options = dict(self.options)
-        labels = list(map(graphs.label, graphs.with_inner(case.model.graph.node)))
+        labels = list(map(graphs.label, graphs.walk(case.model.graph.node)))
         pins = (options.get("pins") or {}).items()
         options["pins"] = {nodes: to for nodes, to in pins if nodes in labels or fnmatch.filter(labels, nodes)}
         if options.get("sample_inputs") is not None:

@@ -14,11 +14,10 @@ import onnx
 
 import tactica
 from tactica.errors import Error, ShapeError
-from tactica.importer import signature
+from tactica.onnx_model import graphs, model_files, signature
+from tactica.onnx_model.graphs import TensorInfo
 
-from .. import graphs, model_files
 from ..checking import profiles as profiling
-from ..graphs import TensorInfo
 from ..sizing import typed
 from ..sizing.relations import Relations
 from . import clues, verdict
@@ -153,7 +152,7 @@ def _with_model(result: Explanation, source: graphs.Source, settings: Settings) 
     for node in nodes:
         inputs, outputs = (tuple(shapes.info(name) for name in names if name) for names in (node.input, node.output))
         result.nodes.append(NodeInfo(graphs.label(node), graphs.operator(node), inputs, outputs))
-    if unknown := {graphs.operator(n) for n in filter(typed.is_unknown(model), graphs.with_inner(model.graph.node))}:
+    if unknown := {graphs.operator(n) for n in filter(typed.is_unknown(model), graphs.walk(model.graph.node))}:
         result.notes.append(f"tactica has no {' or '.join(sorted(unknown))} either. Define it, and add --plugin.")
     if shapes.failure:
         result.notes.append(f"tactica cannot work out this model's shapes: {shapes.failure}")

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import onnx
 
-from .. import graphs
+from tactica.onnx_model import graphs
 
 _FOREIGN = re.compile(r"\{ ?ForeignNode ?\[(.{0,2000}?)(?:\] ?\}|\]?[.)\s]*$)")
 _NAMED = (
@@ -38,7 +38,7 @@ class Finder:
         inner = {
             name: at
             for at, outer in enumerate(self.nodes)
-            for node in graphs.with_inner([outer])
+            for node in graphs.walk([outer])
             for name in (*node.output, node.name)
         }
         named = {node.name: at for at, node in enumerate(self.nodes)}

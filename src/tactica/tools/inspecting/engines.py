@@ -14,21 +14,21 @@ from tactica import api
 from tactica.compiler.options import Options
 from tactica.engine import Engine
 from tactica.errors import Error
-from tactica.importer import reader, signature
 from tactica.importer.symbols import NeedsExample
 from tactica.ir import sizes
 from tactica.ir.interface import Example, Profile, TensorSpec
 from tactica.ir.sizes import Size
 from tactica.ir.values import Values
+from tactica.onnx_model import graphs, reader, signature
+from tactica.onnx_model.graphs import TensorInfo
 from tactica.plan import codec, plan
 from tactica.plan.plan import PLAN_FORMAT, Choice, Plan
 from tactica.runtime import engine_file
 from tactica.runtime.binding import Layout, Unmet
 from tactica.runtime.discovery import driver_version, open_device
 
-from .. import graphs, samples
+from .. import samples
 from ..checking.profiles import at_point, completed
-from ..graphs import TensorInfo
 from ..sizing.space import Space
 
 _HEAVY = ("matmul", "conv", "attention")
@@ -288,6 +288,6 @@ def view(source: str | os.PathLike[str] | bytes, measure: bool, inputs: Mapping[
         list(map(_port, ports[1])),
         list(options.profiles),
         targets,
-        {graphs.label(node): graphs.operator(node) for node in graphs.with_inner(graph.node)},
+        {graphs.label(node): graphs.operator(node) for node in graphs.walk(graph.node)},
         notes,
     )

@@ -9,9 +9,9 @@ from typing import Any
 
 import tactica
 from tactica.engine import Engine
+from tactica.onnx_model import graphs, model_files
 from tactica.runtime.engine_file import MAGIC, is_engine
 
-from .. import graphs, model_files
 from . import engines, models, pages
 from .engines import EngineView
 from .models import ModelView

@@ -11,8 +11,9 @@ from typing import Any
 import onnx
 from onnx import AttributeProto, numpy_helper
 
-from .. import graphs, model_files
-from ..graphs import TensorInfo
+from tactica.onnx_model import graphs, model_files
+from tactica.onnx_model.graphs import TensorInfo
+
 from ..sizing import typed
 
 _LONGEST_VALUE = 200
@@ -86,7 +87,7 @@ def _attribute_text(attribute: AttributeProto) -> str:
 
 def _weights(model: onnx.ModelProto) -> list[Weight]:
     named = [(tensor.name, tensor) for graph in graphs.nested(model.graph) for tensor in graph.initializer]
-    constants = (node for node in graphs.with_inner(model.graph.node) if node.op_type == "Constant" and node.output)
+    constants = (node for node in graphs.walk(model.graph.node) if node.op_type == "Constant" and node.output)
     named += [(n.output[0], a.t) for n in constants for a in n.attribute if math.prod(a.t.dims) > _MOST_SHOWN]
     found = [
         Weight(name, graphs.type_name(t.data_type), tuple(t.dims), model_files.tensor_bytes(t)) for name, t in named
@@ -96,9 +97,7 @@ def _weights(model: onnx.ModelProto) -> list[Weight]:
 
 def view(model: onnx.ModelProto) -> ModelView:
     shapes = typed.Described(model)
-    everything = list(
-        graphs.with_inner([*model.graph.node, *(n for function in model.functions for n in function.node)])
-    )
+    everything = list(graphs.walk([*model.graph.node, *(n for function in model.functions for n in function.node)]))
     weights = _weights(model)
 
     def infos(names: Iterable[str]) -> tuple[TensorInfo, ...]:

@@ -10,7 +10,8 @@ from collections.abc import Iterable, Sequence
 from importlib import resources
 from typing import Any
 
-from ..graphs import TensorInfo
+from tactica.onnx_model.graphs import TensorInfo
+
 from . import wording
 from .engines import EngineView, PlanView, Step
 from .models import ModelView

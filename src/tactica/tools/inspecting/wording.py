@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tactica.ir.constraints import format_shape
+from tactica.onnx_model.graphs import TensorInfo
 
-from ..graphs import TensorInfo
 from .engines import EngineView, PlanView, Target
 from .models import ModelView
 

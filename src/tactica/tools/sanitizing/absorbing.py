@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 import onnx
 
-from .. import graphs
-from ..graphs import Array
+from tactica.onnx_model import graphs
+from tactica.onnx_model.graphs import Array
+
 from .editor import Editor, Result
 
 

@@ -11,8 +11,8 @@ from onnx import TensorProto, helper, numpy_helper
 
 from tactica.errors import Error
 from tactica.ir.dtypes import F32
+from tactica.onnx_model import graphs
 
-from .. import graphs
 from .editor import Session
 
 _LARGEST_HALF = 65504

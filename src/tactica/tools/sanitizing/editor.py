@@ -11,8 +11,9 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from .. import graphs
-from ..graphs import Array
+from tactica.onnx_model import graphs
+from tactica.onnx_model.graphs import Array
+
 from .facts import Facts
 
 Result: TypeAlias = str | Array | onnx.NodeProto | list[Any] | None
@@ -27,7 +28,7 @@ _MOST_REWRITES = 8
 
 def rename(nodes: Sequence[onnx.NodeProto], names: Mapping[str, str]) -> None:
     """Every use and definition, at any depth. Names must be unique in the whole model."""
-    for node in graphs.with_inner(nodes):
+    for node in graphs.walk(nodes):
         for group in (node.input, node.output):
             if not names.keys().isdisjoint(group):
                 group[:] = [names.get(name, name) for name in group]

@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 import onnx
 
 from tactica.errors import ModelError
-from tactica.importer import reader, signature
 from tactica.importer.convert import convert
 from tactica.importer.symbols import NeedsExample
 from tactica.ir.constraints import Origin
@@ -17,8 +16,8 @@ from tactica.ir.graph import Require, Tensor
 from tactica.ir.interface import Example, Profile
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape
+from tactica.onnx_model import graphs, reader, signature
 
-from .. import graphs
 from ..sizing import typed
 from ..sizing.space import example_of
 

@@ -12,8 +12,9 @@ from onnx.reference import ReferenceEvaluator
 from tactica.ir import scalars, sizes
 from tactica.ir.interface import MAX_VALUES
 from tactica.ir.sizes import Shape
+from tactica.onnx_model import graphs, model_files
 
-from .. import comparing, graphs, model_files
+from .. import comparing
 from .editor import Editor, Result
 
 VIEWS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")

@@ -10,8 +10,8 @@ from onnx import helper
 from tactica.errors import Error, ShapeError
 from tactica.ir import sizes
 from tactica.ir.sizes import Size
+from tactica.onnx_model import graphs
 
-from .. import graphs
 from .facts import Facts
 
 Dims = Sequence[int | str | None]

@@ -15,13 +15,13 @@ import onnx.inliner
 
 import tactica
 from tactica.errors import Error, ModelError, ShapeError
-from tactica.importer import protos, reader, signature
 from tactica.importer.symbols import NeedsExample
 from tactica.ir.interface import Example
+from tactica.onnx_model import graphs, model_files, reader, signature
+from tactica.onnx_model.graphs import TensorInfo
 
-from .. import comparing, graphs, model_files, samples
+from .. import comparing, samples
 from ..checking.profiles import completed
-from ..graphs import TensorInfo
 from ..sizing import typed
 from ..sizing.relations import Relations
 from ..sizing.space import Space, example_of
@@ -51,7 +51,7 @@ class Sanitized:
 
 def node_count(model: onnx.ModelProto) -> int:
     """Those of subgraphs included."""
-    return sum(1 for _ in graphs.with_inner(model.graph.node))
+    return sum(1 for _ in graphs.walk(model.graph.node))
 
 
 def _rules(constants: bool, shapes: bool, absorb: bool) -> list[tuple[str, Rule]]:
@@ -80,8 +80,8 @@ def _normalized(model: onnx.ModelProto, notes: list[str]) -> onnx.ModelProto:
     for node in graphs.in_order(graph.node, graphs.output_names(model)):
         if missing := [name for name in graphs.reads(node) if name not in known]:
             raise ModelError(f"node {graphs.label(node)!r} reads {missing[0]!r}, which nothing gives.")
-    for node in filter(graphs.is_standard, graphs.with_inner(graph.node)):
-        schema = protos.schema("", node.op_type, graphs.opset(model))
+    for node in filter(graphs.is_standard, graphs.walk(graph.node)):
+        schema = graphs.schema("", node.op_type, graphs.opset(model))
         if schema and (len(node.input) < schema.min_input or not node.output):
             raise ModelError(
                 f"node {graphs.label(node)!r} lacks an input or an output that a {node.op_type} must have."

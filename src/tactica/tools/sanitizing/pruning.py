@@ -6,7 +6,8 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from .. import graphs
+from tactica.onnx_model import graphs
+
 from .editor import Editor, Result
 
 _NEUTRAL = {"Add": 0, "Sub": 0, "Mul": 1, "Div": 1, "Pow": 1, "And": True, "Or": False, "Xor": False}

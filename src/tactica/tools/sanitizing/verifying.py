@@ -10,8 +10,9 @@ import onnx
 
 from tactica import api
 from tactica.errors import Error
+from tactica.onnx_model import graphs
 
-from .. import comparing, graphs, samples
+from .. import comparing, samples
 from ..sizing import typed
 
 

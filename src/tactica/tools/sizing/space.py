@@ -8,15 +8,15 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tactica.importer import signature
 from tactica.importer.convert import Imported, convert
-from tactica.importer.reader import Recipe
 from tactica.importer.symbols import NeedsExample
 from tactica.ir import numerics, sizes
 from tactica.ir.constraints import Constraint
 from tactica.ir.graph import Require
 from tactica.ir.interface import MAX_VALUES, Example, Profile, TensorSpec
 from tactica.ir.sizes import Atom, Size
+from tactica.onnx_model import signature
+from tactica.onnx_model.reader import Recipe
 
 Column: TypeAlias = np.ndarray[Any, Any]
 """A Python integer for each of many points."""

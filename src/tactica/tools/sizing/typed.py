@@ -8,12 +8,12 @@ from typing import TypeAlias
 import onnx
 
 from tactica.errors import ModelError
-from tactica.importer import protos, reader, structure
+from tactica.importer import registry
 from tactica.importer.symbols import NeedsExample
 from tactica.ir.graph import Tensor
+from tactica.onnx_model import graphs, reader, structure
+from tactica.onnx_model.graphs import TensorInfo
 
-from .. import graphs
-from ..graphs import TensorInfo
 from .relations import Relations
 from .space import Shapes, Space
 
@@ -22,20 +22,20 @@ Test: TypeAlias = Callable[[onnx.NodeProto], bool]
 
 def is_unknown(model: onnx.ModelProto) -> Test:
     """Tells the nodes that neither tactica nor the model defines, such as TensorRT's plugins."""
-    functions, opsets = structure.functions_of(model), protos.opsets_of(model.opset_import)
+    functions, opsets = structure.functions_of(model), graphs.opsets_of(model.opset_import)
     for function in model.functions:
-        opsets = protos.opsets_of(function.opset_import) | opsets
+        opsets = graphs.opsets_of(function.opset_import) | opsets
 
     def test(node: onnx.NodeProto) -> bool:
         domain, op_type, _ = key = structure.call_key(node)
-        return key not in functions and not structure.is_known(domain, op_type, opsets.get(domain, 1))
+        return key not in functions and not registry.is_known(domain, op_type, opsets.get(domain, 1))
 
     return test
 
 
 def before(model: onnx.ModelProto, test: Test) -> onnx.ModelProto | None:
     """What depends on no node that passes the test, if anything does. It keeps every input."""
-    if not any(map(test, graphs.with_inner(model.graph.node))):
+    if not any(map(test, graphs.walk(model.graph.node))):
         return model
     outputs = graphs.output_names(model)
     nodes = graphs.in_order(model.graph.node, outputs)

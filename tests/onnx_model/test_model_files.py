@@ -14,7 +14,8 @@ from onnx import TensorProto, helper, numpy_helper
 from support import assert_close, check, model, noise, reference
 
 import tactica
-from tactica.importer import convert, reader, registry  # noqa: F401  (`convert` fills the registry)
+from tactica.importer import convert, registry  # noqa: F401  (`convert` fills the registry)
+from tactica.onnx_model import reader
 
 X, W = noise(3, 40), noise(40, 40)
 

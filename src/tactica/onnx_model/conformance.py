@@ -15,7 +15,7 @@ from onnx import AttributeProto
 from tactica.ir.dtypes import OBJECT, DType
 from tactica.ir.graph import Tensor
 
-from . import protos
+from . import graphs
 
 _Option = onnx.defs.OpSchema.FormalParameterOption
 _WIDENED = {AttributeProto.INT: AttributeProto.FLOAT, AttributeProto.INTS: AttributeProto.FLOATS}
@@ -53,9 +53,9 @@ def _kind_of(dtype: DType) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def _form(domain: str, op_type: str, opset: int) -> _Form | None:
-    if (schema := protos.schema(domain, op_type, opset)) is None:
+    if (schema := graphs.schema(domain, op_type, opset)) is None:
         return None
-    newest = {formal.name: formal for formal in protos.schema(domain, op_type, _NEWEST).inputs}
+    newest = {formal.name: formal for formal in graphs.schema(domain, op_type, _NEWEST).inputs}
     inputs = tuple(
         _Input(
             formal.name,
@@ -75,7 +75,7 @@ def check(
     node: onnx.NodeProto, opset: int, inputs: Sequence[Tensor | None], attributes: Mapping[str, AttributeProto]
 ) -> None:
     """Raises ValueError."""
-    if (form := _form(protos.domain_of(node.domain), node.op_type, opset)) is None:
+    if (form := _form(graphs.domain_of(node.domain), node.op_type, opset)) is None:
         return
     if len(inputs) > form.most_inputs:
         raise ValueError(f"it has {len(inputs)} inputs, and in opset {opset} it takes at most {form.most_inputs}")
@@ -100,7 +100,7 @@ def check(
 
 def attribute_fault(node: onnx.NodeProto, opset: int, attributes: Mapping[str, AttributeProto]) -> str | None:
     """An attribute too few or too many, as a clause. Asked only once the node's lowering has failed."""
-    if (form := _form(protos.domain_of(node.domain), node.op_type, opset)) is None:
+    if (form := _form(graphs.domain_of(node.domain), node.op_type, opset)) is None:
         return None
     if missing := [name for name in form.required if name not in attributes]:
         return f"it lacks its attribute {missing[0]!r}"

@@ -10,7 +10,7 @@ from onnx import TensorProto, helper, numpy_helper
 from support import assert_close, model, noise, reference
 
 import tactica
-from tactica.importer import reader
+from tactica.onnx_model import reader
 
 W = noise(8, 8)
 

@@ -1,10 +1,11 @@
-"""What the tools need to know of, and do to, an ONNX graph as the file has it."""
+"""Walks, sorts and cuts ONNX graphs, and answers small questions about their nodes and values."""
 
 from __future__ import annotations
 
+import functools
 import heapq
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -12,7 +13,6 @@ import numpy as np
 import onnx
 
 from tactica.errors import ModelError
-from tactica.importer.protos import label
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -25,41 +25,68 @@ def is_random(node: onnx.NodeProto) -> bool:
     return node.op_type in _RANDOM or may_train
 
 
+def domain_of(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
 def is_standard(node: onnx.NodeProto) -> bool:
-    return node.domain in ("", "ai.onnx")
+    return not domain_of(node.domain)
 
 
 def operator(node: onnx.NodeProto) -> str:
     return node.op_type if is_standard(node) else f"{node.domain}::{node.op_type}"
 
 
+def label(node: onnx.NodeProto) -> str:
+    return node.name or f"{node.op_type} -> {next(iter(node.output), '')}"
+
+
+def listed(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def opsets_of(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:
+    return {domain_of(entry.domain): entry.version for entry in imports}
+
+
 def opset(model: onnx.ModelProto) -> int:
-    return max((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), default=1)
+    return opsets_of(model.opset_import).get("", 1)
+
+
+@functools.lru_cache(maxsize=4096)
+def schema(domain: str, op_type: str, opset: int) -> Any:
+    """The standard's description of an operator, or None."""
+    try:
+        return onnx.defs.get_schema(op_type, min(max(opset, 0), 2**31 - 1), domain)
+    except onnx.defs.SchemaError:
+        return None
 
 
 def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute if not a.ref_attr_name}
 
 
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+def subgraphs(node: onnx.NodeProto) -> list[onnx.GraphProto]:
+    return [graph for each in node.attribute for graph in ([each.g] if each.HasField("g") else each.graphs)]
 
 
-def nested(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    """Itself and every graph inside it."""
-    yield graph
-    for node in graph.node:
-        for inner in subgraphs(node):
-            yield from nested(inner)
+def walk_with_depth(nodes: Iterable[onnx.NodeProto]) -> Iterator[tuple[onnx.NodeProto, int]]:
+    """The nodes and all those inside them, each with the number of subgraphs that it lies in."""
+    pending = [(node, 0) for node in nodes][::-1]
+    while pending:
+        node, depth = pending.pop()
+        yield node, depth
+        pending.extend([(inner, depth + 1) for graph in subgraphs(node) for inner in graph.node][::-1])
 
 
-def with_inner(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def walk(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     """The nodes, and those of their subgraphs."""
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node):
-            yield from with_inner(graph.node)
+    return (node for node, _ in walk_with_depth(nodes))
+
+
+def nested(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
+    """The graph and every graph inside it."""
+    return [graph, *(inner for node in walk(graph.node) for inner in subgraphs(node))]
 
 
 def defined(graph: onnx.GraphProto) -> set[str]:
@@ -83,30 +110,43 @@ def in_order(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str] | None = No
     makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
     pending = list(range(len(nodes))) if outputs is None else [makers[name] for name in outputs if name in makers]
     waits: dict[int, set[int]] = {}
-    extra_outputs: dict[int, list[int]] = {}
+    readers: dict[int, list[int]] = {}
     while pending:
         if (at := pending.pop()) not in waits:
             waits[at] = {makers[name] for name in reads(nodes[at]) if name in makers}
             pending += waits[at]
             for earlier in waits[at]:
-                extra_outputs.setdefault(earlier, []).append(at)
+                readers.setdefault(earlier, []).append(at)
     ready, order = sorted(at for at, earlier in waits.items() if not earlier), []
     while ready:
         order.append(nodes[at := heapq.heappop(ready)])
-        for later in extra_outputs.get(at, ()):
+        for later in readers.get(at, ()):
             waits[later].remove(at)
             if not waits[later]:
                 heapq.heappush(ready, later)
-    if stuck := [label(nodes[at]) for at in sorted(waits) if waits[at]]:
-        raise ModelError(f"the graph has a cycle, which holds up these nodes: {', '.join(map(repr, stuck[:8]))}.")
+    if len(order) < len(waits):
+        names = [label(nodes[at]) for at in _cycle(waits)]
+        raise ModelError(
+            f"the graph has a cycle: each of the nodes {listed(names, 8)} needs the result of the next, and the last "
+            "that of the first. Export the model again, with a Loop for what repeats."
+        )
     return order
+
+
+def _cycle(waits: Mapping[int, set[int]]) -> list[int]:
+    path: dict[int, int] = {}
+    at = min(at for at, earlier in waits.items() if earlier)
+    while at not in path:
+        path[at] = len(path)
+        at = min(waits[at])
+    return list(path)[path[at] :]
 
 
 def downstream(nodes: Sequence[onnx.NodeProto], test: Callable[[onnx.NodeProto], bool]) -> set[str]:
     """The tensors that depend on a node, at any depth, that passes the test. The nodes are sorted."""
     reached: set[str] = set()
     for node in nodes:
-        if any(map(test, with_inner([node]))) or reached.intersection(reads(node)):
+        if any(map(test, walk([node]))) or reached.intersection(reads(node)):
             reached.update(filter(None, node.output))
     return reached
 

@@ -17,7 +17,7 @@ from onnx import numpy_helper
 
 from tactica.errors import ModelError
 
-from . import file_kinds, protos, wire
+from . import file_kinds, graphs, wire
 from .stored_tensors import TensorReader, is_external
 
 _MAX_INLINE_ELEMENTS = 256
@@ -116,7 +116,7 @@ def _is_weight(tensor: onnx.TensorProto) -> bool:
 
 
 def _constant_weight(node: onnx.NodeProto) -> onnx.AttributeProto | None:
-    if node.op_type != "Constant" or protos.domain_of(node.domain) or len(node.attribute) != 1 or len(node.output) != 1:
+    if node.op_type != "Constant" or graphs.domain_of(node.domain) or len(node.attribute) != 1 or len(node.output) != 1:
         return None
     (attribute,) = node.attribute
     return attribute if attribute.HasField("sparse_tensor") or _is_weight(attribute.t) else None
@@ -148,10 +148,10 @@ class _Separator:
             else:
                 _copy([node], bare.graph.node)
 
-        nodes = [node for node, _ in protos.walk(bare.graph.node)]
-        blocks = [block for node in nodes for block in protos.subgraphs(node)]
-        in_functions = [node for function in bare.functions for node, _ in protos.walk(function.node)]
-        their_blocks = [block for node in in_functions for block in protos.subgraphs(node)]
+        nodes = list(graphs.walk(bare.graph.node))
+        blocks = [block for node in nodes for block in graphs.subgraphs(node)]
+        in_functions = [node for function in bare.functions for node in graphs.walk(function.node)]
+        their_blocks = [block for node in in_functions for block in graphs.subgraphs(node)]
         _decode_names((*nodes, *in_functions), "name", "op_type", "domain", "input", "output")
         _decode_names(bare.functions, "name", "domain", "input", "output")
         declared = [v for g in (bare.graph, *blocks, *their_blocks) for v in (*g.input, *g.output, *g.initializer)]
@@ -165,7 +165,7 @@ class _Separator:
             for tensor in block.initializer:
                 self._embed(tensor, tensor.name)
         for node in (*nodes, *in_functions):
-            self._embed_attributes(node.attribute, protos.label(node))
+            self._embed_attributes(node.attribute, graphs.label(node))
         for function in bare.functions:
             self._embed_attributes(function.attribute_proto, function.name)
         return Recipe(bare, weights)

@@ -17,11 +17,11 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper, numpy_helper
 
 from tactica.errors import Error, ModelError
-from tactica.importer import reader
-from tactica.importer.stored_tensors import TensorReader, is_external
 from tactica.runtime.files import replacing
 
-from .graphs import Source, nested, with_inner
+from . import reader
+from .graphs import Source, nested, walk
+from .stored_tensors import TensorReader, is_external
 
 LARGEST_INLINE = 2**31 - 2**26
 """The most bytes of weights that fit in one protobuf message, with room for the graph."""
@@ -49,7 +49,7 @@ class Beside:
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     for graph in nested(model.graph):
         yield from graph.initializer
-    for node in with_inner([*model.graph.node, *(node for function in model.functions for node in function.node)]):
+    for node in walk([*model.graph.node, *(node for function in model.functions for node in function.node)]):
         for attribute in node.attribute:
             yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
 

@@ -1,0 +1,1 @@
+"""Reads, walks, checks and writes ONNX models, for the importer and the tools alike."""
