@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import codecs
 import os
 import re
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import tactica
+from tactica.text import decode_text
 
 from .shapes import unquoted
 
@@ -67,12 +67,7 @@ def _text(path: str) -> str:
         raise tactica.Error(f"cannot read the config {path!r}: {error.strerror}.") from None
     if len(content) > _MAX_BYTES:
         raise tactica.Error(f"{path!r} is too large to be an nvinfer config. Give the text file that names the model.")
-    if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.decode("utf-16", "replace")
-    try:
-        return content.decode("utf-8-sig")
-    except UnicodeDecodeError:
-        return content.decode("cp1252", "replace")
+    return decode_text(content)
 
 
 def _ini(lines: list[str], path: str) -> _Groups:

@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from typing import IO
 
 from tactica.errors import Error
+from tactica.text import encoding_of
 
 _BLOCK = 1 << 20
 _LONGEST_LINE = 1 << 15
@@ -24,12 +25,7 @@ _OVERLAP = 512
 _MOST_LINES = 12
 _TERMINAL_WIDTHS = (80, 100, 120, 132)
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_NOT_LOGS = (b"\x08", b"TACTICA\0", b"ftrt", b"ptrt", b"\x89PNG", b"\xff\xd8\xff", b"PK\x03\x04")
 # Pasting often drops the escape character, or shows it as a caret or a picture.
 _COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|(?:\^\[|\\e|\\033|\\x1b|\\u001b|[\u241b\ufffd])?\[[0-9;]{1,12}m")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -77,28 +73,6 @@ class Record:
         return "".join(parts).strip()
 
 
-def _encoding(start: bytes, label: str) -> str:
-    for mark, name in _MARKS:
-        if start.startswith(mark):
-            return name
-    sample = start[:4096]
-    even, odd = sample[0::2].count(0), sample[1::2].count(0)
-    if max(even, odd) > len(sample) / 4 > 10 * min(even, odd):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    text = sample.lstrip(b"\0")
-    if text.startswith((b"\x08", b"TACTICA\0", b"ftrt", b"ptrt", b"\x89PNG", b"\xff\xd8\xff", b"PK\x03\x04")):
-        raise Error(f"{label} is not a text log. Give the log first and the model second: tactica explain LOG MODEL.")
-    return "utf-8-sig"
-
-
-def _as_windows_text(error: UnicodeError) -> tuple[str, int]:
-    assert isinstance(error, UnicodeDecodeError)
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
-
-
-codecs.register_error("tactica-cp1252", _as_windows_text)
-
-
 class _Rewound(io.RawIOBase):
     """A stream that cannot seek, with what was already read from it put back."""
 
@@ -119,8 +93,11 @@ def _texts(stream: IO[bytes] | IO[str], label: str) -> Iterator[str]:
         if start.startswith(b"\x1f\x8b"):
             source = gzip.GzipFile(fileobj=_Rewound(start, source), mode="rb")  # type: ignore[assignment]
             start = source.read1(_BLOCK)  # type: ignore[attr-defined]
-        encoding = _encoding(start, label)
-        decoder = codecs.getincrementaldecoder(encoding)("tactica-cp1252" if encoding == "utf-8-sig" else "replace")
+        if start.startswith(_NOT_LOGS):
+            raise Error(
+                f"{label} is not a text log. Give the log first and the model second: tactica explain LOG MODEL."
+            )
+        decoder = codecs.getincrementaldecoder(encoding_of(start))("replace")
         read = getattr(source, "read1", source.read)
         for block in itertools.chain([start], iter(lambda: read(_BLOCK), b"")):
             yield decoder.decode(block)
