@@ -23,8 +23,8 @@ def arena_over_peak(engine: Any) -> float:
     layout, live = Layout(plan, segment, values), Counter[int]()
     for buffer, first, last in segment.lifetimes:
         live.update(dict.fromkeys(range(first, last + 1), layout.nbytes(buffer)))
-    for at, choice in enumerate(layout.choices[len(segment.shape_steps) :]):
-        live[at] += sum(values.all(choice.scratch))
+    for at, tactic in enumerate(layout.tactics[len(segment.shape_steps) :]):
+        live[at] += sum(values.all(tactic.scratch))
     return layout.arena_bytes / max(live.values())
 
 

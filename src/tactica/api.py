@@ -152,13 +152,9 @@ class _Job:
 
     def plans_elsewhere(self, options: Options, device: Device) -> Planned:
         """Untuned, and with only its warnings added to the report."""
-        report, own = self.report, BuildReport(logs=False)
+        own = BuildReport(logs=False)
         planned = replace(self, report=own).plans(replace(options, effort=0), device)
-        for line in (*own.fallbacks, *(f"Passed over {line}" for line in own.passed_over)):
-            if line not in report.fallbacks:
-                report.fall_back(f"For {device.architecture}: {line}")
-        report.kept_wide = list(dict.fromkeys((*report.kept_wide, *own.kept_wide)))
-        report.targets.append(device.architecture)
+        self.report.add_target(device.architecture, own)
         return planned
 
     def in_fp32(self, device: Device, fuse: bool = True) -> Engine:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 import logging
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field
@@ -14,6 +15,36 @@ Progress: TypeAlias = Callable[[str, int, int], None]
 """Called with the stage, how much of it is done, and how much there is."""
 
 _log = logging.getLogger("tactica")
+
+
+class Cause(enum.Enum):
+    """Why the report has an entry."""
+
+    TACTIC_FAILED = enum.auto()
+    GENERIC_KERNEL = enum.auto()
+    UNTUNED = enum.auto()
+    UNFUSED = enum.auto()
+    HOST_STEP = enum.auto()
+    MISSING_TOOL = enum.auto()
+    TIMER = enum.auto()
+    CACHE = enum.auto()
+    PROFILE = enum.auto()
+    OTHER = enum.auto()
+
+
+class Entry(str):
+    """A line of the report. It is text for people, and has fields for code."""
+
+    cause: Cause
+    node: str | None
+    tactic: str | None
+
+    def __new__(
+        cls, text: str, cause: Cause = Cause.OTHER, node: str | None = None, tactic: str | None = None
+    ) -> Entry:
+        made = super().__new__(cls, text)
+        made.cause, made.node, made.tactic = cause, node, tactic
+        return made
 
 
 @dataclass
@@ -33,9 +64,9 @@ class BuildReport:
     arena_bytes: int = 0
     """At the opt shape."""
     weight_bytes: int = 0
-    passed_over: list[str] = field(default_factory=list)
+    passed_over: list[Entry] = field(default_factory=list)
     """Each tactic that failed, with its node and the reason."""
-    fallbacks: list[str] = field(default_factory=list)
+    fallbacks: list[Entry] = field(default_factory=list)
     """Whatever makes the engine slower than it could be, or the build less sure."""
     kept_wide: list[str] = field(default_factory=list)
     """What float16 might not hold, and why, which therefore stays in float32."""
@@ -49,13 +80,22 @@ class BuildReport:
 
     def pass_over(self, tactic: str, node: str, reason: str) -> None:
         if (message := f"{tactic} for {node!r}: {reason}") not in self.passed_over:
-            self.passed_over.append(message)
+            self.passed_over.append(Entry(message, Cause.TACTIC_FAILED, node, tactic))
             _log.log(self._level, "Passed over %s", message)
 
-    def fall_back(self, message: str) -> None:
+    def fall_back(self, message: str, cause: Cause = Cause.OTHER, node: str | None = None) -> None:
         if message not in self.fallbacks:
-            self.fallbacks.append(message)
+            self.fallbacks.append(Entry(message, cause, node))
             _log.log(self._level, "%s", message)
+
+    def add_target(self, architecture: str, other: BuildReport) -> None:
+        """Take in the warnings of a build for another architecture, where they differ from this one's."""
+        for entry in (*other.fallbacks, *other.passed_over):
+            if entry not in self.fallbacks:
+                lead = "Passed over " if entry.cause is Cause.TACTIC_FAILED else ""
+                self.fall_back(f"For {architecture}: {lead}{entry}", entry.cause, entry.node)
+        self.kept_wide = list(dict.fromkeys((*self.kept_wide, *other.kept_wide)))
+        self.targets.append(architecture)
 
 
 def counter(progress: Progress | None, stage: str, total: int) -> Callable[[], None]:

@@ -19,6 +19,7 @@ from tactica.backends.tactics import NAME, Candidate
 from tactica.compiler.pipeline import backend_for
 from tactica.ir import scalars, sizes
 from tactica.ir.rewrite import Rewriter
+from tactica.report import Cause
 from tactica.runtime.device import TimerError, Unsupported
 from tactica.runtime.discovery import open_device
 
@@ -55,7 +56,7 @@ def starting_with(statement, rendered):
         assert count == 1
         return replace(source, template=text)
 
-    return replace(rendered, drafts=tuple(replace(draft, source=changed(draft.source)) for draft in rendered.drafts))
+    return replace(rendered, launches=tuple(replace(one, source=changed(one.source)) for one in rendered.launches))
 
 
 def storing(spec, **changes):
@@ -109,7 +110,7 @@ def inject(backend_class, monkeypatch):
                 return []
 
             def faulty(name):
-                return Candidate(name, lambda: FAULTS[name][0](lambda loop: self.loop(loop, setting), spec))
+                return Candidate(name, "", lambda: FAULTS[name][0](lambda loop: self.loop(loop, setting), spec))
 
             return [*map(faulty, names), *([] if alone else real(self, spec, setting)[:2])]
 
@@ -124,7 +125,7 @@ def test_a_faulty_tactic_is_passed_over_for_a_sound_one(fault, inject, build, mo
         monkeypatch.setenv("TACTICA_TACTIC_TIMEOUT", "4")
     inject(fault)
     report = build()
-    (line,) = (line for line in report.passed_over if line.startswith(fault))
+    (line,) = (line for line in report.passed_over if line.tactic == fault)
     assert re.search(FAULTS[fault][1], line)
     assert "dense" in line
     assert line in caplog.text
@@ -144,7 +145,7 @@ def test_the_generic_kernel_serves_when_every_tactic_fails(inject, build):
     report = build()
     assert len(report.passed_over) == 3
     assert report.tactics == {"generic": 1}
-    assert any("generic kernels" in line for line in report.fallbacks)
+    assert any(line.cause is Cause.GENERIC_KERNEL for line in report.fallbacks)
 
 
 def test_the_generic_kernel_serves_when_no_tactic_can_be_listed(backend_class, monkeypatch, build):
@@ -152,7 +153,7 @@ def test_the_generic_kernel_serves_when_no_tactic_can_be_listed(backend_class, m
     report = build()
     assert "ZeroDivisionError" in report.passed_over[0]
     assert report.tactics == {"generic": 1}
-    assert any("generic kernels" in line for line in report.fallbacks)
+    assert any(line.cause is Cause.GENERIC_KERNEL for line in report.fallbacks)
 
 
 def test_an_untimed_build_passes_over_what_does_not_compile(inject, build):
@@ -214,7 +215,7 @@ def test_tactics_are_picked_untimed_when_the_tuner_cannot_start(how, in_the_tune
     else:
         monkeypatch.setattr(sys, "executable", str(tmp_path / "python"))
     report = build()
-    assert any("picked untimed" in line for line in report.fallbacks)
+    assert any(line.cause is Cause.UNTUNED for line in report.fallbacks)
     assert report.timed == 0
 
 
@@ -238,7 +239,7 @@ def test_a_fused_kernel_that_does_not_compile_is_split(backend_class, monkeypatc
     engine = tactica.build(WAVES, device=device, effort=0)
     assert_close(engine.run({"x": noise(9)}), reference(WAVES, {"x": noise(9)}))
     assert engine.report.steps == {"loop": 2}
-    assert any("unfused" in line for line in engine.report.fallbacks)
+    assert any(line.cause is Cause.UNFUSED for line in engine.report.fallbacks)
 
 
 def test_a_kernel_that_never_compiles_is_an_error_that_names_its_node(backend_class, monkeypatch, device):
@@ -281,7 +282,7 @@ def test_a_second_build_times_nothing(build):
 
 def test_the_timing_cache_decides_between_sound_tactics(backend_class, monkeypatch, build, tmp_path):
     def candidates(self, spec, setting):
-        return [Candidate(name, lambda: self.loop(spec.generic, setting)) for name in ("one", "other")]
+        return [Candidate(name, "", lambda: self.loop(spec.generic, setting)) for name in ("one", "other")]
 
     monkeypatch.setattr(backend_class, "candidates", candidates)
     assert build().timed == 2
@@ -309,7 +310,7 @@ def test_a_quantized_result_may_round_the_other_way_and_no_more(
             return []
         (total,) = (node for node in scalars.walk(spec.generic.store.value) if node.op == "reduce")
         value = Rewriter(replace={total: change(total)}).scalar(spec.generic.store.value)
-        return [Candidate("changed", lambda: self.loop(storing(spec, value=value), setting))]
+        return [Candidate("changed", "", lambda: self.loop(storing(spec, value=value), setting))]
 
     monkeypatch.setattr(backend_class, "candidates", candidates)
     kind = "int8" if zero.dtype == np.int8 else "float8e4m3fn"

@@ -38,7 +38,7 @@ def steps_of(case, card, monkeypatch):
 
 
 def compiled(backend, candidates):
-    sources = [draft.source for candidate in candidates for draft in candidate.render().drafts if draft.source]
+    sources = [one.source for candidate in candidates for one in candidate.render().launches if one.source]
     try:
         results = backend.compile(sources, lambda: None)
     finally:
@@ -80,7 +80,7 @@ def test_a_convolution_uses_the_tensor_cores_without_triton(card, instructions, 
 def test_loops_move_sixteen_bytes_at_once(name, monkeypatch):
     (spec,), setting = steps_of(CASES[name], "sm_87", monkeypatch)
     backend = CudaBackend(dataclasses.replace(Target.named("sm_87"), as_ptx=True))
-    (result,) = backend.compile([backend.generic(spec, setting).drafts[0].source], lambda: None)
+    (result,) = backend.compile([backend.generic(spec, setting).launches[0].source], lambda: None)
     assert b"ld.global.v4" in result.blob
     assert b"st.global.v4" in result.blob
 

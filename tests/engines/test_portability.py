@@ -14,7 +14,7 @@ from support import assert_close, model, noise, reference
 
 import tactica
 from tactica.plan import codec
-from tactica.plan.plan import nested
+from tactica.plan.launches import CudaKernel
 from tactica.runtime import engine_file
 from tactica.runtime.discovery import open_device
 
@@ -136,9 +136,8 @@ def test_plans_for_absent_cards_fit_their_shared_memory():
     contents = engine_file.read(engine.to_bytes())
     for entry in contents.targets[1:]:
         _, (plan,) = codec.decode(entry["plans"], contents.blobs)
-        steps = [step for item in nested(plan.body.items) for step in item.steps]
-        kernels = [call for step in steps for choice in step.choices for call in choice.calls if call.code]
-        assert max(call.config["shared"] for call in kernels) <= CARDS[entry["architecture"]] << 10
+        kernels = [launch for launch in plan.launches() if isinstance(launch, CudaKernel)]
+        assert max(call.shared for call in kernels) <= CARDS[entry["architecture"]] << 10
         assert {architecture_of(plan.blobs[call.code]) for call in kernels} == {entry["architecture"]}
     inputs = {"x": noise(2, 64, 8, 8)}
     assert_close(tactica.load(engine.to_bytes(), "cpu", rebuild=False).run(inputs), reference(made, inputs))

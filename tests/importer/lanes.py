@@ -59,7 +59,7 @@ def emulate(monkeypatch):
         ]
         text = _HARNESS.format(name=NAME, declarations=" ".join(declarations), source=spec.source)
         rendered = usual(spec)
-        (draft,) = rendered.drafts
-        return replace(rendered, drafts=(replace(draft, source=replace(draft.source, template=text)),))
+        (pending,) = rendered.launches
+        return replace(rendered, launches=(replace(pending, source=replace(pending.source, template=text)),))
 
     monkeypatch.setattr(c_kernels, "native", native)

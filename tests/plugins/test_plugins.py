@@ -14,6 +14,7 @@ import tactica
 from tactica import ops
 from tactica.importer.registry import LOWERINGS
 from tactica.plan import codec
+from tactica.plan.launches import Pointer
 from tactica.plugins import registry
 from tactica.runtime import engine_file
 
@@ -129,11 +130,11 @@ def test_kernels_compile_for_a_card_that_is_not_here(example, made):
     stored = build(made, targets=["sm_87"]).to_bytes()
     contents = engine_file.read(stored)
     _, (plan,) = codec.decode(contents.targets[1]["plans"], contents.blobs)
-    (call,) = (call for step in plan.steps() if step.choices[0].tactic == "plugin" for call in step.choices[0].calls)
-    kinds, values = zip(*call.config["arguments"], strict=True)
-    assert (kinds[:2], values[:2]) == (("pointer", "pointer"), (1, 0))
-    assert np.uint32(values[3]).view(np.float32) == (3.0 if made is SNAKE else 0.25)
-    assert values[4:] == (() if made is SNAKE else (0, 0))
+    (kernel,) = (one for step in plan.steps() if step.tactics[0].family == "plugin" for one in step.tactics[0].launches)
+    assert kernel.arguments[:2] == (Pointer(1), Pointer(0))
+    values = [argument.value for argument in kernel.arguments[2:]]
+    assert np.uint32(values[1]).view(np.float32) == (3.0 if made is SNAKE else 0.25)
+    assert values[2:] == ([] if made is SNAKE else [0, 0])
     assert bytes(EXAMPLES) not in stored
     assert stored == build(made, targets=["sm_87"]).to_bytes()
 

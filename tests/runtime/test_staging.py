@@ -7,13 +7,13 @@ import pytest
 from support import assert_close, model, noise, reference
 
 import tactica
-from tactica.runtime.device import Launch
+from tactica.runtime.device import PreparedLaunch
 from tactica.runtime.staging import Watcher
 
 MIB = 1 << 20
 
 
-class HostGatherer(Launch):
+class HostGatherer(PreparedLaunch):
     """The CPU has no need of one, but with it the same decisions and wiring can be tested there."""
 
     def __init__(self, spans):

@@ -1,12 +1,14 @@
-"""Compiles rendered tactics, each source once, and makes plan entries of them."""
+"""Compiles the sources of tactics, each once, and completes their launches."""
 
 from __future__ import annotations
 
 import hashlib
 from collections.abc import Iterable
+from dataclasses import replace
 
-from tactica.backends.tactics import Backend, Compiled, Implementation, Source
-from tactica.plan.plan import Call
+from tactica.backends.tactics import Backend, Compiled, Implementation, PendingLaunch, Source
+from tactica.ir.sizes import Size
+from tactica.plan.launches import CudaKernel, Kernel, Launch
 from tactica.report import Progress, counter
 
 
@@ -17,7 +19,7 @@ class Kernels:
         self.blobs: dict[str, bytes] = {}
 
     def compile(self, tactics: Iterable[Implementation]) -> None:
-        sources = dict.fromkeys(draft.source for tactic in tactics for draft in tactic.drafts)
+        sources = dict.fromkeys(one.source for tactic in tactics for one in tactic.launches)
         new = [source for source in sources if source is not None and source not in self._compiled]
         results = self._backend.compile(new, counter(self._progress, "Compiling kernels", len(new))) if new else []
         for source, compiled in zip(new, results, strict=True):
@@ -25,15 +27,18 @@ class Kernels:
             self._compiled[source], self.blobs[key] = (key, compiled), compiled.blob
 
     def error(self, tactic: Implementation) -> str | None:
-        errors = (self._compiled[draft.source][1].error for draft in tactic.drafts if draft.source)
+        errors = (self._compiled[one.source][1].error for one in tactic.launches if one.source)
         return next(filter(None, errors), None)
 
-    def calls(self, tactic: Implementation) -> tuple[Call, ...]:
-        calls = []
-        for draft in tactic.drafts:
-            if draft.source is None:
-                calls.append(Call(draft.kind, None, draft.config))
-            else:
-                key, compiled = self._compiled[draft.source]
-                calls.append(Call(draft.kind, key, {"name": draft.source.name, **draft.config, **compiled.config}))
-        return tuple(calls)
+    def launches(self, tactic: Implementation) -> tuple[Launch[Size], ...]:
+        return tuple(map(self._completed, tactic.launches))
+
+    def _completed(self, pending: PendingLaunch) -> Launch[Size]:
+        launch, source = pending.launch, pending.source
+        if source is None:
+            return launch
+        assert isinstance(launch, Kernel)
+        key, compiled = self._compiled[source]
+        if isinstance(launch, CudaKernel) and compiled.shared is not None:
+            launch = replace(launch, shared=compiled.shared, threads=compiled.threads or launch.threads)
+        return replace(launch, name=source.name, code=key)

@@ -12,7 +12,7 @@ from tactica.ir import constraints
 from tactica.ir.constraints import Constraint
 from tactica.ir.graph import Contraction, Graph, Require
 from tactica.ir.values import Values
-from tactica.report import BuildReport
+from tactica.report import BuildReport, Cause
 
 _GRAINS = (1, 2, 4, 8, 16, 32, 64, 128)
 _GUESS_GROWTHS = (1, 4, 16, 64)
@@ -106,7 +106,9 @@ def _check_profile(finder: _Finder, graph: Graph, report: BuildReport) -> None:
             reason = constraints.explain(need, point, symbols.origins, shapes)
             if label == "opt":
                 raise ShapeError(f"the profile's opt shapes do not suit the model: {reason}")
-            report.fall_back(f"The profile's {label} shapes do not suit the model, so they will be refused: {reason}")
+            report.fall_back(
+                f"The profile's {label} shapes do not suit the model, so they will be refused: {reason}", Cause.PROFILE
+            )
 
 
 def find_points(graph: Graph, symbols: Symbols, effort: int, report: BuildReport) -> Points:
@@ -118,12 +120,16 @@ def find_points(graph: Graph, symbols: Symbols, effort: int, report: BuildReport
     opt = finder.best_guess(guessed)
     if opt is None:
         if effort:
-            report.fall_back("No valid shape could be guessed, so tactics were picked untimed. Give a profile.")
+            report.fall_back(
+                "No valid shape could be guessed, so tactics were picked untimed. Give a profile.", Cause.UNTUNED
+            )
         return Points(finder.resolved({}), (), (), None)
     if guessed and effort:
         named = {symbols.origins[name].input for name in guessed}
         shapes = (f"{t.name!r} {constraints.format_shape(opt.all(t.shape))}" for t in graph.inputs if t.name in named)
-        report.fall_back(f"With no profile, the engine is tuned for a guess: {', '.join(shapes)}. Any size will run.")
+        report.fall_back(
+            f"With no profile, the engine is tuned for a guess: {', '.join(shapes)}. Any size will run.", Cause.PROFILE
+        )
     most = _MAX_POINTS_EACH_WAY[effort]
     coarse, fine = (
         (opt, *(point for end in (0, 1) for point in finder.toward(opt, end, growth, count)))

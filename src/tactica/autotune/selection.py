@@ -19,10 +19,10 @@ from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import DType
 from tactica.ir.sizes import Size
 from tactica.ir.values import Values
-from tactica.plan.plan import Choice
+from tactica.plan.launches import LibraryCall, evaluated
+from tactica.plan.plan import GENERIC, Tactic
 from tactica.plan.symbols import symbols_in
-from tactica.report import BuildReport, Progress, counter
-from tactica.runtime.binding import evaluated
+from tactica.report import BuildReport, Cause, Progress, counter
 from tactica.runtime.device import Device
 
 from . import tuner
@@ -31,7 +31,6 @@ from .points import Points
 from .timing_cache import TimingCache
 from .trials import Concrete, Problem
 
-GENERIC = "generic"
 _FEW_JOBS = 20
 """With no more than this, as in a transformer, there is time to tune at more shapes."""
 _LIBRARY_HANDICAP = 1.03
@@ -51,9 +50,9 @@ class Job:
     work: Size
     """Grows with the time that it takes."""
     each_run: bool
-    rendered: dict[str, Implementation | None] = field(default_factory=dict)
+    implementations: dict[str, Implementation | None] = field(default_factory=dict)
     """By tactic. None for one that has failed."""
-    contests: list[_Tuning] = field(default_factory=list)
+    tunings: list[_Tuning] = field(default_factory=list)
 
 
 @dataclass(eq=False)
@@ -78,15 +77,15 @@ def _output_kinds(spec: Spec) -> list[tuple[DType, bool]]:
     return [(store.slot.dtype, tuner.is_quantized(store)) for store in specs.as_loop(spec).stores]
 
 
-def _calls_library(rendered: Implementation) -> bool:
-    return any(draft.source is None and draft.kind != "blas" for draft in rendered.drafts)
+def _calls_library(made: Implementation) -> bool:
+    return any(isinstance(one.launch, LibraryCall) for one in made.launches)
 
 
 @dataclass
 class Selector:
     backend: Backend
     device: Device
-    setting: KernelOptions
+    options: KernelOptions
     points: Points
     known_symbols: set[str]
     """Those whose values at the points are valid ones."""
@@ -99,26 +98,26 @@ class Selector:
         self.kernels = Kernels(self.backend, self.progress)
         self._tuner = tuner.Tuner(self.device.name, self.kernels.blobs)
 
-    def select(self, jobs: Sequence[Job]) -> dict[Spec, tuple[Choice, ...]]:
+    def select(self, jobs: Sequence[Job]) -> dict[Spec, tuple[Tactic, ...]]:
         try:
             thorough = sum(job.each_run for job in jobs) <= _FEW_JOBS
             for job in jobs:
-                job.rendered[GENERIC] = self.backend.generic(job.spec, self.setting)
-                job.contests = list(self._contests(job, thorough))
-            self._time([(job, contest) for job in jobs for contest in job.contests if contest.key])
+                job.implementations[GENERIC] = self.backend.generic(job.spec, self.options)
+                job.tunings = list(self._tunings(job, thorough))
+            self._time([(job, tuning) for job in jobs for tuning in job.tunings if tuning.key])
         finally:
             self._tuner.close()
             if self.cache:
                 self.cache.save()
         while True:  # A pick that fails to compile gives way to the next.
-            picks = {job: [self._picks(job, contest) for contest in job.contests] for job in jobs}
+            picks = {job: [self._picks(job, tuning) for tuning in job.tunings] for job in jobs}
             wanted = [(job, name) for job in jobs for names in ([GENERIC], *picks[job]) for name in names]
             if self._compile(wanted):
-                return {job.spec: self._choices(job, picks[job]) for job in jobs}
+                return {job.spec: self._tactics(job, picks[job]) for job in jobs}
 
-    def _contests(self, job: Job, thorough: bool) -> Iterator[_Tuning]:
+    def _tunings(self, job: Job, thorough: bool) -> Iterator[_Tuning]:
         generic = self._generic(job)
-        symbols = sorted(symbols_in([generic.guard, [draft.config for draft in generic.drafts], job.work]))
+        symbols = sorted(symbols_in([generic.guard, [one.launch for one in generic.launches], job.work]))
         timed = bool(self.cache and self.points.timed and job.each_run and self.known_symbols.issuperset(symbols))
         seen: set[int] = set()
         points = self.points.finely_timed if thorough else self.points.timed
@@ -126,58 +125,56 @@ class Selector:
             if point(job.work) in seen or (seen and not all(point.all(generic.guard))):
                 continue
             seen.add(point(job.work))
-            effort = self.setting.effort if point is self.points.opt else max(self.setting.effort - 2 + thorough, 1)
-            setting = replace(self.setting, point=point, effort=effort * timed)
-            contest = _Tuning(point, self._candidates(job, setting))
-            if self.cache and timed and contest.candidates and point(job.work):
-                calls = [
-                    (draft.source and draft.source.name, evaluated(draft.config, point)) for draft in generic.drafts
-                ]
-                facts = (self.device.description, self.backend.toolchain, _templates_hash(), setting.tf32, calls)
-                contest.key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
-                contest.times = self.cache.times(contest.key)
-            yield contest
+            effort = self.options.effort if point is self.points.opt else max(self.options.effort - 2 + thorough, 1)
+            options = replace(self.options, point=point, effort=effort * timed)
+            tuning = _Tuning(point, self._candidates(job, options))
+            if self.cache and timed and tuning.candidates and point(job.work):
+                calls = [(one.source and one.source.name, evaluated(one.launch, point)) for one in generic.launches]
+                facts = (self.device.description, self.backend.toolchain, _templates_hash(), options.tf32, calls)
+                tuning.key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+                tuning.times = self.cache.times(tuning.key)
+            yield tuning
 
-    def _candidates(self, job: Job, setting: KernelOptions) -> dict[str, Candidate]:
+    def _candidates(self, job: Job, options: KernelOptions) -> dict[str, Candidate]:
         try:
-            return {candidate.name: candidate for candidate in self.backend.candidates(job.spec, setting)}
+            return {candidate.name: candidate for candidate in self.backend.candidates(job.spec, options)}
         except Exception as error:  # The generic kernel needs none of that code.
             self.report.pass_over("every tactic", job.node, f"they cannot be listed: {type(error).__name__}: {error}")
             self._report_generic_steps("works")
             return {}
 
     def _report_generic_steps(self, why: str) -> None:
-        self.report.fall_back(f"No fast tactic {why} for some steps, which run on slower generic kernels.")
+        self.report.fall_back(
+            f"No fast tactic {why} for some steps, which run on slower generic kernels.", Cause.GENERIC_KERNEL
+        )
 
     @staticmethod
     def _generic(job: Job) -> Implementation:
-        generic = job.rendered[GENERIC]
+        generic = job.implementations[GENERIC]
         assert generic is not None
         return generic
 
     def _fail(self, job: Job, name: str, reason: str) -> None:
         self.report.pass_over(name, job.node, reason)
-        job.rendered[name] = None
+        job.implementations[name] = None
 
-    def _usable(self, job: Job, contest: _Tuning, name: str) -> Implementation | None:
-        if name not in job.rendered:
+    def _usable(self, job: Job, tuning: _Tuning, name: str) -> Implementation | None:
+        if name not in job.implementations:
             try:
-                rendered = contest.candidates[name].render()
+                made = tuning.candidates[name].render()
             except Exception as error:  # A fault in a fast tactic must not end the build.
                 self._fail(job, name, f"it could not be generated: {type(error).__name__}: {error}")
                 return None
             if self.workspace is not None:
-                rendered = replace(
-                    rendered, guard=(*rendered.guard, sizes.le(sizes.total(rendered.scratch), self.workspace))
-                )
-            job.rendered[name] = rendered
-        found = job.rendered[name]
-        return found if found and all(contest.point.all(found.guard)) else None
+                made = replace(made, guard=(*made.guard, sizes.le(sizes.total(made.scratch), self.workspace)))
+            job.implementations[name] = made
+        found = job.implementations[name]
+        return found if found and all(tuning.point.all(found.guard)) else None
 
     def _compile(self, wanted: Sequence[tuple[Job, str]], more: Sequence[Implementation] = ()) -> bool:
-        self.kernels.compile([*(rendered for job, name in wanted if (rendered := job.rendered[name])), *more])
+        self.kernels.compile([*(made for job, name in wanted if (made := job.implementations[name])), *more])
         failures = [
-            (job, name, e) for job, name in wanted if (r := job.rendered[name]) and (e := self.kernels.error(r))
+            (job, name, e) for job, name in wanted if (r := job.implementations[name]) and (e := self.kernels.error(r))
         ]
         for job, name, error in failures:
             if name == GENERIC:
@@ -187,38 +184,42 @@ class Selector:
 
     # Timing
 
-    def _entrants(self, job: Job, contest: _Tuning) -> list[str]:
-        # A generic loop is a fair rival. A generic product is only the reference.
-        return [*contest.candidates, *([GENERIC] if isinstance(job.spec, LoopSpec) else [])]
+    def _names(self, job: Job, tuning: _Tuning) -> list[str]:
+        # A generic loop is a fair candidate. A generic GEMM is only the reference.
+        return [*tuning.candidates, *([GENERIC] if isinstance(job.spec, LoopSpec) else [])]
 
-    def _time(self, contests: list[tuple[Job, _Tuning]]) -> None:
-        missing = [(job, c, [name for name in self._entrants(job, c) if name not in c.times]) for job, c in contests]
-        self.report.from_cache += sum(len(self._entrants(job, c)) - len(names) for job, c, names in missing)
+    def _time(self, tunings: list[tuple[Job, _Tuning]]) -> None:
+        missing = [(job, c, [name for name in self._names(job, c) if name not in c.times]) for job, c in tunings]
+        self.report.from_cache += sum(len(self._names(job, c)) - len(names) for job, c, names in missing)
         if not any(names for _, _, names in missing):
             return
         try:
             self._tuner.start()
             missing = [(job, c, [name for name in names if self._usable(job, c, name)]) for job, c, names in missing]
             outputs = {kind for job, _, _ in missing for kind in _output_kinds(job.spec)}
-            length = replace(self.setting, point=Values({tuner.LENGTH: 1}), wide=True)
+            length = replace(self.options, point=Values({tuner.LENGTH: 1}), wide=True)
             self._comparisons = {kind: self.backend.loop(tuner.comparison(*kind), length) for kind in outputs}
             wanted = [(job, name) for job, _, names in missing for name in (GENERIC, *names)]
             self._compile(wanted, list(self._comparisons.values()))
             self._tuner.open()
         except WorkerLost as lost:
-            self.report.fall_back(f"The tuner cannot run ({lost}), so tactics were picked untimed.")
+            self.report.fall_back(f"The tuner cannot run ({lost}), so tactics were picked untimed.", Cause.UNTUNED)
             return
         advance = counter(self.progress, "Timing tactics", sum(len(names) for _, _, names in missing))
-        for job, contest, names in missing:
+        for job, tuning, names in missing:
             try:
                 with tuner.turn_on(self.device) if names else contextlib.nullcontext():
-                    self._hold(job, contest, names, advance)
+                    self._time_candidates(job, tuning, names, advance)
             except WorkerLost as lost:
-                self.report.fall_back(f"{job.node!r} could not be timed ({lost}), so its tactic was picked untimed.")
+                self.report.fall_back(
+                    f"{job.node!r} could not be timed ({lost}), so its tactic was picked untimed.",
+                    Cause.UNTUNED,
+                    job.node,
+                )
 
-    def _concrete(self, rendered: Implementation, point: Values) -> Concrete:
-        calls = tuple(replace(call, config=evaluated(call.config, point)) for call in self.kernels.calls(rendered))
-        return Concrete(calls, point.all(rendered.scratch))
+    def _concrete(self, made: Implementation, point: Values) -> Concrete:
+        launches = tuple(evaluated(launch, point) for launch in self.kernels.launches(made))
+        return Concrete(launches, point.all(made.scratch))
 
     def _problem(self, job: Job, point: Values) -> Problem:
         spec = job.spec
@@ -232,19 +233,19 @@ class Selector:
             reads_output,
             self._concrete(self._generic(job), point),
             tuple(map(self._concrete, map(self._comparisons.__getitem__, _output_kinds(spec)), lengths)),
-            tuner.tolerance(spec, self.setting.tf32),
+            tuner.tolerance(spec, self.options.tf32),
         )
 
-    def _hold(self, job: Job, contest: _Tuning, names: list[str], advance: Callable[[], None]) -> None:
-        assert self.cache and contest.key
-        problem = self._problem(job, contest.point) if names else None
+    def _time_candidates(self, job: Job, tuning: _Tuning, names: list[str], advance: Callable[[], None]) -> None:
+        assert self.cache and tuning.key
+        problem = self._problem(job, tuning.point) if names else None
         times: dict[str, float | None] = {}
         for name in names:
-            if problem and (rendered := job.rendered[name]):
-                outcome = self._tuner.attempt(problem, self._concrete(rendered, contest.point))
+            if problem and (made := job.implementations[name]):
+                outcome = self._tuner.attempt(problem, self._concrete(made, tuning.point))
                 self.report.timed += 1
                 if outcome.timer_fault:
-                    self.report.fall_back(outcome.timer_fault)
+                    self.report.fall_back(outcome.timer_fault, Cause.TIMER)
                 if outcome.fault is None:
                     times[name] = outcome.milliseconds
                 elif name != GENERIC:
@@ -253,44 +254,38 @@ class Selector:
         proved = 0
         ragged, small = self.points.ragged, None
         for name in sorted(times, key=lambda name: times[name] or math.inf):
-            rendered = job.rendered[name]
-            if (
-                rendered
-                and times[name]
-                and proved < 2
-                and ragged
-                and all(ragged.all(rendered.guard))
-                and name != GENERIC
-            ):
+            made = job.implementations[name]
+            if made and times[name] and proved < 2 and ragged and all(ragged.all(made.guard)) and name != GENERIC:
                 small = small or self._problem(job, ragged)
-                if fault := self._tuner.attempt(small, self._concrete(rendered, ragged), timed=False).fault:
+                if fault := self._tuner.attempt(small, self._concrete(made, ragged), timed=False).fault:
                     self._fail(job, name, f"at another shape {fault}")
                     continue
                 proved += 1
-            self.cache.record(contest.key, name, times[name])
+            self.cache.record(tuning.key, name, times[name])
 
     # The result
 
-    def _picks(self, job: Job, contest: _Tuning) -> list[str]:
+    def _picks(self, job: Job, tuning: _Tuning) -> list[str]:
         """The best tactic, and after a library also the best that needs none, for shapes that the library refuses."""
-        entrants = self._entrants(job, contest)
-        timed = {name: time for name in entrants if (time := contest.times.get(name))}
-        untimed = [name for name in entrants if name not in contest.times]
+        names = self._names(job, tuning)
+        timed = {name: time for name in names if (time := tuning.times.get(name))}
+        untimed = [name for name in names if name not in tuning.times]
 
         def cost(name: str) -> float:
-            return timed[name] * (_LIBRARY_HANDICAP if name.startswith(("cublas", "cudnn")) else 1)
+            candidate = tuning.candidates.get(name)
+            return timed[name] * (_LIBRARY_HANDICAP if candidate and candidate.is_library else 1)
 
         picks: list[str] = []
         for name in (*sorted(timed, key=cost), *untimed):
-            rendered = self._usable(job, contest, name)
-            if rendered and not (picks and _calls_library(rendered)):
+            made = self._usable(job, tuning, name)
+            if made and not (picks and _calls_library(made)):
                 picks.append(name)
-                if not _calls_library(rendered):
+                if not _calls_library(made):
                     break
         return picks
 
-    def _choices(self, job: Job, picks: list[list[str]]) -> tuple[Choice, ...]:
-        ranked = sorted((c.point(job.work), names) for c, names in zip(job.contests, picks, strict=True))
+    def _tactics(self, job: Job, picks: list[list[str]]) -> tuple[Tactic, ...]:
+        ranked = sorted((c.point(job.work), names) for c, names in zip(job.tunings, picks, strict=True))
         entries: list[tuple[str, Size]] = []
         for (work, names), following in zip(ranked, [*ranked[1:], None], strict=True):
             if following is None or following[1] != names:
@@ -298,25 +293,26 @@ class Selector:
                 entries += [(name, bound) for name in names]
         # What won elsewhere still beats the generic kernel where a winner's own guard fails.
         entries += [(name, 1) for _, names in reversed(ranked) for name in names if name != GENERIC]
-        is_heavy = not isinstance(job.spec, LoopSpec) and job.each_run and job.contests[0].point(job.work)
-        if job.contests[0].candidates and not entries and is_heavy:
+        is_heavy = not isinstance(job.spec, LoopSpec) and job.each_run and job.tunings[0].point(job.work)
+        if job.tunings[0].candidates and not entries and is_heavy:
             limit = self.workspace
             self._report_generic_steps("works" if limit is None else f"fits a workspace of {limit} bytes")
-        rivals: dict[str, tuple[tuple[str, float | None], ...]] = {}
-        for contest, names in zip(job.contests, picks, strict=True):
-            timed = ((name, time / 1e3) for name in self._entrants(job, contest) if (time := contest.times.get(name)))
-            rivals.setdefault(next(iter(names), GENERIC), tuple(sorted(timed, key=lambda pair: pair[1])))
-        choices: list[Choice] = []
+        timings: dict[str, tuple[tuple[str, float], ...]] = {}
+        for tuning, names in zip(job.tunings, picks, strict=True):
+            timed = ((name, time / 1e3) for name in self._names(job, tuning) if (time := tuning.times.get(name)))
+            timings.setdefault(next(iter(names), GENERIC), tuple(sorted(timed, key=lambda pair: pair[1])))
+        tactics: list[Tactic] = []
         settled = False
+        named = {name: (one.family, one.settings) for c in job.tunings for name, one in c.candidates.items()}
         for name, bound in dict.fromkeys([*entries, (GENERIC, 1)]):
-            rendered = job.rendered[name]
-            assert rendered is not None
-            guard = tuple(condition for condition in dict.fromkeys((bound, *rendered.guard)) if condition != 1)
+            made = job.implementations[name]
+            assert made is not None
+            guard = tuple(condition for condition in dict.fromkeys((bound, *made.guard)) if condition != 1)
             if name == GENERIC or not settled:
-                choices.append(
-                    Choice(name, self.kernels.calls(rendered), guard, rendered.scratch, rivals.get(name, ()))
-                )
-            settled |= not guard and not _calls_library(rendered)
+                family, settings = named.get(name, (GENERIC, ""))
+                launches = self.kernels.launches(made)
+                tactics.append(Tactic(family, settings, launches, guard, made.scratch, timings.get(name, ())))
+            settled |= not guard and not _calls_library(made)
             if name == GENERIC and bound == 1:
                 break
-        return tuple(choices)
+        return tuple(tactics)

@@ -10,8 +10,8 @@ import numpy as np
 
 from tactica.backends.worker import serve
 from tactica.ir.dtypes import BOOL, DType
-from tactica.plan.plan import Call
-from tactica.runtime.device import Launch, Unsupported
+from tactica.plan.launches import Launch
+from tactica.runtime.device import PreparedLaunch, Unsupported
 from tactica.runtime.discovery import open_device
 from tactica.runtime.memory import aligned
 
@@ -29,7 +29,7 @@ _HOPELESS = 1.3
 class Concrete:
     """A tactic whose sizes have their values."""
 
-    calls: tuple[Call, ...]
+    launches: tuple[Launch[int], ...]
     scratch: tuple[int, ...] = ()
 
 
@@ -115,14 +115,14 @@ class _Bench:
         ]
         self._queue.synchronize()
 
-    def _launches(self, tactic: Concrete, addresses: list[int]) -> list[Launch]:
+    def _launches(self, tactic: Concrete, addresses: list[int]) -> list[PreparedLaunch]:
         needed = sum(map(aligned, tactic.scratch))
         if needed > self._scratch.nbytes:
             self._queue.synchronize()
             self._scratch = self._device.allocate(0)
             self._scratch = self._device.allocate(needed)
         starts = [self._scratch.address + sum(map(aligned, tactic.scratch[:at])) for at in range(len(tactic.scratch))]
-        launches = [self._queue.prepare(call, call.config, self.blobs) for call in tactic.calls]
+        launches = [self._queue.prepare(launch, self.blobs) for launch in tactic.launches]
         for launch in launches:
             launch.point_at([*addresses, *starts])
         return launches

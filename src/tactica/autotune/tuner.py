@@ -15,6 +15,7 @@ from tactica.backends.worker import Worker, WorkerLost
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F32, DType
 from tactica.ir.scalars import Scalar
+from tactica.plan.launches import Kernel
 from tactica.runtime.device import Device
 from tactica.runtime.files import cache_folder
 
@@ -102,7 +103,7 @@ class Tuner:
 
     def _ask(self, verb: str, tactics: tuple[Concrete, ...], seconds: float, *arguments: Any) -> Outcome:
         assert self._worker is not None and self._sent is not None
-        needed = {call.code for tactic in tactics for call in tactic.calls if call.code} - self._sent
+        needed = {one.code for tactic in tactics for one in tactic.launches if isinstance(one, Kernel)} - self._sent
         self._sent |= needed
         try:
             outcome: Outcome = self._worker.ask((verb, {key: self._blobs[key] for key in needed}, *arguments), seconds)

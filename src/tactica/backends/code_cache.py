@@ -22,8 +22,9 @@ def _path(key: object) -> Path:
 def find(key: object) -> Compiled | None:
     path = _path(key)
     try:
-        config, _, blob = zlib.decompress(path.read_bytes()).partition(b"\n")
-        found = Compiled(blob, json.loads(config))
+        head, _, blob = zlib.decompress(path.read_bytes()).partition(b"\n")
+        needs = json.loads(head)
+        found = Compiled(blob, shared=needs.get("shared"), threads=needs.get("threads"))
     except OSError:
         return None
     except (zlib.error, ValueError):
@@ -35,7 +36,8 @@ def find(key: object) -> Compiled | None:
 
 def keep(key: object, compiled: Compiled) -> None:
     if compiled.error is None:
-        path, content = _path(key), zlib.compress(json.dumps(compiled.config).encode() + b"\n" + compiled.blob, 1)
+        head = json.dumps({"shared": compiled.shared, "threads": compiled.threads})
+        path, content = _path(key), zlib.compress(head.encode() + b"\n" + compiled.blob, 1)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             with replacing(path) as file:

@@ -6,12 +6,13 @@ import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from tactica.ir.dtypes import DType
-from tactica.ir.sizes import Shape
+from tactica.ir.sizes import Shape, Size
 from tactica.ir.values import Values
+from tactica.plan.launches import Launch
 
 from .specs import LoopSpec, Spec
 
@@ -39,39 +40,46 @@ class Source:
 @dataclass(frozen=True)
 class Compiled:
     blob: bytes = b""
-    config: dict[str, Any] = field(default_factory=dict)
-    """What the compiler adds to the call's."""
     error: str | None = None
+    shared: int | None = None
+    """The bytes of dynamic shared memory, where it is the compiler that decides them. So too `threads`."""
+    threads: int | None = None
 
 
 @dataclass(frozen=True)
 class PendingLaunch:
-    """A call whose code is not compiled yet."""
+    """A launch, with the source of its code if it is a kernel."""
 
-    kind: str
-    source: Source | None
-    config: dict[str, Any]
+    launch: Launch[Size]
+    source: Source | None = None
 
 
 @dataclass(frozen=True)
 class Implementation:
-    drafts: tuple[PendingLaunch, ...]
+    launches: tuple[PendingLaunch, ...]
     guard: Shape = ()
     scratch: Shape = ()
 
 
 def joined(parts: Iterable[Implementation], scratch: Shape = ()) -> Implementation:
-    """Calls that run one after another."""
+    """Launches that run one after another."""
     parts = list(parts)
-    drafts = tuple(draft for part in parts for draft in part.drafts)
-    return Implementation(drafts, tuple(dict.fromkeys(size for part in parts for size in part.guard)), scratch)
+    launches = tuple(pending for part in parts for pending in part.launches)
+    return Implementation(launches, tuple(dict.fromkeys(size for part in parts for size in part.guard)), scratch)
 
 
 @dataclass(frozen=True)
 class Candidate:
-    name: str
-    """The family, then a space and the settings. It is the same for the same kernel in every build."""
+    family: str
+    settings: str
+    """What tells it from the others of its family. It is the same for the same kernel in every build."""
     render: Callable[[], Implementation]
+    is_library: bool = False
+    """Whether it makes a `LibraryCall`, which the tuner must know without rendering it."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.family} {self.settings}".rstrip()
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from tactica.ir.graph import Control, Graph, HostCall, If, Op, Read, Require, Te
 from tactica.ir.weights import unnoticed
 from tactica.passes.state import Phase, State
 from tactica.plan import plan
-from tactica.plan.plan import Block, Buffer, Choice, Item, Segment, Step
+from tactica.plan.plan import Block, Buffer, Item, Segment, Step, Tactic
 from tactica.plan.symbols import symbols_in
 
 
@@ -45,9 +45,9 @@ class Assembler:
         state: State,
         weights: Mapping[str, np.ndarray[Any, Any]],
         described: Mapping[Op, Described],
-        choices: Mapping[Op, tuple[Choice, ...]],
+        tactics: Mapping[Op, tuple[Tactic, ...]],
     ) -> None:
-        self._state, self._described, self._choices = state, described, choices
+        self._state, self._described, self._tactics = state, described, tactics
         self._weights = weights
         self._numbers: dict[Tensor, int] = {}
         self._setup: list[Op] = []
@@ -81,7 +81,7 @@ class Assembler:
         at_load = self._state.phase(op.output) is Phase.WEIGHTS
         buffers = tuple(map(self._number, tensors)) if at_load else self._used(tensors)
         cost = described.flops, traffic(described)
-        return Step(described.kind, step_nodes(op), buffers, self._choices[op], *cost, len(op.outputs))
+        return Step(described.kind, step_nodes(op), buffers, self._tactics[op], *cost, len(op.outputs))
 
     def block(self, graph: Graph) -> Block:
         state = self._state
@@ -122,11 +122,11 @@ class Assembler:
         for at, step in enumerate(steps):
             lives.update((buffer, (lives.get(buffer, (at,))[0], at)) for buffer in step.buffers)
         needs = tuple(op.constraint for op in ops if isinstance(op, Require))
-        chosen = {id(choice): choice for step in (*shape_steps, *steps) for choice in step.choices}.values()
+        chosen = {id(tactic): tactic for step in (*shape_steps, *steps) for tactic in step.tactics}.values()
         symbols = symbols_in([
             [(need.condition, need.subjects) for need in needs],
             [self.buffers[buffer].shape for buffer in (*lives, *leaving, *per_shape)],
-            [(choice.guard, choice.scratch, [call.config for call in choice.calls]) for choice in chosen],
+            [(tactic.guard, tactic.scratch, tactic.launches) for tactic in chosen],
         ])  # fmt: skip
         return Segment(
             needs,

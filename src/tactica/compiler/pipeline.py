@@ -31,11 +31,12 @@ from tactica.passes.pipeline import optimize
 from tactica.passes.precision_policy import Policy
 from tactica.passes.state import Phase, State
 from tactica.plan import plan as plans
-from tactica.plan.plan import Choice, Plan
+from tactica.plan.launches import Kernel
+from tactica.plan.plan import Plan, Tactic
 from tactica.plugins.launches import Launch
 from tactica.plugins.lowering import for_device
 from tactica.quantize.quantizers import find_sites, with_quantizers
-from tactica.report import BuildReport, Progress, counter
+from tactica.report import BuildReport, Cause, Progress, counter
 from tactica.runtime.binding import Layout, Unmet
 from tactica.runtime.device import Device
 from tactica.runtime.targets import AbsentDevice
@@ -81,11 +82,11 @@ class Pipeline:
         with contextlib.closing(backend_for(self.device)) as backend:
             self.report.device, self.report.toolchain = self.device.description, backend.toolchain
             for note in backend.notes if example is None else ():
-                self.report.fall_back(note)
+                self.report.fall_back(note, Cause.MISSING_TOOL)
             try:
                 return self._plan(backend, profile, example, self.options.fuse)
             except GenericFailed as failure:
-                self.report.fall_back(f"Loops are left unfused, because {failure}")
+                self.report.fall_back(f"Loops are left unfused, because {failure}", Cause.UNFUSED)
             try:
                 return self._plan(backend, profile, example, fuse=False)
             except GenericFailed as failure:
@@ -116,11 +117,12 @@ class Pipeline:
         advance()
 
         setting = KernelOptions(points.opt, effort, tf32=options.precision != "fp32", wide=example is not None)
-        choices, blobs = self._choose(backend, setting, imported, points, state, described, pinned)
-        assembler = Assembler(state, self.recipe.weights, described, choices)
+        tactics, blobs = self._choose(backend, setting, imported, points, state, described, pinned)
+        assembler = Assembler(state, self.recipe.weights, described, tactics)
         body = assembler.block(graph)
         setup = assembler.setup()
-        used = {call.code for options in choices.values() for choice in options for call in choice.calls if call.code}
+        launches = (launch for own in tactics.values() for tactic in own for launch in tactic.launches)
+        used = {launch.code for launch in launches if isinstance(launch, Kernel)}
         model = self.recipe.model.graph
         given = zip(input_ports(model), graph.inputs, strict=True)
         produced = zip(model.output, graph.outputs, strict=True)
@@ -192,14 +194,14 @@ class Pipeline:
         state: State,
         described: Mapping[Op, Described],
         pinned: Mapping[str, str],
-    ) -> tuple[dict[Op, tuple[Choice, ...]], dict[str, bytes]]:
+    ) -> tuple[dict[Op, tuple[Tactic, ...]], dict[str, bytes]]:
         """The tactics of each step, and the code that they call."""
         symbols = imported.symbols
         known = {name for name, origin in symbols.origins.items() if not (origin.is_value and name in symbols.guessed)}
         cache = TimingCache(self.timing_cache, self.report) if setting.effort else None
-        choices, blobs = _plugin_kernels(backend, described)
+        tactics, blobs = _plugin_kernels(backend, described)
         groups: dict[bool, list[Op]] = {}
-        for op in (op for op in described if op not in choices):
+        for op in (op for op in described if op not in tactics):
             asked = {pinned[node] for node in op.nodes if node in pinned} if isinstance(op, Contraction) else None
             groups.setdefault("fp32" not in asked if asked else setting.tf32, []).append(op)
         for tf32, ops in groups.items():
@@ -216,16 +218,16 @@ class Pipeline:
             if setting.effort and self.device.shares_host_memory:
                 kernels = Kernels(backend, self.progress)
                 selected = _compiled_alone(selected, jobs, kernels)
-            choices.update((op, selected[described[op].spec]) for op in ops)
+            tactics.update((op, selected[described[op].spec]) for op in ops)
             blobs |= kernels.blobs
-        return choices, blobs
+        return tactics, blobs
 
     def _summarize(self, plan: Plan, opt: Values, nodes: int) -> None:
         report, steps = self.report, plan.steps()
         report.nodes, report.steps = nodes, dict(Counter(step.kind for step in steps))
         report.fused_steps = sum(len(step.nodes) > 1 for step in steps)
-        taken = (next((c for c in step.choices if all(opt.all(c.guard))), step.choices[-1]) for step in steps)
-        report.tactics = dict(Counter(choice.tactic.partition(" ")[0] for choice in taken))
+        taken = (next((c for c in step.tactics if all(opt.all(c.guard))), step.tactics[-1]) for step in steps)
+        report.tactics = dict(Counter(tactic.family for tactic in taken))
         weights = Layout(plan, plan.setup, opt)
         report.weight_bytes = max(report.weight_bytes, sum(map(weights.nbytes, plan.setup.results)))
         for segment in plan.segments()[1:]:
@@ -233,38 +235,38 @@ class Pipeline:
                 report.arena_bytes = max(report.arena_bytes, Layout(plan, segment, opt).arena_bytes)
         if hosted := [item.nodes[-1] for item in plans.nested(plan.body.items) if isinstance(item, plans.HostStep)]:
             report.steps["host"] = len(hosted)
-            report.fall_back(f"These nodes run as Python on the host: {', '.join(map(repr, hosted))}.")
+            report.fall_back(f"These nodes run as Python on the host: {', '.join(map(repr, hosted))}.", Cause.HOST_STEP)
 
 
 def _compiled_alone(
-    selected: Mapping[specs.Spec, tuple[Choice, ...]], jobs: Mapping[specs.Spec, Job], kernels: Kernels
-) -> dict[specs.Spec, tuple[Choice, ...]]:
+    selected: Mapping[specs.Spec, tuple[Tactic, ...]], jobs: Mapping[specs.Spec, Job], kernels: Kernels
+) -> dict[specs.Spec, tuple[Tactic, ...]]:
     """The CPU's kernels share libraries, whose bytes must not depend on which losers were timed beside them."""
     winners = {
-        (spec, choice.tactic): rendered
-        for spec, choices in selected.items()
-        for choice in choices
-        if (rendered := jobs[spec].rendered[choice.tactic])
+        (spec, tactic.name): rendered
+        for spec, tactics in selected.items()
+        for tactic in tactics
+        if (rendered := jobs[spec].implementations[tactic.name])
     }
     kernels.compile(winners.values())
     if error := next(filter(None, map(kernels.error, winners.values())), None):
         raise GenericFailed(f"a kernel does not compile: {error}")
     return {
-        spec: tuple(replace(choice, calls=kernels.calls(winners[spec, choice.tactic])) for choice in choices)
-        for spec, choices in selected.items()
+        spec: tuple(replace(tactic, launches=kernels.launches(winners[spec, tactic.name])) for tactic in tactics)
+        for spec, tactics in selected.items()
     }
 
 
 def _plugin_kernels(
     backend: Backend, described: Mapping[Op, Described]
-) -> tuple[dict[Op, tuple[Choice, ...]], dict[str, bytes]]:
+) -> tuple[dict[Op, tuple[Tactic, ...]], dict[str, bytes]]:
     launches = [op for op in described if isinstance(op, Launch)]
     if not launches:
         return {}, {}
     from tactica.plugins.kernels import PluginKernels
 
     kernels = PluginKernels(backend)
-    return {op: (kernels.choice(op, described[op].tensors),) for op in launches}, kernels.blobs
+    return {op: (kernels.tactic(op, described[op].tensors),) for op in launches}, kernels.blobs
 
 
 def _describe(op: Op, state: State) -> Described:

@@ -11,11 +11,11 @@ from tactica.ir.dtypes import DType
 from tactica.ir.interface import TensorSpec
 from tactica.ir.sizes import Atom, Expr
 
-from . import plan
+from . import launches, plan
 
 _CLASSES: dict[str, Any] = {
     cls.__name__: cls
-    for cls in (Constraint, Origin, TensorSpec, *vars(plan).values())
+    for cls in (Constraint, Origin, TensorSpec, *vars(plan).values(), *vars(launches).values())
     if isinstance(cls, type) and dataclasses.is_dataclass(cls)
 }
 
@@ -76,6 +76,9 @@ def decode(document: Any, blobs: dict[str, bytes]) -> Any:
             kind, args, low, high = fields
             parts = numerics.tree_sizes(args[0]) if kind == "host" else () if kind == "symbol" else args
             table.append(sizes.atom_of(sizes.make_atom(kind, args, low, high, parts)))
+        elif name == "expr":
+            table.append(sizes.polynomial(dict(fields[0])))
         else:
-            table.append(sizes.polynomial(dict(fields[0])) if name == "expr" else _CLASSES[name](*fields))
+            names = (field.name for field in dataclasses.fields(_CLASSES[name]))
+            table.append(_CLASSES[name](**dict(zip(names, fields, strict=True))))
     return visit(document["root"])

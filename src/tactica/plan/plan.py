@@ -11,6 +11,10 @@ from tactica.ir.dtypes import DType
 from tactica.ir.interface import TensorSpec
 from tactica.ir.sizes import Shape, Size
 
+from .launches import Launch
+
+GENERIC = "generic"
+"""The family of the kernel that holds for every shape, and is each step's last tactic."""
 PLAN_FORMAT = 2
 """Raise it whenever the meaning of a plan changes. Plans of another format are built again from their recipe."""
 
@@ -27,25 +31,24 @@ class Buffer:
 
 
 @dataclass(frozen=True)
-class Call:
-    """One kernel launch or library call. The device reads `config`, whose sizes are evaluated for each shape."""
+class Tactic:
+    """One way to run a step."""
 
-    kind: str
-    code: str | None
-    """The blob that holds its compiled code."""
-    config: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Choice:
-    tactic: str
-    calls: tuple[Call, ...]
+    family: str
+    """Such as "hopper", "cublaslt" or GENERIC."""
+    settings: str
+    """What tells it from the others of its family, such as its tile."""
+    launches: tuple[Launch[Size], ...]
     guard: Shape = ()
     """Conditions that must all hold."""
     scratch: Shape = ()
-    """The bytes of each temporary. Calls number these after the step's own buffers."""
-    rivals: tuple[tuple[str, float | None], ...] = ()
-    """The tactics that were timed where it won, itself included, with their seconds."""
+    """The bytes of each temporary. Launches number these after the step's own buffers."""
+    timings: tuple[tuple[str, float], ...] = ()
+    """The candidates that were timed where it won, itself included, with their seconds."""
+
+    @property
+    def name(self) -> str:
+        return f"{self.family} {self.settings}".rstrip()
 
 
 @dataclass(frozen=True)
@@ -53,7 +56,7 @@ class Step:
     kind: str
     nodes: tuple[str, ...]
     buffers: tuple[int, ...]
-    choices: tuple[Choice, ...]
+    tactics: tuple[Tactic, ...]
     """The first whose guard holds is taken."""
     flops: Size = 0
     traffic: Size = 0
@@ -147,6 +150,13 @@ class Plan:
     def steps(self) -> list[Step]:
         """The steps of every run, those of both branches included."""
         return [step for item in nested(self.body.items) if isinstance(item, Segment) for step in item.steps]
+
+    def launches(self) -> Iterator[Launch[Size]]:
+        """Those of every tactic, whether or not any shape takes it."""
+        for segment in self.segments():
+            for step in (*segment.shape_steps, *segment.steps):
+                for tactic in step.tactics:
+                    yield from tactic.launches
 
     def segments(self) -> list[Segment]:
         return [self.setup, *(item for item in nested(self.body.items) if isinstance(item, Segment))]

@@ -6,15 +6,19 @@ from typing import Any
 
 from tactica.ir.sizes import Expr
 
+from .launches import Sized
+
 
 def symbols_in(root: Any) -> set[str]:
-    """Looks through lists, tuples and dicts."""
+    """Looks through lists, tuples and launches."""
     found: set[str] = set()
     pending = [root]
     while pending:
         item = pending.pop()
         if isinstance(item, Expr):
             found.update(atom.args[0] for atom in item.free if atom.kind == "symbol")
-        elif isinstance(item, (tuple, list, dict)):
-            pending.extend(item.values() if isinstance(item, dict) else item)
+        elif isinstance(item, (tuple, list)):
+            pending.extend(item)
+        elif isinstance(item, Sized):
+            pending.extend(vars(item).values())
     return found

@@ -7,7 +7,7 @@ import re
 import struct
 import tempfile
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 from tactica.backends.cuda.backend import CudaBackend
 from tactica.backends.cuda.target import Target
@@ -16,7 +16,8 @@ from tactica.errors import PluginError
 from tactica.ir import sizes
 from tactica.ir.graph import Tensor
 from tactica.ir.sizes import Size
-from tactica.plan.plan import Call, Choice
+from tactica.plan.launches import Argument, CudaKernel, Integer, Pointer
+from tactica.plan.plan import Tactic
 
 from .launches import Launch
 
@@ -30,29 +31,37 @@ _C_TYPES = {
 }  # fmt: skip
 _HELD_AS = {"float16": "uint16", "bfloat16": "uint16", "bool": "uint8"}
 _TRITON_TYPES = {"bool": "i1", "bfloat16": "bf16", "float8_e4m3fn": "fp8e4nv", "float8_e5m2": "fp8e5"}
+_Guarded: TypeAlias = tuple[Argument[Size], Size]
+"""An argument, and the condition under which it fits its type."""
 
 
-def _scalar(value: Size | float, type_name: str, parameter: str) -> tuple[tuple[str, Size], Size]:
-    """The argument, and the condition under which it fits its type."""
+class _Built(NamedTuple):
+    compiled: Compiled
+    name: str = ""
+    parameters: int = 0
+    """Triton adds pointers to scratch memory after a kernel's own parameters, which this counts too."""
+
+
+def _scalar(value: Size | float, type_name: str, parameter: str) -> _Guarded:
     if type_name.startswith("float"):
         if not isinstance(value, (int, float)):
             raise ValueError(f"its parameter {parameter!r} is a float, but a dynamic dim needs an integer type")
         bits = int.from_bytes(struct.pack("<d" if type_name == "float64" else "<f", value), "little")
-        return ("i64", bits), 1
+        return Integer(bits), 1
     if isinstance(value, float):
         raise ValueError(f"its parameter {parameter!r} is an integer, but is given {value}")
     width = 1 if type_name == "bool" else int(type_name.rpartition("int")[2])
     if width == 64:
-        return ("i64", value), 1
+        return Integer(value), 1
     if (fits := sizes.inside(value + (2 ** (width - 1) if type_name[0] == "i" else 0), 2**width)) == 0:
         raise ValueError(f"its parameter {parameter!r} cannot hold {value}")
-    return ("i64", value), fits
+    return Integer(value), fits
 
 
-def _c_arguments(declared: Sequence[str], op: Launch, slots: Mapping[Tensor, int]) -> list[tuple[Any, Size]]:
+def _c_arguments(declared: Sequence[str], op: Launch, slots: Mapping[Tensor, int]) -> list[_Guarded]:
     if len(declared) != len(op.given):
         raise ValueError(f"it has {len(declared)} parameters, but is given {len(op.given)} arguments")
-    found: list[tuple[Any, Size]] = []
+    found: list[_Guarded] = []
     for parameter, value in zip(declared, op.given, strict=True):
         words = [word for word in re.findall(r"\w+", parameter)[:-1] if word not in _QUALIFIERS]
         type_name, is_pointer = _C_TYPES.get(" ".join(words)), "*" in parameter or "[" in parameter
@@ -61,7 +70,7 @@ def _c_arguments(declared: Sequence[str], op: Launch, slots: Mapping[Tensor, int
         if isinstance(value, Tensor):
             if type_name not in (None, value.dtype.name, _HELD_AS.get(value.dtype.name)):
                 raise ValueError(f"its parameter {parameter!r} is given a tensor of {value.dtype}")
-            found.append((("pointer", slots[value]), 1))
+            found.append((Pointer(slots[value]), 1))
         elif type_name is None:
             raise ValueError(f"its parameter {parameter!r} needs one of the types {', '.join(_C_TYPES)}")
         else:
@@ -76,7 +85,7 @@ def _triton_type(value: Tensor | Size | float) -> str:
     return "fp32" if isinstance(value, float) else "i32" if sizes.inside(value + 2**31, 2**32) == 1 else "i64"
 
 
-def _compile_triton(op: Launch, types: Sequence[str], target: Target) -> Compiled:
+def _compile_triton(op: Launch, types: Sequence[str], target: Target) -> _Built:
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -108,47 +117,45 @@ def _compile_triton(op: Launch, types: Sequence[str], target: Target) -> Compile
                 {"num_warps": op.threads // 32, "enable_fp_fusion": True},
             )
         except Exception as error:
-            return Compiled(error=str(error).strip())
+            return _Built(Compiled(error=str(error).strip()))
         facts = kernel.metadata
         if facts.global_scratch_size:
             raise ValueError("it needs global scratch memory, as tensor descriptors do, which plugins do not get")
         parameters = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0].count(".param")
-        config = {"name": facts.name, "shared": facts.shared, "threads": 32 * facts.num_warps, "parameters": parameters}
-        return Compiled(kernel.asm["cubin"], config)
+        compiled = Compiled(kernel.asm["cubin"], shared=facts.shared, threads=32 * facts.num_warps)
+        return _Built(compiled, facts.name, parameters)
 
 
 class PluginKernels:
     def __init__(self, backend: Backend) -> None:
         assert isinstance(backend, CudaBackend)
         self._backend, self._target = backend, backend.target
-        self._compiled: dict[Any, Compiled] = {}
+        self._compiled: dict[Any, _Built] = {}
         self.blobs: dict[str, bytes] = {}
 
-    def choice(self, op: Launch, buffers: Sequence[Tensor]) -> Choice:
+    def tactic(self, op: Launch, buffers: Sequence[Tensor]) -> Tactic:
         slots = {tensor: at for at, tensor in enumerate(buffers)}
         try:
-            compiled, arguments = (
+            (compiled, name, parameters), arguments = (
                 self._from_c(op, slots) if isinstance(op.kernel, str) else self._from_triton(op, slots)
             )
             if compiled.error:
                 raise ValueError(f"it does not compile for {self._target.name}: {compiled.error}")
-            config = {"threads": op.threads, "shared": op.shared, "overlap": False, **compiled.config}
-            if config["shared"] > self._target.shared_bytes:
+            shared = op.shared if compiled.shared is None else compiled.shared
+            if shared > self._target.shared_bytes:
                 raise ValueError(
-                    f"it needs {config['shared']:,} bytes of shared memory, "
+                    f"it needs {shared:,} bytes of shared memory, "
                     f"and {self._target.name} has {self._target.shared_bytes:,}"
                 )
         except (ValueError, OverflowError) as error:
             raise PluginError(f"the plugin's kernel for node {op.main!r} cannot be used: {error}") from None
         key = hashlib.sha256(compiled.blob).hexdigest()[:24]
         self.blobs[key] = compiled.blob
-        config["grid"], config["grid_yz"] = op.grid[0], (*op.grid, 1, 1)[1:3]
-        # Triton adds pointers to scratch memory after a kernel's own parameters.
-        hidden = config.pop("parameters", len(arguments)) - len(arguments)
-        config["arguments"] = (*(argument for argument, _ in arguments), *[("i64", 0)] * hidden)
-        return Choice("plugin", (Call("kernel", key, config),), tuple(fits for _, fits in arguments if fits != 1))
+        passed = (*(argument for argument, _ in arguments), *[Integer(0)] * (parameters - len(arguments)))
+        launch = CudaKernel(tuple(op.grid), compiled.threads or op.threads, passed, shared, name=name, code=key)
+        return Tactic("plugin", "", (launch,), tuple(fits for _, fits in arguments if fits != 1))
 
-    def _from_c(self, op: Launch, slots: Mapping[Tensor, int]) -> tuple[Compiled, list[tuple[Any, Size]]]:
+    def _from_c(self, op: Launch, slots: Mapping[Tensor, int]) -> tuple[_Built, list[_Guarded]]:
         text = _COMMENT.sub(lambda comment: " " + "\n" * comment[0].count("\n"), op.kernel)
         head = _HEAD.search(text)
         if head is None or text.count("__global__") != 1 or op.constants:
@@ -159,16 +166,16 @@ class PluginKernels:
         source = Source("cuda", "plugin", f"namespace plugin {{\n#line 1\n{renamed}\n}}\n")
         if source not in self._compiled:
             (own,) = self._backend.compile([source], lambda: None)
-            self._compiled[source] = Compiled(own.blob, {"name": source.name}, own.error)
+            self._compiled[source] = _Built(own, source.name)
         return self._compiled[source], arguments
 
-    def _from_triton(self, op: Launch, slots: Mapping[Tensor, int]) -> tuple[Compiled, list[tuple[Any, Size]]]:
+    def _from_triton(self, op: Launch, slots: Mapping[Tensor, int]) -> tuple[_Built, list[_Guarded]]:
         types = tuple(map(_triton_type, op.given))
         key = id(op.kernel), types, repr(op.constants), op.threads
         if key not in self._compiled:
             self._compiled[key] = _compile_triton(op, types, self._target)
-        arguments = [
-            (("pointer", slots[value]), 1)
+        arguments: list[_Guarded] = [
+            (Pointer(slots[value]), 1)
             if isinstance(value, Tensor)
             else _scalar(value, "float32" if isinstance(value, float) else "int64", "")
             for value in op.given

@@ -8,20 +8,19 @@ import math
 from array import array
 from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tactica.errors import DeviceError
 from tactica.ir.constraints import Constraint
-from tactica.ir.sizes import Expr
+from tactica.ir.sizes import Size
 from tactica.ir.values import Values
-from tactica.plan.plan import Call, Choice, Plan, Segment, Step
+from tactica.plan.launches import Launch, evaluated
+from tactica.plan.plan import Plan, Segment, Step, Tactic
 
 from . import memory, nvtx, staging
-from .device import Array, Device, Launch, Program, Queue, Unsupported
+from .device import Array, Device, PreparedLaunch, Program, Queue, Unsupported
 
 _log = logging.getLogger("tactica")
-_PLAIN = frozenset((int, str, bool))
-"""Most of a config, for which `evaluated` spares itself a call."""
 
 
 class Unmet(Exception):
@@ -34,26 +33,15 @@ class Unmet(Exception):
 class Refused(DeviceError):
     """A tactic turned out not to hold at this shape."""
 
-    def __init__(self, step: Step, choice: Choice, reason: object) -> None:
-        super().__init__(f"{choice.tactic} cannot run {next(iter(step.nodes), step.kind)!r} at this shape: {reason}.")
-        self.step, self.choice = step, choice
+    def __init__(self, step: Step, tactic: Tactic, reason: object) -> None:
+        super().__init__(f"{tactic.name} cannot run {next(iter(step.nodes), step.kind)!r} at this shape: {reason}.")
+        self.step, self.tactic = step, tactic
 
 
-def evaluated(config: Any, values: Values) -> Any:
-    kind = type(config)
-    if kind is Expr:
-        return values(config)
-    if kind is dict:
-        return {key: part if type(part) in _PLAIN else evaluated(part, values) for key, part in config.items()}
-    if kind is tuple or kind is list:
-        return [part if type(part) in _PLAIN else evaluated(part, values) for part in config]
-    return config
-
-
-def choose(step: Step, values: Values, refused: Container[int] = ()) -> Choice:
-    for choice in step.choices:
-        if all(map(values, choice.guard)) and id(choice) not in refused:
-            return choice
+def choose(step: Step, values: Values, refused: Container[int] = ()) -> Tactic:
+    for tactic in step.tactics:
+        if all(map(values, tactic.guard)) and id(tactic) not in refused:
+            return tactic
     node = f"node {step.nodes[-1]!r}" if step.nodes else "a step"
     raise Unmet(Constraint(0, node, "its indices to fit in 32 bits", assumed=True), values)
 
@@ -61,8 +49,8 @@ def choose(step: Step, values: Values, refused: Container[int] = ()) -> Choice:
 @dataclass
 class BoundStep:
     step: Step
-    choice: Choice
-    launches: list[Launch]
+    tactic: Tactic
+    launches: list[PreparedLaunch]
     addresses: list[int]
     """Of its buffers and scratch. For those in `outside`, ask the binding."""
     outside: dict[int, int]
@@ -72,7 +60,7 @@ class BoundStep:
 class _Movable(NamedTuple):
     """A launch that uses memory whose address may differ from run to run."""
 
-    launch: Launch
+    launch: PreparedLaunch
     uses: int
     """A bit for the position of each such address."""
     addresses: list[int]
@@ -88,10 +76,10 @@ class Layout:
             if not values(constraint.condition):
                 raise Unmet(constraint, values)
         self._plan, self.values = plan, values
-        self.choices = [choose(step, values, refused) for step in (*segment.shape_steps, *segment.steps)]
+        self.tactics = [choose(step, values, refused) for step in (*segment.shape_steps, *segment.steps)]
         first_step = len(segment.shape_steps)
         lives = [(self.nbytes(b), first + first_step, last + first_step) for b, first, last in segment.lifetimes]
-        lives += [(values(size), at, at) for at, choice in enumerate(self.choices) for size in choice.scratch]
+        lives += [(values(size), at, at) for at, tactic in enumerate(self.tactics) for size in tactic.scratch]
         self.offsets, self.arena_bytes = memory.place(lives)
 
     def nbytes(self, buffer: int) -> int:
@@ -100,22 +88,22 @@ class Layout:
 
 
 class _Preparer:
-    """Repeated layers share a choice, and so most of the work of preparing its calls."""
+    """Repeated layers share a tactic, and so most of the work of preparing its launches."""
 
     def __init__(self, plan: Plan, values: Values, queue: Queue) -> None:
         self._blobs, self._values, self._queue = plan.blobs, values, queue
-        self._first: dict[int, tuple[Any, Launch]] = {}
+        self._first: dict[int, tuple[Launch[int], PreparedLaunch]] = {}
 
-    def launches(self, choice: Choice) -> list[Launch]:
-        return list(map(self._launch, choice.calls))
+    def launches(self, tactic: Tactic) -> list[PreparedLaunch]:
+        return list(map(self._launch, tactic.launches))
 
-    def _launch(self, call: Call) -> Launch:
-        if id(call) in self._first:
-            config, first = self._first[id(call)]
-            return first.twin() or self._queue.prepare(call, config, self._blobs)
-        config = evaluated(call.config, self._values)
-        self._first[id(call)] = _, launch = config, self._queue.prepare(call, config, self._blobs)
-        return launch
+    def _launch(self, launch: Launch[Size]) -> PreparedLaunch:
+        if id(launch) in self._first:
+            sized, first = self._first[id(launch)]
+            return first.twin() or self._queue.prepare(sized, self._blobs)
+        sized = evaluated(launch, self._values)
+        self._first[id(launch)] = _, first = sized, self._queue.prepare(sized, self._blobs)
+        return first
 
 
 class Binding:
@@ -142,19 +130,19 @@ class Binding:
         self._movable: list[_Movable] = []
         self._addresses: Sequence[int] | None = None
         self._watcher: tuple[staging.Watcher, staging.Room] | None = None
-        self.gatherer: Launch | None = None
+        self.gatherer: PreparedLaunch | None = None
         """It copies inputs to where the steps read them, so it must run before them. The program has it."""
         bound = []
         preparer = _Preparer(plan, values, queue)
-        for step, choice in zip((*segment.shape_steps, *segment.steps), layout.choices, strict=True):
+        for step, tactic in zip((*segment.shape_steps, *segment.steps), layout.tactics, strict=True):
             addresses = [0 if b in outside else fixed[b] if b in fixed else constants[b].address for b in step.buffers]
-            addresses += [next(offsets) for _ in choice.scratch]
+            addresses += [next(offsets) for _ in tactic.scratch]
             try:
-                launches = preparer.launches(choice)
+                launches = preparer.launches(tactic)
             except Unsupported as reason:
-                raise Refused(step, choice, reason) from None
+                raise Refused(step, tactic, reason) from None
             slots = {slot: outside[buffer] for slot, buffer in enumerate(step.buffers) if buffer in outside}
-            bound.append(BoundStep(step, choice, launches, addresses, slots))
+            bound.append(BoundStep(step, tactic, launches, addresses, slots))
             for launch in launches:
                 if slots:
                     self._connect(launch, addresses, slots)
@@ -169,7 +157,7 @@ class Binding:
             named = [(next(iter(one.step.nodes), one.step.kind), one.launches) for one in self.steps]
             self.program = nvtx.RangedProgram(named)
 
-    def _connect(self, launch: Launch, addresses: list[int], slots: Mapping[int, int]) -> None:
+    def _connect(self, launch: PreparedLaunch, addresses: list[int], slots: Mapping[int, int]) -> None:
         follows = launch.follow(self._cells, slots)
         if follows or not slots:
             launch.point_at(addresses)

@@ -137,7 +137,7 @@ class Context:
                 samples = [queue.elapsed(program.run) for _ in range(1 if repeats == 1 else 5)]
                 each = statistics.median(samples[-3:]) * len(bound.launches) / max(len(program.launches), 1)
                 name, work = next(iter(step.nodes), step.kind), binding.values.all((step.flops, step.traffic))
-                times.append(StepTime(name, bound.choice.tactic, each, step.kind, step.nodes, *work))
+                times.append(StepTime(name, bound.tactic.name, each, step.kind, step.nodes, *work))
 
         self.run(inputs)
         self._executor.instead_of_running = step_by_step

@@ -18,9 +18,9 @@ import numpy as np
 
 from tactica.errors import DeviceError
 from tactica.ir import dtypes, numerics
-from tactica.plan.plan import Call
+from tactica.plan.launches import BlasGemm, CKernel, Kernel, Launch, NumpyKernel
 
-from .device import ALIGNMENT, Device, Launch, Memory, Queue
+from .device import ALIGNMENT, Device, Memory, PreparedLaunch, Queue
 
 _WORK_PER_THREAD = 400_000
 _NUMPY_CHUNK = 1 << 20
@@ -74,14 +74,12 @@ class _HostMemory:
         self.nbytes = nbytes
 
 
-class _Compiled(Launch):
-    """A C function of (addresses, parameters, flag, begin, end), run over the range of its tasks."""
-
-    def __init__(self, function: Callable[..., None], config: dict[str, Any], flag: np.ndarray[Any, Any]) -> None:
+class _Compiled(PreparedLaunch):
+    def __init__(self, function: Callable[..., None], kernel: CKernel[int], flag: np.ndarray[Any, Any]) -> None:
         self._function, self._flag, self._flag_address = function, flag, flag.ctypes.data
-        self._parameters = (ctypes.c_int64 * len(config["parameters"]))(*config["parameters"])
-        tasks = max(config["tasks"], 0)
-        count = min(max(tasks * config["work"] // _WORK_PER_THREAD, 1), thread_count(), tasks)
+        self._parameters = (ctypes.c_int64 * len(kernel.parameters))(*kernel.parameters)
+        tasks = max(kernel.tasks, 0)
+        count = min(max(tasks * kernel.work // _WORK_PER_THREAD, 1), thread_count(), tasks)
         self._ranges = [(tasks * part // count, tasks * (part + 1) // count) for part in range(count)]
 
     def point_at(self, addresses: Sequence[int]) -> None:
@@ -97,35 +95,33 @@ class _Compiled(Launch):
                 future.result()
 
 
-class _Interpreted(Launch):
-    """The same in NumPy, a chunk of tasks at a time."""
+class _Interpreted(PreparedLaunch):
+    """Runs a chunk of tasks at a time, which bounds NumPy's temporaries."""
 
-    def __init__(self, function: Callable[..., None], config: dict[str, Any], flag: np.ndarray[Any, Any]) -> None:
-        self._function, self._config, self._flag = function, config, flag
+    def __init__(self, function: Callable[..., None], kernel: NumpyKernel[int], flag: np.ndarray[Any, Any]) -> None:
+        self._function, self._kernel, self._flag = function, kernel, flag
 
     def point_at(self, addresses: Sequence[int]) -> None:
-        slots = self._config["slots"]
-        self._arrays = {at: view(addresses[at], count, dtypes.named(name).numpy) for at, count, name in slots}
+        self._arrays = {at: view(addresses[at], count, dtype.numpy) for at, count, dtype in self._kernel.slots}
 
     def run(self) -> None:
-        tasks, chunk = self._config["tasks"], max(_NUMPY_CHUNK // max(self._config["work"], 1), 1)
+        tasks, chunk = self._kernel.tasks, max(_NUMPY_CHUNK // max(self._kernel.work, 1), 1)
         with np.errstate(all="ignore"):
             for begin in range(0, tasks, chunk):
-                self._function(self._arrays, self._config["parameters"], self._flag, begin, min(begin + chunk, tasks))
+                self._function(self._arrays, self._kernel.parameters, self._flag, begin, min(begin + chunk, tasks))
 
 
-class _Product(Launch):
-    """c = a @ b, each given as (slot, offset, shape, strides) in elements."""
-
-    def __init__(self, config: dict[str, Any]) -> None:
-        self._config = config
+class _Gemm(PreparedLaunch):
+    def __init__(self, gemm: BlasGemm[int]) -> None:
+        self._gemm = gemm
 
     def point_at(self, addresses: Sequence[int]) -> None:
-        dtype = dtypes.named(self._config["type"]).numpy
+        gemm, dtype = self._gemm, self._gemm.dtype.numpy
         self._operands = []
-        for slot, offset, shape, strides in (self._config[name] for name in "abc"):
+        for operand in (gemm.a, gemm.b, gemm.c):
+            shape, strides = operand.shape, operand.strides
             span = 0 if 0 in shape else 1 + sum((n - 1) * stride for n, stride in zip(shape, strides, strict=True))
-            flat = view(addresses[slot] + offset * dtype.itemsize, span, dtype)
+            flat = view(addresses[operand.slot] + operand.offset * dtype.itemsize, span, dtype)
             self._operands.append(np.lib.stride_tricks.as_strided(flat, shape, [s * dtype.itemsize for s in strides]))
 
     def run(self) -> None:
@@ -148,11 +144,13 @@ class _CpuQueue(Queue):
     def copy(self, target: int, source: int, nbytes: int) -> None:
         ctypes.memmove(target, source, nbytes)
 
-    def prepare(self, call: Call, config: dict[str, Any], blobs: Mapping[str, bytes]) -> Launch:
-        if call.code is None:
-            return _Product(config)
-        function = self._device.function(call.kind, blobs[call.code], config["name"])
-        return (_Compiled if call.kind == "c" else _Interpreted)(function, config, self.flag)
+    def prepare(self, launch: Launch[int], blobs: Mapping[str, bytes]) -> PreparedLaunch:
+        if isinstance(launch, BlasGemm):
+            return _Gemm(launch)
+        if isinstance(launch, CKernel):
+            return _Compiled(self._device.function(launch, blobs[launch.code]), launch, self.flag)
+        assert isinstance(launch, NumpyKernel)
+        return _Interpreted(self._device.function(launch, blobs[launch.code]), launch, self.flag)
 
 
 class CpuDevice(Device):
@@ -171,12 +169,12 @@ class CpuDevice(Device):
     def queue(self) -> Queue:
         return _CpuQueue(self)
 
-    def function(self, kind: str, code: bytes, name: str) -> Callable[..., None]:
+    def function(self, kernel: Kernel[int], code: bytes) -> Callable[..., None]:
         with self._loading:
             if code not in self._modules:
-                self._modules[code] = _shared_library(code) if kind == "c" else _python_module(code)
-        function: Any = self._modules[code][name]
-        if kind == "c":
+                self._modules[code] = _shared_library(code) if isinstance(kernel, CKernel) else _python_module(code)
+        function: Any = self._modules[code][kernel.name]
+        if isinstance(kernel, CKernel):
             function.argtypes, function.restype = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 2, None
         return function
 

@@ -14,7 +14,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from tactica.ir.dtypes import DType
-from tactica.plan.plan import Call, Plan
+from tactica.plan.launches import Launch
+from tactica.plan.plan import Plan
 
 ALIGNMENT = 256
 
@@ -49,15 +50,15 @@ class Array:
         return math.prod(self.shape) * self.dtype.itemsize
 
 
-class Launch(ABC):
-    """A call whose sizes are known."""
+class PreparedLaunch(ABC):
+    """A launch that is ready for a queue, once it is given its addresses."""
 
     @abstractmethod
     def point_at(self, addresses: Sequence[int]) -> None:
         """Give it the address of each of its step's buffers."""
 
-    def twin(self) -> Launch | None:
-        """Another for the same call, yet to be pointed, if that is quicker than preparing one."""
+    def twin(self) -> PreparedLaunch | None:
+        """Another for the same launch, yet to be pointed, if that is quicker than preparing one."""
         return None
 
     def follow(self, cells: array.array[int], positions: Mapping[int, int]) -> bool:
@@ -71,10 +72,10 @@ class Launch(ABC):
 class Program:
     """The launches of one segment at one shape. `movable` are those whose addresses may change between runs."""
 
-    def __init__(self, launches: Sequence[Launch], movable: Sequence[Launch]) -> None:
+    def __init__(self, launches: Sequence[PreparedLaunch], movable: Sequence[PreparedLaunch]) -> None:
         self.launches = launches
 
-    def moved(self, launches: Sequence[Launch], addresses: Sequence[int]) -> None:
+    def moved(self, launches: Sequence[PreparedLaunch], addresses: Sequence[int]) -> None:
         """Take note that these have been pointed elsewhere. `addresses` are all of those that may change."""
 
     def settle(self) -> None:
@@ -117,7 +118,7 @@ class Queue(ABC):
     @abstractmethod
     def copy(self, target: int, source: int, nbytes: int) -> None: ...
 
-    def gatherer(self, spans: Sequence[tuple[int, int]]) -> Launch | None:
+    def gatherer(self, spans: Sequence[tuple[int, int]]) -> PreparedLaunch | None:
         """A launch that copies each slot but its last into a span of the last. None where moving costs a step little.
 
         The spans ascend from 0. They and the addresses are aligned to 16 bytes at their starts.
@@ -125,10 +126,10 @@ class Queue(ABC):
         return None
 
     @abstractmethod
-    def prepare(self, call: Call, config: dict[str, Any], blobs: Mapping[str, bytes]) -> Launch:
-        """`config` is the call's, with its sizes evaluated."""
+    def prepare(self, launch: Launch[int], blobs: Mapping[str, bytes]) -> PreparedLaunch:
+        """Raises Unsupported if it cannot be made at these sizes."""
 
-    def program(self, launches: Sequence[Launch], movable: Sequence[Launch] = ()) -> Program:
+    def program(self, launches: Sequence[PreparedLaunch], movable: Sequence[PreparedLaunch] = ()) -> Program:
         return Program(launches, movable)
 
     def evict(self) -> None:  # noqa: B027
@@ -179,5 +180,5 @@ class Device(ABC):
         """Make later work on the stream `then` wait for the work so far on the stream `first`."""
 
     def provides(self, kind: str) -> str | None:
-        """The version of what runs calls of this kind, or None if that is missing. Plans record it."""
+        """The version of what runs launches of this kind, or None if that is missing. Plans record it."""
         return ""

@@ -17,7 +17,7 @@ from tactica.ir.constraints import format_shape
 from tactica.ir.dtypes import OBJECT, DType
 from tactica.ir.sizes import Expr, Size
 from tactica.ir.values import Values
-from tactica.plan.plan import Block, Branch, HostStep, Plan, ReadSizes, Repeat, Segment
+from tactica.plan.plan import GENERIC, Block, Branch, HostStep, Plan, ReadSizes, Repeat, Segment
 
 from . import host
 from .binding import Binding, Layout, Refused
@@ -159,15 +159,15 @@ class Executor:
                 arena = self._arena.address
                 binding = Binding(loaded.plan, segment, layout, loaded.constants, arena, self.device, self.queue)
             except Refused as refusal:
-                if refusal.choice is refusal.step.choices[-1]:
+                if refusal.tactic is refusal.step.tactics[-1]:
                     nbytes = max(map(layout.nbytes, refusal.step.buffers))
                     raise DeviceError(f"{refusal} Use smaller shapes: a tensor of it has {nbytes:,} bytes.") from None
                 _log.warning("%s The next tactic is taken.", refusal)
-                refused.add(id(refusal.choice))
+                refused.add(id(refusal.tactic))
                 continue
             for bound in binding.steps:
                 step = bound.step
-                if bound.choice.tactic == "generic" and step.choices[1:] and values(step.flops) > _NOTICEABLE_FLOPS:
+                if bound.tactic.family == GENERIC and step.tactics[1:] and values(step.flops) > _NOTICEABLE_FLOPS:
                     _log.warning("At this shape, %r runs on its generic kernel, which is slow.", step.nodes[0])
             if segment in (body := loaded.plan.body).items:  # A loop would copy them in every turn.
                 inputs = {at: layout.nbytes(buffer) for at, buffer in enumerate(segment.reads) if buffer in body.inputs}

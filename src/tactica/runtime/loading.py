@@ -55,8 +55,8 @@ def _derivations(plan: Plan) -> dict[int, str]:
     found = {n: digest(n, buffer.weight, buffer.literal) for n, buffer in enumerate(plan.buffers) if _is_raw(buffer)}
     for step in plan.setup.steps:
         made, *read = step.buffers
-        calls = [(call.kind, call.config) for choice in step.choices for call in choice.calls]
-        found[made] = digest(made, calls, [found[number] for number in read])
+        launches = [tactic.launches for tactic in step.tactics]
+        found[made] = digest(made, launches, [found[number] for number in read])
     return found
 
 

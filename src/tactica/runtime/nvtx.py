@@ -10,7 +10,7 @@ from typing import Any
 
 from tactica.errors import DeviceError
 
-from .device import Launch, Program
+from .device import PreparedLaunch, Program
 
 
 def are_wanted() -> bool:
@@ -30,7 +30,7 @@ def _markers() -> tuple[Callable[[str], Any], Callable[[], Any]]:
 class RangedProgram(Program):
     """It makes no CUDA graph, since a range marks only what the host launches inside it."""
 
-    def __init__(self, steps: Sequence[tuple[str, Sequence[Launch]]]) -> None:
+    def __init__(self, steps: Sequence[tuple[str, Sequence[PreparedLaunch]]]) -> None:
         super().__init__([launch for _, launches in steps for launch in launches], ())
         self._steps, self._markers = steps, _markers()
 

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple, TypeAlias
 
 from tactica.errors import DeviceError
 from tactica.ir.interface import TensorSpec
+from tactica.ir.sizes import Size
 from tactica.ir.values import Values
 from tactica.plan import codec
-from tactica.plan.plan import PLAN_FORMAT, Call, Plan
+from tactica.plan.launches import Kernel, Launch, evaluated
+from tactica.plan.plan import PLAN_FORMAT, Plan
 
-from .binding import evaluated
 from .device import Device, Memory, Queue
 
 Ports: TypeAlias = tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]
@@ -54,11 +55,8 @@ class AbsentDevice(Device):
         return _ANY_VERSION
 
 
-def _calls(plans: Sequence[Plan | None]) -> Iterator[tuple[Plan, Call]]:
-    for plan in filter(None, plans):
-        for segment in plan.segments():
-            for step in (*segment.shape_steps, *segment.steps):
-                yield from ((plan, call) for choice in step.choices for call in choice.calls)
+def _launches(plans: Sequence[Plan | None]) -> Iterator[tuple[Plan, Launch[Size]]]:
+    return ((plan, launch) for plan in plans if plan for launch in plan.launches())
 
 
 def encode(planned: Planned, device: Device, blobs: dict[str, bytes]) -> dict[str, Any]:
@@ -68,7 +66,7 @@ def encode(planned: Planned, device: Device, blobs: dict[str, bytes]) -> dict[st
         "format": PLAN_FORMAT,
         "architecture": device.architecture,
         "tuned_on": planned.tuned_on,
-        "needs": {kind: device.provides(kind) for kind in sorted({call.kind for _, call in _calls(planned.plans)})},
+        "needs": {kind: device.provides(kind) for kind in sorted({one.kind for _, one in _launches(planned.plans)})},
         "frozen": sorted({name for plan in planned.plans if plan for name in plan.frozen}),
         "plans": codec.encode(tuple(planned), own),
         "blobs": sorted(own),
@@ -81,10 +79,11 @@ def _load_code(planned: Planned, device: Device) -> None:
     """Code from a newer toolkit or C library than this machine's fails only once it is loaded."""
     queue, any_shape = device.queue(), Values(defaultdict(lambda: 1))
     queue.begin(None)
-    for plan, call in {call.code: (plan, call) for plan, call in _calls(planned.plans) if call.code}.values():
+    kernels = {one.code: (plan, one) for plan, one in _launches(planned.plans) if isinstance(one, Kernel)}
+    for plan, kernel in kernels.values():
         with contextlib.suppress(Exception):  # The made-up shape may not suit it, but by then its code is loaded.
             try:
-                queue.prepare(call, evaluated(call.config, any_shape), plan.blobs)
+                queue.prepare(evaluated(kernel, any_shape), plan.blobs)
             except DeviceError as error:
                 failure = error
                 break
@@ -102,7 +101,7 @@ def _decode(entry: Mapping[str, Any], blobs: dict[str, bytes], device: Device, p
             raise Unusable(f"it calls {kind}, which is missing" if found is None else f"it calls another {kind}")
     try:
         planned = Planned(*codec.decode(entry["plans"], blobs))
-        whole = len(planned.plans) == profiles and all(isinstance(call, Call) for _, call in _calls(planned.plans))
+        whole = len(planned.plans) == profiles and all(isinstance(one, Launch) for _, one in _launches(planned.plans))
     except Exception:  # A plan is only a cache of the recipe.
         whole = False
     if not whole:

@@ -44,7 +44,7 @@ def _details(plan: Plan, tuned: dict[Segment, Values], has_shapes: bool) -> list
         own = {*segment.results, *(buffer for buffer, _, _ in segment.lifetimes)}
         sizes = tuned.get(segment)
         for step in segment.steps:
-            tactic = (choose(step, sizes) if sizes else step.choices[0]).tactic
+            tactic = (choose(step, sizes) if sizes else step.tactics[0]).name
             tensors = {
                 at: _tensor(
                     names.get(at) or plan.buffers[at].name or f"buffer {at}",

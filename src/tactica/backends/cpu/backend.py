@@ -10,7 +10,8 @@ from tactica.backends import library_gemm, specs
 from tactica.backends.specs import AttentionSpec, CustomSpec, GemmSpec, LoopSpec, Spec, Strided
 from tactica.backends.tactics import Backend, Candidate, Compiled, Implementation, KernelOptions, PendingLaunch, Source
 from tactica.ir import sizes
-from tactica.ir.sizes import Shape
+from tactica.ir.sizes import Shape, Size
+from tactica.plan.launches import BlasGemm, View
 from tactica.runtime.cpu import thread_count
 
 from . import c_kernels, numpy_kernels
@@ -25,20 +26,19 @@ def _is_strided(matrix: Strided, batch: Shape) -> bool:
 
 
 def _multiply(batch: Shape, a: Strided, b: Strided, c: Strided) -> Implementation:
-    def described(matrix: Strided, order: int = 1) -> tuple[object, ...]:
+    def described(matrix: Strided, order: int = 1) -> View[Size]:
         form = sizes.linear(matrix.offset, batch)
         assert form is not None
         # An axis of one element has a stride of 0 here, which NumPy would not hand to BLAS.
         own = [stride if extent != 1 else 1 for extent, stride in zip(matrix.shape, matrix.strides, strict=True)]
-        return (
+        return View(
             matrix.slot.index,
             form[0],
             (*map(specs.extent, batch), *matrix.shape[::order]),
             (*form[1], *own[::order]),
         )
 
-    config = {"type": c.slot.dtype.name, "a": described(a), "b": described(b, -1), "c": described(c)}
-    return Implementation((PendingLaunch("blas", None, config),))
+    return Implementation((PendingLaunch(BlasGemm(c.slot.dtype, described(a), described(b, -1), described(c))),))
 
 
 class CpuBackend(Backend):
@@ -71,10 +71,10 @@ class CpuBackend(Backend):
         dtype = (spec.a if isinstance(spec, GemmSpec) else spec.q).slot.dtype.compute
         library = library_gemm.Library(partial(self.loop, setting=setting), _multiply, _is_strided, dtype, dtype)
         if isinstance(spec, AttentionSpec):
-            return [Candidate("blas attention", partial(library_gemm.attention, spec, library))]
+            return [Candidate("blas", "attention", partial(library_gemm.attention, spec, library))]
         if not dtype.is_float or (spec.space and spec.batch and setting.point(spec.columns) < _MIN_GROUP_WIDTH):
             return []
-        return [Candidate("blas im2col" if spec.space else "blas", partial(library_gemm.product, spec, library))]
+        return [Candidate("blas", "im2col" if spec.space else "", partial(library_gemm.product, spec, library))]
 
     def compile(self, sources: Sequence[Source], advance: Callable[[], None]) -> list[Compiled]:
         batches = [sources[at : at + _KERNELS_PER_LIBRARY] for at in range(0, len(sources), _KERNELS_PER_LIBRARY)]

@@ -13,6 +13,7 @@ from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import F32, I64
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
+from tactica.plan.launches import CKernel
 
 _MAX_FLOAT_SUM = 8192
 _MIN_INNER = 16
@@ -118,8 +119,8 @@ def _function(emitter: _CpuEmitter, slots: Sequence[tuple[str, specs.Slot]], tas
         head.append(f"  {c.storage_type(slot.dtype)} *const {name} = {address};")
     head += [f"  const i64 {name} = parameters[{at}];" for at, name in enumerate(emitter.parameters.values())]
     source = Source("c", "loop", "\n".join([*head, emitter.take_text(), "}\n"]))
-    config = {"parameters": tuple(size for _, size in emitter.parameters), "tasks": tasks, "work": work}
-    return Implementation((PendingLaunch("c", source, config),))
+    launch = CKernel(tuple(size for _, size in emitter.parameters), tasks, work)
+    return Implementation((PendingLaunch(launch, source),))
 
 
 def loop(spec: LoopSpec) -> Implementation:

@@ -12,6 +12,7 @@ from tactica.backends.tactics import NAME, Implementation, PendingLaunch, Source
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Atom, Shape, Size
+from tactica.plan.launches import NumpyKernel
 
 from .c_kernels import tasks_and_inner
 
@@ -116,10 +117,8 @@ class _Writer:
 
 def _function(body: str, slots: Iterable[Slot], parameters: Shape, tasks: Size, work: Size) -> Implementation:
     source = Source("numpy", "loop", f"def {NAME}(b, p, flag, begin, end):\n{textwrap.indent(body, '    ')}\n")
-    described = tuple((slot.index, slot.count, slot.dtype.name) for slot in slots)
-    return Implementation(
-        (PendingLaunch("numpy", source, {"parameters": parameters, "slots": described, "tasks": tasks, "work": work}),)
-    )
+    described = tuple((slot.index, slot.count, slot.dtype) for slot in slots)
+    return Implementation((PendingLaunch(NumpyKernel(parameters, tasks, work, described), source),))
 
 
 def loop(spec: LoopSpec) -> Implementation:

@@ -115,7 +115,7 @@ class CudaBackend(Backend):
         others = _first(self._loops(spec, setting), max(_OF_LOOPS[setting.effort], 1))[1:]
         if parts := split_reduction.parts_for(spec, self.target, setting):
             render = partial(split_reduction.render, spec, parts, partial(self.loop, setting=setting))
-            others.insert(0, Candidate(f"cuda split{parts}", render))
+            others.insert(0, Candidate("cuda", f"split{parts}", render))
         return others
 
     def _products(self, spec: GemmSpec, setting: KernelOptions) -> list[Candidate]:
@@ -160,29 +160,29 @@ class CudaBackend(Backend):
 
     def _loops(self, spec: LoopSpec, setting: KernelOptions) -> Iterator[Candidate]:
         for schedule in dict.fromkeys(schedules(spec, self.target, setting)):
-            yield Candidate(f"cuda {schedule}", partial(loops.render, spec, schedule, self.target, setting))
+            yield Candidate("cuda", str(schedule), partial(loops.render, spec, schedule, self.target, setting))
 
     def _on_hopper(self, spec: _Heavy, setting: KernelOptions) -> Iterator[Candidate]:
         if "hopper" not in self._families:
             return
         if isinstance(spec, AttentionSpec):
             for shape in hopper_attention.tilings(spec, self.target, setting):
-                yield Candidate(f"hopper {shape}", partial(hopper_attention.render, spec, shape, setting))
+                yield Candidate("hopper", str(shape), partial(hopper_attention.render, spec, shape, setting))
         else:
             ways, count = hopper_layouts.operands(spec, setting), _OF_BEST_FAMILY[setting.effort]
             for way, tiling in hopper_tilings.ranked(ways, self.target, setting.point, count):
-                name = f"hopper {tiling}{' slide' * (way.slide > 1)}"
-                yield Candidate(name, partial(hopper_product.render, way, tiling, self.target, setting))
+                settings = f"{tiling}{' slide' * (way.slide > 1)}"
+                yield Candidate("hopper", settings, partial(hopper_product.render, way, tiling, self.target, setting))
 
     def _on_warps(self, spec: _Heavy, setting: KernelOptions) -> Iterator[Candidate]:
         if "mma" not in self._families:
             return
         if isinstance(spec, AttentionSpec):
             for shape in mma.attention_tilings(spec, self.target, setting):
-                yield Candidate(f"mma {shape}", partial(mma.attention, spec, shape, self.target, setting))
+                yield Candidate("mma", str(shape), partial(mma.attention, spec, shape, self.target, setting))
         else:
             for tiling in mma.product_tilings(spec, self.target, setting):
-                yield Candidate(f"mma {tiling}", partial(mma.product, spec, tiling, self.target, setting))
+                yield Candidate("mma", str(tiling), partial(mma.product, spec, tiling, self.target, setting))
 
     def _triton(self, spec: _Heavy, setting: KernelOptions) -> Iterator[Candidate]:
         if "triton" not in self._families:
@@ -190,18 +190,20 @@ class CudaBackend(Backend):
         if isinstance(spec, AttentionSpec):
             for tiling in triton.attention_tilings(spec, self.target, setting):
                 yield Candidate(
-                    f"triton attention {tiling}", partial(triton.attention, spec, tiling, self.target, setting)
+                    "triton", f"attention {tiling}", partial(triton.attention, spec, tiling, self.target, setting)
                 )
         else:
             for tiling in triton.product_tilings(spec, self.target, setting):
-                yield Candidate(f"triton {tiling}", partial(triton.product, spec, tiling, self.target, setting))
+                yield Candidate("triton", str(tiling), partial(triton.product, spec, tiling, self.target, setting))
 
     def _cublaslt(self, spec: _Heavy, setting: KernelOptions) -> Iterator[Candidate]:
         if "cublaslt" not in self._families or not libraries.has_product(spec):
             return
         loop = partial(self.loop, setting=setting)
         for rank in itertools.count():
-            yield Candidate(f"cublaslt {rank}", partial(libraries.product, spec, rank, loop, setting))
+            yield Candidate(
+                "cublaslt", str(rank), partial(libraries.product, spec, rank, loop, setting), is_library=True
+            )
 
     def _cudnn(self, spec: _Heavy, setting: KernelOptions) -> Iterator[Candidate]:
         if "cudnn" not in self._families or not isinstance(spec, GemmSpec) or not libraries.has_convolution(spec):
@@ -217,7 +219,7 @@ class CudaBackend(Backend):
 
         where = f" at {'x'.join(map(str, setting.point.all(spec.a.shape)))}" if only_here else ""
         for rank in itertools.count():
-            yield Candidate(f"cudnn {rank}{where}", partial(render, rank))
+            yield Candidate("cudnn", f"{rank}{where}", partial(render, rank), is_library=True)
 
     def compile(self, sources: Sequence[Source], advance: Callable[[], None]) -> list[Compiled]:
         return self._compiler.compile(sources, advance)

@@ -69,7 +69,7 @@ def with_triton(source: Source, target: Target) -> Compiled:
     if kernel.metadata.shared > target.shared_bytes:
         return Compiled(error=f"it needs {kernel.metadata.shared} bytes of shared memory, of {target.shared_bytes}")
     blob = kernel.asm["ptx"].encode() + b"\0" if target.as_ptx else kernel.asm["cubin"]
-    return Compiled(blob, {"shared": kernel.metadata.shared, "threads": 32 * kernel.metadata.num_warps})
+    return Compiled(blob, shared=kernel.metadata.shared, threads=32 * kernel.metadata.num_warps)
 
 
 def compile_one(source: Source, target: Target) -> Compiled:

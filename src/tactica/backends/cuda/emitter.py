@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tactica.backends import c_operations as c
 from tactica.backends.c_emitter import Emitter
@@ -16,6 +16,7 @@ from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BF16, E4M3FN, F16, F32, I8, DType
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Atom, Shape, Size
+from tactica.plan.launches import Argument, Divisor, FaultFlag, Integer, Pointer
 
 _T = TypeVar("_T")
 _LIMIT = 2**31 - 1
@@ -40,6 +41,13 @@ class Widths:
             if self._known[size]:
                 self.guard.update(dict.fromkeys(conditions))
         return self._known[size]
+
+
+def kernel_arguments(slots: Iterable[Slot], parameters: Iterable[tuple[str, Size]]) -> list[Argument[Size]]:
+    """A pointer for each slot, and then each parameter, which is of the kind "i32", "i64" or "magic"."""
+    arguments: list[Argument[Size]] = [Pointer(slot.index) for slot in slots]
+    arguments += [Divisor(size) if kind == "magic" else Integer(size, int(kind[1:])) for kind, size in parameters]
+    return arguments
 
 
 def allows_fast_math(setting: KernelOptions, output: DType) -> bool:
@@ -246,13 +254,13 @@ class CudaEmitter(Emitter):
             return self.let("float", f"float_of_byte({self._bytes.get(byte, f'{byte}, 0')})")
         return super()._computed(node)
 
-    def signature(self) -> tuple[list[tuple[str, str]], list[tuple[Any, ...]]]:
+    def signature(self) -> tuple[list[tuple[str, str]], list[Argument[Size]]]:
         """The type and name of each parameter that it has used, and the launch's argument for it."""
         slots = [self.slots[index] for index in sorted(self.slots)]
         declared = [(f"{c.storage_type(slot.dtype)} *", repr(slot)) for slot in slots]
         declared += [("u64 " if kind == "magic" else f"{kind} ", name) for (kind, _), name in self.parameters.items()]
-        arguments: list[tuple[Any, ...]] = [*(("pointer", slot.index) for slot in slots), *self.parameters]
-        return declared + [("i32 *", "flag")] * self.reports, arguments + [("flag",)] * self.reports
+        arguments = kernel_arguments(slots, self.parameters) + [FaultFlag()] * self.reports
+        return declared + [("i32 *", "flag")] * self.reports, arguments
 
     @property
     def guard(self) -> Shape:

@@ -11,6 +11,7 @@ from tactica.backends.tactics import Implementation, KernelOptions, PendingLaunc
 from tactica.ir import sizes
 from tactica.ir.dtypes import BF16, F16, F32, F64, DType
 from tactica.ir.sizes import Shape, Size
+from tactica.plan.launches import CublasLtGemm, CudnnConvolution, View, Workspace
 
 _PRODUCT_WORKSPACE = 4 << 20
 _CONVOLUTION_WORKSPACE = 16 << 20
@@ -43,27 +44,27 @@ def product(spec: GemmSpec | AttentionSpec, rank: int, loop: _Loop, setting: Ker
     dtype = _operand_type(spec)
     result = dtype if isinstance(spec, GemmSpec) and spec.store.slot.dtype is dtype else dtype.compute
 
+    def batched(matrix: Strided, batch: Shape) -> View[Size]:
+        form = _batch_stride(matrix, batch)
+        assert form is not None
+        return View(matrix.slot.index, form[0], (specs.volume(batch), *matrix.shape), (form[1], *matrix.strides))
+
     def multiply(batch: Shape, a: Strided, b: Strided, c: Strided) -> Implementation:
-        config: dict[str, object] = {"batch": specs.volume(batch), "rank": max(rank - 1, 0)}
-        config |= {"operand_type": dtype.name, "result_type": result.name, "tf32": setting.tf32 and dtype is F32}
-        for name, matrix in zip("abc", (a, b, c), strict=True):
-            form = _batch_stride(matrix, batch)
-            assert form is not None
-            config[name] = (matrix.slot.index, form[0], matrix.shape, matrix.strides, form[1])
-        return Implementation((PendingLaunch("cublaslt", None, config),))
+        views, tf32 = (batched(a, batch), batched(b, batch), batched(c, batch)), setting.tf32 and dtype is F32
+        return Implementation((PendingLaunch(CublasLtGemm(*views, dtype, result, tf32, max(rank - 1, 0))),))
 
     library = library_gemm.Library(loop, multiply, _reads, dtype, result)
     rendered = (
         library_gemm.product(spec, library) if isinstance(spec, GemmSpec) else library_gemm.attention(spec, library)
     )
-    slot, nbytes = specs.slots_of(spec)[-1].index + 1 + len(rendered.scratch), _PRODUCT_WORKSPACE
-    drafts = tuple(
-        draft
-        if draft.source
-        else replace(draft, config={**draft.config, "workspace": (slot, nbytes) if rank else (0, 0)})
-        for draft in rendered.drafts
+    if not rank:
+        return rendered
+    workspace = Workspace(specs.slots_of(spec)[-1].index + 1 + len(rendered.scratch), _PRODUCT_WORKSPACE)
+    launches = tuple(
+        PendingLaunch(replace(one.launch, workspace=workspace)) if isinstance(one.launch, CublasLtGemm) else one
+        for one in rendered.launches
     )
-    return replace(rendered, drafts=drafts, scratch=(*rendered.scratch, *([nbytes] if rank else [])))
+    return replace(rendered, launches=launches, scratch=(*rendered.scratch, workspace.nbytes))
 
 
 def _dense(shape: Shape) -> Shape:
@@ -105,20 +106,21 @@ def convolution(spec: GemmSpec, rank: int, loop: _Loop, setting: KernelOptions) 
     last = window.positions([count - 1 for count in spec.space], [count - 1 for count in spec.taps])
     after = tuple(sizes.maximum(end + 1 - extent, 0) for end, extent in zip(last, x.shape[2:], strict=True))
     strides = tuple(dense if n == 1 else own for n, own, dense in zip(x.shape, x.strides, _dense(x.shape), strict=True))
-    config = {
-        "x": (x.slot.index, x.offset, x.shape, strides),
-        "w": (w.slot.index, w.offset, w.shape, _dense(w.shape)),
-        "y": (y.slot.index, 0, shape, _dense(shape)),
-        "type": dtype.name,
-        "pads": (window.pads, after),
-        "strides": window.strides,
-        "dilations": window.dilations,
-        "exact": dtype is F32 and not setting.tf32,
-        "rank": rank,
-        "workspace": (stages.reserve(_CONVOLUTION_WORKSPACE), _CONVOLUTION_WORKSPACE),
-    }
+    launch = CudnnConvolution(
+        View(x.slot.index, x.offset, x.shape, strides),
+        View(w.slot.index, w.offset, w.shape, _dense(w.shape)),
+        View(y.slot.index, 0, shape, _dense(shape)),
+        dtype,
+        tuple(window.pads),
+        after,
+        tuple(window.strides),
+        tuple(window.dilations),
+        exact=dtype is F32 and not setting.tf32,
+        algorithm=rank,
+        workspace=Workspace(stages.reserve(_CONVOLUTION_WORKSPACE), _CONVOLUTION_WORKSPACE),
+    )
     aligned = tuple(sizes.eq(one.offset * dtype.itemsize % 16, 0) for one in whole)
     stages.parts.append(
-        Implementation((PendingLaunch("cudnn", None, config),), (*aligned, *(sizes.ge(pad, 0) for pad in window.pads)))
+        Implementation((PendingLaunch(launch),), (*aligned, *(sizes.ge(pad, 0) for pad in window.pads)))
     )
     return stages.finish(y.load(spec.row, sizes.total(spec.batch) * spec.columns + spec.column))

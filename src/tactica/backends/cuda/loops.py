@@ -14,8 +14,9 @@ from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import BOOL
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
+from tactica.plan.launches import CudaKernel
 
-from .emitter import CudaEmitter
+from .emitter import CudaEmitter, kernel_arguments
 from .target import Target
 
 NATIVE_LANES = 256
@@ -109,8 +110,8 @@ def _kernel(
     moved = sum(setting.point(slot.count) * slot.dtype.itemsize for slot in emitter.slots.values() if not slot.fixed)
     streams = moved >= _STREAM_BYTES
     source = Source("cuda", label + "_stream" * streams, "\n".join([head, emitter.take_text(), "}\n"]))
-    config = {"grid": grid, "threads": threads, "shared": 0, "overlap": target.overlaps, "arguments": tuple(arguments)}
-    return Implementation((PendingLaunch("kernel", source, config | {"streams": streams}),), emitter.guard)
+    launch = CudaKernel((grid,), threads, tuple(arguments), dependent_launch=target.overlaps, prefers_l1=streams)
+    return Implementation((PendingLaunch(launch, source),), emitter.guard)
 
 
 def _begin(emitter: CudaEmitter, stores: Sequence[Store], early: bool = True) -> None:
@@ -223,8 +224,6 @@ def native(spec: CustomSpec, target: Target, setting: KernelOptions) -> Implemen
         f'extern "C" __global__ __launch_bounds__(LANES) void {NAME}({", ".join(declared)}) {{\n'
         f"  const i64 task = blockIdx.x, lane = threadIdx.x;\n  wait_for_previous();\n{{{spec.source}}}\n}}\n"
     )
-    arguments = (*(("pointer", slot.index) for slot in spec.slots), *(("i64", size) for size in spec.parameters))
-    config = {"grid": spec.tasks, "threads": NATIVE_LANES, "shared": 0, "overlap": target.overlaps}
-    return Implementation(
-        (PendingLaunch("kernel", Source("cuda", "native", text), {**config, "arguments": arguments}),)
-    )
+    arguments = kernel_arguments(spec.slots, (("i64", size) for size in spec.parameters))
+    launch = CudaKernel((spec.tasks,), NATIVE_LANES, tuple(arguments), dependent_launch=target.overlaps)
+    return Implementation((PendingLaunch(launch, Source("cuda", "native", text)),))

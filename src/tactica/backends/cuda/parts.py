@@ -6,7 +6,6 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from tactica.backends import specs
 from tactica.backends.cuda.causal_skipping import hidden_keys
@@ -17,6 +16,7 @@ from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import F32, DType
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
+from tactica.plan.launches import Argument
 
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32", "int8": "s8", "uint8": "u8"}
 PTX_TYPES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
@@ -193,7 +193,7 @@ def _template(name: str) -> str:
 def source(
     label: str, emitter: CudaEmitter, constants: Mapping[str, object], before: Sequence[str], after: Sequence[str],
     functions: Sequence[str] = (),
-) -> tuple[Source, list[tuple[Any, ...]]]:  # fmt: skip
+) -> tuple[Source, list[Argument[Size]]]:  # fmt: skip
     """What the emitter has written, between templates, and the arguments for their PARAMETERS."""
     declared, arguments = emitter.signature()
     macros = {**constants, "PARAMETERS": ", ".join(map("".join, declared))}

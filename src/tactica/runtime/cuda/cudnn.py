@@ -1,4 +1,4 @@
-"""A convolution through cuDNN. Each of x, w and y is (slot, offset, shape, strides)."""
+"""Convolutions through cuDNN."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import contextlib
 import functools
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tactica.errors import DeviceError
-from tactica.ir import dtypes
-from tactica.runtime.device import Launch, Unsupported
+from tactica.plan.launches import CudnnConvolution, View, Workspace
+from tactica.runtime.device import PreparedLaunch, Unsupported
 
 if TYPE_CHECKING:
     from .queue import CudaQueue
@@ -34,47 +34,47 @@ def _frontend() -> Any:
     return cudnn
 
 
-def start(queue: CudaQueue, like: Mapping[str, Any]) -> None:
-    """Load the library and its engines for a call's type, which takes most of a second, by planning any convolution."""
-    tensors = {
-        name: (0, 0, (count, 64, side, side), (64 * side * side, 1, 64 * side, 64))
-        for name, count, side in (("x", 1, 18), ("w", 64, 3), ("y", 1, 16))
-    }
-    Convolution(queue, {**like, **tensors, "pads": ((0, 0), (0, 0)), "strides": (1, 1), "dilations": (1, 1)})
+def sample(like: CudnnConvolution[Any]) -> CudnnConvolution[int]:
+    """A small convolution of the same type. Planning it loads the library, which takes most of a second."""
+    x, w, y = (
+        View(0, 0, (count, 64, side, side), (64 * side * side, 1, 64 * side, 64))
+        for count, side in ((1, 18), (64, 3), (1, 16))
+    )
+    return CudnnConvolution(x, w, y, like.dtype, (0, 0), (0, 0), (1, 1), (1, 1), like.exact, 0, Workspace(0, 16 << 20))
 
 
-def _planned(cudnn: Any, handle: Any, config: dict[str, Any]) -> tuple[Any, int]:
-    kind, wide = getattr(cudnn.data_type, _TYPES[config["type"]]), cudnn.data_type.FLOAT
+def _planned(cudnn: Any, handle: Any, conv: CudnnConvolution[int]) -> tuple[Any, int]:
+    kind, wide = getattr(cudnn.data_type, _TYPES[conv.dtype.name]), cudnn.data_type.FLOAT
     graph = cudnn.pygraph(io_data_type=kind, intermediate_data_type=wide, compute_data_type=wide, handle=handle)
     x, w = (
-        graph.tensor(dim=config[n][2], stride=config[n][3], data_type=kind, uid=uid) for uid, n in enumerate("xw", 1)
+        graph.tensor(dim=list(view.shape), stride=list(view.strides), data_type=kind, uid=uid)
+        for uid, view in enumerate((conv.x, conv.w), 1)
     )
-    before, after = config["pads"]
     y = graph.conv_fprop(
         image=x,
         weight=w,
-        pre_padding=before,
-        post_padding=after,
-        stride=config["strides"],
-        dilation=config["dilations"],
+        pre_padding=list(conv.pads_before),
+        post_padding=list(conv.pads_after),
+        stride=list(conv.strides),
+        dilation=list(conv.dilations),
     )
-    y.set_output(True).set_data_type(kind).set_dim(config["y"][2]).set_stride(config["y"][3]).set_uid(3)
+    y.set_output(True).set_data_type(kind).set_dim(list(conv.y.shape)).set_stride(list(conv.y.strides)).set_uid(3)
     graph.validate()
     graph.build_operation_graph()
     graph.create_execution_plans([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
     notes = cudnn.numerical_note
-    lossy = [notes.TENSOR_CORE, notes.DOWN_CONVERT_INPUTS] if config["exact"] else []
+    lossy = [notes.TENSOR_CORE, notes.DOWN_CONVERT_INPUTS] if conv.exact else []
     graph.deselect_numeric_notes([notes.NONDETERMINISTIC, notes.REDUCED_PRECISION_REDUCTION, *lossy])
     graph.deselect_behavior_notes([cudnn.behavior_note.RUNTIME_COMPILATION])
-    graph.deselect_workspace_greater_than(config["workspace"][1])
+    graph.deselect_workspace_greater_than(conv.workspace.nbytes)
     graph.check_support()
     usable = []
     for index in range(graph.get_execution_plan_count()):
         with contextlib.suppress(Exception):
             graph.build_plan_at_index(index)
-            if graph.get_workspace_size_plan_at_index(index) <= config["workspace"][1]:
+            if graph.get_workspace_size_plan_at_index(index) <= conv.workspace.nbytes:
                 usable.append(index)
-        if len(usable) > config["rank"]:
+        if len(usable) > conv.algorithm:
             break
     if not usable:
         raise Unsupported("cuDNN has no plan for it")
@@ -99,19 +99,19 @@ class _Planner:
 
     def __init__(self, cudnn: Any) -> None:
         self._cudnn, self._handle = cudnn, cudnn.create_handle()
-        self._plans: dict[str, _Plan] = {}
+        self._plans: dict[CudnnConvolution[int], _Plan] = {}
 
-    def plan(self, config: dict[str, Any]) -> _Plan:
-        if (key := repr(config)) not in self._plans:
+    def plan(self, conv: CudnnConvolution[int]) -> _Plan:
+        if conv not in self._plans:
             if len(self._plans) >= _MAX_KEPT_PLANS:
                 self._plans.clear()
-            self._plans[key] = _Plan(functools.partial(_planned, self._cudnn, self._handle, config))
-        return self._plans[key]
+            self._plans[conv] = _Plan(functools.partial(_planned, self._cudnn, self._handle, conv))
+        return self._plans[conv]
 
 
-class Convolution(Launch):
-    def __init__(self, queue: CudaQueue, config: dict[str, Any]) -> None:
-        self._queue, self._config, shared = queue, config, queue.device.libraries
+class Convolution(PreparedLaunch):
+    def __init__(self, queue: CudaQueue, conv: CudnnConvolution[int]) -> None:
+        self._queue, self._conv, shared = queue, conv, queue.device.libraries
         try:
             self._cudnn = cudnn = _frontend()
             if "cudnn" not in queue.libraries:
@@ -121,16 +121,16 @@ class Convolution(Launch):
             with _one_thread:
                 if "cudnn" not in shared:
                     shared["cudnn"] = _Planner(cudnn)
-                self._plan = shared["cudnn"].plan(config)
+                self._plan = shared["cudnn"].plan(conv)
         except Unsupported:
             raise
         except Exception as error:
             raise Unsupported(f"cuDNN: {str(error)[:200]}") from None
 
     def point_at(self, addresses: Sequence[int]) -> None:
-        config, size = self._config, dtypes.named(self._config["type"]).itemsize
-        self._pointers = {uid: addresses[config[n][0]] + config[n][1] * size for uid, n in enumerate("xwy", 1)}
-        self._workspace = addresses[config["workspace"][0]]
+        conv, views = self._conv, enumerate((self._conv.x, self._conv.w, self._conv.y), 1)
+        self._pointers = {uid: addresses[view.slot] + view.offset * conv.dtype.itemsize for uid, view in views}
+        self._workspace = addresses[conv.workspace.slot]
 
     def run(self) -> None:
         try:

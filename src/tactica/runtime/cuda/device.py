@@ -6,10 +6,10 @@ import contextlib
 import importlib.metadata
 import sys
 import threading
-from collections.abc import Mapping
 from typing import Any
 
 from tactica.errors import DeviceError
+from tactica.plan.launches import CudaKernel, Launch
 from tactica.plan.plan import Plan
 from tactica.runtime.device import Device, Memory, Queue
 
@@ -82,10 +82,10 @@ class CudaDevice(Device):
         self.architecture = f"sm_{self.capability}"
         model = check(cu.cuDeviceGetName(256, self._handle)).partition(b"\0")[0].decode().strip()
         self.description = f"{model} ({self.architecture}, {self.attribute('MULTIPROCESSOR_COUNT')} SMs)"
-        self._functions: dict[tuple[bytes, str], Any] = {}
+        self._functions: dict[tuple[bytes, str], tuple[Any, int]] = {}
         self._loading = threading.Lock()
-        self.preloaded: set[tuple[str, str]] = set()
-        """The uses of libraries that have been made ready."""
+        self.preloaded: set[Launch[int]] = set()
+        """The library calls that have been made ready."""
         self.libraries: dict[str, Any] = {}
         """What all of its queues share, by library."""
 
@@ -146,16 +146,19 @@ class CudaDevice(Device):
     def preload(self, plan: Plan, queue: Queue) -> None:
         preload(plan, self, queue)
 
-    def function(self, cubin: bytes, config: Mapping[str, Any]) -> Any:
-        name, shared = config["name"], config["shared"]
-        if (found := self._functions.get((cubin, name))) is None:
-            with self._loading:
+    def function(self, kernel: CudaKernel[Any], cubin: bytes) -> Any:
+        """The loaded kernel. Launches may share it, so its limit on shared memory is the most that any has asked."""
+        key, attributes = (cubin, kernel.name), cu.CUfunction_attribute
+        with self._loading:
+            found, limit = self._functions.get(key, (None, -1))
+            if found is None:
                 module = check(cu.cuModuleLoadData(cubin), "loading a kernel")
-                found = check(cu.cuModuleGetFunction(module, name.encode()), "loading a kernel")
-                attributes = cu.CUfunction_attribute
-                check(cu.cuFuncSetAttribute(found, attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared))
-                # Kernels that split an SM's memory differently cannot overlap on it.
-                if config["overlap"] and not config.get("streams"):
+                found = check(cu.cuModuleGetFunction(module, kernel.name.encode()), "loading a kernel")
+                # Kernels with different carveouts cannot overlap on an SM.
+                if kernel.dependent_launch and not kernel.prefers_l1:
                     cu.cuFuncSetAttribute(found, attributes.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100)
-                self._functions[cubin, name] = found
+            if kernel.shared > limit:
+                which = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+                check(cu.cuFuncSetAttribute(found, which, kernel.shared), "loading a kernel")
+                self._functions[key] = found, kernel.shared
         return found

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+
+from tactica.plan.launches import Argument, CudaKernel, Integer, Pointer
 
 _THREADS, _VECTOR_BYTES = 512, 16
 _PARAMETERS = ".param .u64 source{0}, .param .u64 start{0}, .param .u64 end{0}"
@@ -56,15 +57,9 @@ def source(count: int) -> bytes:
     return text.encode() + b"\0"
 
 
-def config(spans: Sequence[tuple[int, int]]) -> dict[str, Any]:
-    arguments = [
-        one for slot, (start, end) in enumerate(spans) for one in (("pointer", slot), ("i64", start), ("i64", end))
-    ]
-    return {
-        "name": "gather",
-        "grid": -(-spans[-1][1] // (_THREADS * _VECTOR_BYTES)),
-        "threads": _THREADS,
-        "shared": 0,
-        "overlap": False,
-        "arguments": [*arguments, ("pointer", len(spans))],
-    }
+def kernel(spans: Sequence[tuple[int, int]]) -> CudaKernel[int]:
+    arguments: list[Argument[int]] = []
+    for slot, (start, end) in enumerate(spans):
+        arguments += Pointer(slot), Integer(start), Integer(end)
+    blocks = -(-spans[-1][1] // (_THREADS * _VECTOR_BYTES))
+    return CudaKernel((blocks,), _THREADS, (*arguments, Pointer(len(spans))), name="gather")

@@ -1,16 +1,15 @@
-"""Launches a compiled kernel. Its config has `grid`, `threads`, `shared`, `overlap` and `arguments`, each one of:
-
-("pointer", slot)   ("i32", n)   ("i64", n)   ("magic", divisor)   ("flag",)   ("map", a tensor map's description)
-"""
+"""Launches a compiled kernel."""
 
 from __future__ import annotations
 
 import functools
+import math
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tactica.runtime.device import Launch, Unsupported
+from tactica.plan.launches import CudaKernel, Divisor, Integer, Pointer, TmaDescriptor
+from tactica.runtime.device import PreparedLaunch, Unsupported
 
 from .driver import check, cu
 from .tensor_map import TensorMap
@@ -22,36 +21,52 @@ _MAX_BLOCKS = 2**31 - 1
 
 
 @functools.cache
-def _overlap_attribute() -> Any:
-    attribute = cu.CUlaunchAttribute()
-    attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-    attribute.value.programmaticStreamSerializationAllowed = 1
-    return attribute
+def _attributes(dependent_launch: bool, cooperative: bool) -> list[Any]:
+    found = []
+    if dependent_launch:
+        found.append(attribute := cu.CUlaunchAttribute())
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        attribute.value.programmaticStreamSerializationAllowed = 1
+    if cooperative:
+        found.append(attribute := cu.CUlaunchAttribute())
+        attribute.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        attribute.value.cooperative = 1
+    return found
 
 
-class Kernel(Launch):
-    def __init__(self, queue: CudaQueue, cubin: bytes, config: dict[str, Any]) -> None:
-        self._queue, self._config = queue, config
-        self._function = queue.device.function(cubin, config)
-        if (blocks := config["grid"]) > _MAX_BLOCKS:
+class Kernel(PreparedLaunch):
+    def __init__(self, queue: CudaQueue, kernel: CudaKernel[int], cubin: bytes) -> None:
+        self._queue, self._kernel, self._grid = queue, kernel, (*kernel.grid, 1, 1)[:3]
+        self._function = queue.device.function(kernel, cubin)
+        if (blocks := self._grid[0]) > _MAX_BLOCKS:
             raise Unsupported(f"it takes {blocks:,} blocks of threads, and a GPU launches at most {_MAX_BLOCKS:,}")
-        self.is_empty = min(config["grid"], *config.get("grid_yz", (1, 1))) <= 0
+        self.is_empty = min(self._grid) <= 0
+        if kernel.cooperative:
+            self._check_resident()
         self._pointers: list[tuple[int, int]] = []
-        maps, words = {}, [0] * len(config["arguments"])
-        for at, (kind, *value) in enumerate(config["arguments"]):
-            if kind == "pointer":
-                self._pointers.append((at, value[0]))
-            elif kind == "map":
-                maps[at] = TensorMap(value[0])
-            elif kind == "magic":  # n // d is (2 * n * magic) >> 64 for every n below 2**31.
-                words[at] = (2**63 - 1) // max(value[0], 1) + 1
+        maps, words = {}, [0] * len(kernel.arguments)
+        for at, argument in enumerate(kernel.arguments):
+            if isinstance(argument, Pointer):
+                self._pointers.append((at, argument.slot))
+            elif isinstance(argument, Integer):
+                words[at] = argument.value % 2**64
+            elif isinstance(argument, Divisor):
+                words[at] = (2**63 - 1) // max(argument.value, 1) + 1
+            elif isinstance(argument, TmaDescriptor):
+                maps[at] = TensorMap(argument)
             else:
-                words[at] = queue.flag_address if kind == "flag" else value[0] % 2**64
+                words[at] = queue.flag_address
         self._hold(array("Q", words), maps)
         self._extended: Any = None
-        if config["overlap"] and not self.is_empty:
+        if (attributes := _attributes(kernel.dependent_launch, kernel.cooperative)) and not self.is_empty:
             self._extended = self._shaped(cu.CUlaunchConfig())
-            self._extended.attrs, self._extended.numAttrs = [_overlap_attribute()], 1
+            self._extended.attrs, self._extended.numAttrs = attributes, len(attributes)
+
+    def _check_resident(self) -> None:
+        kernel, blocks = self._kernel, math.prod(self._grid)
+        each = check(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, kernel.threads, kernel.shared))
+        if blocks > (most := each * self._queue.device.attribute("MULTIPROCESSOR_COUNT")):
+            raise Unsupported(f"its {blocks:,} blocks must all be resident at once, and this GPU holds {most:,}")
 
     def _hold(self, words: array[int], maps: dict[int, TensorMap]) -> None:
         """The driver takes a table with the address of each argument."""
@@ -84,21 +99,20 @@ class Kernel(Launch):
         return True
 
     def _shaped(self, launch: Any) -> Any:
-        launch.gridDimX, launch.blockDimX = self._config["grid"], self._config["threads"]
-        launch.gridDimY, launch.gridDimZ = self._config.get("grid_yz", (1, 1))
+        launch.gridDimX, launch.gridDimY, launch.gridDimZ = self._grid
+        launch.blockDimX = self._kernel.threads
         launch.blockDimY = launch.blockDimZ = 1
-        launch.sharedMemBytes = self._config["shared"]
+        launch.sharedMemBytes = self._kernel.shared
         return launch
 
     def run(self) -> None:
-        config = self._config
         if self.is_empty:
             return
         if self._extended is not None:
             self._extended.hStream = self._queue.stream
             result = cu.cuLaunchKernelEx(self._extended, self._function, self._arguments, 0)
         else:
-            shape = config["grid"], *config.get("grid_yz", (1, 1)), config["threads"], 1, 1, config["shared"]
+            shape = *self._grid, self._kernel.threads, 1, 1, self._kernel.shared
             result = cu.cuLaunchKernel(self._function, *shape, self._queue.stream, self._arguments, 0)
         check(result, "launching a kernel")
 

@@ -3,50 +3,54 @@
 from __future__ import annotations
 
 import contextlib
-import importlib
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tactica.ir.values import Values
-from tactica.plan.plan import Call, Plan, Step
+from tactica.plan.launches import CublasLtGemm, CudaKernel, CudnnConvolution, Launch, LibraryCall, evaluated
+from tactica.plan.plan import Plan, Step
 from tactica.runtime import memory
-from tactica.runtime.binding import Unmet, choose, evaluated
+from tactica.runtime.binding import Unmet, choose
 from tactica.runtime.device import Queue
+
+from . import cublaslt, cudnn
 
 if TYPE_CHECKING:
     from .device import CudaDevice
 
-_MAX_REHEARSED_BYTES = 1 << 30
+_MAX_WARM_UP_BYTES = 1 << 30
 
 
 def preload(plan: Plan, device: CudaDevice, queue: Queue) -> None:
-    """A library that fails here is let be. If it fails again when it is needed, the next tactic is taken."""
+    """A library's failure is ignored here. If it fails again when it is needed, the next tactic is taken."""
     steps = (step for segment in plan.segments()[1:] for step in (*segment.shape_steps, *segment.steps))
-    uses_library = False
-    for call in (call for step in steps for choice in step.choices for call in choice.calls):
-        if call.code is not None:
-            if isinstance(call.config["shared"], int):
-                device.function(plan.blobs[call.code], call.config)
-            continue
-        uses_library = True
-        if _is_new(device, (call.kind, call.config.get("operand_type") or call.config["type"])):
+    samples: dict[Launch[int], None] = {}
+    for launch in (launch for step in steps for tactic in step.tactics for launch in tactic.launches):
+        if isinstance(launch, CudaKernel) and isinstance(launch.shared, int):
+            device.function(launch, plan.blobs[launch.code])
+        elif isinstance(launch, CublasLtGemm):
+            samples[cublaslt.sample(launch)] = None
+        elif isinstance(launch, CudnnConvolution):
+            samples[cudnn.sample(launch)] = None
+    for sample in samples:
+        if _is_new(device, sample):
             with contextlib.suppress(Exception):
-                importlib.import_module(f"{__package__}.{call.kind}").start(queue, call.config)
-    for call, config, nbytes in _tuned_library_calls(plan) if uses_library else ():
-        if sum(nbytes) <= _MAX_REHEARSED_BYTES and _is_new(device, (call.kind, repr(config))):
+                queue.prepare(sample, {})
+    for call, nbytes in _tuned_library_calls(plan) if samples else ():
+        if sum(nbytes) <= _MAX_WARM_UP_BYTES and _is_new(device, call):
             with contextlib.suppress(Exception):
-                _rehearse(call, config, nbytes, device, queue)
+                _warm_up(call, nbytes, device, queue)
 
 
-def _is_new(device: CudaDevice, use: tuple[str, str]) -> bool:
-    seen = use in device.preloaded
-    device.preloaded.add(use)
+def _is_new(device: CudaDevice, call: Launch[int]) -> bool:
+    seen = call in device.preloaded
+    device.preloaded.add(call)
     return not seen
 
 
-def _tuned_library_calls(plan: Plan) -> Iterator[tuple[Call, dict[str, Any], list[int]]]:
-    """Each at a shape that was tuned for, with its config there, and the bytes of each buffer that it can name."""
+def _tuned_library_calls(plan: Plan) -> Iterator[tuple[Launch[int], list[int]]]:
+    """Each at a shape that was tuned for, with the bytes of each slot of its step."""
     for values in map(Values, plan.tuned_for):
         for segment in plan.segments()[1:]:
             if all(symbol in values.symbols for symbol in segment.symbols):
@@ -55,19 +59,19 @@ def _tuned_library_calls(plan: Plan) -> Iterator[tuple[Call, dict[str, Any], lis
                         yield from _library_calls(plan, step, values)
 
 
-def _library_calls(plan: Plan, step: Step, values: Values) -> Iterator[tuple[Call, dict[str, Any], list[int]]]:
-    choice = choose(step, values)
-    for call in choice.calls:
-        if call.code is None:
+def _library_calls(plan: Plan, step: Step, values: Values) -> Iterator[tuple[Launch[int], list[int]]]:
+    tactic = choose(step, values)
+    for launch in tactic.launches:
+        if isinstance(launch, LibraryCall):
             buffers = (plan.buffers[number] for number in step.buffers)
             nbytes = [math.prod(values.all(buffer.shape)) * buffer.dtype.itemsize for buffer in buffers]
-            yield call, evaluated(call.config, values), [*nbytes, *values.all(choice.scratch)]
+            yield evaluated(launch, values), [*nbytes, *values.all(tactic.scratch)]
 
 
-def _rehearse(call: Call, config: dict[str, Any], nbytes: list[int], device: CudaDevice, queue: Queue) -> None:
+def _warm_up(call: Launch[int], nbytes: list[int], device: CudaDevice, queue: Queue) -> None:
     """A library loads a kernel only when it first runs. What it reads here does not matter."""
     offsets, total = memory.place([(size, 0, 0) for size in nbytes])
-    scratch, launch = device.allocate(total), queue.prepare(call, config, {})
+    scratch, launch = device.allocate(total), queue.prepare(call, {})
     launch.point_at([scratch.address + offset for offset in offsets])
     launch.run()
     queue.synchronize()

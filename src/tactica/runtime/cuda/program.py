@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from tactica.runtime.device import Launch, Program
+from tactica.runtime.device import PreparedLaunch, Program
 
 from .driver import check, cu
 from .kernel import Kernel
@@ -29,7 +29,7 @@ _MAX_SEEN = 32
 class _Graph:
     _executable = _graph = None
 
-    def __init__(self, queue: CudaQueue, launches: Sequence[Launch], movable: set[Launch]) -> None:
+    def __init__(self, queue: CudaQueue, launches: Sequence[PreparedLaunch], movable: set[PreparedLaunch]) -> None:
         self._queue = queue
         nodes: dict[Kernel, Any] = {}
         with queue.recording() as (stream, recorded):
@@ -41,7 +41,7 @@ class _Graph:
                     nodes[launch] = cu.CUgraphNode(int(information[4][0]))
         (self._graph,) = recorded
         self._executable = check(cu.cuGraphInstantiate(self._graph, 0), "instantiating a graph")
-        self.updaters: dict[Launch, _Updater] = {
+        self.updaters: dict[PreparedLaunch, _Updater] = {
             one: one.updater(self._executable, node) for one, node in nodes.items()
         }
 
@@ -62,21 +62,21 @@ class GraphProgram(Program):
     When buffers move, the graphs' nodes are updated. Buffers that keep coming back get graphs of their own.
     """
 
-    def __init__(self, queue: CudaQueue, launches: Sequence[Launch], movable: Sequence[Launch]) -> None:
+    def __init__(self, queue: CudaQueue, launches: Sequence[PreparedLaunch], movable: Sequence[PreparedLaunch]) -> None:
         super().__init__([one for one in launches if not (isinstance(one, Kernel) and one.is_empty)], movable)
         self._queue, self._movable = queue, set(movable)
         self._pieces: _Pieces | None = None
-        self._updaters: dict[Launch, _Updater] = {}
-        self._stale: set[Launch] = set()
+        self._updaters: dict[PreparedLaunch, _Updater] = {}
+        self._stale: set[PreparedLaunch] = set()
         """Those that have moved since their nodes were last updated."""
         self._addresses: tuple[int, ...] = ()
         self._visits: dict[tuple[int, ...], int] = {}
         self._kept: dict[tuple[int, ...], _Pieces] = {}
         self._has_run = False
 
-    def _record(self) -> tuple[_Pieces, dict[Launch, _Updater]]:
+    def _record(self) -> tuple[_Pieces, dict[PreparedLaunch, _Updater]]:
         pieces: _Pieces = []
-        updaters: dict[Launch, _Updater] = {}
+        updaters: dict[PreparedLaunch, _Updater] = {}
         # A library's kernels cannot be given new addresses, so those that need them stay out of the graphs.
         for outside, run in itertools.groupby(
             self.launches, lambda x: x in self._movable and not isinstance(x, Kernel)
@@ -95,7 +95,7 @@ class GraphProgram(Program):
             self._pieces, self._updaters = self._record()
             self._stale.clear()
 
-    def moved(self, launches: Sequence[Launch], addresses: Sequence[int]) -> None:
+    def moved(self, launches: Sequence[PreparedLaunch], addresses: Sequence[int]) -> None:
         self._stale.update(launches)
         self._addresses = tuple(addresses)
 

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from tactica.plan.plan import Call
-from tactica.runtime.device import Launch, Memory, Program, Queue, TimerError
+from tactica.plan.launches import CublasLtGemm, CudaKernel, CudnnConvolution, Launch
+from tactica.runtime.device import Memory, PreparedLaunch, Program, Queue, TimerError
 
-from . import gathering
+from . import cublaslt, cudnn, gathering
 from .device import CudaDevice
 from .driver import check, cu, describe
 from .kernel import Kernel
@@ -171,21 +171,18 @@ class CudaQueue(Queue):
         if nbytes:
             check(cu.cuMemcpyDtoDAsync(target, source, nbytes, self.stream), "a copy")
 
-    def gatherer(self, spans: Sequence[tuple[int, int]]) -> Launch:
-        return Kernel(self, gathering.source(len(spans)), gathering.config(spans))
+    def gatherer(self, spans: Sequence[tuple[int, int]]) -> PreparedLaunch:
+        return Kernel(self, gathering.kernel(spans), gathering.source(len(spans)))
 
-    def prepare(self, call: Call, config: dict[str, Any], blobs: Mapping[str, bytes]) -> Launch:
-        if call.code is not None:
-            return Kernel(self, blobs[call.code], config)
-        if call.kind == "cublaslt":
-            from .cublaslt import Product
+    def prepare(self, launch: Launch[int], blobs: Mapping[str, bytes]) -> PreparedLaunch:
+        if isinstance(launch, CudaKernel):
+            return Kernel(self, launch, blobs[launch.code])
+        if isinstance(launch, CublasLtGemm):
+            return cublaslt.Gemm(self, launch)
+        assert isinstance(launch, CudnnConvolution)
+        return cudnn.Convolution(self, launch)
 
-            return Product(self, config)
-        from .cudnn import Convolution
-
-        return Convolution(self, config)
-
-    def program(self, launches: Sequence[Launch], movable: Sequence[Launch] = ()) -> Program:
+    def program(self, launches: Sequence[PreparedLaunch], movable: Sequence[PreparedLaunch] = ()) -> Program:
         return GraphProgram(self, launches, movable)
 
     def evict(self) -> None:

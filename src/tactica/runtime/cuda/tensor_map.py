@@ -1,4 +1,4 @@
-"""Describes a tensor to Hopper's copy engine."""
+"""Encodes TMA descriptors."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from tactica.plan.launches import TmaDescriptor
 from tactica.runtime.device import Unsupported
 
 from .driver import check, cu, describe
@@ -38,22 +39,20 @@ def _shared_array(kind: Any, *values: int) -> Any:
 
 
 class TensorMap:
-    """Dims go from the contiguous one outward, and strides are in bytes. With `corners` it gathers windows."""
-
-    def __init__(self, described: dict[str, Any]) -> None:
-        self.slot, self._offset, dims = described["slot"], described["offset"], described["dims"]
-        self._form = _TYPES.get(described["type"], 0), len(dims)
-        if "corners" in described:
+    def __init__(self, described: TmaDescriptor[int]) -> None:
+        self.slot, self._offset, dims = described.slot, described.offset, described.dims
+        self._form = _TYPES.get(described.dtype.name, 0), len(dims)
+        if described.corners:
             self._encode = _encoder("cuTensorMapEncodeIm2col")
-            box = (*(_array(ctypes.c_int32, corner) for corner in described["corners"]), *described["box"])
+            box = (*(_array(ctypes.c_int32, corner) for corner in described.corners), *described.box)
         else:
-            self._encode, box = _encoder("cuTensorMapEncodeTiled"), (_array(ctypes.c_uint32, described["box"]),)
+            self._encode, box = _encoder("cuTensorMapEncodeTiled"), (_array(ctypes.c_uint32, described.box),)
         self._tail = (
             _array(ctypes.c_uint64, dims),
-            _array(ctypes.c_uint64, described["strides"]),
+            _array(ctypes.c_uint64, described.strides),
             *box,
-            _array(ctypes.c_uint32, described.get("steps", [1] * len(dims))),
-            *(_NO_INTERLEAVE, _SWIZZLES[described["swizzle"]], _FETCH_128_BYTES, _FILL_WITH_ZEROS),
+            _array(ctypes.c_uint32, described.element_strides or [1] * len(dims)),
+            *(_NO_INTERLEAVE, _SWIZZLES[described.swizzle], _FETCH_128_BYTES, _FILL_WITH_ZEROS),
         )
         self._allocate()
         self.point_at(_ANY_ADDRESS)  # A refusal must come while another tactic can still be taken.

@@ -22,7 +22,7 @@ from tactica.ir.values import Values
 from tactica.onnx_model import graphs, reader, signature
 from tactica.onnx_model.graphs import TensorInfo
 from tactica.plan import codec, plan
-from tactica.plan.plan import PLAN_FORMAT, Choice, Plan
+from tactica.plan.plan import PLAN_FORMAT, Plan, Tactic
 from tactica.runtime import engine_file
 from tactica.runtime.binding import Layout, Unmet
 from tactica.runtime.discovery import driver_version, open_device
@@ -160,12 +160,12 @@ class _Walk:
 
     def _kernel(self, step: plan.Step, when: str) -> None:
         made = self._add(step.kind, step.nodes, when, step.buffers[step.written :], step.buffers[: step.written])
-        taken: Choice = next((c for c in step.choices if 0 not in map(self.number, c.guard)), step.choices[-1])
-        times = [Timed(tactic, seconds and seconds * 1e3) for tactic, seconds in taken.rivals]
-        made.tactic, made.precision = taken.tactic, self._precision(step)
-        made.ms = made.tuned_ms = next((one.ms for one in times if one.tactic == taken.tactic), None)
-        made.beaten = [one for one in times if one.tactic != taken.tactic]
-        made.other_tactics = list(dict.fromkeys(c.tactic for c in step.choices if c.tactic != taken.tactic))
+        taken: Tactic = next((c for c in step.tactics if 0 not in map(self.number, c.guard)), step.tactics[-1])
+        times = [Timed(tactic, seconds and seconds * 1e3) for tactic, seconds in taken.timings]
+        made.tactic, made.precision = taken.name, self._precision(step)
+        made.ms = made.tuned_ms = next((one.ms for one in times if one.tactic == taken.name), None)
+        made.beaten = [one for one in times if one.tactic != taken.name]
+        made.other_tactics = list(dict.fromkeys(c.name for c in step.tactics if c.name != taken.name))
         made.flops, made.moved_bytes = self.number(step.flops), self.number(step.traffic)
         made.scratch_bytes = self.number(sizes.total(taken.scratch))
 

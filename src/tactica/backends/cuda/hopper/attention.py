@@ -13,6 +13,7 @@ from tactica.backends.specs import AttentionSpec
 from tactica.backends.tactics import Implementation, KernelOptions, PendingLaunch
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BF16, F16
+from tactica.plan.launches import CudaKernel
 
 from . import machine, tma
 from .tma import TensorMap
@@ -105,13 +106,13 @@ def render(spec: AttentionSpec, tiling: Tiling, setting: KernelOptions) -> Imple
         "attention", emitter, constants, ["hopper/common"], ["softmax", "hopper/attention"], functions
     )
     boxes = zip(found, (tile_rows, tiling.keys, tiling.keys), (depth_bytes, depth_bytes, width_bytes), strict=True)
-    config = {
-        "grid": tiles,
-        "threads": 128 * tiling.warpgroups,
-        "shared": _shared_bytes(spec, tiling) + machine.BARRIER_BYTES,
-        "overlap": True,
-        "arguments": (*(one.argument((nbytes // 2, rows), nbytes) for one, rows, nbytes in boxes), *arguments),
-    }
+    launch = CudaKernel(
+        grid=(tiles,),
+        threads=128 * tiling.warpgroups,
+        shared=_shared_bytes(spec, tiling) + machine.BARRIER_BYTES,
+        dependent_launch=True,
+        arguments=(*(one.argument((nbytes // 2, rows), nbytes) for one, rows, nbytes in boxes), *arguments),
+    )
     limits = (sizes.lt(count, 2**30) for count in (tiles, spec.q.shape[0], spec.k.shape[0]))
     guard = (
         *library_gemm.nonempty(spec),
@@ -119,4 +120,4 @@ def render(spec: AttentionSpec, tiling: Tiling, setting: KernelOptions) -> Imple
         *limits,
         *emitter.guard,
     )
-    return Implementation((PendingLaunch("kernel", source, config),), guard)
+    return Implementation((PendingLaunch(launch, source),), guard)

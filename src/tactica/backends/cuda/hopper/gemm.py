@@ -12,6 +12,7 @@ from tactica.backends.tactics import Implementation, KernelOptions, PendingLaunc
 from tactica.ir import sizes
 from tactica.ir.dtypes import F32, I32
 from tactica.ir.sizes import Size
+from tactica.plan.launches import CudaKernel
 
 from . import machine, tma
 from .layouts import Operands, Tiling
@@ -126,17 +127,17 @@ def render(found: Operands, tiling: Tiling, target: Target, setting: KernelOptio
     b_map, b_box = (
         (_interleaved(found.b, lanes), (2, 4, lanes // 2, share // (4 * lanes))) if lanes > 2 else (found.b, (share,))
     )
-    config = {
-        "grid": (tiles if tiling.split > 1 else sizes.minimum(tiles, slots)) * cluster,
-        "threads": 32 * tiling.warps,
-        "shared": found.shared_bytes(tiling) + machine.BARRIER_BYTES,
-        "overlap": True,
-        "arguments": (
+    launch = CudaKernel(
+        grid=((tiles if tiling.split > 1 else sizes.minimum(tiles, slots)) * cluster,),
+        threads=32 * tiling.warps,
+        shared=found.shared_bytes(tiling) + machine.BARRIER_BYTES,
+        dependent_launch=True,
+        arguments=(
             found.a.argument((found.step_depth, tiling.rows + found.reach), found.row_bytes),
             b_map.argument((found.step_depth, *b_box), found.row_bytes),
             *arguments,
         ),
-    }
+    )
     limits = (*(sizes.lt(count, 2**30) for count in (found.rows, tiles * cluster)), sizes.ge(found.steps, tiling.split))
     guard = (*library_gemm.nonempty(spec), *found.a.guard, *found.b.guard, *limits, *emitter.guard)
-    return Implementation((PendingLaunch("kernel", source, config),), guard)
+    return Implementation((PendingLaunch(launch, source),), guard)

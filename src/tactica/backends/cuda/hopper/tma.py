@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from tactica.backends.c_emitter import by_varying_factor
 from tactica.backends.specs import GemmSpec, Slot, Strided
 from tactica.ir import sizes
 from tactica.ir.sizes import Shape, Size
+from tactica.plan.launches import TmaDescriptor
 
 _MAX_DIMS = 5
 _ALIGNMENT = 16
@@ -46,14 +46,12 @@ class TensorMap:
             *self.conditions,
         )
 
-    def argument(self, box: Sequence[int], row_bytes: int) -> tuple[str, dict[str, Any]]:
-        described: dict[str, Any] = {"slot": self.slot.index, "offset": self.offset * self.slot.dtype.itemsize}
-        described |= {"type": self.slot.dtype.name, "dims": self.dims, "strides": self._byte_strides()}
-        if self.corners:
-            described |= {"corners": self.corners, "steps": self.steps, "box": tuple(box)}
-        else:
-            described["box"] = (*box, *[1] * (len(self.dims) - len(box)))
-        return "map", {**described, "swizzle": row_bytes}
+    def argument(self, box: Sequence[int], row_bytes: int) -> TmaDescriptor[Size]:
+        dtype, ones = self.slot.dtype, () if self.corners else (1,) * (len(self.dims) - len(box))
+        place = self.slot.index, self.offset * dtype.itemsize
+        return TmaDescriptor(
+            *place, dtype, self.dims, self._byte_strides(), (*box, *ones), row_bytes, self.corners, self.steps
+        )
 
 
 def of_matrix(matrix: Strided) -> TensorMap | None:

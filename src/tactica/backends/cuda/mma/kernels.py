@@ -17,6 +17,7 @@ from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BF16, E4M3FN, F16, F32, I8, I32, DType
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
+from tactica.plan.launches import CudaKernel
 
 _CHUNK_BYTES = 16
 # The warps down and across a block, and the rows and columns of each.
@@ -134,14 +135,8 @@ def _rendered(
     between = ["softmax"] if name == "attention" else []
     source, arguments = parts.source(name, emitter, constants, ["mma/common"], [*between, f"mma/{name}"])
     grid, threads, shared = launch
-    config = {
-        "grid": grid,
-        "threads": threads,
-        "shared": shared,
-        "overlap": target.overlaps,
-        "arguments": tuple(arguments),
-    }
-    return Implementation((PendingLaunch("kernel", source, config),), (*guard, sizes.lt(grid, 2**30), *emitter.guard))
+    kernel = CudaKernel((grid,), threads, tuple(arguments), shared, dependent_launch=target.overlaps)
+    return Implementation((PendingLaunch(kernel, source),), (*guard, sizes.lt(grid, 2**30), *emitter.guard))
 
 
 def product(spec: GemmSpec, tiling: Tiling, target: Target, setting: KernelOptions) -> Implementation:

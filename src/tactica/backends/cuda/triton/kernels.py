@@ -6,6 +6,7 @@ import math
 from dataclasses import dataclass
 
 from tactica.backends import library_gemm, specs
+from tactica.backends.cuda.emitter import kernel_arguments
 from tactica.backends.cuda.parts import MAX_FLOAT8_DEPTH
 from tactica.backends.cuda.target import MAX_HEAD, Target
 from tactica.backends.specs import AttentionSpec, GemmSpec
@@ -14,6 +15,7 @@ from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BF16, E4M3FN, F16, F32, I8, I32
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
+from tactica.plan.launches import CudaKernel
 
 from .emitter import TYPES, TritonEmitter, can_write, type_name
 
@@ -115,12 +117,12 @@ def _rendered(
     text = f"{_HEADER}def {NAME}({', '.join(name for name, _ in signature)}):\n" + "\n".join(emitter.lines) + "\n"
     source = Source("triton", label, text, (tuple(signature), tiling.warps, tiling.stages))
     hidden = (("i64", 0), ("i64", 0))  # Triton's own scratch pointers, which these kernels do not use.
-    arguments = (*(("pointer", slot.index) for slot in slots), *emitter.parameters, *hidden)
+    arguments = kernel_arguments(slots, (*emitter.parameters, *hidden))
     grid = blocks * specs.volume(spec.batch)
-    config = {"grid": grid, "threads": 32 * tiling.warps, "overlap": target.overlaps, "arguments": arguments}
+    launch = CudaKernel((grid,), 32 * tiling.warps, tuple(arguments), dependent_launch=target.overlaps)
     limits = (sizes.lt(count, 2**30) for count in (grid, specs.extent(spec.row), specs.extent(spec.column)))
     return Implementation(
-        (PendingLaunch("kernel", source, config),), (*library_gemm.nonempty(spec), *limits, *emitter.widths.guard)
+        (PendingLaunch(launch, source),), (*library_gemm.nonempty(spec), *limits, *emitter.widths.guard)
     )
 
 
