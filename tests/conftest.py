@@ -4,9 +4,11 @@ from types import SimpleNamespace
 import pytest
 
 from tactica.cli.main import main
+from tactica.passes import pipeline
 from tactica.runtime.discovery import driver_version
 
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # Or importing onnxruntime contacts its maker.
+pipeline.verify_each_pass = True
 
 
 def pytest_addoption(parser):

@@ -12,8 +12,8 @@ from tactica.ir.dtypes import BF16, F16
 from tactica.ir.interface import Profile
 from tactica.ir.values import Values
 from tactica.onnx_model import reader
+from tactica.passes.context import Context
 from tactica.passes.pipeline import optimize
-from tactica.passes.state import State
 
 
 @pytest.fixture(autouse=True)
@@ -79,9 +79,8 @@ def test_common_layers_raise_no_false_alarm(step):
         f"(float[N,2,H,W] x) => (float y) {{ c = Conv(x, w)  {step}  y = Conv(r, v) }}", weights | {"v": second}
     )
     imported = convert(reader.read(made), Profile())
-    state = State(Values(imported.symbols.hints), F16)
-    optimize(imported.graph, state)
-    assert list(state.precision.operand_types.values()) == [F16, F16]
+    optimize(imported.graph, Context(Values(imported.symbols.hints), F16))
+    assert [op.operand_type for op in imported.graph.contractions()] == [F16, F16]
 
 
 HAZARDS = {

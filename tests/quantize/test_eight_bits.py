@@ -108,7 +108,7 @@ def test_scales_are_folded_into_the_weights(device, operand_types, monkeypatch, 
     monkeypatch.setattr(CpuBackend, "narrow_type", lambda self, precision: F16)
     made, settings = residual_network(), tactica.Calibration(ranges={"a": 3, "c": 3, "f": 4, "h": 2})
     folded = build(made, settings, precision, device)
-    monkeypatch.setattr(passes, "fold_scales", lambda graph, state: None)
+    monkeypatch.setattr(passes, "MEMORY", [run for run in passes.MEMORY if run is not passes.fold_scales])
     plain = build(made, settings, precision, device)
     reads = [[len(step.buffers) for step in e._plans[0].steps() if step.kind == "conv"] for e in (folded, plain)]
     assert all(few <= many for few, many in zip(*reads, strict=True)) and sum(reads[0]) < sum(reads[1])

@@ -7,10 +7,22 @@ from dataclasses import dataclass, replace
 
 from tactica.ir import graph as ir
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.graph import Attention, Contraction, Conv, CustomKernel, LoopNest, MatMul, Op, Scatter, Tensor, Window
+from tactica.ir.graph import (
+    Attention,
+    Contraction,
+    Conv,
+    CustomKernel,
+    LoopNest,
+    MatMul,
+    Op,
+    Phase,
+    Scatter,
+    Tensor,
+    Window,
+)
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Atom, Shape, Size
-from tactica.passes.state import Phase, State
+from tactica.ir.values import Values
 
 from . import specs
 from .specs import AttentionSpec, CustomSpec, GemmSpec, LoopSpec, Slot, Spec, Store, Strided
@@ -54,8 +66,8 @@ def _times(op: Contraction, a: Scalar, b: Scalar) -> Scalar:
 
 
 class _Describer:
-    def __init__(self, op: Op, state: State) -> None:
-        self._op, self._state = op, state
+    def __init__(self, op: Op, hint: Values) -> None:
+        self._op, self._hint = op, hint
         self.slots: dict[Tensor, Slot] = {}
         reductions = [node for node in scalars.walk(*op.bodies()) if node.op == "reduce"]
         bound = list(dict.fromkeys(variable for node in reductions for variable in node.detail.variables))
@@ -64,25 +76,25 @@ class _Describer:
             self._slot(tensor)
 
     def _slot(self, tensor: Tensor) -> Slot:
-        state, whole = self._state, self._state.whole(tensor)
+        whole = tensor.whole
         if whole not in self.slots:
-            fixed = state.phase(whole) is Phase.WEIGHTS and state.phase(self._op.output) is not Phase.WEIGHTS
-            self.slots[whole] = Slot(len(self.slots), state.stored_as(whole), whole.numel, fixed)
+            fixed = whole.phase is Phase.WEIGHTS and self._op.output.phase is not Phase.WEIGHTS
+            self.slots[whole] = Slot(len(self.slots), whole.stored_as, whole.numel, fixed)
         return self.slots[whole]
 
     def _flattened(self, load: Scalar) -> Scalar:
         source, indices, mask = load.detail
-        return scalars.load(self._slot(source), (self._state.address(source, indices),), mask).to(source.dtype)
+        return scalars.load(self._slot(source), (source.address(indices),), mask).to(source.dtype)
 
     def _rewriter(self, atoms: dict[Atom, Size]) -> rewrite.Rewriter:
         return rewrite.Rewriter(atoms | self._reduced, on_load=self._flattened)
 
     def _store(self, rewriter: rewrite.Rewriter, at: Shape, value: Scalar, position: int = 0) -> Store:
         output = self._op.outputs[position]
-        return Store(self._slot(output), self._state.address(output, rewriter.sizes(at)), rewriter.scalar(value))
+        return Store(self._slot(output), output.address(rewriter.sizes(at)), rewriter.scalar(value))
 
     def loop(self, op: LoopNest) -> LoopSpec:
-        order = [axis for axis in self._state.axis_order(op.output) if not isinstance(op.variables[axis], int)]
+        order = [axis for axis in op.output.axis_order if not isinstance(op.variables[axis], int)]
         variables = _named("x", [op.output.shape[axis] for axis in order])
         rewriter = self._rewriter(rewrite.binding([op.variables[axis] for axis in order], variables))
         stored = enumerate(((op.variables, op.body), *op.extra_outputs))
@@ -104,7 +116,7 @@ class _Describer:
     def _operand(self, op: Contraction, name: str, batch: Shape) -> Strided:
         tensor, view = getattr(op, name), op.views[name]
         own = view.variables[len(batch) :]
-        form = sizes.linear(self._state.address(tensor, view.indices), own)
+        form = sizes.linear(tensor.address(view.indices), own)
         assert form is not None
         offset = rewrite.Rewriter(rewrite.binding(view.variables[: len(batch)], batch)).size(form[0])
         return Strided(self._slot(tensor), offset, view.shape[len(batch) :], form[1])
@@ -116,7 +128,7 @@ class _Describer:
         store = self._epilogue(op, point).with_result(result)
         moving = specs.moving(variables)
         if form := sizes.linear(store.address, moving):
-            strides = dict(zip(moving, map(self._state.hint, form[1]), strict=True))
+            strides = dict(zip(moving, map(self._hint, form[1]), strict=True))
             moving = tuple(sorted(moving, key=lambda variable: -strides[variable]))
         return LoopSpec(moving, store, active=_active(op.shape))
 
@@ -195,8 +207,8 @@ def _as_matmul(spec: GemmSpec) -> GemmSpec:
     return replace(spec, a=a, b=Strided(b.slot, b.offset, b.shape[:2], b.strides[:2]), window=_NO_WINDOW, space=())
 
 
-def describe(op: Op, state: State) -> Described:
-    describer = _Describer(op, state)
+def describe(op: Op, hint: Values) -> Described:
+    describer = _Describer(op, hint)
     kind, flops = _KINDS[type(op)], 0
     spec: Spec = getattr(describer, kind)(op)
     if isinstance(op, ir.Contraction):

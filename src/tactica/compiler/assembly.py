@@ -13,9 +13,8 @@ from tactica.backends import specs
 from tactica.backends.describe import Described
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import OBJECT
-from tactica.ir.graph import Control, Graph, HostCall, If, Op, Read, Require, Tensor, While
+from tactica.ir.graph import Control, Graph, HostCall, If, Op, Phase, Read, Require, Tensor, While
 from tactica.ir.weights import unnoticed
-from tactica.passes.state import Phase, State
 from tactica.plan import plan
 from tactica.plan.plan import Block, Buffer, Item, Segment, Step, Tactic
 from tactica.plan.symbols import symbols_in
@@ -42,12 +41,11 @@ def traffic(described: Described) -> sizes.Size:
 class Assembler:
     def __init__(
         self,
-        state: State,
         weights: Mapping[str, np.ndarray[Any, Any]],
         described: Mapping[Op, Described],
         tactics: Mapping[Op, tuple[Tactic, ...]],
     ) -> None:
-        self._state, self._described, self._tactics = state, described, tactics
+        self._described, self._tactics = described, tactics
         self._weights = weights
         self._numbers: dict[Tensor, int] = {}
         self._setup: list[Op] = []
@@ -66,41 +64,40 @@ class Assembler:
                     literal = hashlib.sha256(blob).hexdigest()[:24]
                     self.literals[literal] = blob
             self._numbers[tensor] = len(self.buffers)
-            self.buffers.append(Buffer(self._state.stored_as(tensor), tensor.shape, tensor.name, weight, literal))
+            self.buffers.append(Buffer(tensor.stored_as, tensor.shape, tensor.name, weight, literal))
         return self._numbers[tensor]
 
     def _used(self, tensors: Sequence[Tensor]) -> tuple[int, ...]:
         """The numbers of tensors that runs touch."""
-        self._kept.update((tensor, None) for tensor in tensors if self._state.phase(tensor) is Phase.WEIGHTS)
+        self._kept.update((tensor, None) for tensor in tensors if tensor.phase is Phase.WEIGHTS)
         return tuple(map(self._number, tensors))
 
     def _step(self, op: Op) -> Step:
         described = self._described[op]
         # A load that simplified away may leave slots at the end that no kernel knows, where temporaries are numbered.
         tensors = described.tensors[: specs.slots_of(described.spec)[-1].index + 1]
-        at_load = self._state.phase(op.output) is Phase.WEIGHTS
+        at_load = op.output.phase is Phase.WEIGHTS
         buffers = tuple(map(self._number, tensors)) if at_load else self._used(tensors)
         cost = described.flops, traffic(described)
         return Step(described.kind, step_nodes(op), buffers, self._tactics[op], *cost, len(op.outputs))
 
     def block(self, graph: Graph) -> Block:
-        state = self._state
         runs: list[list[Op]] = [[]]
         for op in graph.ops:
-            if op in self._described and state.phase(op.output) is Phase.WEIGHTS:
+            if op in self._described and op.output.phase is Phase.WEIGHTS:
                 self._setup.append(op)
             elif isinstance(op, Control):
                 runs += [[op], []]
             else:
                 runs[-1].append(op)
-        last_use = {state.whole(tensor): at for at, ops in enumerate(runs) for op in ops for tensor in op.inputs()}
+        last_use = {tensor.whole: at for at, ops in enumerate(runs) for op in ops for tensor in op.inputs()}
         last_use.update(dict.fromkeys(graph.outputs, len(runs)))
         items: list[Item] = []
         for at, ops in enumerate(runs):
             if ops and isinstance(ops[0], Control):
                 items.append(self._control(ops[0]))
             elif ops:
-                written = dict.fromkeys(state.whole(tensor) for op in ops for tensor in op.outputs)
+                written = dict.fromkeys(tensor.whole for op in ops for tensor in op.outputs)
                 items.append(self._segment(ops, [tensor for tensor in written if last_use.get(tensor, at) > at]))
         return Block(tuple(map(self._number, graph.inputs)), tuple(items), self._used(graph.outputs))
 
@@ -109,15 +106,15 @@ class Assembler:
         return self._segment(self._setup, list(self._kept))
 
     def _segment(self, ops: Sequence[Op], results: Sequence[Tensor]) -> Segment:
-        state, working = self._state, [op for op in ops if op in self._described]
-        once = [op for op in working if state.phase(op.output) is Phase.SHAPE]
+        working = [op for op in ops if op in self._described]
+        once = [op for op in working if op.output.phase is Phase.SHAPE]
         shape_steps = tuple(map(self._step, once))
-        steps = tuple(self._step(op) for op in working if state.phase(op.output) is not Phase.SHAPE)
+        steps = tuple(self._step(op) for op in working if op.output.phase is not Phase.SHAPE)
         per_shape = tuple(self._number(op.output) for op in once)
-        written = {self._number(state.whole(tensor)) for op in working for tensor in op.outputs}
+        written = {self._number(tensor.whole) for op in working for tensor in op.outputs}
         leaving = tuple(map(self._number, results))
         local = written - {*leaving, *per_shape}
-        constant = {number for tensor, number in self._numbers.items() if state.phase(tensor) is Phase.WEIGHTS}
+        constant = {number for tensor, number in self._numbers.items() if tensor.phase is Phase.WEIGHTS}
         lives: dict[int, tuple[int, int]] = {}
         for at, step in enumerate(steps):
             lives.update((buffer, (lives.get(buffer, (at,))[0], at)) for buffer in step.buffers)

@@ -20,16 +20,16 @@ from tactica.errors import DeviceError
 from tactica.importer.convert import Imported, convert
 from tactica.importer.matching import parameters
 from tactica.ir.dtypes import F32, OBJECT, DType
-from tactica.ir.graph import Contraction, CustomKernel, Graph, LoopNest, Op, Scatter, Tensor
+from tactica.ir.graph import Contraction, CustomKernel, Graph, LoopNest, Op, Phase, Scatter, Tensor
 from tactica.ir.interface import Example, Profile, TensorSpec
 from tactica.ir.values import Values
 from tactica.ir.weights import Weight
 from tactica.onnx_model.reader import Recipe
 from tactica.onnx_model.signature import input_ports
+from tactica.passes.context import Context
 from tactica.passes.eight_bit import listed
 from tactica.passes.pipeline import optimize
 from tactica.passes.precision_policy import Policy
-from tactica.passes.state import Phase, State
 from tactica.plan import plan as plans
 from tactica.plan.launches import Kernel
 from tactica.plan.plan import Plan, Tactic
@@ -105,20 +105,22 @@ class Pipeline:
         advance()
         types = {node: backend.narrow_type(precision) or F32 for node, precision in pinned.items()}
         policy = Policy(types, frozenset(options.large_tensors), frozenset(options.large_nodes))
-        state = State(points.opt, backend.narrow_type(options.storage), backend.tensor_cores, policy, eight_bit)
-        if options.storage == "bf16" and state.narrow is None and not self.device.shares_host_memory:
-            state.notes.append("This card has no bfloat16 arithmetic, so float32 is used. Build in fp16 for speed.")
-        optimize(graph, state, fuse)
-        self._report_passes(state)
-        described = _describe_all(graph, state)
+        context = Context(
+            points.opt, backend.narrow_type(options.storage), backend.tensor_cores, policy, eight_bit, fuse
+        )
+        if options.storage == "bf16" and context.narrow is None and not self.device.shares_host_memory:
+            context.notes.append("This card has no bfloat16 arithmetic, so float32 is used. Build in fp16 for speed.")
+        optimize(graph, context)
+        self._report_passes(context)
+        described = _describe_all(graph, points.opt)
         if not self.device.shares_host_memory:
             self._report_long_scatters(described, points.opt)
             self._report_complex_steps(described)
         advance()
 
         setting = KernelOptions(points.opt, effort, tf32=options.precision != "fp32", wide=example is not None)
-        tactics, blobs = self._choose(backend, setting, imported, points, state, described, pinned)
-        assembler = Assembler(state, self.recipe.weights, described, tactics)
+        tactics, blobs = self._choose(backend, setting, imported, points, described, pinned)
+        assembler = Assembler(self.recipe.weights, described, tactics)
         body = assembler.block(graph)
         setup = assembler.setup()
         launches = (launch for own in tactics.values() for tactic in own for launch in tactic.launches)
@@ -156,9 +158,9 @@ class Pipeline:
             pins.refuse_idle({*nodes, *(node.name for node in self.recipe.model.graph.node)} - {""})
         return {node: precision for node in nodes if (precision := pins.of(node))}
 
-    def _report_passes(self, state: State) -> None:
-        report, widened = self.report, state.precision.widened
-        for note in state.notes:
+    def _report_passes(self, context: Context) -> None:
+        report, widened = self.report, context.precision.widened
+        for note in context.notes:
             report.fall_back(note)
         lines = (
             f"node {node!r} reads values from {cause!r} that float16 may not hold" for node, cause in widened.items()
@@ -191,7 +193,6 @@ class Pipeline:
         setting: KernelOptions,
         imported: Imported,
         points: Points,
-        state: State,
         described: Mapping[Op, Described],
         pinned: Mapping[str, str],
     ) -> tuple[dict[Op, tuple[Tactic, ...]], dict[str, bytes]]:
@@ -210,7 +211,7 @@ class Pipeline:
                 step = described[op]
                 work = traffic(step) if step.flops == 0 else step.flops
                 job = jobs.setdefault(step.spec, Job(step.spec, next(iter(step_nodes(op)), step.kind), work, False))
-                job.each_run |= state.phase(op.output) is Phase.RUN
+                job.each_run |= op.output.phase is Phase.RUN
             own, workspace = replace(setting, tf32=tf32), self.options.workspace
             selector = Selector(backend, self.device, own, points, known, workspace, cache, self.report, self.progress)
             selected = selector.select(list(jobs.values()))
@@ -269,12 +270,12 @@ def _plugin_kernels(
     return {op: (kernels.tactic(op, described[op].tensors),) for op in launches}, kernels.blobs
 
 
-def _describe(op: Op, state: State) -> Described:
+def _describe(op: Op, hint: Values) -> Described:
     if isinstance(op, Launch):
         op = CustomKernel(**{field.name: getattr(op, field.name) for field in fields(CustomKernel)})
-    return describe(op, state)
+    return describe(op, hint)
 
 
-def _describe_all(graph: Graph, state: State) -> dict[Op, Described]:
+def _describe_all(graph: Graph, hint: Values) -> dict[Op, Described]:
     ops = (op for block in graph.nested() for op in block.ops)
-    return {op: _describe(op, state) for op in ops if isinstance(op, (LoopNest, Contraction, Scatter, CustomKernel))}
+    return {op: _describe(op, hint) for op in ops if isinstance(op, (LoopNest, Contraction, Scatter, CustomKernel))}

@@ -221,8 +221,8 @@ class _Merger:
         for side, value in zip(self._sides, (a, b), strict=True):
             with g.block() as extra:
                 value = value or self._filler(model)
-                side.block.outputs.append(objects.boxed(g, value) if is_object else value)
-            side.block.ops += extra.ops
+                side.block.outputs = [*side.block.outputs, objects.boxed(g, value) if is_object else value]
+            side.block.ops = [*side.block.ops, *extra.ops]
         x, y = (side.block.outputs[-1] for side in self._sides)
         if is_object:
             self._outputs.append(objects.container(objects.common_form(objects.form_of(g, x), objects.form_of(g, y))))

@@ -62,7 +62,6 @@ class Builder:
         """The nodes that an index out of range can be blamed on, by number."""
         self.decided: dict[Size, int] = {}
         """Sizes found at run time, and the value that each has in the branch being compiled."""
-        self._producers: dict[Tensor, Op] = {}
         self._known: ChainMap[Tensor, Sequence[Scalar]] = ChainMap()
         self._required: ChainMap[Size, bool] = ChainMap()
         self._unproven: list[Constraint] = []
@@ -90,8 +89,9 @@ class Builder:
         if isinstance(op, Contraction) and any(x.dtype.is_complex for x in op.operands()):
             raise ValueError("it does not work with complex numbers")
         op.nodes, op.main = (self.node.name,), self.node.name
-        self.graph.ops.append(op)
-        self._producers.update(dict.fromkeys(op.outputs, op))
+        self.graph.append(op)
+        for tensor in op.outputs:
+            tensor.producer = op
         return op
 
     def constant(self, value: Any, dtype: DType | None = None) -> Tensor:
@@ -107,7 +107,7 @@ class Builder:
             raise ValueError(f"its result has rank {len(shape)}, and that can be at most {MAX_RANK}")
         with self.over(shape):
             op = graph.loop(shape, body)
-        self._producers[op.output] = op
+        op.output.producer = op
         if is_small(shape) and all(map(self._folds_freely, op.inputs())):
             with contextlib.suppress(NotOnHost):
                 return self.from_elements(shape, self._evaluator(self._known.get).elements(op.output), op.output.dtype)
@@ -178,7 +178,7 @@ class Builder:
     # Values on the host
 
     def _evaluator(self, known: Callable[[Tensor], Sequence[Scalar] | None]) -> HostEvaluator:
-        return HostEvaluator(self._producers, known, self._in_range)
+        return HostEvaluator(known, self._in_range)
 
     def _known_or_input(self, tensor: Tensor) -> Sequence[Scalar] | None:
         is_readable = is_small(tensor.shape) and not tensor.dtype.is_complex
@@ -198,7 +198,7 @@ class Builder:
         if is_small(shape):
             with contextlib.suppress(NotOnHost):
                 fixed = graph.loop(shape, lambda *i: tensor[i])
-                self._producers[fixed.output] = fixed
+                fixed.output.producer = fixed
                 return self._evaluator(self._known_or_input).elements(fixed.output)
         return self._read(tensor)
 

@@ -109,9 +109,11 @@ def convert(recipe: Recipe, profile: Profile, example: Example | None = None) ->
         scope = _Scope(ChainMap(tensors), opsets, functions, _Budget(_SPARE_DEEP_NODES + 8 * count))
         try:
             results = _lower_nodes(g, model.graph.node, [value.name for value in model.graph.output], scope)
+            outputs = []
             for value, result in zip(model.graph.output, results, strict=True):
                 g.node = Node(value.name, "output", 0, (True,))
-                g.graph.outputs.append(branching.deliverable(g, result))
+                outputs.append(branching.deliverable(g, result))
+            g.graph.outputs = outputs
         except _Endless as limit:
             raise ModelError(str(limit)) from None
         except Restart:

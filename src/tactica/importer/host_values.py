@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tactica.ir import numerics, rewrite, scalars, sizes
-from tactica.ir.graph import LoopNest, Op, Tensor
+from tactica.ir.graph import LoopNest, Tensor
 from tactica.ir.interface import MAX_VALUES
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
@@ -44,11 +44,10 @@ class HostEvaluator:
 
     def __init__(
         self,
-        producers: dict[Tensor, Op],
         known: Callable[[Tensor], Sequence[Scalar] | None],
         in_range: Callable[[Size, Size], Size],
     ) -> None:
-        self._producers, self._known, self._in_range = producers, known, in_range
+        self._known, self._in_range = known, in_range
         self._loads: dict[Scalar, Scalar] = {}
 
     def elements(self, tensor: Tensor) -> list[Scalar]:
@@ -98,7 +97,7 @@ class HostEvaluator:
             value = pick([scalars.const(x, tensor.dtype) for x in tensor.data.flat], position)
         elif (known := self._known(tensor)) is not None:
             value = pick(known, position)
-        elif isinstance(producer := self._producers.get(tensor), LoopNest):
+        elif isinstance(producer := tensor.producer, LoopNest):
             value = self._scalar(producer.at(indices, mask), depth)
         else:
             raise NotOnHost

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any, ClassVar
 
 import numpy as np
@@ -35,8 +37,27 @@ def variables(shape: Sequence[Size]) -> Shape:
     return tuple(sizes.index(f"i{next_number()}", extent) for extent in shape)
 
 
+class Phase(IntEnum):
+    """When a tensor is computed: once at load, once for each shape, or in every run."""
+
+    WEIGHTS = 0
+    SHAPE = 1
+    RUN = 2
+
+
+@dataclass(frozen=True)
+class Place:
+    """Part of another tensor's memory, from `start` on one axis."""
+
+    whole: Tensor
+    axis: int = 0
+    start: Size = 0
+
+
 @dataclass(eq=False, repr=False)
 class Tensor:
+    """A value of the graph. The importer gives its type and shape, and the passes decide how it lies in memory."""
+
     dtype: DType
     shape: Shape
     name: str = ""
@@ -44,6 +65,25 @@ class Tensor:
     data: np.ndarray[Any, Any] | None = None
     """The value of a constant."""
     order: int = field(default_factory=next_number)
+
+    producer: Op | None = field(default=None, init=False)
+    """The operation that computes it. See `Graph.editing`."""
+    _users: dict[Op, None] = field(default_factory=dict, init=False)
+    phase: Phase = field(default=Phase.RUN, init=False)
+    storage: DType | None = field(default=None, init=False)
+    """The type of its elements in memory, where a pass has chosen one."""
+    inner_axis: int | None = field(default=None, init=False)
+    """The axis that is contiguous in memory, where a pass has chosen one. The others keep their order."""
+    place: Place | None = field(default=None, init=False)
+    """Where it lies, if it has no memory of its own."""
+    is_stored: bool = field(default=False, init=False)
+    """Whether something needs it in memory, so that it cannot be fused away."""
+    is_plain: bool = field(default=False, init=False)
+    """Whether it must be in memory, row-major and in its own type, as the host and custom kernels expect."""
+
+    def __post_init__(self) -> None:
+        if self.data is not None:
+            self.phase = Phase.WEIGHTS
 
     def __repr__(self) -> str:
         return f"t{self.order}"
@@ -55,6 +95,39 @@ class Tensor:
     @property
     def numel(self) -> Size:
         return sizes.product(self.shape)
+
+    @property
+    def users(self) -> list[Op]:
+        """The operations that read it, with the graph's `Return` if it is an output. See `Graph.editing`."""
+        return list(self._users)
+
+    @property
+    def whole(self) -> Tensor:
+        """The tensor whose memory holds this one."""
+        return self.place.whole if self.place else self
+
+    @property
+    def stored_as(self) -> DType:
+        return self.whole.storage or self.dtype
+
+    @property
+    def axis_order(self) -> list[int]:
+        """Its axes from the outermost in memory to the innermost."""
+        inner = self.whole.inner_axis
+        return sorted(range(self.rank), key=lambda axis: axis == inner)
+
+    @property
+    def strides(self) -> Shape:
+        shape, order = list(self.shape), self.axis_order
+        if self.rank and self.place:
+            shape[self.place.axis] = self.whole.shape[self.place.axis]
+        strides = sizes.contiguous_strides([shape[axis] for axis in order])
+        return tuple(strides[order.index(axis)] for axis in range(self.rank))
+
+    def address(self, indices: Sequence[Size]) -> Size:
+        """The position of an element in the memory of `whole`."""
+        strides, place = self.strides, self.place
+        return sizes.dot(indices, strides) + (place.start * strides[place.axis] if place and strides else 0)
 
     def __getitem__(self, indices: Size | Sequence[Size]) -> Scalar:
         return self.masked(indices if isinstance(indices, Sequence) else (indices,), 1)
@@ -68,8 +141,14 @@ class Tensor:
         return scalars.load(self, indices, 0 if 0 in self.shape else mask)
 
 
+_LABELS = frozenset({"nodes", "main", "operand_storage"})
+"""The fields of an operation that say nothing of what it reads and writes."""
+
+
 @dataclass(eq=False, kw_only=True)
 class Op:
+    """An operation. To change one, assign to its fields: a list that is edited in place escapes `Graph.editing`."""
+
     outputs: list[Tensor]
     nodes: tuple[str, ...] = ()
     """The names of the model's nodes that it stands for."""
@@ -78,6 +157,16 @@ class Op:
 
     def __post_init__(self) -> None:
         self.main = self.main or next(iter(self.nodes), "")
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        fields = self.__dict__
+        links = fields.get("_links")
+        if links is None or name in _LABELS or fields.get(name) is value:
+            fields[name] = value
+        else:
+            links.graph._unlink(self)
+            fields[name] = value
+            links.graph._link(self)
 
     @property
     def output(self) -> Tensor:
@@ -99,6 +188,10 @@ class Op:
 
     def inputs(self) -> list[Tensor]:
         """Every tensor that it reads, those that its blocks take from outside included."""
+        links = self.__dict__.get("_links")
+        return self.find_inputs() if links is None else links.inputs
+
+    def find_inputs(self) -> list[Tensor]:
         loaded = [load.detail.source for load in scalars.loads(*self.bodies())]
         captured = [tensor for block in self.blocks() for tensor in block.captures()]
         return list(dict.fromkeys([*self.operands(), *loaded, *captured]))
@@ -113,16 +206,21 @@ class LoopNest(Op):
     extra_outputs: tuple[tuple[Shape, Scalar], ...] = ()
     """Where it stores what in each further output. Only the last pass makes these."""
     softmax: tuple[Tensor, int] | None = None
-    """The input and axis, where this is a softmax."""
+    """The input and axis, where this is a softmax. It keeps that input alive until attention has been recognized."""
     concat: tuple[tuple[Tensor, ...], int] | None = None
     """The pieces and axis, where this is a concatenation. A piece that was a view may no longer exist."""
+
+    def find_inputs(self) -> list[Tensor]:
+        found = super().find_inputs()
+        return [*found, self.softmax[0]] if self.softmax and self.softmax[0] not in found else found
 
     def bodies(self) -> list[Scalar]:
         return [self.body, *(value for _, value in self.extra_outputs)]
 
     def map_bodies(self, change: Callable[[Scalar], Scalar]) -> None:
         self.body = change(self.body)
-        self.extra_outputs = tuple((at, change(value)) for at, value in self.extra_outputs)
+        if self.extra_outputs:
+            self.extra_outputs = tuple((at, change(value)) for at, value in self.extra_outputs)
 
     @property
     def is_view(self) -> bool:
@@ -139,6 +237,18 @@ def loop(shape: Sequence[Size], body: Callable[..., Scalar], nodes: tuple[str, .
     indices = variables(shape)
     value = body(*indices)
     return LoopNest(outputs=[Tensor(value.dtype, tuple(shape))], nodes=nodes, variables=indices, body=value)
+
+
+def expand(body: Scalar, wanted: Callable[[LoopNest], bool]) -> Scalar:
+    """Replace the loads from wanted loops by those loops' bodies, one level deep."""
+    producers = (load.detail.source.producer for load in scalars.loads(body))
+    chosen = {op.output: op for op in dict.fromkeys(producers) if isinstance(op, LoopNest) and wanted(op)}
+
+    def replace(load: Scalar) -> Scalar:
+        source, indices, mask = load.detail
+        return chosen[source].at(indices, mask) if source in chosen else load
+
+    return rewrite.map_loads(body, replace) if chosen else body
 
 
 def reduce(kind: str, extents: Sequence[Size], body: Callable[..., Scalar]) -> Scalar:
@@ -174,6 +284,8 @@ class Contraction(Op):
     epilogue: Scalar = field(init=False)
     views: dict[str, View] = field(default_factory=dict)
     """How it sees each operand, once those have been replaced by the tensors that hold their elements."""
+    operand_storage: DType | None = None
+    """The type in which its kernel reads the operands, where a pass has chosen one."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -184,6 +296,10 @@ class Contraction(Op):
 
     def operands(self) -> list[Tensor]:
         return [getattr(self, name) for name in self.operand_names]
+
+    @property
+    def operand_type(self) -> DType:
+        return self.operand_storage or self.operands()[0].dtype
 
     def bodies(self) -> list[Scalar]:
         return [self.epilogue]
@@ -374,13 +490,101 @@ class HostCall(Control):
         return self.arguments
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
+class Return(Op):
+    """The user of a graph's outputs, so that no pass takes another reader for the only one. It is in no `ops`."""
+
+    values: list[Tensor]
+
+    def operands(self) -> list[Tensor]:
+        return self.values
+
+
+@dataclass(frozen=True)
+class _Links:
+    graph: Graph
+    inputs: list[Tensor]
+
+
 class Graph:
     """Operations in an order in which they can run."""
 
-    inputs: list[Tensor] = field(default_factory=list)
-    ops: list[Op] = field(default_factory=list)
-    outputs: list[Tensor] = field(default_factory=list)
+    def __init__(self) -> None:
+        self.inputs: list[Tensor] = []
+        self._ops: list[Op] = []
+        self._return = Return(outputs=[], values=[])
+        self._is_editing = False
+        self.edits = 0
+        """Grows whenever an operation is added, removed or changed during `editing`."""
+
+    @property
+    def outputs(self) -> Sequence[Tensor]:
+        return self._return.values
+
+    @outputs.setter
+    def outputs(self, tensors: Sequence[Tensor]) -> None:
+        self._return.values = list(tensors)
+
+    @property
+    def ops(self) -> Sequence[Op]:
+        return self._ops
+
+    @ops.setter
+    def ops(self, ops: Sequence[Op]) -> None:
+        before, self._ops = self._ops, list(ops)
+        if self._is_editing:
+            kept = set(self._ops)
+            for op in before:
+                if op not in kept:
+                    self._unlink(op)
+            for op in self._ops:
+                if "_links" not in op.__dict__:
+                    self._link(op)
+
+    def append(self, op: Op) -> None:
+        self._ops.append(op)
+        if self._is_editing:
+            self._link(op)
+
+    def replace(self, replacements: Mapping[Op, Iterable[Op]]) -> None:
+        """Put any number of operations, which may include itself, in the place of each of these."""
+        self.ops = [new for op in self._ops for new in replacements.get(op, (op,))]
+
+    def insert_before(self, additions: Mapping[Op, Iterable[Op]]) -> None:
+        self.replace({op: (*added, op) for op, added in additions.items()})
+
+    @contextlib.contextmanager
+    def editing(self) -> Iterator[None]:
+        """Keep each tensor's `producer` and `users` true of this graph's operations, through every change.
+
+        They are cleared afterwards. The passes of a block thus see what it captures as inputs, and cannot reach into
+        the finished graph around it.
+        """
+        self._is_editing = True
+        for op in (*self._ops, self._return):
+            self._link(op)
+        try:
+            yield
+        finally:
+            self._is_editing = False
+            for op in (*self._ops, self._return):
+                self._unlink(op)
+
+    def _link(self, op: Op) -> None:
+        self.edits += 1
+        links = op.__dict__["_links"] = _Links(self, op.find_inputs())
+        for tensor in links.inputs:
+            tensor._users[op] = None
+        for tensor in op.outputs:
+            tensor.producer = op
+
+    def _unlink(self, op: Op) -> None:
+        self.edits += 1
+        for tensor in op.__dict__.pop("_links").inputs:
+            del tensor._users[op]
+        for tensor in op.outputs:
+            if tensor.producer is op:  # Another operation may have taken the tensor over.
+                tensor.producer = None
 
     def captures(self) -> list[Tensor]:
         """The constants and outer tensors that it reads."""
@@ -388,15 +592,8 @@ class Graph:
         read = [*(tensor for op in self.ops for tensor in op.inputs()), *self.outputs]
         return [tensor for tensor in dict.fromkeys(read) if tensor not in own]
 
-    def producers(self) -> dict[Tensor, Op]:
-        return {tensor: op for op in self.ops for tensor in op.outputs}
-
-    def users(self) -> dict[Tensor, list[Op]]:
-        result: dict[Tensor, list[Op]] = {tensor: [] for op in self.ops for tensor in op.outputs}
-        for op in self.ops:
-            for tensor in op.inputs():
-                result.setdefault(tensor, []).append(op)
-        return result
+    def contractions(self) -> list[Contraction]:
+        return [op for op in self.ops if isinstance(op, Contraction)]
 
     def nested(self) -> Iterator[Graph]:
         """Itself and every block inside it, the outer ones first."""

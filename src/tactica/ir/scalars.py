@@ -136,13 +136,18 @@ Operand: TypeAlias = Scalar | Expr | float
 
 
 def _show(node: Scalar, depth: int) -> str:
+    return spelled(node, [_show(arg, depth - 1) if depth else "..." for arg in node.args])
+
+
+def spelled(node: Scalar, arguments: Sequence[str]) -> str:
+    """A node as text, given the text of its arguments."""
     if node.op == "load":
         source, indices, mask = node.detail
         return f"{source!r}{list(indices)}" + (f" if {mask}" if mask != 1 else "")
     if not node.args:
         return str(node.number if node.op == "const" else node.detail)
     name = {"reduce": "{0.detail.kind}_over{0.detail.variables}", "cast": "{0.dtype}"}.get(node.op, "{0.op}")
-    return f"{name.format(node)}({', '.join(_show(arg, depth - 1) if depth else '...' for arg in node.args)})"
+    return f"{name.format(node)}({', '.join(arguments)})"
 
 
 def own_sizes(node: Scalar) -> Shape:

@@ -10,8 +10,6 @@ from tactica.ir.graph import Contraction, Graph, LoopNest, Tensor
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 
-from .simplify import has_reduction
-
 _MAX_PERMUTED_AXES = 4
 
 
@@ -46,7 +44,7 @@ def find_anchors(graph: Graph) -> dict[Tensor, Contraction]:
             continue
         newest = max((latest.get(tensor, -1) for tensor in op.inputs()), default=-1)
         latest.update(dict.fromkeys(op.outputs, newest))
-        if isinstance(op, LoopNest) and newest >= 0 and not has_reduction(op.body):
+        if isinstance(op, LoopNest) and newest >= 0 and not op.body.reduces:
             loads = [load for load in scalars.loads(op.body) if latest.get(load.detail.source) == newest]
             if all(
                 load.detail.source in anchors and loop_point(op, load, load.detail.indices) is not None

@@ -10,7 +10,7 @@ from tactica.ir.graph import Attention, Graph, LoopNest, MatMul, Op, Tensor
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 
-from .simplify import expand, has_reduction
+from .context import Context
 
 MAX_HEAD_SIZE = 256
 _MAX_NODES = 200
@@ -34,7 +34,6 @@ _CHEAP_IN_SCORES = {
 
 class _Matcher:
     def __init__(self, graph: Graph) -> None:
-        self._producers = graph.producers()
         self._position = {op: position for position, op in enumerate(graph.ops)}
         self._latest: dict[Tensor, MatMul] = {}
         """The latest product that each tensor comes from through loops alone."""
@@ -54,12 +53,12 @@ class _Matcher:
 
     def _expanded(self, body: Scalar, wanted: Callable[[LoopNest], bool]) -> Scalar:
         def allowed(loop: LoopNest) -> bool:
-            if loop.softmax or has_reduction(loop.body) or not wanted(loop):
+            if loop.softmax or loop.body.reduces or not wanted(loop):
                 return False
             self._nodes.extend(loop.nodes)
             return True
 
-        while len(scalars.walk(body)) < _MAX_NODES and (deeper := expand(body, self._producers, allowed)) is not body:
+        while len(scalars.walk(body)) < _MAX_NODES and (deeper := ir.expand(body, allowed)) is not body:
             body = deeper
         return body
 
@@ -77,7 +76,7 @@ class _Matcher:
         if isinstance(key, int) or not second.output.dtype.is_float or second.output.dtype.bits > 32:
             return None
         weights, zero_nans = _bare(self._expanded(second.a[(*batch, query, key)], lambda loop: True))
-        softmax = self._producers.get(weights.detail.source) if weights.op == "load" else None
+        softmax = weights.detail.source.producer if weights.op == "load" else None
         if not isinstance(softmax, LoopNest) or softmax.softmax is None or weights.detail.mask != 1:
             return None
         (scores, axis), at = softmax.softmax, weights.detail.indices
@@ -122,7 +121,7 @@ class _Matcher:
         """An operand as a load and a factor, which costs nothing once it is applied to the scores."""
         scale = scalars.const(1, load.dtype.compute)
         for _ in range(_MAX_NODES):
-            producer = self._producers.get(load.detail.source) if load.op == "load" else None
+            producer = load.detail.source.producer if load.op == "load" else None
             body = producer.at(*load.detail[1:]) if isinstance(producer, LoopNest) else load
             if body is not load and body.op == "load" and not body.children:
                 load = body
@@ -179,11 +178,14 @@ def _bare(weights: Scalar) -> tuple[Scalar, bool]:
             return weights, zero_nans
 
 
-def recognize_attention(graph: Graph) -> None:
+def recognize_attention(graph: Graph, context: Context) -> None:
     """Replace each product of a softmax of products by one operation that never stores the scores."""
     matcher = _Matcher(graph)
-    ops: list[Op] = []
+    replacements: dict[Op, list[Op]] = {}
     for op in graph.ops:
-        attention = matcher.match(op) if isinstance(op, MatMul) else None
-        ops.extend([op] if attention is None else [*matcher.added, attention])
-    graph.ops = ops
+        if isinstance(op, MatMul) and (attention := matcher.match(op)):
+            replacements[op] = [*matcher.added, attention]
+    graph.replace(replacements)
+    for op in graph.ops:
+        if isinstance(op, LoopNest):
+            op.softmax = None

@@ -11,7 +11,7 @@ from tactica.ir.graph import Conv, Graph, Op, Tensor, Window
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 
-from .state import State
+from .context import Context
 
 _MULTIPLE = 8
 _FEW_CHANNELS = 8
@@ -23,8 +23,8 @@ def _rounded(count: int, multiple: int = _MULTIPLE) -> int:
 
 
 class _Reshaper:
-    def __init__(self, op: Conv, state: State) -> None:
-        self.op, self.ops, self._state = op, list[Op](), state
+    def __init__(self, op: Conv) -> None:
+        self.op, self.ops = op, list[Op]()
 
     def _loop(self, shape: Sequence[Size], body: Callable[..., Scalar]) -> Tensor:
         self.ops.append(ir.loop(shape, body, self.op.nodes))
@@ -64,7 +64,7 @@ class _Reshaper:
             def row(source: Tensor) -> Callable[..., Scalar]:
                 return lambda n, c, *at: source[(n, c % width, *at[:-1], at[-1] + c // width)]
 
-            self._state.inner[pixels] = 1
+            pixels.inner_axis = 1
             op.a = self._loop((x.shape[0], run, *space[:-1], op.shape[-1]), row(pixels))
             op.b = self._loop((w.shape[0], run, *cells[:-1], 1), row(filters))
 
@@ -80,12 +80,12 @@ class _Reshaper:
         self.ops += [wider, view]
 
 
-def _reshaped(op: Conv, state: State) -> list[Op]:
+def _reshaped(op: Conv) -> list[Op]:
     dims = [extent for extent in op.b.shape if isinstance(extent, int) and extent]
     if op.groups != 1 or len(dims) != op.b.rank or not op.output.dtype.is_float or op.output.dtype.bits > 32:
         return [op]
     filters, channels, *taps = dims
-    reshaper = _Reshaper(op, state)
+    reshaper = _Reshaper(op)
     if channels < _FEW_CHANNELS and set(op.window.dilations) == {1}:
         reshaper.unfold_stem(channels, taps)
     elif channels % _MULTIPLE:
@@ -96,7 +96,7 @@ def _reshaped(op: Conv, state: State) -> list[Op]:
     return reshaper.ops
 
 
-def shape_channels(graph: Graph, state: State) -> None:
+def shape_channels(graph: Graph, context: Context) -> None:
     """Give every dense convolution input and output channels in multiples of 8."""
-    if state.tensor_cores:
-        graph.ops = [new for op in graph.ops for new in (_reshaped(op, state) if isinstance(op, Conv) else [op])]
+    if context.tensor_cores:
+        graph.replace({op: _reshaped(op) for op in graph.ops if isinstance(op, Conv)})

@@ -8,12 +8,11 @@ from typing import NamedTuple
 from tactica.ir import graph as ir
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import E4M3FN, F32, I8, I32, U8
-from tactica.ir.graph import Conv, Graph, LoopNest, MatMul, Op, Tensor
+from tactica.ir.graph import Conv, Graph, LoopNest, MatMul, Op, Phase, Tensor
 from tactica.ir.scalars import Scalar, select
 from tactica.ir.sizes import Shape, Size
 
-from .simplify import expand, has_reduction, insert_before
-from .state import Phase, State
+from .context import Context
 
 DEPTH_MULTIPLE = 16
 """Tuned kernels read an operand's depth in pieces of 16 bytes."""
@@ -34,8 +33,8 @@ class _Factors(NamedTuple):
 
 
 class _Operand:
-    def __init__(self, tensor: Tensor, kept_axes: int, producers: dict[Tensor, Op]) -> None:
-        self._tensor, self._producers, self._steps = tensor, producers, 0
+    def __init__(self, tensor: Tensor, kept_axes: int) -> None:
+        self._tensor, self._steps = tensor, 0
         self._variables = ir.variables(tensor.shape)
         self._kept = self._variables[:kept_axes]
         self._summed = frozenset().union(*map(sizes.free, self._variables[kept_axes:]))
@@ -52,9 +51,10 @@ class _Operand:
         if not value.dtype.is_float or value.dtype.bits < 16 or self._steps > _MAX_STEPS:
             return None
         if value.op == "load":
-            producer = self._producers.get(value.detail.source)
-            usable = isinstance(producer, LoopNest) and not has_reduction(producer.body)
-            return self._factored(producer.at(*value.detail[1:])) if usable and isinstance(producer, LoopNest) else None
+            producer = value.detail.source.producer
+            if not isinstance(producer, LoopNest) or producer.body.reduces:
+                return None
+            return self._factored(producer.at(*value.detail[1:]))
         if value.op == "cast":
             return self._factored(value.args[0])
         if value.op == "select" and self._is_steady(value.args[0]):
@@ -72,7 +72,7 @@ class _Operand:
         return inner._replace(zero=inner.zero + (other.args[0] if other.args else other).to(I32))
 
     def _chosen(self, condition: Scalar, first: Scalar, second: Scalar) -> _Factors | None:
-        """Merged siblings and padded filters choose between weights by their column."""
+        """Horizontally fused GEMMs and padded filters choose between weights by their column."""
         a = self._factored(first)
         b = _Factors(scalars.const(0, a.level.dtype)) if a and second.number == 0 else self._factored(second)
         if a is None or b is None or a.level.dtype is not b.level.dtype:
@@ -127,11 +127,11 @@ def _weight_sums(op: MatMul | Conv, added: list[Op]) -> Scalar:
     return added[-1].output[(*(op.variables[2:] if padded else ()), op.variables[1])]
 
 
-def _obstacle(op: MatMul | Conv, a: _Factors, b: _Factors, state: State) -> str | None:
+def _obstacle(op: MatMul | Conv, a: _Factors, b: _Factors, context: Context) -> str | None:
     depths = op.b.shape[1:] if isinstance(op, Conv) else op.b.shape[-1:]
     if a.level.dtype is not b.level.dtype:
         return "their operands are of different types"
-    if a.level.dtype not in state.eight_bit:
+    if a.level.dtype not in context.eight_bit:
         return f"this device has no {a.level.dtype} kernels"
     if b.zero is not _NO_SHIFT:
         return "their weights have zero points"
@@ -159,43 +159,42 @@ def _convert(op: MatMul | Conv, a: _Operand, b: _Operand) -> list[Op]:
     return added
 
 
-def _inline_dequantizers(graph: Graph, state: State) -> None:
+def _inline_dequantizers(graph: Graph) -> None:
     """Have the other readers of a dequantized tensor, such as a residual sum, read its bytes too."""
-    dequantizers: dict[Tensor, Op] = {}
+    dequantizers: set[Op] = set()
     for op in graph.ops:
         if isinstance(op, LoopNest):
-            if any(tensor in dequantizers for tensor in op.inputs()):
-                op.body = expand(op.body, dequantizers, lambda _: True)
+            if any(tensor.producer in dequantizers for tensor in op.inputs()):
+                op.body = ir.expand(op.body, dequantizers.__contains__)
                 op.concat = None
-            moving = [tensor.dtype in _STORED for tensor in op.inputs() if state.phase(tensor) is Phase.RUN]
-            small = len(scalars.walk(op.body)) <= _MAX_DEQUANTIZER_NODES and not has_reduction(op.body)
+            moving = [tensor.dtype in _STORED for tensor in op.inputs() if tensor.phase is Phase.RUN]
+            small = len(scalars.walk(op.body)) <= _MAX_DEQUANTIZER_NODES and not op.body.reduces
             if moving == [True] and small and op.body.op in ("mul", "cast") and op.output.dtype.bits >= 16:
-                dequantizers[op.output] = op
+                dequantizers.add(op)
 
 
 def listed(names: Sequence[str]) -> str:
     return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
-def multiply_in_eight_bits(graph: Graph, state: State) -> None:
+def multiply_in_eight_bits(graph: Graph, context: Context) -> None:
     """Turn sum((a - zero) * s * b * t) into (sum(a * b) - zero * sum(b)) * s * t, where the device has such kernels."""
     if not any(tensor.dtype in _STORED for op in graph.ops if isinstance(op, LoopNest) for tensor in op.inputs()):
         return
-    producers = graph.producers()
     additions: dict[Op, list[Op]] = {}
     refused: dict[str, list[str]] = {}
     for op in graph.ops:
-        if isinstance(op, (MatMul, Conv)) and op.output.dtype.is_float and state.phase(op.output) is Phase.RUN:
-            a, b = (_Operand(x, 1 if isinstance(op, Conv) else x.rank - 1, producers) for x in (op.a, op.b))
+        if isinstance(op, (MatMul, Conv)) and op.output.dtype.is_float and op.output.phase is Phase.RUN:
+            a, b = (_Operand(x, 1 if isinstance(op, Conv) else x.rank - 1) for x in (op.a, op.b))
             if a.factors is None or b.factors is None:
                 if b.factors is not None:
                     refused.setdefault("their input is not quantized with one scale", []).append(op.main)
-            elif reason := _obstacle(op, a.factors, b.factors, state):
+            elif reason := _obstacle(op, a.factors, b.factors, context):
                 refused.setdefault(reason, []).append(op.main)
             else:
                 additions[op] = _convert(op, a, b)
     for reason, names in refused.items():
-        state.notes.append(f"These quantized products are computed in floats, since {reason}: {listed(names)}.")
+        context.notes.append(f"These quantized products are computed in floats, since {reason}: {listed(names)}.")
     if additions:
-        _inline_dequantizers(graph, state)
-        insert_before(graph, additions)
+        _inline_dequantizers(graph)
+        graph.insert_before(additions)

@@ -6,26 +6,22 @@ from tactica.ir import rewrite, scalars
 from tactica.ir.graph import Contraction, Graph, LoopNest, Op
 
 from .anchors import loop_point
-from .simplify import has_reduction
-from .state import State
+from .context import Context
 
 
-def fuse_epilogues(graph: Graph, state: State) -> None:
+def fuse_epilogues(graph: Graph, context: Context) -> None:
     """Where one loop alone reads a heavy result, each element once, compute that loop before storing."""
-    users = graph.users()
     taken: dict[Op, Contraction] = {}
     for op in reversed(graph.ops):
-        if not isinstance(op, Contraction) or op.output in state.plain or op.output in state.stored:
+        if not isinstance(op, Contraction) or op.output.is_plain or op.output.is_stored:
             continue
-        loop, *others = users[op.output]
-        if others or not isinstance(loop, LoopNest) or loop in taken or has_reduction(loop.body):
+        loop, *others = op.output.users
+        if others or not isinstance(loop, LoopNest) or loop in taken or loop.body.reduces:
             continue
         if any(node.dtype.is_complex for node in scalars.walk(loop.body)):  # The kernel templates have no such type.
             continue
         load, *more = (load for load in scalars.loads(loop.body) if load.detail.source is op.output)
-        point = (
-            None if more or state.phase(op.output) != state.phase(loop.output) else loop_point(loop, load, op.variables)
-        )
+        point = None if more or op.output.phase != loop.output.phase else loop_point(loop, load, op.variables)
         if point is not None:
             body = rewrite.Rewriter(replace={load: op.epilogue}).scalar(loop.body)
             op.epilogue = rewrite.substitute(body, loop.variables, point)

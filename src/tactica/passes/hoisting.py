@@ -1,11 +1,9 @@
-"""Finds what need not be computed on every run."""
+"""Constant folding and hoisting: finds what need not be computed in every run."""
 
 from __future__ import annotations
 
 from tactica.ir import scalars, sizes
-from tactica.ir.graph import Contraction, Control, Graph, LoopNest, Op
-
-from .state import Phase, State
+from tactica.ir.graph import Contraction, Control, Graph, LoopNest, Op, Phase
 
 _MAX_FOLDED_ELEMENTS = 1 << 27
 _MAX_GROWTH = 16
@@ -29,20 +27,22 @@ def _uses_symbols(op: Op) -> bool:
     return any(atom.kind == "symbol" for atom in atoms)
 
 
-def assign_phases(graph: Graph, state: State, outermost: bool) -> None:
+def assign_phases(graph: Graph, outermost: bool) -> None:
     """Work on weights alone is done at load, and work on shapes alone once for each shape."""
     by_shape = outermost and not any(isinstance(op, Control) for op in graph.ops)
-    each_run = {*graph.outputs, *state.places, *(place.whole for place in state.places.values())}
+    placed = [tensor for op in graph.ops for tensor in op.outputs if tensor.place]
+    each_run = {*graph.outputs, *placed, *(tensor.whole for tensor in placed)}
     weights = [tensor.data.size for op in graph.ops for tensor in op.inputs() if tensor.data is not None]
     most = max(_MAX_FOLDED_ELEMENTS, _MAX_GROWTH * max(weights, default=0))
     for op in graph.ops:
         phase = Phase.RUN
         # An index out of range must be reported by every run that meets it.
         checks = any(body.checks for body in op.bodies())
-        if isinstance(op, (LoopNest, Contraction)) and not checks and op.output not in each_run:
-            phase = max(map(state.phase, op.inputs()), default=Phase.WEIGHTS)
+        if isinstance(op, (LoopNest, Contraction)) and not checks and each_run.isdisjoint(op.outputs):
+            phase = max((tensor.phase for tensor in op.inputs()), default=Phase.WEIGHTS)
             if phase is not Phase.RUN and (phase is Phase.SHAPE or _uses_symbols(op)):
                 phase = Phase.SHAPE if by_shape else Phase.RUN
             elif phase is Phase.WEIGHTS and _is_vast(op, most):
                 phase = Phase.RUN
-        state.phases.update(dict.fromkeys(op.outputs, phase))
+        for tensor in op.outputs:
+            tensor.phase = phase

@@ -9,13 +9,13 @@ from typing import Any
 
 from tactica.ir import graph as ir
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.graph import Graph, LoopNest, MatMul, Op, Tensor
+from tactica.ir.graph import Graph, LoopNest, MatMul, Op, Phase, Tensor
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 
 from .anchors import loop_point
-from .simplify import fingerprint, has_reduction, insert_before
-from .state import Phase, State
+from .context import Context
+from .simplify import fingerprint
 
 _ALIGNMENT = 8
 _MAX_SIBLINGS = 16
@@ -31,11 +31,11 @@ class _Sibling:
     load: Scalar | None
 
 
-def _sibling(op: MatMul, users: dict[Tensor, list[Op]], state: State) -> _Sibling:
-    loop, *others = users[op.output] or [op]
-    if not others and isinstance(loop, LoopNest) and loop.body.op == "add" and not has_reduction(loop.body):
+def _sibling(op: MatMul) -> _Sibling:
+    loop, *others = op.output.users
+    if not others and isinstance(loop, LoopNest) and loop.body.op == "add" and not loop.body.reduces:
         for load, bias in itertools.permutations(loop.body.args):
-            fixed = all(state.phase(part.detail.source) is Phase.WEIGHTS for part in scalars.loads(bias))
+            fixed = all(part.detail.source.phase is Phase.WEIGHTS for part in scalars.loads(bias))
             if load.op == "load" and load.detail.source is op.output and fixed:
                 point = loop_point(loop, load, op.variables)
                 by_column = None if point is None else rewrite.substitute(bias, loop.variables, point)
@@ -80,21 +80,20 @@ def _merge(group: list[_Sibling]) -> tuple[list[Op], dict[Op, Op]]:
     return [weights, biases, product, merged], replaced
 
 
-def fuse_horizontally(graph: Graph, state: State) -> None:
+def fuse_horizontally(graph: Graph, context: Context) -> None:
     """Turn products of one matrix with several weights into one product, of which each reads its columns."""
-    producers, users = graph.producers(), graph.users()
     groups: dict[Any, list[_Sibling]] = {}
     for op in graph.ops:
-        if isinstance(op, MatMul) and len(op.shape) == 2 and isinstance(left := producers.get(op.a), LoopNest):
-            weighted = state.phase(op.b) is Phase.WEIGHTS and state.phase(op.a) is Phase.RUN
+        if isinstance(op, MatMul) and len(op.shape) == 2 and isinstance(left := op.a.producer, LoopNest):
+            weighted = op.b.phase is Phase.WEIGHTS and op.a.phase is Phase.RUN
             if weighted and isinstance(op.shape[1], int) and op.shape[1] % _ALIGNMENT == 0 and op.shape[1]:
-                groups.setdefault(fingerprint(left), []).append(_sibling(op, users, state))
+                groups.setdefault(fingerprint(left), []).append(_sibling(op))
     additions: dict[Op, list[Op]] = {}
     replaced: dict[Op, Op] = {}
     for group in (members[:_MAX_SIBLINGS] for members in groups.values() if len(members) > 1):
         additions[group[0].op], views = _merge(group)
         replaced.update(views)
     # The later siblings' weights must exist by the time of the first, and they wait for nothing else.
-    graph.ops.sort(key=lambda op: not op.outputs or state.phase(op.output) is not Phase.WEIGHTS)
-    insert_before(graph, additions)
-    graph.ops = [replaced.get(op, op) for op in graph.ops]
+    graph.ops = sorted(graph.ops, key=lambda op: not op.outputs or op.output.phase is not Phase.WEIGHTS)
+    graph.insert_before(additions)
+    graph.replace({op: [view] for op, view in replaced.items()})

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.graph import Contraction, Graph, LoopNest, Op, Scatter, Tensor
+from tactica.ir.graph import Contraction, Graph, LoopNest, Op, Phase, Scatter, Tensor
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
+from tactica.ir.values import Values
 
 from .anchors import find_anchors
-from .state import Phase, State
+from .context import Context
 
 _MAX_KERNEL_NODES = 600
 _MAX_DEPTH = 40
@@ -45,8 +47,8 @@ def _distinct(loads: list[Scalar]) -> list[Scalar]:
 
 
 class _Inliner:
-    def __init__(self, graph: Graph, state: State, limit: int) -> None:
-        self._state, self._limit = state, limit
+    def __init__(self, graph: Graph, hint: Values, limit: int) -> None:
+        self._hint, self._limit = hint, limit
         self._anchors = find_anchors(graph)
         self._row_lengths = _row_lengths(graph)
         self._uses: dict[Tensor, dict[tuple[_Kernel, Scalar], int]] = {}
@@ -57,7 +59,7 @@ class _Inliner:
         self._bodies: dict[Scalar, Scalar] = {}
         self._final = rewrite.Rewriter(on_load=self._resolve)
 
-    def run(self, ops: list[Op]) -> list[Op]:
+    def run(self, ops: Sequence[Op]) -> list[Op]:
         kernels = []
         for op in reversed(ops):
             if isinstance(op, LoopNest) and self._should_inline(op):
@@ -95,9 +97,9 @@ class _Inliner:
                 uses[kernel, node] = max(depth, uses.get((kernel, node), 0))
 
     def _should_inline(self, loop: LoopNest) -> bool:
-        state, tensor = self._state, loop.output
+        tensor = loop.output
         uses = self._uses.get(tensor)
-        if not uses or tensor in state.plain or tensor in state.stored:
+        if not uses or tensor.is_plain or tensor.is_stored:
             return False
         kernels = {kernel for kernel, _ in uses}
         growth = len(scalars.walk(loop.body)) * len(uses)
@@ -108,8 +110,8 @@ class _Inliner:
         cost, loads = _cost(loop.body), scalars.loads(loop.body)
         if not loads and cost <= _CHEAP:
             return True
-        earlier = any(state.phase(tensor) < state.phase(kernel.op.output) for kernel in kernels)
-        if earlier and (state.phase(tensor) is Phase.WEIGHTS or cost > _TRIVIAL):
+        earlier = any(tensor.phase < kernel.op.output.phase for kernel in kernels)
+        if earlier and (tensor.phase is Phase.WEIGHTS or cost > _TRIVIAL):
             return False
         anchor = self._anchors.get(tensor)
         if anchor is not None:
@@ -124,7 +126,7 @@ class _Inliner:
             self._read_alike.add(tensor)
         if tensor in self._row_lengths:
             return len(reads) == 1 and self._is_row_statistic(tensor, kernel.op, reads[0])
-        repeats = [self._evaluations(kernel.op, load) / max(state.hint(tensor.numel), 1) for load in reads]
+        repeats = [self._evaluations(kernel.op, load) / max(self._hint(tensor.numel), 1) for load in reads]
         is_piece = len(reads) == 1 and reads[0].detail.mask != 1 and not self._in_reduction(kernel.op, reads[0])
         if is_piece and (repeats[0] <= _MAX_MASKED_WASTE or cost <= _CHEAP):
             return True
@@ -151,7 +153,7 @@ class _Inliner:
         used = {atom for atom in load.free if atom.kind == "index"}
         if not self._in_reduction(op, load):
             used.update(atom for variable in self._points(op) for atom in sizes.free(variable))
-        return math.prod(self._state.hint(atom.args[1]) for atom in used)
+        return math.prod(self._hint(atom.args[1]) for atom in used)
 
     def _is_row_statistic(self, tensor: Tensor, op: Op, load: Scalar) -> bool:
         """Whether the kernel is one that could compute the reduction once for each of its rows."""
@@ -161,7 +163,7 @@ class _Inliner:
         width = sizes.product(op.output.shape[axis] for axis in across)
         if tensor.numel * width != op.output.numel:
             return False
-        innermost = [axis for axis in self._state.axis_order(op.output) if op.output.shape[axis] != 1][-1:]
+        innermost = [axis for axis in op.output.axis_order if op.output.shape[axis] != 1][-1:]
         return width == 1 or (width == self._row_lengths[tensor] and innermost[0] in across)
 
 
@@ -178,6 +180,6 @@ def _row_lengths(graph: Graph) -> dict[Tensor, Size]:
     return lengths
 
 
-def inline_loops(graph: Graph, state: State, fuse: bool = True) -> None:
+def inline_loops(graph: Graph, context: Context) -> None:
     """Inline a loop wherever that saves memory traffic and repeats little work."""
-    graph.ops = _Inliner(graph, state, _MAX_KERNEL_NODES if fuse else 0).run(graph.ops)
+    graph.ops = _Inliner(graph, context.hint, _MAX_KERNEL_NODES if context.fuse else 0).run(graph.ops)

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from tactica.ir import scalars, sizes
-from tactica.ir.graph import Attention, Contraction, Conv, Graph, LoopNest, Tensor
+from tactica.ir.graph import Attention, Contraction, Conv, Graph, LoopNest, Phase, Tensor
 from tactica.ir.sizes import Size
 
-from .simplify import behind, heavy_ops
-from .state import Phase, State
+from .context import Context
+from .simplify import behind
 
 
 def contiguous_axis(op: Contraction, operand: Tensor) -> int:
@@ -27,36 +27,38 @@ def _steps_by_one(size: Size, variable: Size) -> bool:
     return False
 
 
-def _inherited(loop: LoopNest, state: State) -> int | None:
+def _inherited(loop: LoopNest, context: Context) -> int | None:
     """The axis along which the loop's largest input is contiguous."""
-    loads = [load for load in scalars.loads(loop.body) if state.phase(load.detail.source) is Phase.RUN]
+    loads = [load for load in scalars.loads(loop.body) if load.detail.source.phase is Phase.RUN]
     # Token ids say nothing of the features that they look up.
     last = next((sizes.free(v) for v in reversed(loop.variables) if not isinstance(v, int)), frozenset())
     loads = [load for load in loads if last <= load.free]
     if not loads:
         return None
-    largest = max(loads, key=lambda load: (state.hint(load.detail.source.numel), load.detail.source in state.inner))
-    address = state.address(largest.detail.source, largest.detail.indices)
+    largest = max(
+        loads, key=lambda load: (context.hint(load.detail.source.numel), load.detail.source.inner_axis is not None)
+    )
+    address = largest.detail.source.address(largest.detail.indices)
     return next((axis for axis, v in reversed(list(enumerate(loop.variables))) if _steps_by_one(address, v)), None)
 
 
-def choose_layouts(graph: Graph, state: State) -> None:
+def choose_layouts(graph: Graph, context: Context) -> None:
     """Put channels last around convolutions, give products their operands' depth last, and let loops follow."""
-    producers = graph.producers()
-    for heavy in heavy_ops(graph):
+    for heavy in graph.contractions():
         for operand in heavy.operands():
-            variables, load = behind(operand, producers)
+            variables, load = behind(operand)
             along = variables[contiguous_axis(heavy, operand)]
             source, indices, _ = load.detail
             axes = [axis for axis, index in enumerate(indices) if _steps_by_one(index, along)]
             if (
                 axes
-                and source not in state.plain
+                and not source.is_plain
+                and source.inner_axis is None
                 and (isinstance(heavy, (Conv, Attention)) or operand is heavy.operands()[0])
             ):
-                state.inner.setdefault(source, axes[-1])
+                source.inner_axis = axes[-1]
     for op in graph.ops:
-        if isinstance(op, (LoopNest, Conv)) and op.output not in state.plain and op.output not in state.inner:
-            axis = 1 if isinstance(op, Conv) else _inherited(op, state)
+        if isinstance(op, (LoopNest, Conv)) and not op.output.is_plain and op.output.inner_axis is None:
+            axis = 1 if isinstance(op, Conv) else _inherited(op, context)
             if axis is not None and axis != op.output.rank - 1:
-                state.inner[op.output] = axis
+                op.output.inner_axis = axis

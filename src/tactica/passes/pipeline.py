@@ -1,12 +1,17 @@
-"""The passes, in order."""
+"""The passes in order, and the pass manager that runs them and cleans up after each."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import TypeAlias
+
 from tactica.ir.graph import Graph
+from tactica.ir.verifier import verify
 
 from .attention import recognize_attention
 from .channels import shape_channels
 from .concat import place_concats
+from .context import Context
 from .eight_bit import multiply_in_eight_bits
 from .epilogues import fuse_epilogues
 from .graph_io import isolate_graph_io
@@ -20,46 +25,61 @@ from .precision import choose_storage
 from .scales import fold_scales
 from .simplify import compose_views, remove_dead
 from .slice_pushdown import push_down_slices
-from .state import State
+
+Pass: TypeAlias = Callable[[Graph, Context], None]
+Observer: TypeAlias = Callable[[str, Graph], None]
+
+ALGEBRA: list[Pass] = [
+    recognize_attention,
+    shape_channels,
+    push_down_slices,
+    fuse_horizontally,
+    multiply_in_eight_bits,
+]
+"""These change what is computed, and know nothing of memory."""
+MEMORY: list[Pass] = [
+    isolate_graph_io,
+    choose_storage,
+    choose_layouts,
+    place_concats,  # After types and layouts, on which a piece and its whole must agree.
+    prepare_operands,  # After all that decides addresses, since it copies what a kernel still cannot address.
+    inline_loops,
+    fuse_epilogues,
+    fold_scales,
+    fuse_multi_output,
+]
+"""These decide what is stored, and how. Their copies are deliberate, so views are no longer composed."""
+_FUSING = {push_down_slices, place_concats, fuse_epilogues, fold_scales, fuse_multi_output}
+"""Left out of a build that must not fuse."""
+
+verify_each_pass = False
+"""The tests set it."""
 
 
-def optimize(graph: Graph, state: State, fuse: bool = True) -> None:
-    """Leave one operation for each kernel, in this graph and those inside it. Without `fuse`, all is stored."""
+def optimize(graph: Graph, context: Context, after_pass: Observer | None = None) -> None:
+    """Leave one operation for each kernel, in this graph and those inside it."""
     # Outer graphs come first, since they decide when the tensors that blocks capture exist.
     for block in graph.nested():
-        _optimize_block(block, state, block is graph, fuse)
+        with block.editing():
+            _optimize_block(block, context, block is graph, after_pass)
 
 
-def _optimize_block(graph: Graph, state: State, outermost: bool, fuse: bool) -> None:
-    remove_dead(graph)
-    compose_views(graph)
-    recognize_attention(graph)  # Before the dead views go: a softmax may name one as its input.
-    shape_channels(graph, state)
-    compose_views(graph)
-    remove_dead(graph)
-    assign_phases(graph, state, outermost)
-    if fuse and push_down_slices(graph, state):
-        compose_views(graph)
-        remove_dead(graph)
-        assign_phases(graph, state, outermost)
-    fuse_horizontally(graph, state)
-    compose_views(graph)
-    multiply_in_eight_bits(graph, state)
-    isolate_graph_io(graph, state)
-    remove_dead(graph)
-    assign_phases(graph, state, outermost)
+def _optimize_block(graph: Graph, context: Context, outermost: bool, after_pass: Observer | None) -> None:
+    def finish(name: str, changed: bool, compose: bool) -> None:
+        if changed:
+            remove_dead(graph)
+            if compose:
+                compose_views(graph)
+                remove_dead(graph)
+            assign_phases(graph, outermost)
+        if after_pass:
+            after_pass(name, graph)
+        if verify_each_pass:
+            verify(graph, outermost, after=name)
 
-    # From here on, addresses matter: types and layouts first, then shared memory, then what needs a copy after all.
-    choose_storage(graph, state)
-    choose_layouts(graph, state)
-    if fuse:
-        place_concats(graph, state)
-    prepare_operands(graph, state)
-    remove_dead(graph)
-    assign_phases(graph, state, outermost)
-    inline_loops(graph, state, fuse)
-    remove_dead(graph)
-    if fuse:
-        fuse_epilogues(graph, state)
-        fold_scales(graph, state)
-        fuse_multi_output(graph, state)
+    finish("simplify", changed=True, compose=True)
+    for run in (*ALGEBRA, *MEMORY):
+        if context.fuse or run not in _FUSING:
+            edits = graph.edits
+            run(graph, context)
+            finish(run.__name__, graph.edits != edits, compose=run in ALGEBRA)

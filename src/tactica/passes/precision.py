@@ -3,26 +3,22 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from tactica.ir import scalars
 from tactica.ir.dtypes import F16, F32, DType
-from tactica.ir.graph import Attention, Contraction, Control, Graph, LoopNest, Op, Tensor
+from tactica.ir.graph import Attention, Contraction, Control, Graph, LoopNest, Op, Phase, Tensor
 from tactica.ir.scalars import Scalar
 
 from . import magnitudes
+from .context import Context
 from .magnitudes import Kind, Magnitude
 from .precision_policy import Policy
-from .simplify import behind, has_reduction, heavy_ops
-from .state import Phase, State
+from .simplify import behind
 
 _FAR_SMALLER = 16
 _SATURATING = {"exp", "sigmoid", "tanh", "erf", "pow"}
 """Their results come so near to 0 or 1 that 16 bits would round them there."""
-
-
-def operand_type(op: Contraction, state: State) -> DType:
-    """The type in which a heavy operation reads its operands."""
-    return state.precision.operand_types.get(op, op.operands()[0].dtype)
 
 
 def _pinned(op: Op, policy: Policy) -> DType | None:
@@ -63,10 +59,10 @@ def _was_seen_large(op: Op, policy: Policy) -> bool:
     return not (isinstance(op, LoopNest) and op.is_view) and not policy.large_nodes.isdisjoint(op.nodes)
 
 
-def _choose_operand_type(op: Contraction, state: State) -> DType:
-    policy = state.precision
+def _choose_operand_type(op: Contraction, context: Context) -> DType:
+    policy = context.precision
     pinned = _pinned(op, policy)
-    wanted = pinned or state.narrow or F32
+    wanted = pinned or context.narrow or F32
     if wanted is not F16:  # bfloat16 has the range of float32.
         return wanted
     if any(_overflows(tensor, policy) for tensor in op.operands()):
@@ -83,7 +79,7 @@ def _sources(node: Scalar) -> list[Tensor]:
     return [n.detail.source for n in scalars.walk(node, into=lambda n: n.op != "reduce") if n.op == "load"]
 
 
-def _coordinates(ops: list[Op]) -> set[Tensor]:
+def _coordinates(ops: Sequence[Op]) -> set[Tensor]:
     """The floats that end up as indices or wide integers, back to the heavy operations that made them."""
     found: set[Tensor] = set()
     for op in reversed(ops):
@@ -95,7 +91,7 @@ def _coordinates(ops: list[Op]) -> set[Tensor]:
     return found
 
 
-def _divisors(ops: list[Op]) -> set[Tensor]:
+def _divisors(ops: Sequence[Op]) -> set[Tensor]:
     """Probabilities and the like on their way to a division or a logarithm, which a rounded 0 would make infinite."""
     feeding: set[Tensor] = set()
     for op in reversed(ops):
@@ -105,28 +101,28 @@ def _divisors(ops: list[Op]) -> set[Tensor]:
             if node.op in ("log", "log1p", "atanh", "div") or (node.op == "pow" and (node.args[1].number or 0) < 0):
                 feeding.update(_sources(node.args[node.op == "div"]))
     found: set[Tensor] = set()
-    for op in (op for op in ops if isinstance(op, LoopNest) and op.output in feeding and not has_reduction(op.body)):
+    for op in (op for op in ops if isinstance(op, LoopNest) and op.output in feeding and not op.body.reduces):
         if not found.isdisjoint(op.inputs()) or any(node.op in _SATURATING for node in scalars.walk(op.body)):
             found.add(op.output)
     return found
 
 
-def _following(op: LoopNest, state: State) -> DType | None:
+def _following(op: LoopNest, context: Context) -> DType | None:
     """The type of a loop that no heavy operation reads: that of its inputs, unless its values may not fit."""
     is_sum = op.body.op == "reduce" and op.body.detail.kind in ("add", "mul")
-    if is_sum or not state.precision.magnitudes[op.output].is_ordinary:
+    if is_sum or not context.precision.magnitudes[op.output].is_ordinary:
         return None
     # A statistic or a scale is too small for its bytes to matter, and often needs the digits.
-    most = _FAR_SMALLER * state.hint(op.output.numel)
-    return state.narrow if any(x in state.storage and state.hint(x.numel) < most for x in op.inputs()) else None
+    most = _FAR_SMALLER * context.hint(op.output.numel)
+    return context.narrow if any(x.storage and context.hint(x.numel) < most for x in op.inputs()) else None
 
 
-def choose_storage(graph: Graph, state: State) -> None:
+def choose_storage(graph: Graph, context: Context) -> None:
     """Narrow what heavy operations read and write, and what follows from that without risk of overflow."""
-    policy = state.precision
-    if state.narrow is None and set(policy.pinned.values()) <= {F32}:
+    policy = context.precision
+    if context.narrow is None and set(policy.pinned.values()) <= {F32}:
         return
-    wide = _coordinates(graph.ops) | _divisors(graph.ops) | state.plain
+    wide = _coordinates(graph.ops) | _divisors(graph.ops)
     for op in graph.ops:
         if op.outputs and not isinstance(op, Control):
             policy.magnitudes.update(dict.fromkeys(op.outputs, _estimate(op, policy)))
@@ -135,26 +131,30 @@ def choose_storage(graph: Graph, state: State) -> None:
         if _pinned(op, policy) is F32:
             wide.update(op.inputs(), op.outputs)
 
-    producers = graph.producers()
     read_as: dict[Tensor, DType] = {}
-    for op in heavy_ops(graph):
-        if op.operands()[0].dtype is F32 and state.phase(op.output) is Phase.RUN:
-            dtype = policy.operand_types[op] = _choose_operand_type(op, state)
-            sources = [behind(operand, producers)[1].detail.source for operand in op.operands()]
+    for op in graph.contractions():
+        if op.operands()[0].dtype is F32 and op.output.phase is Phase.RUN:
+            dtype = op.operand_storage = _choose_operand_type(op, context)
+            sources = [behind(operand)[1].detail.source for operand in op.operands()]
             read_as.update((source, dtype if read_as.get(source, dtype) is dtype else F32) for source in sources)
 
     for op in graph.ops:
         if (
             not isinstance(op, (LoopNest, Contraction))
             or op.output.dtype is not F32
-            or state.phase(op.output) is not Phase.RUN
+            or op.output.phase is not Phase.RUN
         ):
             continue
         tensor = op.output
         chosen = read_as.get(tensor) or _pinned(op, policy)
         if chosen is None and isinstance(op, LoopNest):
-            chosen = _following(op, state)
-        elif chosen is None and (state.narrow is not F16 or policy.magnitudes[tensor].is_ordinary):
-            chosen = state.narrow
-        if chosen and chosen is not F32 and tensor not in wide and not (chosen is F16 and _overflows(tensor, policy)):
-            state.storage[tensor] = chosen
+            chosen = _following(op, context)
+        elif chosen is None and (context.narrow is not F16 or policy.magnitudes[tensor].is_ordinary):
+            chosen = context.narrow
+        if (
+            chosen
+            and chosen is not F32
+            and not (tensor in wide or tensor.is_plain)
+            and not (chosen is F16 and _overflows(tensor, policy))
+        ):
+            tensor.storage = chosen

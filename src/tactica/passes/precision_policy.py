@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from tactica.ir.dtypes import DType
-from tactica.ir.graph import Op, Tensor
+from tactica.ir.graph import Tensor
 
 from .magnitudes import Magnitude
 
@@ -21,6 +21,5 @@ class Policy:
 
     magnitudes: dict[Tensor, Magnitude] = field(default_factory=dict)
     overflowing: set[Tensor] = field(default_factory=set)
-    operand_types: dict[Op, DType] = field(default_factory=dict)
     widened: dict[str, str] = field(default_factory=dict)
     """The heavy nodes that read float32 on a mere suspicion, each with the node or weight that raised it."""

@@ -7,11 +7,10 @@ import math
 from tactica.ir import graph as ir
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import F32
-from tactica.ir.graph import Contraction, Graph, Op
+from tactica.ir.graph import Contraction, Graph, Op, Phase
 from tactica.ir.scalars import Scalar
 
-from .simplify import heavy_ops, insert_before
-from .state import Phase, State
+from .context import Context
 
 _MAX_ELEMENTS = 1 << 16
 
@@ -27,8 +26,8 @@ def _factor_of(node: Scalar) -> Scalar | None:
 
 
 class _Folder:
-    def __init__(self, op: Contraction, state: State) -> None:
-        self._op, self._state = op, state
+    def __init__(self, op: Contraction) -> None:
+        self._op = op
         self._own = {sizes.atom_of(variable) for variable in op.variables if not isinstance(variable, int)}
         self.added: list[Op] = []
 
@@ -37,7 +36,7 @@ class _Folder:
         extents = [atom.args[1] for atom in value.free if atom in self._own]
         if len(extents) < len(value.free) or not all(isinstance(extent, int) for extent in extents):
             return False
-        known = (self._state.phase(load.detail.source) is Phase.WEIGHTS for load in scalars.loads(value))
+        known = (load.detail.source.phase is Phase.WEIGHTS for load in scalars.loads(value))
         steady = not value.checks and all(node.op != "operand" for node in scalars.walk(value))
         return value.dtype is F32 and steady and all(known) and math.prod(extents) <= _MAX_ELEMENTS
 
@@ -62,7 +61,6 @@ class _Folder:
     def _stored(self, value: Scalar) -> Scalar:
         used = [variable for variable in self._op.variables if sizes.free(variable) & value.free]
         loop = ir.loop(list(map(sizes.extent_of, used)), lambda *i: rewrite.substitute(value, used, i), self._op.nodes)
-        self._state.phases[loop.output] = Phase.WEIGHTS
         self.added.append(loop)
         return scalars.load(loop.output, used)
 
@@ -72,18 +70,18 @@ class _Folder:
         self._op.epilogue = rewrite.Rewriter(replace={x: self._stored(x) for x in worked}).scalar(self._op.epilogue)
 
 
-def fold_scales(graph: Graph, state: State) -> None:
+def fold_scales(graph: Graph, context: Context) -> None:
     """Make relu(sum * a * b + bias) * k into relu(sum * scale + shift), with those two worked out at load.
 
     That rounds differently, so it is left to precisions that already allow as much.
     """
     additions: dict[Op, list[Op]] = {}
-    for op in heavy_ops(graph) if state.narrow else ():
-        quantizes = state.stored_as(op.output) in state.eight_bit
-        if state.phase(op.output) is Phase.RUN and (quantizes or op.operands()[0].dtype in state.eight_bit):
-            folder = _Folder(op, state)
+    for op in graph.contractions() if context.narrow else ():
+        quantizes = op.output.stored_as in context.eight_bit
+        if op.output.phase is Phase.RUN and (quantizes or op.operands()[0].dtype in context.eight_bit):
+            folder = _Folder(op)
             if quantizes:
                 folder.distribute()
             folder.precompute()
             additions[op] = folder.added
-    insert_before(graph, additions)
+    graph.insert_before(additions)

@@ -1,13 +1,12 @@
-"""Passes that tidy a graph without deciding anything."""
+"""The clean-up between passes: dead code, views and common subexpressions."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from tactica.ir import graph as ir
-from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.graph import Contraction, Control, Graph, LoopNest, Op, Require, Tensor
+from tactica.ir import scalars, sizes
+from tactica.ir.graph import Control, Graph, LoopNest, Require, Tensor
 from tactica.ir.scalars import Scalar
 
 _MAX_VIEW_LENGTH = 250
@@ -21,18 +20,6 @@ def remove_dead(graph: Graph) -> None:
             kept.append(op)
             needed.update(op.inputs())
     graph.ops = kept[::-1]
-
-
-def expand(body: Scalar, producers: dict[Tensor, Op], wanted: Callable[[LoopNest], bool]) -> Scalar:
-    """Replace the loads from wanted loops by those loops' bodies, one level deep."""
-
-    def replace(load: Scalar) -> Scalar:
-        producer = producers.get(load.detail.source)
-        return producer.at(*load.detail[1:]) if isinstance(producer, LoopNest) and wanted(producer) else load
-
-    if not any(load.detail.source in producers for load in scalars.loads(body)):
-        return body
-    return rewrite.map_loads(body, replace)
 
 
 def _is_free(loop: LoopNest) -> bool:
@@ -55,17 +42,17 @@ def _length(item: Any, known: dict[Any, int]) -> int:
 
 def compose_views(graph: Graph) -> None:
     """Make whatever reads a view read the tensor behind it, and merge loops that compute the same."""
-    free: dict[Tensor, Op] = {}
-    twins = _CommonSubexpressions()
+    free: set[LoopNest] = set()
+    common = _CommonSubexpressions()
     for op in graph.ops:
-        op.map_bodies(lambda body: expand(body, free, lambda _: True))
+        op.map_bodies(lambda body: ir.expand(body, free.__contains__))
         if not isinstance(op, LoopNest):
             continue
-        if not (is_free := _is_free(op)) and (twin := twins.first(op)) is not op.output:
-            op.body, op.softmax, op.concat = twin[op.variables], None, None
+        if not (is_free := _is_free(op)) and (first := common.first(op)) is not op.output:
+            op.body, op.softmax, op.concat = first[op.variables], None, None
             is_free = _is_free(op)
         if is_free:
-            free[op.output] = op
+            free.add(op)
 
 
 class _CommonSubexpressions:
@@ -92,31 +79,18 @@ def fingerprint(loop: LoopNest) -> tuple[Any, ...]:
     return shape, loop.output.dtype, loop.at([sizes.index(f"x{axis}", extent) for axis, extent in enumerate(shape)])
 
 
-def copy_of(tensor: Tensor, producers: dict[Tensor, Op]) -> LoopNest:
+def copy_of(tensor: Tensor) -> LoopNest:
     """A new loop with the same elements, which reads through the tensor if that is a view."""
-    producer = producers.get(tensor)
-    nodes = producer.nodes if producer else ()
-    copy = ir.loop(tensor.shape, lambda *i: expand(tensor[i], producers, _is_free), nodes)
+    nodes = tensor.producer.nodes if tensor.producer else ()
+    copy = ir.loop(tensor.shape, lambda *i: ir.expand(tensor[i], _is_free), nodes)
     copy.output.name, copy.output.dtype = tensor.name, tensor.dtype
     return copy
 
 
-def behind(tensor: Tensor, producers: dict[Tensor, Op]) -> tuple[tuple[sizes.Size, ...], Scalar]:
+def behind(tensor: Tensor) -> tuple[tuple[sizes.Size, ...], Scalar]:
     """Variables over a tensor's shape, and the load that gives its element there from stored memory."""
-    producer = producers.get(tensor)
+    producer = tensor.producer
     if isinstance(producer, LoopNest) and producer.is_view:
         return producer.variables, producer.body
     variables = ir.variables(tensor.shape)
     return variables, scalars.load(tensor, variables)
-
-
-def has_reduction(body: Scalar) -> bool:
-    return body.reduces
-
-
-def insert_before(graph: Graph, additions: dict[Op, list[Op]]) -> None:
-    graph.ops = [new for op in graph.ops for new in (*additions.get(op, ()), op)]
-
-
-def heavy_ops(graph: Graph) -> list[Contraction]:
-    return [op for op in graph.ops if isinstance(op, Contraction)]

@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 from tactica.ir import graph as ir
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.graph import Attention, Contraction, Graph, LoopNest, MatMul, Op, Tensor
+from tactica.ir.graph import Attention, Contraction, Graph, LoopNest, MatMul, Op, Phase, Tensor
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 
+from .context import Context
 from .simplify import behind
-from .state import Phase, State
 
 _LEAST_GAIN = 4
 """A slice may lose its place in an epilogue, so it has to be much smaller."""
@@ -35,16 +35,16 @@ def _slice_at(index: Size) -> tuple[_Slice, Size] | None:
     return _Slice(form[0], form[1][0], sizes.extent_of(variables[0])), variables[0]
 
 
-def _slices_read(op: Op, readers: Sequence[Op], state: State) -> dict[int, _Slice]:
+def _slices_read(op: Op, readers: Sequence[Op], context: Context) -> dict[int, _Slice]:
     """By axis. Empty for a tensor that is computed ahead of the runs."""
     tensor, found = op.output, dict[int, _Slice]()
-    if state.phase(tensor) is not Phase.RUN:
+    if tensor.phase is not Phase.RUN:
         return found
     loads = [load for reader in readers for load in scalars.loads(*reader.bodies()) if load.detail.source is tensor]
     for axis, extent in enumerate(tensor.shape if loads else ()):
         indices = [load.detail.indices[axis] for load in loads]
         read, *others = {(taken := _slice_at(index)) and taken[0] for index in indices}
-        small = read and not others and 0 < _LEAST_GAIN * state.hint(read.length) <= state.hint(extent)
+        small = read and not others and 0 < _LEAST_GAIN * context.hint(read.length) <= context.hint(extent)
         # A reader may be masked or empty, so that it reads an element does not show that there is one.
         if read and small and sizes.within(indices[0], extent):
             found[axis] = read
@@ -66,7 +66,7 @@ def _narrow_loop(op: LoopNest, slices: dict[int, _Slice]) -> None:
     op.body, op.variables, op.softmax, op.concat = op.at(_widened(variables, slices)), variables, None, None
 
 
-def _narrow_heavy(op: Contraction, slices: dict[int, _Slice], producers: dict[Tensor, Op]) -> list[LoopNest]:
+def _narrow_heavy(op: Contraction, slices: dict[int, _Slice]) -> list[LoopNest]:
     """Gives the views of its operands that must come before it."""
     rows, columns = len(op.shape) - 2, len(op.shape) - 1
     last_axes = {"a": {rows: rows}, "b": {columns: rows}, "q": {rows: rows}, "k": {}, "v": {columns: columns}}
@@ -74,7 +74,7 @@ def _narrow_heavy(op: Contraction, slices: dict[int, _Slice], producers: dict[Te
     for name, operand in zip(op.operand_names, op.operands(), strict=True):
         axes = {axis: axis for axis in range(rows)} | last_axes[name]
         if own := {axes[axis]: part for axis, part in slices.items() if axis in axes}:
-            variables, body = behind(operand, producers)
+            variables, body = behind(operand)
             own_variables = ir.variables(shape := _shape(operand.shape, own))
             body = rewrite.substitute(body, variables, _widened(own_variables, own))
             view = LoopNest(outputs=[Tensor(operand.dtype, shape)], nodes=op.nodes, variables=own_variables, body=body)
@@ -98,22 +98,22 @@ def _redirect(reader: Op, old: Tensor, new: Tensor, slices: dict[int, _Slice]) -
     reader.map_bodies(rewrite.Rewriter(on_load=moved).scalar)
 
 
-def push_down_slices(graph: Graph, state: State) -> bool:
-    """It goes from the outputs back, so that a slice passes up a whole chain. Says whether it changed anything."""
-    producers, whole = graph.producers(), set(graph.outputs)
+def push_down_slices(graph: Graph, context: Context) -> None:
+    """It goes from the outputs back, so that a slice passes up a whole chain."""
+    whole = set(graph.outputs)
     readers: dict[Tensor, list[Op]] = {}
-    pending, kept, changed = list(graph.ops), [], False
+    pending, kept = list(graph.ops), []
     while pending:
         op = pending.pop()
         if isinstance(op, (LoopNest, MatMul, Attention)) and (old := op.output) not in whole:
             if old not in readers:
                 continue  # It was the view of an operand that has been narrowed.
-            if slices := _slices_read(op, readers[old], state):
+            if slices := _slices_read(op, readers[old], context):
                 if isinstance(op, LoopNest):
                     _narrow_loop(op, slices)
                 else:
-                    pending += _narrow_heavy(op, slices, producers)
-                op.outputs, changed = [Tensor(old.dtype, _shape(old.shape, slices), old.name)], True
+                    pending += _narrow_heavy(op, slices)
+                op.outputs = [Tensor(old.dtype, _shape(old.shape, slices), old.name)]
                 for reader in readers[old]:
                     _redirect(reader, old, op.output, slices)
         kept.append(op)
@@ -121,4 +121,3 @@ def push_down_slices(graph: Graph, state: State) -> bool:
         for tensor in op.inputs():
             readers.setdefault(tensor, []).append(op)
     graph.ops = kept[::-1]
-    return changed

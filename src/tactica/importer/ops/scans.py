@@ -12,7 +12,6 @@ from tactica.ir.dtypes import BOOL, F32, F64, I32, I64, DType
 from tactica.ir.graph import CustomKernel, Tensor
 from tactica.ir.scalars import Scalar, select
 from tactica.ir.sizes import Size
-from tactica.passes.simplify import expand
 
 from .indexing import scattered, stored_index
 from .views import moved, reshaped
@@ -147,7 +146,7 @@ def _is_all_set(g: Builder, flags: Tensor) -> bool:
     body = flags[graph.variables(flags.shape)]
     for _ in range(_MAX_LOOKS_BACK):
         if len(scalars.loads(body)) == 1:
-            body = expand(body, g._producers, lambda _: True)
+            body = graph.expand(body, lambda _: True)
     return body.number == 1
 
 
