@@ -22,7 +22,7 @@ def main(path, *shapes):
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
-    engine, inputs = open_engine(path, "cpu", BuildFlags(precision="fp32"), shapes)
+    engine, (inputs,) = open_engine(path, "cpu", BuildFlags(precision="fp32"), shapes)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = thread_count()
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])

@@ -24,8 +24,8 @@ from tritonclient.http import InferInput, aio
 from tritonclient.utils import np_to_triton_dtype
 
 import tactica
-from tactica.cli.inputs import complete_inputs
 from tactica.cli.shapes import parse_shapes
+from tactica.tools.samples import complete_inputs
 
 CLIENTS = (1, 16, 64)
 DISTINCT_REQUESTS = 16

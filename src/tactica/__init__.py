@@ -3,14 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from tactica.api import build, load
-from tactica.engine import Engine
 from tactica.errors import DeviceError, EngineFileError, Error, ModelError, PluginError, ShapeError
-from tactica.plugins.registry import load_plugins, plugin
-from tactica.quantize.settings import Calibration
-from tactica.report import BuildReport
-from tactica.runtime.context import Context, StepTime
-from tactica.runtime.dlpack import DeviceArray
+
+if TYPE_CHECKING:
+    from tactica.api import build, load
+    from tactica.engine import Engine
+    from tactica.plugins.registry import load_plugins, plugin
+    from tactica.quantize.settings import Calibration
+    from tactica.report import BuildReport
+    from tactica.runtime.context import Context, StepTime
+    from tactica.runtime.dlpack import DeviceArray
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,10 +33,29 @@ __all__ = [
     "load_plugins",
     "plugin",
 ]
+# Each name is imported on first use, so that `tactica --help` and a build's child processes start quickly.
+_HOMES = {
+    "build": "api",
+    "load": "api",
+    "Engine": "engine",
+    "load_plugins": "plugins.registry",
+    "plugin": "plugins.registry",
+    "Calibration": "quantize.settings",
+    "BuildReport": "report",
+    "Context": "runtime.context",
+    "StepTime": "runtime.context",
+    "DeviceArray": "runtime.dlpack",
+}
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> object:
-        if name != "ops":  # It imports ONNX, which running an engine has no need of.
+        if name == "ops":
+            return importlib.import_module("tactica.ops")
+        if name not in _HOMES:
             raise AttributeError(f"module 'tactica' has no attribute {name!r}")
-        return importlib.import_module("tactica.ops")
+        globals()[name] = getattr(importlib.import_module(f"tactica.{_HOMES[name]}"), name)
+        return globals()[name]
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_HOMES})

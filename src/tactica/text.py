@@ -1,9 +1,9 @@
-"""Text on its way in from users' files, and on its way out to their shells."""
+"""Text on its way in from users' files, and on its way out to their screens and shells."""
 
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 # Left to choose among all code pages, the library takes one stray byte for a sign of a rare one.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
@@ -19,6 +19,19 @@ def encoding_of(sample: bytes) -> str:
 
 def decode_text(content: bytes) -> str:
     return content.decode(encoding_of(content), "replace").removeprefix("\ufeff")
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB", "GiB"):
+        if count < 1024 or unit == "GiB":
+            break
+        count /= 1024
+    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+
+
+def format_dims(dims: Sequence[int | None] | None) -> str:
+    """As `--shape` takes them, with ? for a dynamic one."""
+    return "any shape" if dims is None else "x".join("?" if n is None else str(n) for n in dims) or "scalar"
 
 
 def shell_words(words: Iterable[str]) -> str:

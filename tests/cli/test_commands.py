@@ -2,6 +2,9 @@
 
 import json
 import os
+import re
+import subprocess
+import sys
 
 import demo
 import numpy as np
@@ -10,7 +13,7 @@ import pytest
 from support import assert_close, model, noise, reference
 
 import tactica
-from tactica.cli.shapes import parse_profiles, parse_size
+from tactica.cli.shapes import parse_profiles, parse_shapes, parse_size
 from tactica.tools.bench import Latency
 from tactica.tools.bench_steps import Rates, copies_at
 
@@ -157,7 +160,8 @@ REFUSED = [
     ("build dense.onnx -o absent/out.engine", 1, ["no folder 'absent'"]),
     ("build dense.onnx -o .", 2, ["names a folder"]),
     (f"{BUILD} --opt 4x8", 2, ["--opt", "'4x8'", "NAME:DIMS"]),
-    (f"{BUILD} --opt x:4,8", 2, ["--opt", "'8'"]),
+    (f"{BUILD} --opt x:4x8,2", 2, ["--opt", "'4x8' is not a whole number"]),
+    (f"{BUILD} --opt x:[4,8", 2, ["--opt", "'[4'"]),
     (f"{BUILD} --opt x:4xeight", 2, ["'eight' is not a whole number"]),
     (f"{BUILD} --opt x:-1x8", 2, ["cannot be negative"]),
     (f"{BUILD} --max x:4x8", 2, ["'x' has --max alone"]),
@@ -242,6 +246,26 @@ def test_bench_says_which_shapes_it_guessed(option, shape, call):
     assert f":{shape[0]}x{shape[1]}" in warning
 
 
+@pytest.mark.parametrize("subject", ["dense.engine", "dense.onnx --effort 0"])
+def test_bench_has_a_row_for_each_shape(subject, call):
+    line = f"bench {subject} --shape x:1,8 --shape x:[16,8] {BRIEFLY}"
+    results = json.loads(succeeded(call(f"{line} --json")))["results"]
+    assert [(one["shapes"]["x"], one["io_bytes"]) for one in results] == [([n, 8], 56 * n + 16) for n in (1, 16)]
+    _, header, *rows = succeeded(call(line)).splitlines()
+    assert "Median ms" in header
+    assert [row.split()[0] for row in rows] == ["x:1x8,shift:4", "x:16x8,shift:4"]
+
+
+def test_help_lists_the_commands_without_importing_them():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "tactica", "--help"], capture_output=True, text=True
+    )
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "tactica.cli.main" in imported
+    assert imported.isdisjoint({"numpy", "onnx", "rich.console", "tactica.api"})
+    assert re.search(r"build +Build an engine.*refit +Give an engine", done.stdout, re.DOTALL)
+
+
 def test_a_profile_has_each_steps_nodes_and_floor(call):
     line = f"bench dense.engine --shape x:16x8 --profile --peak-tflops 1e-6 --peak-bandwidth 1e-3 {BRIEFLY}"
     steps = {step["name"]: step for step in json.loads(succeeded(call(f"{line} --json")))["steps"]}
@@ -273,9 +297,27 @@ def test_percentiles_are_those_of_the_samples():
     assert Latency.of(range(100, -1, -1)) == Latency(min=0, median=50, mean=50, p90=90, p95=95, p99=99, max=100)
 
 
-@pytest.mark.parametrize("text", ["a:1x3,b:2", " a : 1 X 3 , b:2, ", "'a':1\u00d73,'b':2", '"a:1x3,b:2"'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        *("a:1x3,b:2", " a : 1 X 3 , b:2, ", "'a':1\u00d73,'b':2", '"a:1x3,b:2"', "a:1,3,b:2", "a:1, 3; b:2"),
+        *("a:[1,3],b:[2]", "a:[1, 3] b:[2]", "a:(1, 3), b:(2,)", "a=1*3,b=2", "a:[1x3],b:2"),
+    ],
+)
 def test_shapes_are_read_as_people_type_them(text):
     assert parse_profiles(None, text, None) == [{"a": ((1, 3),) * 3, "b": ((2,),) * 3}]
+
+
+@pytest.mark.parametrize(
+    ("text", "shapes"),
+    [
+        ("input:0:1,3,0:4", {"input:0": (1, 3), "0": (4,)}),
+        ("a:1,2,'b,c:d':[3]", {"a": (1, 2), "b,c:d": (3,)}),
+        ("a[0]:[],b (old):scalar", {"a[0]": (), "b (old)": ()}),
+    ],
+)
+def test_commas_and_colons_in_names_are_told_from_those_between_dims(text, shapes):
+    assert parse_shapes(text) == shapes
 
 
 def test_naming_an_input_again_makes_another_profile():

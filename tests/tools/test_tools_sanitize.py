@@ -202,7 +202,7 @@ def test_takes_polygraphys_flags(cli, folder, flags, shape):
         ("-o out.onnx --override-input-shapes q:[1]", 1, "inputs are: 'x'"),
         ("-o out.onnx --override-input-shapes x:[1,2]", 1, "has 3 dims"),
         ("-o out.onnx --override-input-shapes x:[1,2,7]", 1, "cannot take those"),
-        ("-o out.onnx --override-input-shapes x:[1,,8]", 2, "malformed"),
+        ("-o out.onnx --override-input-shapes x:[1,,8]", 2, "a number is missing"),
         ("-o out.onnx --outputs nothing", 1, "no tensor of the model"),
     ],
 )

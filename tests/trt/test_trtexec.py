@@ -295,13 +295,13 @@ def test_queries_are_timed_by_events_or_else_by_the_host(
     execute, monkeypatch, given, good_readings, bad_reading, lengths
 ):
     pytest.importorskip("tactica.runtime.cuda.driver")
-    from tactica.cli.trtexec import gpu_lane, timing
+    from tactica.cli.trtexec import gpu_lane, session
     from tactica.runtime.cpu import CpuDevice
 
     monkeypatch.setenv("TACTICA_TRT_DEVICE", "cpu")
     monkeypatch.setattr(gpu_lane, "cu", Driver(good_readings, bad_reading))
     monkeypatch.setattr(gpu_lane, "describe", str)
-    monkeypatch.setattr(timing, "_lane", timing._gpu_lane)
+    monkeypatch.setattr(session, "_host_lane", session._gpu_lane)
     for method in ("activate", "release"):
         monkeypatch.setattr(CpuDevice, method, lambda *_: None, raising=False)
     done = execute(f"--onnx={MODEL} {QUICK} --exportTimes=t {given}")

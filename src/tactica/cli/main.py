@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 import importlib
 import io
 import logging
 import pkgutil
+import re
 import sys
 from collections.abc import Sequence
 from typing import Annotated
@@ -37,8 +39,15 @@ def _common_options(
         logging.getLogger("tactica").setLevel(logging.DEBUG)
 
 
-def application(wanted: str | None = None) -> typer.Typer:
-    """With every command, or just the one that is wanted, which starts sooner."""
+def _summary(name: str) -> str:
+    """The first line of a command's docstring, read from its source, since importing all commands takes seconds."""
+    body = ast.parse(pkgutil.get_data(commands.__name__, f"{name}.py") or b"").body
+    function = next(node for node in body if isinstance(node, ast.FunctionDef) and node.name == name)
+    return (ast.get_docstring(function) or "").partition("\n")[0]
+
+
+def application(wanted: str | None) -> typer.Typer:
+    """With the wanted command, or else with only the name and summary of each."""
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
@@ -48,8 +57,11 @@ def application(wanted: str | None = None) -> typer.Typer:
     )
     app.callback()(_common_options)
     names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
-    for name in [wanted] if wanted in names else sorted(names, key=lambda name: (*_FIRST, name).index(name)):
-        importlib.import_module(f"{commands.__name__}.{name}").register(app)
+    if wanted in names:
+        importlib.import_module(f"{commands.__name__}.{wanted}").register(app)
+    else:
+        for name in sorted(names, key=lambda name: (*_FIRST, name).index(name)):
+            app.command(name, short_help=_summary(name))(lambda: None)
     return app
 
 
@@ -60,7 +72,8 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         with output.logging_to_stderr():
             arguments = sys.argv[1:] if arguments is None else arguments
-            application(next(iter(arguments), None))(args=arguments, prog_name="tactica")
+            wanted = next((word for word in arguments if not re.fullmatch("-v+|--verbose|--", word)), None)
+            application(wanted)(args=arguments, prog_name="tactica")
     except tactica.Error as error:
         output.say(f"error: {error}", "red", stderr=True)
         sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -13,12 +13,12 @@ import onnx
 import tactica
 from tactica import trt
 from tactica.runtime.engine_file import is_engine
+from tactica.text import format_dims
 from tactica.trt import _model
 
 from . import nvinfer_file
 from .errors import UsageError
 from .nvinfer_file import Config
-from .output import format_dims
 from .results import check_target
 from .trtexec.specs import MIB, TYPES
 

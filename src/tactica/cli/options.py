@@ -17,11 +17,12 @@ import typer
 import tactica
 from tactica.compiler.options import MAX_EFFORT, PRECISIONS
 from tactica.runtime.engine_file import is_engine
+from tactica.tools.samples import check_names, complete_inputs, guess_shapes
 
 from . import output
 from .errors import UsageError
-from .inputs import Arrays, check_names, complete_inputs, guess_shapes, load_inputs, read_arrays
-from .shapes import parse_profiles, parse_shapes, parse_size, unquoted
+from .inputs import Arrays, load_inputs, read_arrays
+from .shapes import parse_profiles, parse_shape_sets, parse_size, unquoted
 
 _ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 _VALUE_OPTIONS = ("--min-values", "--opt-values", "--max-values")
@@ -87,6 +88,8 @@ Input = Annotated[
 ]
 Shape = Annotated[Texts, _repeated("--shape", "SHAPES", "The shapes of random inputs.  [default: the opt shapes]")]
 Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The seed of random inputs.")]
+EnginePath = Annotated[str, typer.Argument(metavar="ENGINE", help="An engine file.")]
+Updated = Annotated[str | None, typer.Option("--output", "-o", metavar="FILE", help="[default: ENGINE itself]")]
 Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")]
 
@@ -195,12 +198,12 @@ def open_engine(
     shape_specs: Sequence[str] | None = None,
     input_specs: Sequence[str] | None = None,
     seed: int = 0,
-) -> tuple[tactica.Engine, Arrays]:
-    """The engine of a file that holds one or a model, and inputs for it.
+) -> tuple[tactica.Engine, list[Arrays]]:
+    """The engine of a file that holds one or a model, and inputs for it at each set of shapes.
 
     A model is built for just the shapes of those inputs, where no profile says otherwise.
     """
-    keywords, shapes = flags.keywords(), parse_shapes(shape_specs)
+    keywords, shape_sets = flags.keywords(), parse_shape_sets(shape_specs)
     if is_engine(path) or path.lower().endswith(_ENGINE_SUFFIXES):
         if given := flags.given():
             raise UsageError(f"{given[0]} is for building, but {path!r} is an engine. Leave it out, or give the model.")
@@ -210,14 +213,17 @@ def open_engine(
         from tactica.onnx_model import reader, signature
 
         ports = signature.input_ports(reader.read(path).model.graph)
-        check_names(shapes, ports, "--shape")
+        check_names(shape_sets[0], ports, "--shape")
         files = load_inputs(input_specs, ports)
-        profiles, valued = keywords.get("profiles", [{}]), keywords.get("value_ranges", {})
-        known = {name: three[1] for name, three in profiles[0].items()}
-        known |= shapes | {name: np.shape(array) for name, array in files.items()}
-        check_names(known, ports, "the profile")
-        known |= guess_shapes([port for port in ports if port.name not in valued], known)
-        keywords["profiles"] = [{name: (shape,) * 3 for name, shape in known.items()} | one for one in profiles]
+        asked, valued = keywords.get("profiles", [{}]), keywords.get("value_ranges", {})
+        check_names(asked[0], ports, "the profile")
+        profiles: list[Any] = []
+        for shapes in shape_sets:
+            known = {name: three[1] for name, three in asked[0].items()}
+            known |= shapes | {name: np.shape(array) for name, array in files.items()}
+            known |= guess_shapes([port for port in ports if port.name not in valued], known)
+            completed = ({name: (shape,) * 3 for name, shape in known.items()} | one for one in asked)
+            profiles += [one for one in completed if one not in profiles]
         with output.progress() as progress:
-            engine = tactica.build(path, device=device, progress=progress, **keywords)
-    return engine, complete_inputs(engine.inputs, engine.profiles, shapes, files, seed)
+            engine = tactica.build(path, device=device, progress=progress, **keywords | {"profiles": profiles})
+    return engine, [complete_inputs(engine.inputs, engine.profiles, shapes, files, seed) for shapes in shape_sets]

@@ -11,11 +11,10 @@ import logging
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNBOUNDED_WIDTH = 10_000
@@ -30,6 +29,8 @@ def printable(text: object, lines: bool = True) -> str:
 
 def console(stderr: bool = False) -> Console:
     """A console that takes text as it is. Only a terminal's lines have a limit."""
+    from rich.console import Console  # Here, so that --help need not import it.
+
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
     if not made.is_terminal:
         made.width = _UNBOUNDED_WIDTH
@@ -37,11 +38,14 @@ def console(stderr: bool = False) -> Console:
 
 
 def say(text: object = "", style: str = "", stderr: bool = False) -> None:
-    console(stderr).print(Text(printable(text), style), soft_wrap=True)
+    console(stderr).print(printable(text), style=style or None, soft_wrap=True)
 
 
 def table(headers: Sequence[str] | None, rows: Iterable[Sequence[object]], right: Iterable[int] = ()) -> None:
     """Aligned columns; those numbered in `right` are set to the right."""
+    from rich.table import Table
+    from rich.text import Text
+
     cells, right = [[Text(printable(cell, lines=False)) for cell in row] for row in rows], set(right)
     grid = Table(box=None, show_header=headers is not None, pad_edge=False, header_style="bold")
     for at, header in enumerate(headers or [""] * max(map(len, cells), default=0)):
@@ -57,19 +61,6 @@ def table(headers: Sequence[str] | None, rows: Iterable[Sequence[object]], right
 
 def print_json(document: Any) -> None:
     print(json.dumps(document, indent=2))
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB", "GiB"):
-        if count < 1024 or unit == "GiB":
-            break
-        count /= 1024
-    return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-
-
-def format_dims(dims: Sequence[int | None] | None) -> str:
-    """As `--shape` takes them, with ? for a dynamic one."""
-    return "any shape" if dims is None else "x".join("?" if n is None else str(n) for n in dims) or "scalar"
 
 
 class _Handler(logging.Handler):

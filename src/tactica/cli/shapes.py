@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Iterator
 from decimal import Decimal
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from .errors import UsageError
 
@@ -15,10 +15,18 @@ Specs: TypeAlias = str | Iterable[str] | None
 """The text of an option, or its texts if it may be repeated."""
 
 _QUOTES = {"'": "'", '"': '"', "\u2018": "\u2019", "\u201c": "\u201d"}
-_TIMES = re.compile("[xX\u00d7]")
+_QUOTED = "|".join(f"{opening}[^{closing}]*{closing}" for opening, closing in _QUOTES.items())
+_ITEM = re.compile(
+    rf"""\s* (?P<name> {_QUOTED} | [^,]*? ) \s* [:=] \s*
+    (?: (?P<bracketed> \[ [^]]* \] | \( [^)]* \) ) (?: \s*[,;] | \s | $ )
+      | (?P<bare> [^,;:=]* (?: , [^,;:=]+ )*? ) (?: [,;]?\s*$ | ; | ,(?= \s*(?:{_QUOTED}) | [^,]*[:=] ) ) )\s*""",
+    re.VERBOSE,
+)
+_TIMES = re.compile("[xX*\u00d7]")
+_DIM_NAME = re.compile(r"[^\W\d][\w.]*")
 _INTEGER = re.compile(r"[+-]?[0-9]{1,18}")
 _SIZE = re.compile(r"([0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})\s*(?:([KMGT])(?:i?B|i)?|(B))?", re.IGNORECASE)
-_EXAMPLE = "Write NAME:DIMS with x between the dims and a comma between inputs, such as images:1x3x640x640,mask:1x640."
+_EXAMPLE = "Write NAME:DIMS, such as images:1x3x640x640,mask:1x640 or images:[1,3,640,640]."
 
 
 def unquoted(text: str) -> str:
@@ -38,36 +46,32 @@ def named_items(specs: Specs, option: str, example: str = _EXAMPLE) -> Iterator[
             rest = unquoted(rest)
         if not rest:
             raise UsageError(f"{option} is empty. {example}")
-        while rest:
-            if rest[0] in _QUOTES:
-                name, closed, rest = rest[1:].partition(_QUOTES[rest[0]])
-                if not closed:
-                    raise UsageError(f"{option} {spec!r} has a quote that is not closed.")
-                item, _, rest = rest.partition(",")
-                between, colon, value = item.partition(":")
-                colon = "" if between.strip() else colon
-            else:
-                item, _, rest = rest.partition(",")
-                name, colon, value = item.rpartition(":")
-                name = name.strip()
-            if not (name and colon):
-                raise UsageError(f"{option} {spec!r} is malformed at {item.strip()!r}. {example}")
-            yield name, value.strip()
-            rest = rest.strip()
+        at = 0
+        while at < len(rest):
+            item = _ITEM.match(rest, at)
+            if not (item and (name := unquoted(item["name"]))):
+                raise UsageError(f"{option} {spec!r} is malformed at {rest[at:]!r}. {example}")
+            yield name, (item["bracketed"] or item["bare"]).strip()
+            at = item.end()
 
 
-def parse_dims(text: str, option: str, name: str, signed: bool = False) -> Dims:
-    """`1x3x8`, or `scalar` for no dims."""
-    if text.lower() == "scalar":
+def parse_dims(text: str, option: str, name: str, signed: bool = False, named: bool = False) -> tuple[Any, ...]:
+    """`1x3x8`, `1,3,8`, `[1, 3, 8]`, or `scalar` for no dims. With `named`, a dim in brackets may be a name."""
+    bracketed = text[:1] + text[-1:] in ("[]", "()")
+    inner = text[1:-1].strip().removesuffix(",") if bracketed else text
+    if inner.lower() == "scalar" or (bracketed and not inner):
         return ()
-    parts = [part.strip() for part in _TIMES.split(text)]
-    if (bad := next((part for part in parts if not _INTEGER.fullmatch(part)), None)) is not None:
-        fault = f"{bad!r} is not a whole number" if bad else "a number is missing"
-        raise UsageError(f"{option} gives {text!r} for {name!r}, where {fault}. {_EXAMPLE}")
-    dims = tuple(map(int, parts))
-    if not signed and min(dims) < 0:
-        raise UsageError(f"{option} gives {text!r} for {name!r}, but a size cannot be negative. Give the real size.")
-    return dims
+    is_list = "," in inner or (named and bracketed)
+    parts = [unquoted(part) for part in (inner.split(",") if is_list else _TIMES.split(inner))]
+    for part in parts:
+        if not (_INTEGER.fullmatch(part) or (named and bracketed and _DIM_NAME.fullmatch(part))):
+            fault = f"{part!r} is not a whole number" if part else "a number is missing"
+            raise UsageError(f"{option} gives {text!r} for {name!r}, where {fault}. {_EXAMPLE}")
+        if part[0] == "-" and not signed:
+            raise UsageError(
+                f"{option} gives {text!r} for {name!r}, but a size cannot be negative. Give the real size."
+            )
+    return tuple(int(part) if _INTEGER.fullmatch(part) else part for part in parts)
 
 
 def _mentions(specs: Specs, option: str, signed: bool) -> dict[str, list[Dims]]:
@@ -83,6 +87,23 @@ def parse_shapes(specs: Specs, option: str = "--shape", signed: bool = False) ->
     if twice := [name for name, shapes in found.items() if len(set(shapes)) > 1]:
         raise UsageError(f"{option} names {twice[0]!r} more than once. Give it one shape.")
     return {name: shapes[0] for name, shapes in found.items()}
+
+
+def _spread(shapes: list[Dims], count: int, option: str, name: str, what: str) -> list[Dims]:
+    if 1 < len(shapes) < count:
+        raise UsageError(
+            f"{option} names {name!r} {len(shapes)} times, but there are {count} {what}. "
+            "Name it once for each, or once for all."
+        )
+    return shapes * count if len(shapes) == 1 else shapes
+
+
+def parse_shape_sets(specs: Specs, option: str = "--shape") -> list[dict[str, Dims]]:
+    """At least one set. An input's second mention is for the second set, and a single mention is for all."""
+    found = _mentions(specs, option, signed=False)
+    count = max(map(len, found.values()), default=1)
+    spread = {name: _spread(shapes, count, option, name, "sets of shapes") for name, shapes in found.items()}
+    return [{name: shapes[at] for name, shapes in spread.items()} for at in range(count)]
 
 
 def parse_profiles(
@@ -101,20 +122,16 @@ def parse_profiles(
     count = max((len(shapes) for by_name in given for shapes in by_name.values()), default=0)
     profiles: list[Ranges] = [{} for _ in range(count)]
     for name in dict.fromkeys(name for by_name in given for name in by_name):
-        lows, bests, highs = three = [by_name.get(name, []) for by_name in given]
-        for option, shapes in zip(options, three, strict=True):
-            if 1 < len(shapes) < count:
-                raise UsageError(
-                    f"{option} names {name!r} {len(shapes)} times, but there are {count} profiles. "
-                    "Name it once for each profile, or once for all."
-                )
+        pairs = zip(given, options, strict=True)
+        lows, bests, highs = (
+            _spread(by_name.get(name, []), count, option, name, "profiles") for by_name, option in pairs
+        )
         if not bests and not (lows and highs):
             has, lacks = (options[0], options[2]) if lows else (options[2], options[0])
             raise UsageError(f"{name!r} has {has} alone. Give it {options[1]} or {lacks} too.")
         bests = bests or highs
         for at, profile in enumerate(profiles):
-            least, usual, most = (shapes[at % len(shapes)] for shapes in (lows or bests, bests, highs or bests))
-            profile[name] = least, usual, most
+            profile[name] = (lows or bests)[at], bests[at], (highs or bests)[at]
     return profiles
 
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 import tactica
+from tactica.text import format_bytes, format_dims
 
 from . import output
-from .output import format_bytes, format_dims
 
 _MOST_LISTED = 8
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import logging
 import math
-import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +11,8 @@ import numpy as np
 
 import tactica
 
-_log = logging.getLogger("tactica")
+from .timing import BlockingLane, BufferedRun, Schedule, trace, wall_ms
+
 _MIN_RUNS = 10
 _MAX_RUNS = 1_000_000
 _ENQUEUED_AT_ONCE = 8
@@ -56,42 +55,10 @@ class Measurement:
     io_bytes: int
 
 
-def _turns(seconds: float, least: int) -> Iterator[int]:
-    end = time.perf_counter() + seconds
-    for turn in range(_MAX_RUNS):
-        if turn >= least and time.perf_counter() >= end:
-            return
-        yield turn
-
-
-def _wall_ms(work: Callable[[], object]) -> float:
-    began = time.perf_counter()
-    work()
-    return (time.perf_counter() - began) * 1e3
-
-
 def on_device(context: tactica.Context, arrays: Mapping[str, Any]) -> dict[str, Any]:
     """Copies in the device's memory of those that can live there."""
     tensors = {name: a for name, a in arrays.items() if isinstance(a, np.ndarray) and a.dtype.kind not in "OUS"}
     return {name: context.to_device(array) for name, array in tensors.items()}
-
-
-class _Runner:
-    """One run, with every tensor already on the device."""
-
-    def __init__(self, context: tactica.Context, inputs: Mapping[str, Any], outputs: Mapping[str, Any]) -> None:
-        self._context, self._inputs = context, {**inputs, **on_device(context, inputs)}
-        self._buffers = on_device(context, outputs)
-
-    def __call__(self) -> None:
-        try:
-            self._context.run(self._inputs, self._buffers)
-        except tactica.ShapeError:
-            if not self._buffers:
-                raise
-            self._buffers = {}
-            self._context.run(self._inputs)
-            _log.warning("The outputs' shapes change from run to run, so the times include allocating them.")
 
 
 def measure(
@@ -103,29 +70,28 @@ def measure(
 ) -> Measurement:
     """Warm up for `warmup` seconds, then time `iterations` runs, or else runs for about `seconds`."""
     context, outputs = engine.context(), {}
-    first = _wall_ms(lambda: outputs.update(context.run(inputs)))
-    once = _Runner(context, inputs, outputs)
-    for _ in _turns(warmup, 1):
-        once()
-        context.synchronize()
+    first = wall_ms(lambda: outputs.update(context.run(inputs)))
+    once = BufferedRun(context, {**inputs, **on_device(context, inputs)}, on_device(context, outputs))
 
-    turns = range(iterations) if iterations else _turns(seconds / 2, _MIN_RUNS)
-    samples = [context.elapsed(once) for _ in turns]
+    def timed(lane: BlockingLane, warmup: float, seconds: float) -> list[float]:
+        schedule = Schedule(warmup, 0, iterations) if iterations else Schedule(warmup, seconds, _MIN_RUNS, _MAX_RUNS)
+        return [query.compute[1] - query.compute[0] for query in trace([lane], schedule)[0]]
+
+    samples = timed(BlockingLane(once, context.elapsed), warmup, seconds / 2)
 
     def in_a_row(count: int) -> None:
         for _ in range(count):
             once()
 
     context.synchronize()
-    together = _wall_ms(lambda: in_a_row(len(samples))) + _wall_ms(context.synchronize)
+    together = wall_ms(lambda: in_a_row(len(samples))) + wall_ms(context.synchronize)
     held, enqueue, with_copies = context.memory, None, None
     if engine.device != "cpu":
         enqueue = math.inf
         for _ in range(3):
-            enqueue = min(enqueue, _wall_ms(lambda: in_a_row(_ENQUEUED_AT_ONCE)) / _ENQUEUED_AT_ONCE)
+            enqueue = min(enqueue, wall_ms(lambda: in_a_row(_ENQUEUED_AT_ONCE)) / _ENQUEUED_AT_ONCE)
             context.synchronize()
-        turns = range(iterations) if iterations else _turns(seconds / 6, _MIN_RUNS)
-        with_copies = Latency.of([_wall_ms(lambda: context.run(inputs)) for _ in turns])
+        with_copies = Latency.of(timed(BlockingLane(lambda: context.run(inputs)), 0, seconds / 6))
     return Measurement(
         runs=len(samples),
         latency_ms=Latency.of(samples),

@@ -1,59 +1,147 @@
-"""Inputs to try a model with."""
+"""Seeded random inputs, for a model or an engine. It imports ONNX only for a model."""
 
 from __future__ import annotations
 
+import logging
 import math
 import zlib
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
-import onnx
 
 from tactica.errors import ShapeError
-from tactica.ir.constraints import format_shape
-from tactica.ir.interface import MAX_VALUES, Example, TensorSpec
-from tactica.onnx_model.graphs import Array
-from tactica.onnx_model.signature import element_type, input_ports
+from tactica.ir.interface import MAX_VALUES, Example, Profile, TensorSpec
+from tactica.text import format_dims
 
+if TYPE_CHECKING:
+    import onnx
+
+_Array: TypeAlias = np.ndarray[Any, Any]
+_Dims: TypeAlias = tuple[int, ...]
+_log = logging.getLogger("tactica")
 _FEW = 8
 
 
-def _random(port: TensorSpec, shape: tuple[int, ...], rng: np.random.Generator) -> Array:
-    """Floats lie in [0, 1). Integers are 0 or 1, which suits indices and masks; a few, likely a count, are all 1."""
-    if port.dtype.kind == "object":
-        return np.asarray(rng.choice(["a", "b", "c"], shape)).astype(object)
-    if port.dtype.is_complex:
-        drawn: Any = rng.random(shape) + 1j * rng.random(shape)
-    elif port.dtype.is_float:
-        drawn = rng.random(shape, np.float32)
-    elif len(shape) <= 1 and math.prod(shape) <= _FEW:
-        drawn = np.ones(shape)
-    else:
-        drawn = rng.integers(0, 256 if port.dtype.name == "uint8" else 2, shape, np.uint8)
-    return np.asarray(drawn).astype(port.dtype.numpy, copy=False)
+def check_names(names: Iterable[str], ports: Sequence[TensorSpec], source: str) -> None:
+    known = {port.name for port in ports}
+    if unknown := [name for name in names if name not in known]:
+        raise ShapeError(f"{source} names {unknown[0]!r}, which is not an input. {listed_inputs(ports)}")
 
 
-def _contained(kind: onnx.TypeProto, rng: np.random.Generator) -> Any:
+def listed_inputs(ports: Sequence[TensorSpec]) -> str:
+    listed = ", ".join(f"{port.name!r} ({port.dtype} {format_dims(port.shape)})" for port in ports)
+    return f"The model's inputs are: {listed or 'none'}."
+
+
+def random_array(port: TensorSpec, shape: _Dims, seed: int = 0) -> _Array:
+    """Values that nearly any model takes. They depend on the seed and the input's name alone.
+
+    Floats lie in [0, 1). Integers are 0 or 1, which suits indices and masks; a short list of them is all 1, since it
+    is likely a count or a size.
+    """
+    dtype, rng = port.dtype, np.random.default_rng([abs(seed), zlib.crc32(port.name.encode(errors="replace"))])
+    try:
+        if dtype.is_complex:
+            return np.asarray(rng.random(shape) + 1j * rng.random(shape)).astype(dtype.numpy, copy=False)
+        if dtype.is_float:
+            return np.asarray(rng.random(shape, np.float32)).astype(dtype.numpy, copy=False)
+        if dtype.kind == "object":
+            return np.asarray(rng.choice(["a", "b", "c"], shape)).astype(object)
+        if len(shape) <= 1 and math.prod(shape) <= _FEW:
+            return np.ones(shape, dtype.numpy)
+        high = 256 if dtype.name == "uint8" else 2
+        return rng.integers(0, high, shape, np.uint8).astype(dtype.numpy, copy=False)
+    except (MemoryError, ValueError):
+        raise ShapeError(f"input {port.name!r} at {format_dims(shape)} does not fit in memory.") from None
+
+
+def guess_shape(port: TensorSpec) -> _Dims:
+    """A batch of one, and a usual size for each other dynamic dim."""
+    if port.shape is None:
+        raise ShapeError(f"the model does not say what shape input {port.name!r} has. Give its shape or a file.")
+    usual = 256 if len(port.shape) == 4 else 32 if len(port.shape) > 4 else 128
+    return tuple(n if n is not None else usual if axis else 1 for axis, n in enumerate(port.shape))
+
+
+def guess_shapes(ports: Sequence[TensorSpec], known: Mapping[str, _Dims]) -> dict[str, _Dims]:
+    """For the dynamic inputs that `known` lacks. One declared like a known one, as a mask is, takes its shape."""
+    like = {port.shape: known[port.name] for port in reversed(ports) if port.name in known and port.shape}
+    guesses = {}
+    for port in ports:
+        if port.name not in known and (port.shape is None or None in port.shape):
+            guesses[port.name] = like.get(port.shape or ()) or guess_shape(port)
+    if guesses:
+        listed = ",".join(f"{name}:{format_dims(shape)}" for name, shape in guesses.items())
+        _log.warning("Some dynamic inputs were given no shape, so these are used: %s", listed)
+    return guesses
+
+
+def _holds(profile: Profile, shapes: Mapping[str, _Dims]) -> bool:
+    ranges = ((profile.shapes[name], shape) for name, shape in shapes.items() if name in profile.shapes)
+    return all(a <= n <= c for (low, _, high), shape in ranges for a, n, c in zip(low, shape, high, strict=False))
+
+
+def complete_inputs(
+    ports: Sequence[TensorSpec],
+    profiles: Sequence[Profile] = (),
+    shapes: Mapping[str, _Dims] | None = None,
+    given: Mapping[str, Any] | None = None,
+    seed: int = 0,
+) -> dict[str, Any]:
+    """`given`, with a random array for each input that it lacks: of its shape in `shapes`, or else at opt."""
+    shapes, given = dict(shapes or {}), given or {}
+    check_names(shapes, ports, "the shape")
+    for name, array in given.items():
+        if shapes.setdefault(name, np.shape(array)) != np.shape(array):
+            raise ShapeError(
+                f"input {name!r} is {format_dims(np.shape(array))} in its file, but was asked for at "
+                f"{format_dims(shapes[name])}. Leave the shape out, or give another file."
+            )
+    profile = next((p for p in profiles if _holds(p, shapes)), profiles[0] if profiles else None)
+    valued = profile.values if profile else {}
+    shapes = {name: three[1] for name, three in (profile.shapes if profile else {}).items()} | shapes
+    shapes |= guess_shapes([port for port in ports if port.name not in valued], shapes)
+    inputs = {}
+    for port in ports:
+        name = port.name
+        if name in given:
+            inputs[name] = given[name]
+            continue
+        shape = shapes.get(name)
+        if name in valued:
+            values = np.array(valued[name][1], port.dtype.numpy)
+            shape = guess_shape(port) if shape is None and port.shape is not None else shape
+            inputs[name] = values.reshape(shape) if shape is not None and math.prod(shape) == values.size else values
+            continue
+        inputs[name] = random_array(port, guess_shape(port) if shape is None else shape, seed)
+    return inputs
+
+
+def _contained(name: str, kind: onnx.TypeProto, seed: int) -> Any:
+    """A random sequence, optional or map."""
+    from tactica.onnx_model.signature import element_type
+
     match kind.WhichOneof("value"):
         case "sequence_type":
-            return [_contained(kind.sequence_type.elem_type, rng) for _ in range(2)]
+            return [_contained(f"{name}[{at}]", kind.sequence_type.elem_type, seed) for at in range(2)]
         case "optional_type":
-            return _contained(kind.optional_type.elem_type, rng)
+            return _contained(name, kind.optional_type.elem_type, seed)
         case "map_type":
-            key = "a" if kind.map_type.key_type == onnx.TensorProto.STRING else 1
-            return {key: _contained(kind.map_type.value_type, rng).reshape(-1)[0]}
+            key = "a" if element_type(kind.map_type.key_type).kind == "object" else 1
+            return {key: _contained(name, kind.map_type.value_type, seed).reshape(-1)[0]}
     shape = tuple(max(dim.dim_value, 0) or 2 for dim in kind.tensor_type.shape.dim)
-    return _random(TensorSpec("", element_type(kind.tensor_type.elem_type or 1), shape), shape, rng)
+    return random_array(TensorSpec(name, element_type(kind.tensor_type.elem_type or 1), shape), shape, seed)
 
 
 def inputs_for(graph: onnx.GraphProto, call: Example, seed: int = 0) -> dict[str, Any]:
-    """Seeded random inputs of the call's shapes, but for those whose values it gives."""
+    """Random inputs of the call's shapes, but for those whose values it gives."""
+    from tactica.onnx_model.signature import input_ports
+
     arrays = {}
     for value, port in zip(graph.input, input_ports(graph), strict=True):
-        rng = np.random.default_rng([seed, zlib.crc32(port.name.encode(errors="replace"))])
         if not value.type.HasField("tensor_type"):
-            arrays[port.name] = _contained(value.type, rng)
+            arrays[port.name] = _contained(port.name, value.type, seed)
             continue
         if port.name not in call.shapes:
             raise ShapeError(f"the shape of input {port.name!r} is unknown. Give that input.")
@@ -62,11 +150,8 @@ def inputs_for(graph: onnx.GraphProto, call: Example, seed: int = 0) -> dict[str
             numbers = np.array(values, np.int64)
             numbers = numbers.view(np.float64) if port.dtype.is_float else numbers
             arrays[port.name] = numbers.astype(port.dtype.numpy).reshape(shape)
-            continue
-        try:
-            arrays[port.name] = _random(port, shape, rng)
-        except (MemoryError, ValueError):
-            raise ShapeError(f"input {port.name!r} at {format_shape(shape)} does not fit in memory.") from None
+        else:
+            arrays[port.name] = random_array(port, shape, seed)
     return arrays
 
 

@@ -1,1 +1,1 @@
-"""One module for each command. Each has `register(app)`, and imports what is heavy only when it runs."""
+"""One module for each command. It has a function of the same name, and `register(app)` to add that."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -10,8 +10,8 @@ import tactica
 from tactica.cli import options, output
 from tactica.cli.errors import UsageError
 from tactica.cli.inputs import Arrays
-from tactica.cli.output import format_bytes, format_dims
 from tactica.cli.summary import device_line
+from tactica.text import format_bytes, format_dims
 from tactica.tools.bench import Latency, Measurement, measure
 from tactica.tools.bench_steps import Rates, StepRow, copies_at, measured_copies, measured_flops, step_rows
 
@@ -31,6 +31,10 @@ def _percentiles(latency: Latency) -> str:
     return f"median {_ms(latency.median)} ms ({others})"
 
 
+def _listed(inputs: Arrays) -> str:
+    return ",".join(f"{name}:{format_dims(array.shape)}" for name, array in inputs.items()) or "none"
+
+
 def _show(engine: tactica.Engine, inputs: Arrays, measured: Measurement) -> None:
     memory = (
         f"{format_bytes(measured.weight_bytes)} of weights, {format_bytes(measured.context_bytes)} for a context, "
@@ -38,7 +42,7 @@ def _show(engine: tactica.Engine, inputs: Arrays, measured: Measurement) -> None
     )
     rows = [
         ("Device", device_line(engine, engine.device)),
-        ("Inputs", ", ".join(f"{name}:{format_dims(array.shape)}" for name, array in inputs.items()) or "none"),
+        ("Inputs", _listed(inputs)),
         ("Latency", _percentiles(measured.latency_ms)),
         ("Throughput", f"{measured.runs_per_second:.1f} runs/s, over {measured.runs} runs"),
     ]
@@ -46,6 +50,24 @@ def _show(engine: tactica.Engine, inputs: Arrays, measured: Measurement) -> None
         rows.append(("With copies", _percentiles(measured.with_copies_ms)))
         rows.append(("Host time", f"{_ms(measured.enqueue_ms)} ms to enqueue a run"))
     output.table(None, [*rows, ("First run", f"{_ms(measured.first_run_ms)} ms"), ("Memory", memory)])
+
+
+def _show_several(engine: tactica.Engine, calls: list[Arrays], measured: list[Measurement]) -> None:
+    def cells(inputs: Arrays, one: Measurement) -> list[str]:
+        times = one.latency_ms.median, one.latency_ms.min, one.latency_ms.p99
+        on_gpu = (one.with_copies_ms.median, one.enqueue_ms) if one.with_copies_ms and one.enqueue_ms else ()
+        return [
+            _listed(inputs),
+            *map(_ms, times),
+            f"{one.runs_per_second:.1f}",
+            format_bytes(one.context_bytes),
+            *map(_ms, on_gpu),
+        ]
+
+    rows = list(map(cells, calls, measured))
+    headers = ["Inputs", "Median ms", "Min ms", "p99 ms", "Runs/s", "Context", "With copies ms", "Host ms"]
+    output.say(f"{device_line(engine, engine.device)}, {format_bytes(engine.memory)} of weights")
+    output.table(headers[: len(rows[0])], rows, right=range(1, len(headers)))
 
 
 def _show_steps(rows: list[StepRow], rates: Rates, given: tuple[bool, bool]) -> None:
@@ -70,7 +92,6 @@ def _show_steps(rows: list[StepRow], rates: Rates, given: tuple[bool, bool]) -> 
         like = [row for row in rows if row.kind == kind]
         if 1 < len(like) < len(rows):
             lines.append([f"All {len(like)}", kind, "", *figures(*like), ""])
-    output.say()
     output.table(
         ["Node +fused", "Kind", "Tactic", "ms", "Share", "Floor", "x floor", "Bound"],
         [*lines, ["Total", "", "", *figures(*rows), ""]],
@@ -96,7 +117,10 @@ def _check_numbers(positive: dict[str, float | None], warmup: float) -> None:
 def bench(
     flags: options.BuildFlags,
     path: Annotated[str, typer.Argument(metavar="FILE", help="An engine, or an ONNX model to build first.")],
-    shapes: options.Shape = None,
+    shapes: Annotated[
+        options.Texts,
+        typer.Option("--shape", metavar="SHAPES", help="Name an input again for another row.  [default: opt]"),
+    ] = None,
     files: options.Input = None,
     seed: options.Seed = 0,
     duration: Annotated[float, typer.Option(metavar="SECONDS", help="About how long to measure.")] = 3.0,
@@ -121,25 +145,32 @@ def bench(
     _check_numbers({"--duration": duration, "--iterations": iterations, **peaks}, warmup)
     if not profile and (peak_tflops or peak_bandwidth):
         raise UsageError("--peak-tflops and --peak-bandwidth set the floors of --profile. Add --profile.")
-    engine, inputs = options.open_engine(path, device, flags, shapes, files, seed)
-    measured = measure(engine, inputs, duration, warmup, iterations)
-    document = {
+    engine, calls = options.open_engine(path, device, flags, shapes, files, seed)
+    measured = [measure(engine, inputs, duration, warmup, iterations) for inputs in calls]
+    document: dict[str, Any] = {
         "device": engine.device,
         "precision": engine.precision,
-        "shapes": {name: array.shape for name, array in inputs.items()},
         "build_seconds": engine.report and engine.report.seconds,
-        **dataclasses.asdict(measured),
     }
-    if not as_json:
-        _show(engine, inputs, measured)
+    results = [
+        {"shapes": {name: array.shape for name, array in inputs.items()}, **dataclasses.asdict(one)}
+        for inputs, one in zip(calls, measured, strict=True)
+    ]
+    if not as_json and len(calls) > 1:
+        _show_several(engine, calls, measured)
+    elif not as_json:
+        _show(engine, calls[0], measured[0])
     if profile:
         rates = Rates(
             peak_tflops * _TERA if peak_tflops else measured_flops(engine.device, engine.precision),
             copies_at(peak_bandwidth * _GIGA) if peak_bandwidth else measured_copies(engine.device),
         )
-        rows = step_rows(engine, inputs, rates)
-        document |= {"rates": dataclasses.asdict(rates), "steps": list(map(dataclasses.asdict, rows))}
-        if not as_json:
-            _show_steps(rows, rates, (bool(peak_tflops), bool(peak_bandwidth)))
+        document["rates"] = dataclasses.asdict(rates)
+        for inputs, result in zip(calls, results, strict=True):
+            rows = step_rows(engine, inputs, rates)
+            result["steps"] = list(map(dataclasses.asdict, rows))
+            if not as_json:
+                output.say(f"\nAt {_listed(inputs)}" if len(calls) > 1 else "", "bold")
+                _show_steps(rows, rates, (bool(peak_tflops), bool(peak_bandwidth)))
     if as_json:
-        output.print_json(document)
+        output.print_json(document | (results[0] if len(results) == 1 else {"results": results}))

@@ -13,6 +13,7 @@ from tactica.cli.errors import UsageError
 from tactica.cli.results import check_target
 from tactica.cli.summary import show_report
 from tactica.runtime.engine_file import is_engine
+from tactica.text import format_bytes
 
 
 def register(app: typer.Typer) -> None:
@@ -67,5 +68,5 @@ def build(
         about = {"engine": path, "engine_bytes": size, "precision": engine.precision}
         output.print_json(about | dataclasses.asdict(engine.report))
     elif not quiet:
-        output.say(f"Built {path} ({output.format_bytes(size)}) in {time.perf_counter() - began:.1f} s", "bold")
+        output.say(f"Built {path} ({format_bytes(size)}) in {time.perf_counter() - began:.1f} s", "bold")
         show_report(engine)

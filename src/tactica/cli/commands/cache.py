@@ -6,9 +6,9 @@ import typer
 
 import tactica
 from tactica.cli import options, output
-from tactica.cli.output import format_bytes
 from tactica.runtime import cache as store
 from tactica.runtime.files import cache_folder
+from tactica.text import format_bytes
 
 
 def register(app: typer.Typer) -> None:

@@ -10,9 +10,9 @@ from tactica import tools
 from tactica.cli import findings, options, output
 from tactica.cli.errors import UsageError
 from tactica.cli.inputs import input_files, load_inputs
-from tactica.cli.output import format_dims
 from tactica.cli.results import check_target, save_arrays
 from tactica.cli.shapes import parse_shapes
+from tactica.text import format_dims
 
 if TYPE_CHECKING:
     from tactica.tools.checking.report import Check

@@ -5,10 +5,10 @@ import typer
 
 def register(app: typer.Typer) -> None:
     as_typed = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
-    app.command("exec", context_settings=as_typed)(execute)
+    app.command(context_settings=as_typed)(exec)
 
 
-def execute(context: typer.Context) -> None:
+def exec(context: typer.Context) -> None:
     """Build and time an engine, with trtexec's options."""
     from tactica.cli.trtexec.session import main
 

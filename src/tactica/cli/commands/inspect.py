@@ -13,6 +13,7 @@ from tactica.cli.errors import UsageError
 from tactica.cli.inputs import input_files, load_inputs
 from tactica.cli.results import check_target
 from tactica.runtime import engine_file
+from tactica.text import format_bytes, format_dims
 
 if TYPE_CHECKING:
     from tactica.tools.inspecting.engines import PlanView
@@ -41,7 +42,7 @@ def _facts(pairs: Any) -> None:
 
 def _show_model(view: "ModelView", everything: bool) -> None:
     weights = view.weights if everything else view.weights[:_MOST_WEIGHTS]
-    cells = ((w.name, w.dtype, output.format_dims(w.shape), output.format_bytes(w.bytes)) for w in weights)
+    cells = ((w.name, w.dtype, format_dims(w.shape), format_bytes(w.bytes)) for w in weights)
     findings.rows("Weights" if len(weights) == len(view.weights) else "The largest weights", cells, right=[3])
     nodes = (
         (node.name, node.operator, " -> ".join(", ".join(t.form for t in side) for side in (node.inputs, node.outputs)))
@@ -51,7 +52,7 @@ def _show_model(view: "ModelView", everything: bool) -> None:
 
 
 def _show_plan(title: str, plan: "PlanView", everything: bool) -> None:
-    from tactica.tools.inspecting.wording import plan_facts, size_text, time_text
+    from tactica.tools.inspecting.wording import plan_facts, time_text
 
     def some(items: list[str], most: int) -> str:
         shown = items if everything else items[:most]
@@ -65,7 +66,7 @@ def _show_plan(title: str, plan: "PlanView", everything: bool) -> None:
             step.kind + step.when.removeprefix("every run").replace("once", ", once"),
             step.precision,
             time_text(step.ms),
-            size_text(step.output_bytes),
+            "?" if step.output_bytes is None else format_bytes(step.output_bytes),
             step.tactic,
             some([f"{rival.tactic} ({time_text(rival.ms)})" for rival in step.beaten], 1),
             some(list(step.nodes), _MOST_NODES),

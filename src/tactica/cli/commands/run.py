@@ -8,9 +8,11 @@ import typer
 import tactica
 from tactica.cli import options, output
 from tactica.cli.errors import UsageError
-from tactica.cli.inputs import complete_inputs, input_files, load_inputs
+from tactica.cli.inputs import input_files, load_inputs
 from tactica.cli.results import check_target, flattened, save_arrays
 from tactica.cli.shapes import parse_shapes
+from tactica.text import format_dims
+from tactica.tools.samples import complete_inputs
 
 
 def register(app: typer.Typer) -> None:
@@ -37,7 +39,7 @@ def _row(about: dict[str, Any]) -> list[str]:
     note = f"{about['not_finite']} are NaN or infinite" if about["not_finite"] else ""
     if about["type"].startswith("complex"):
         note = "; ".join(filter(None, ["of the magnitudes", note]))
-    return [about["name"], about["type"], output.format_dims(about["shape"]), *numbers, note]
+    return [about["name"], about["type"], format_dims(about["shape"]), *numbers, note]
 
 
 def run(
@@ -66,7 +68,7 @@ def run(
         inputs = complete_inputs(engine.inputs, engine.profiles, wanted, inputs, seed)
     if port := next((port for port in engine.inputs if port.name not in inputs), None):
         raise tactica.ShapeError(
-            f"input {port.name!r} ({port.dtype} {output.format_dims(port.shape)}) is missing. "
+            f"input {port.name!r} ({port.dtype} {format_dims(port.shape)}) is missing. "
             f"Give it with --input {port.name}=FILE.npy, or use --random."
         )
     outputs = engine.run(inputs)

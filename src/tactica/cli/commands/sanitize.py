@@ -13,7 +13,7 @@ from tactica.cli import findings, options, output
 from tactica.cli.errors import UsageError
 from tactica.cli.inputs import input_files, load_inputs
 from tactica.cli.results import check_target
-from tactica.cli.shapes import named_items, parse_size, unquoted
+from tactica.cli.shapes import named_items, parse_dims, parse_size, unquoted
 
 if TYPE_CHECKING:
     from tactica.tools.sanitizing.pipeline import Sanitized
@@ -51,25 +51,12 @@ def register(app: typer.Typer) -> None:
     app.command(cls=_Command)(sanitize)
 
 
-def _dims(text: str, spec: str) -> list[int | str]:
-    bracketed = text[:1] + text[-1:] in ("[]", "()")
-    inner = text[1:-1].strip().rstrip(",") if bracketed else text
-    if inner in ("", "scalar") and text:
-        return []
-    parts = [unquoted(part) for part in re.split("," if bracketed or "," in inner else "[xX\u00d7]", inner)]
-    if not all(re.fullmatch(r"-?[0-9]{1,18}" + r"|[^\W\d][\w.]*" * bracketed, part) for part in parts):
-        raise UsageError(f"{_OVERRIDE[0]} {spec!r} is malformed. {_EXAMPLE}")
-    return [int(part) if part[0] in "-0123456789" else part for part in parts]
-
-
-def _shapes(specs: list[str]) -> Iterator[tuple[str, list[int | str]]]:
-    """Polygraphy's x:[1,3], onnxsim's x:1,3 and trtexec's x:1x3,y:2."""
-    for spec in (part for whole in specs for part in re.split(r"(?<=\])[\s,]+", unquoted(whole)) if part):
-        if re.search(r":[0-9x]+,[^:]*[^\d\s,-][^:]*:", spec):
-            pairs = list(named_items(spec, _OVERRIDE[0], _EXAMPLE))
-        else:
-            pairs = [spec.rpartition(":")[::2]]
-        yield from ((unquoted(name), _dims(text.strip(), spec)) for name, text in pairs if text != "auto")
+def _shapes(specs: list[str]) -> Iterator[tuple[str, tuple[int | str, ...]]]:
+    """As onnxsim allows, a shape may come with no name."""
+    for spec in specs:
+        for name, text in named_items(spec, _OVERRIDE[0], _EXAMPLE) if re.search("[:=]", spec) else [("", spec)]:
+            if text != "auto":
+                yield name, parse_dims(unquoted(text), _OVERRIDE[0], name or "the input", signed=True, named=True)
 
 
 def _bounds(specs: list[str]) -> dict[str, int]:

@@ -8,8 +8,8 @@ from typing import Any
 import tactica
 from tactica import trt
 from tactica.cli.errors import UsageError
-from tactica.cli.output import format_dims
 from tactica.cli.shapes import Dims
+from tactica.text import format_dims
 from tactica.trt import _builder
 
 from . import specs

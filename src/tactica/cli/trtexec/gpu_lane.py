@@ -16,9 +16,8 @@ import tactica
 from tactica.runtime.cuda.device import CudaDevice
 from tactica.runtime.cuda.driver import check, cu, describe
 from tactica.runtime.device import TimerError
+from tactica.tools.timing import BufferedRun, Query, Span
 from tactica.trt import _native
-
-from .timing import Query, Span
 
 _log = logging.getLogger("tactica")
 _PROBE_SECONDS = 0.002
@@ -48,8 +47,8 @@ class GpuLane:
         on_host = {port.name for port in _native.valued_inputs(engine)}
         self._sources = {name: self._buffer(array) for name, array in inputs.items() if name not in on_host}
         self._results = {name: self._buffer(array) for name, array in outputs.items()}
-        self._inputs = {**inputs, **{name: buffer.tensor for name, buffer in self._sources.items()}}
-        self._outputs = {name: buffer.tensor for name, buffer in self._results.items()}
+        sources, results = ({name: one.tensor for name, one in side.items()} for side in (self._sources, self._results))
+        self._run = BufferedRun(self._context, {**inputs, **sources}, results, int(self._streams[1]))
         self._copy_in()
         check(cu.cuStreamSynchronize(self._streams[0]), "a copy to the GPU")
         for _ in range(2):  # The second run records the graph.
@@ -85,16 +84,6 @@ class GpuLane:
         for one in self._sources.values():
             if one.nbytes:
                 check(cu.cuMemcpyHtoDAsync(one.memory.address, one.pinned, one.nbytes, self._streams[0]), "a copy")
-
-    def _run(self) -> None:
-        try:
-            self._context.run(self._inputs, self._outputs, int(self._streams[1]))
-        except tactica.ShapeError:
-            if not self._outputs:
-                raise
-            self._outputs = {}
-            self._run()
-            _log.warning("The outputs' shapes change from run to run, so the times include allocating them.")
 
     def _copy_out(self) -> None:
         for one in self._results.values():

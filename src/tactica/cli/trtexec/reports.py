@@ -12,13 +12,13 @@ from typing import Any
 import numpy as np
 
 import tactica
-from tactica.cli.output import format_dims
 from tactica.runtime.files import replacing
+from tactica.text import format_dims
+from tactica.tools.timing import Query
 from tactica.trt._enums import numpy_type
 
 from .settings import Settings
 from .specs import TYPES
-from .timing import Query
 
 _PROFILE_RUNS = 3
 
@@ -67,7 +67,7 @@ def summary(queries: Sequence[Query], warmed: int, settings: Settings) -> Iterat
     lengths = list(map(_lengths, queries))
     columns = {label: [one[label] for one in lengths] for label in lengths[0]}
     seconds = (max(query.d2h[1] for query in queries) - queries[0].h2d[0]) / 1e3
-    yield f"Warmup completed {warmed} queries over {number(settings.warm_up_ms)} ms"
+    yield f"Warmup completed {warmed} queries over {number(settings.schedule.warmup * 1e3)} ms"
     yield f"Timing trace has {len(queries)} queries over {number(seconds)} s"
     yield ""
     yield "=== Trace details ==="

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 import time
@@ -13,13 +14,16 @@ import numpy as np
 import tactica
 from tactica import trt
 from tactica.cli.errors import UsageError
-from tactica.cli.inputs import Arrays, complete_inputs, read_arrays
-from tactica.cli.output import format_dims, printable
+from tactica.cli.inputs import Arrays, read_arrays
+from tactica.cli.output import printable
 from tactica.ir.interface import TensorSpec
 from tactica.runtime.discovery import open_device
+from tactica.text import format_dims
+from tactica.tools import timing
+from tactica.tools.samples import complete_inputs
 from tactica.trt import _native
 
-from . import flags, reports, specs, timing
+from . import flags, reports, specs
 from .log import Log
 from .settings import Settings
 
@@ -50,6 +54,16 @@ def _read_raw(path: str, port: TensorSpec, shape: tuple[int, ...]) -> np.ndarray
             "Write it with array.astype(TYPE).tofile(FILE), or give its shape with --shapes."
         )
     return content.view(dtype).reshape(shape)
+
+
+def _gpu_lane(engine: tactica.Engine, inputs: Arrays, outputs: Arrays, settings: Settings) -> timing.Lane:
+    from .gpu_lane import GpuLane
+
+    return GpuLane(engine, inputs, outputs, settings.transfers, overlaps="exposeDMA" not in settings.flags)
+
+
+def _host_lane(engine: tactica.Engine, inputs: Arrays, outputs: Arrays, settings: Settings) -> timing.Lane:
+    return timing.BlockingLane(functools.partial(engine.context().run, inputs))
 
 
 class _Session:
@@ -157,7 +171,9 @@ class _Session:
         for name, array in outputs.items():
             self._log.info(f"Output binding for {name} with dimensions {format_dims(array.shape)} is created.")
         self._log.info("Starting inference")
-        queries, warmed = timing.trace(engine, inputs, outputs, self._settings)
+        lane = _host_lane if engine.device == "cpu" else _gpu_lane
+        lanes = [lane(engine, inputs, outputs, self._settings) for _ in range(self._settings.streams)]
+        queries, warmed = timing.trace(lanes, self._settings.schedule, "threads" in flags)
         if not queries:
             raise tactica.Error("it was stopped before a query had been timed.")
         self._say(reports.summary(queries, warmed, self._settings))

@@ -9,9 +9,10 @@ from typing import Any
 
 from tactica import trt
 from tactica.cli.errors import UsageError
-from tactica.cli.output import format_dims
 from tactica.cli.results import check_target
 from tactica.compiler.options import MAX_EFFORT
+from tactica.text import format_dims
+from tactica.tools.timing import Schedule
 
 from . import specs
 from .flags import Flags
@@ -50,10 +51,14 @@ class Settings:
         self.output_types = specs.io_types(flags.get("outputIOFormats"), "outputIOFormats")
 
         self.profile = flags.count("useProfile", 0)
-        self.iterations = flags.count("iterations", 10)
-        self.seconds = math.inf if flags.number("duration", 3, -1) < 0 else flags.number("duration", 3)
-        self.warm_up_ms = flags.number("warmUp", 200)
-        self.sleep_ms, self.idle_ms = flags.number("sleepTime", 0), flags.number("idleTime", 0)
+        seconds = flags.number("duration", 3, -1)
+        self.schedule = Schedule(
+            warmup=flags.number("warmUp", 200) / 1e3,
+            seconds=math.inf if seconds < 0 else seconds,
+            least=flags.count("iterations", 10),
+            delay=flags.number("sleepTime", 0) / 1e3,
+            idle=flags.number("idleTime", 0) / 1e3,
+        )
         self.streams = flags.count("infStreams", 1, 1, _MAX_STREAMS)
         self.transfers = "noDataTransfers" not in flags
         self.averaged = flags.count("avgRuns", 10, 1)
@@ -118,10 +123,10 @@ class Settings:
             "Inference": {
                 "Batch": "Explicit",
                 "Input inference shapes": shapes or "model",
-                "Iterations": self.iterations,
-                "Duration": f"{flags.number('duration', 3, -1):g}s (+ {self.warm_up_ms:g}ms warm up)",
-                "Sleep time": f"{self.sleep_ms:g}ms",
-                "Idle time": f"{self.idle_ms:g}ms",
+                "Iterations": self.schedule.least,
+                "Duration": f"{flags.number('duration', 3, -1):g}s (+ {self.schedule.warmup * 1e3:g}ms warm up)",
+                "Sleep time": f"{self.schedule.delay * 1e3:g}ms",
+                "Idle time": f"{self.schedule.idle * 1e3:g}ms",
                 "Inference Streams": self.streams,
                 "ExposeDMA": "exposeDMA" in flags,
                 "Data transfers": self.transfers,

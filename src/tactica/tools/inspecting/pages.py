@@ -11,11 +11,12 @@ from importlib import resources
 from typing import Any
 
 from tactica.onnx_model.graphs import TensorInfo
+from tactica.text import format_bytes
 
 from . import wording
 from .engines import EngineView, PlanView, Step
 from .models import ModelView
-from .wording import size_text, tensor_text, time_text
+from .wording import tensor_text, time_text
 
 
 def _box(role: str, title: str, note: str, after: Iterable[int], details: Any, **more: Any) -> dict[str, Any]:
@@ -44,7 +45,7 @@ def _model_graph(view: ModelView) -> dict[str, Any]:
         ]
         after = [places[tensor.name] for tensor in node.inputs if tensor.name in places]
         places.update((tensor.name, len(boxes)) for tensor in node.outputs)
-        note = size_text(held) if held >= 1024 else ""
+        note = format_bytes(held) if held >= 1024 else ""
         boxes.append(_box("node", node.operator, note, after, details, rows=[["", node.name]], weight=held))
     boxes += [_port("output", t, [places[t.name]] if t.name in places else []) for t in view.outputs]
     return {
@@ -68,7 +69,7 @@ def _step_details(step: Step, total: float | None, operators: dict[str, str]) ->
         ("It beat", [f"{rival.tactic}: {time_text(rival.ms) or 'failed'}" for rival in step.beaten]),
         ("At other shapes", step.other_tactics),
         ("Fused nodes", [f"{name} ({operators[name]})" if name in operators else name for name in step.nodes]),
-        ("Memory", [f"{size_text(count)} {what}" for what, count in figures.items() if count]),
+        ("Memory", [f"{format_bytes(count)} {what}" for what, count in figures.items() if count]),
         ("Arithmetic", [f"{step.flops:,} operations"] if step.flops else []),
         ("Reads", list(map(tensor_text, step.inputs))),
         ("Writes", list(map(tensor_text, step.outputs))),
@@ -82,7 +83,7 @@ def _plan_graph(view: EngineView, title: str, plan: PlanView) -> dict[str, Any]:
     for step in plan.steps:
         after = [*(first + at for at in step.after), *(inputs[t.name] for t in step.inputs if t.name in inputs)]
         weight = (step.ms if plan.times_from else step.moved_bytes) if step.when.startswith("every") else None
-        note = time_text(weight) if plan.times_from else size_text(weight) if weight else ""
+        note = time_text(weight) if plan.times_from else format_bytes(weight) if weight else ""
         rows = [[view.operators.get(name, ""), name] for name in sorted(step.nodes, key=lambda n: order.get(n, 0))]
         details = _step_details(step, plan.ms, view.operators)
         name = " \u00b7 ".join(filter(None, (step.kind, step.precision)))

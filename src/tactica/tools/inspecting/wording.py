@@ -6,16 +6,10 @@ from collections.abc import Iterator
 
 from tactica.ir.constraints import format_shape
 from tactica.onnx_model.graphs import TensorInfo
+from tactica.text import format_bytes
 
 from .engines import EngineView, PlanView, Target
 from .models import ModelView
-
-
-def size_text(count: float | None) -> str:
-    if count is None:
-        return "?"
-    power = min(max(int(count).bit_length() - 1, 0) // 10, 3)
-    return f"{count / 1024**power:.1f} {' KMG'[power]}iB" if power else f"{count:.0f} B"
 
 
 def time_text(ms: float | None) -> str:
@@ -36,17 +30,17 @@ def facts(view: ModelView | EngineView) -> Iterator[tuple[str, list[str]]]:
         counts = ", ".join(f"{count} {name}" for name, count in view.operators.items())
         yield "Operators", [f"{sum(view.operators.values())} nodes: {counts}"]
         yield "Unknown", [f"{', '.join(view.unknown_operators)}: tactica needs a plugin"] * bool(view.unknown_operators)
-        yield "Weights", [f"{len(view.weights)} tensors, {view.parameters:,} values, {size_text(view.weight_bytes)}"]
+        yield "Weights", [f"{len(view.weights)} tensors, {view.parameters:,} values, {format_bytes(view.weight_bytes)}"]
         yield "Metadata", [f"{key}: {value[:100]}{'...' * (len(value) > 100)}" for key, value in view.metadata.items()]
         return
     for at, profile in enumerate(view.profiles):
         ranges = [*profile.shapes.items(), *((f"values of {name}", three) for name, three in profile.values.items())]
         lines = ["{}: min {}, opt {}, max {}".format(name, *map(format_shape, three)) for name, three in ranges]
         yield f"Profile {at}", lines or ["any shapes that the model takes"]
-    limit = "no limit on the workspace" if view.workspace is None else f"a workspace of {size_text(view.workspace)}"
+    limit = "no limit on the workspace" if view.workspace is None else f"a workspace of {format_bytes(view.workspace)}"
     yield "Built with", [f"precision {view.precision}, {limit}"]
     yield "Targets", [f"{t.architecture}: {_tuning(t)}" for t in view.targets]
-    yield "File", [size_text(view.file_bytes)]
+    yield "File", [format_bytes(view.file_bytes)]
 
 
 def _tuning(target: Target) -> str:
@@ -60,4 +54,4 @@ def plan_facts(plan: PlanView) -> Iterator[tuple[str, list[str]]]:
     yield "Steps", [f"{len(plan.steps)}, of which {fused} fuse several nodes; {plan.steps_at_load} more at load"]
     timed = f"{time_text(plan.ms)}, the sum of the steps' own times, from {plan.times_from}"
     yield "Time", [timed if plan.times_from else "not measured: it was not tuned, and was not run here"]
-    yield "Memory", [f"{size_text(plan.weight_bytes)} of weights, {size_text(plan.arena_bytes)} of arena"]
+    yield "Memory", [f"{format_bytes(plan.weight_bytes)} of weights, {format_bytes(plan.arena_bytes)} of arena"]

@@ -1,0 +1,162 @@
+"""Runs an engine again and again, and notes when each copy and each run begins and ends."""
+
+from __future__ import annotations
+
+import logging
+import math
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import tactica
+
+_log = logging.getLogger("tactica")
+Span = tuple[float, float]
+"""A start and an end, in milliseconds since the trace began."""
+
+
+class Query(NamedTuple):
+    enqueue: Span
+    h2d: Span
+    compute: Span
+    d2h: Span
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """Times are in seconds. Timing goes on until both `seconds` and `least` are met, or for `most` rounds."""
+
+    warmup: float
+    seconds: float
+    least: int
+    most: float = math.inf
+    delay: float = 0
+    """Before the first query."""
+    idle: float = 0
+    """Between rounds."""
+
+
+class Lane(Protocol):
+    """One context, and its buffers."""
+
+    depth: int
+    """How many queries may be under way at once."""
+
+    def begin(self, origin: float) -> None:
+        """Times count from this reading of `time.perf_counter`."""
+
+    def start(self) -> Any:
+        """Enqueue a query, and give what `finish` needs to wait for it."""
+
+    def finish(self, started: Any) -> Query: ...
+
+
+def wall_ms(work: Callable[[], object]) -> float:
+    began = time.perf_counter()
+    work()
+    return (time.perf_counter() - began) * 1e3
+
+
+class BufferedRun:
+    """Enqueues one run into the given output buffers, or into new ones if the outputs' shapes keep changing."""
+
+    def __init__(
+        self, context: tactica.Context, inputs: Mapping[str, Any], buffers: Mapping[str, Any], stream: int | None = None
+    ) -> None:
+        self._context, self._inputs, self._buffers, self._stream = context, inputs, buffers, stream
+
+    def __call__(self) -> None:
+        try:
+            self._context.run(self._inputs, self._buffers, self._stream)
+        except tactica.ShapeError:
+            if not self._buffers:
+                raise
+            self._buffers = {}
+            self()
+            _log.warning("The outputs' shapes change from run to run, so the times include allocating them.")
+
+
+class BlockingLane:
+    """Makes one call at a time. `clock` makes a call, and gives its milliseconds."""
+
+    depth = 1
+
+    def __init__(self, work: Callable[[], object], clock: Callable[[Callable[[], object]], float] = wall_ms) -> None:
+        self._work, self._clock, self._origin = work, clock, 0.0
+        work()
+
+    def begin(self, origin: float) -> None:
+        self._origin = origin
+
+    def start(self) -> Query:
+        start = (time.perf_counter() - self._origin) * 1e3
+        end = start + self._clock(self._work)
+        return Query((start, end), (start, start), (start, end), (end, end))
+
+    def finish(self, started: Query) -> Query:
+        return started
+
+
+def _drive(lanes: Sequence[Lane], schedule: Schedule, origin: float, stop: threading.Event) -> tuple[list[Query], int]:
+    timed: list[Query] = []
+    warmed = rounds = 0
+    under_way: deque[tuple[Lane, Any, bool]] = deque()
+    first = None
+
+    def finish_all_but(count: int) -> None:
+        nonlocal warmed
+        while len(under_way) > count:
+            lane, started, counts = under_way.popleft()
+            query = lane.finish(started)
+            if counts:
+                timed.append(query)
+            else:
+                warmed += 1
+
+    while rounds < schedule.most and not stop.is_set():
+        now = time.perf_counter()
+        if first is None and now - origin >= schedule.delay + schedule.warmup:
+            first = now
+        if first is not None and rounds >= max(schedule.least, 1) and now - first >= schedule.seconds:
+            break
+        under_way.extend((lane, lane.start(), first is not None) for lane in lanes)
+        rounds += first is not None
+        finish_all_but(sum(lane.depth - 1 for lane in lanes))
+        if schedule.idle:
+            stop.wait(schedule.idle)
+    finish_all_but(0)
+    return timed, warmed
+
+
+def _in_threads(
+    groups: Sequence[Sequence[Lane]], schedule: Schedule, origin: float, stop: threading.Event
+) -> list[tuple[list[Query], int]]:
+    with ThreadPoolExecutor(len(groups)) as pool:
+        futures = [pool.submit(_drive, group, schedule, origin, stop) for group in groups]
+        try:
+            wait(futures, return_when=FIRST_EXCEPTION)
+        except KeyboardInterrupt:
+            if schedule.seconds < math.inf:
+                raise
+        finally:
+            stop.set()
+    return [future.result() for future in futures]
+
+
+def trace(lanes: Sequence[Lane], schedule: Schedule, threads: bool = False) -> tuple[list[Query], int]:
+    """The timed queries in the order of their start, and how many warmed up. Ctrl-C ends an endless one."""
+    groups = [[lane] for lane in lanes] if threads else [lanes]
+    origin, stop = time.perf_counter(), threading.Event()
+    for lane in lanes:
+        lane.begin(origin)
+    time.sleep(schedule.delay)
+    if len(groups) == 1 and schedule.seconds < math.inf:  # The caller's thread has the GPU's context already.
+        results = [_drive(lanes, schedule, origin, stop)]
+    else:
+        results = _in_threads(groups, schedule, origin, stop)
+    timed = sorted((query for queries, _ in results for query in queries), key=lambda query: query.h2d)
+    return timed, sum(warmed for _, warmed in results)
