@@ -109,8 +109,13 @@ class Engine:
             self._contexts.add(made)
         return made
 
-    def run(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Run it and wait. It is safe from any thread, and the results are the caller's."""
+    def run(self, inputs: Mapping[str, Any] | Any) -> dict[str, Any]:
+        """Run it and wait. It is safe from any thread, and the results are the caller's.
+
+        `inputs` has a tensor for each input's name. For a model with one input, the tensor alone will do.
+        """
+        if hasattr(inputs, "shape") and len(self.inputs) == 1:
+            inputs = {self.inputs[0].name: inputs}
         try:
             context = self._idle.pop()
         except IndexError:

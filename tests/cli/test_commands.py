@@ -57,6 +57,13 @@ def test_a_built_engine_runs_to_the_right_outputs(call):
     assert tactica.load("new.engine").profiles[0].shapes["x"] == ((1, 8), (4, 8), (16, 8))
 
 
+def test_an_engine_with_one_input_takes_a_bare_array(engine_bytes, device):
+    engine = tactica.build(model("(float[N] x) => (float[N] y) { y = Neg(x) }"), device=device, effort=0)
+    np.testing.assert_array_equal(engine.run(INPUTS["shift"])["y"], -INPUTS["shift"])
+    with pytest.raises(tactica.Error, match="by name"):
+        tactica.load(engine_bytes, device).run(INPUTS["x"])
+
+
 def test_a_build_shows_its_progress_and_a_summary(call):
     done = call(f"build dense.onnx --effort 0 {PROFILE}")
     rows = dict(line.split("  ", 1) for line in succeeded(done).splitlines()[1:])

@@ -180,7 +180,7 @@ def test_an_engine_is_refitted_from_a_model(execute):
         (f"--saveEngine={MODEL}", "also a file that this command reads"),
         ("--loadInputs=x:short --exportOutput=short", "also a file that this command reads"),
         ("--saveEngine=no/where", "no folder"),
-        ("--shapes=x:1,4", "malformed"),
+        ("--shapes=1x4", "malformed"),
         ("--shapes=images:1x4", 'Cannot find input tensor with name "images"'),
         ("--shapes=x:-1x4", "real size"),
         ("--minShapes=x:4x4 --optShapes=x:2x4", "in that order"),

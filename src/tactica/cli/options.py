@@ -217,7 +217,7 @@ def open_engine(
         files = load_inputs(input_specs, ports)
         asked, valued = keywords.get("profiles", [{}]), keywords.get("value_ranges", {})
         check_names(asked[0], ports, "the profile")
-        profiles: list[Any] = []
+        profiles = keywords["profiles"] = []
         for shapes in shape_sets:
             known = {name: three[1] for name, three in asked[0].items()}
             known |= shapes | {name: np.shape(array) for name, array in files.items()}
@@ -225,5 +225,5 @@ def open_engine(
             completed = ({name: (shape,) * 3 for name, shape in known.items()} | one for one in asked)
             profiles += [one for one in completed if one not in profiles]
         with output.progress() as progress:
-            engine = tactica.build(path, device=device, progress=progress, **keywords | {"profiles": profiles})
+            engine = tactica.build(path, device=device, progress=progress, **keywords)
     return engine, [complete_inputs(engine.inputs, engine.profiles, shapes, files, seed) for shapes in shape_sets]

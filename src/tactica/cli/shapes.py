@@ -16,10 +16,12 @@ Specs: TypeAlias = str | Iterable[str] | None
 
 _QUOTES = {"'": "'", '"': '"', "\u2018": "\u2019", "\u201c": "\u201d"}
 _QUOTED = "|".join(f"{opening}[^{closing}]*{closing}" for opening, closing in _QUOTES.items())
+_NEXT_ITEM = rf"(?= \s*(?:{_QUOTED}) | (?!\s*\d+\s*;) [^,]*[:=] )"
+# A comma may stand between dims or between items. It ends an item only if a name and a colon follow it.
 _ITEM = re.compile(
     rf"""\s* (?P<name> {_QUOTED} | [^,]*? ) \s* [:=] \s*
     (?: (?P<bracketed> \[ [^]]* \] | \( [^)]* \) ) (?: \s*[,;] | \s | $ )
-      | (?P<bare> [^,;:=]* (?: , [^,;:=]+ )*? ) (?: [,;]?\s*$ | ; | ,(?= \s*(?:{_QUOTED}) | [^,]*[:=] ) ) )\s*""",
+      | (?P<bare> [^,;:=]* (?: , [^,;:=]+ )*? ) (?: [,;]?\s*$ | ; | ,{_NEXT_ITEM} ) )\s*""",
     re.VERBOSE,
 )
 _TIMES = re.compile("[xX*\u00d7]")

@@ -7,7 +7,7 @@ import logging
 import math
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -122,7 +122,8 @@ class GpuLane:
 
     def _by_host_clock(self) -> Query:
         spans, enqueue = [], (0.0, 0.0)
-        for stream, stage in zip(self._streams, (self._copy_in, self._run, self._copy_out), strict=True):
+        stages: tuple[Callable[[], None], ...] = self._copy_in, self._run, self._copy_out
+        for stream, stage in zip(self._streams, stages, strict=True):
             start = self._now()
             if stream is self._streams[1] or self._transfers:
                 stage()
