@@ -65,7 +65,7 @@ def mean_ms(call: Call, count: int, device: str) -> float:
     return start.elapsed_time(end) / count
 
 
-def time_together(calls: dict[str, Call], device: str) -> dict[str, dict[str, float]]:
+def time_together(calls: dict[str, Call], device: str, rounds: int = ROUNDS) -> dict[str, dict[str, float]]:
     """Time the calls in interleaved rounds, so that a drift of clocks or temperature falls on all alike."""
     counts = {}
     for name, call in calls.items():
@@ -73,7 +73,7 @@ def time_together(calls: dict[str, Call], device: str) -> dict[str, dict[str, fl
         counts[name] = min(math.ceil(ROUND_MS / max(estimate, 1e-3)), 200)
     names = list(calls)
     samples: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(ROUNDS):
+    for turn in range(rounds):
         for place in range(len(names)):
             name = names[(turn + place) % len(names)]  # nobody always goes first
             samples[name].append(mean_ms(calls[name], counts[name], device))

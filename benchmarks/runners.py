@@ -30,16 +30,18 @@ class Peer:
     It is given inputs already in its precision and channels-last, a conversion that tactica does inside its time.
     """
 
-    def __init__(self, name: str, model: Model, net: nn.Module, inputs: Sequence[Tensor], precision: str) -> None:
+    def __init__(self, name: str, model: str, net: nn.Module, inputs: Sequence[Tensor], precision: str) -> None:
         dtype = torch.float16 if precision == "fp16" else torch.float32
-        self.net = copy.deepcopy(net).to(dtype=dtype, memory_format=torch.channels_last)
+        self.net = copy.deepcopy(net).to(dtype)
+        for weight in self.net.parameters():
+            weight.data = channels_last(weight.data) if weight.dim() > 3 else weight.data
         self.inputs = [channels_last(x.to(dtype)) if x.is_floating_point() else x for x in inputs]
         self.outputs: tuple[Tensor, ...] = ()
         self.graph: torch.cuda.CUDAGraph | None = None
         self.call: Callable[[], object] = self.run_eagerly
         self.forward: Callable[..., Any] = self.net
         if name == "hand-fused":
-            self.forward = handfused.BUILDERS[model.name](self.net, *self.inputs)
+            self.forward = handfused.BUILDERS[model](self.net, *self.inputs)
         elif name == "torch.compile":
             from torch._inductor import config
 
@@ -76,8 +78,11 @@ class Peer:
 
 
 def channels_last(x: Tensor) -> Tensor:
-    """For a batch of images, or for one with no batch axis."""
-    return x.movedim(-3, -1).contiguous().movedim(-1, -3)
+    """For a batch of images or videos, or for one colour image with no batch axis."""
+    if x.dim() < 4 and x.shape[:-2] != (3,):
+        return x
+    axis = 1 if x.dim() > 3 else 0
+    return x.movedim(axis, -1).contiguous().movedim(-1, axis)
 
 
 def build_engine(

@@ -75,7 +75,7 @@ class SpeedWorker(Worker):
 
     def prepare_peer(self, name: str) -> None:
         began = time.perf_counter()
-        peer = Peer(name, self.model, self.net, self.inputs, self.precision)
+        peer = Peer(name, self.model.name, self.net, self.inputs, self.precision)
         # On a first call cuDNN picks kernels by timing them, so workers make it one at a time. torch.compile's
         # first call is too long for that, and finds the choices that plain PyTorch has left in the cache.
         tunes = self.model.convolutional and name != "torch.compile"
