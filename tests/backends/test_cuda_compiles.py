@@ -10,7 +10,7 @@ from support import model
 import tactica
 from tactica.backends.cuda import toolkit
 from tactica.backends.cuda.backend import CudaBackend
-from tactica.backends.cuda.causal_skipping import hidden_keys
+from tactica.backends.cuda.causal_skipping import causal_bound
 from tactica.backends.cuda.target import Target
 from tactica.backends.specs import AttentionSpec, LoopSpec
 from tactica.compiler import pipeline
@@ -144,6 +144,6 @@ ADDED = "none = Sub(c, c) bias = Where(seen, none, hidden) z = Add(s, bias)"
 def test_keys_are_skipped_only_where_a_mask_surely_hides_them(hidden, mask, first_hidden, monkeypatch):
     found, setting = steps_of(causal([(1, 60, 100), (2, 9, 20)], hidden, mask=mask), "sm_90", monkeypatch)
     (spec,) = [spec for spec in found if isinstance(spec, AttentionSpec)]
-    keys = hidden_keys(spec)
+    keys = causal_bound(spec)
     assert (keys and setting.point(rewrite.Rewriter(rewrite.binding([spec.row], [5])).size(keys.first))) == first_hidden
     assert keys is None or np.exp(np.float32(hidden) - np.float32(keys.negligible_above)) == 0

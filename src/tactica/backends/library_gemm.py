@@ -90,7 +90,7 @@ def direct_target(spec: GemmSpec, dtype: DType) -> Strided | None:
     return Strided(spec.store.slot, form[0], (spec.rows, spec.columns), form[1]) if spec.rows != 1 else None
 
 
-def product(spec: GemmSpec, library: Library) -> Implementation:
+def gemm(spec: GemmSpec, library: Library) -> Implementation:
     stages, a, b = Stages(spec, library), spec.a, spec.b
     if spec.space:
         channel, *taps = (sizes.index(f"k{axis}", extent) for axis, extent in enumerate(b.shape[1:]))

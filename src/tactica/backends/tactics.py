@@ -109,15 +109,15 @@ class Backend(ABC):
         return None
 
     @abstractmethod
-    def loop(self, spec: LoopSpec, setting: KernelOptions) -> Implementation:
+    def loop(self, spec: LoopSpec, options: KernelOptions) -> Implementation:
         """A sound kernel for any loop, chosen without timing."""
 
     @abstractmethod
-    def generic(self, spec: Spec, setting: KernelOptions) -> Implementation:
+    def generic(self, spec: Spec, options: KernelOptions) -> Implementation:
         """The kernel that holds for every shape and needs no workspace."""
 
     @abstractmethod
-    def candidates(self, spec: Spec, setting: KernelOptions) -> list[Candidate]:
+    def candidates(self, spec: Spec, options: KernelOptions) -> list[Candidate]:
         """Faster ways, the most promising first."""
 
     @abstractmethod

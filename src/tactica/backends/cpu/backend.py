@@ -74,7 +74,7 @@ class CpuBackend(Backend):
             return [Candidate("blas", "attention", partial(library_gemm.attention, spec, library))]
         if not dtype.is_float or (spec.space and spec.batch and setting.point(spec.columns) < _MIN_GROUP_WIDTH):
             return []
-        return [Candidate("blas", "im2col" if spec.space else "", partial(library_gemm.product, spec, library))]
+        return [Candidate("blas", "im2col" if spec.space else "", partial(library_gemm.gemm, spec, library))]
 
     def compile(self, sources: Sequence[Source], advance: Callable[[], None]) -> list[Compiled]:
         batches = [sources[at : at + _KERNELS_PER_LIBRARY] for at in range(0, len(sources), _KERNELS_PER_LIBRARY)]

@@ -25,7 +25,7 @@ class CausalBound:
     """Those keys add nothing to a query that has seen a score above this. One that has not must see them too."""
 
 
-def hidden_keys(spec: AttentionSpec) -> CausalBound | None:
+def causal_bound(spec: AttentionSpec) -> CausalBound | None:
     score = spec.scored(scalars.operand("score", F32))
     held = (size for node in scalars.walk(score) for size in scalars.own_sizes(node))
     for test in dict.fromkeys(atom for size in held for atom in sizes.atoms(size) if atom.kind == "ge0"):

@@ -26,8 +26,8 @@ _VECTOR_BYTES = 16
 class Widths:
     """Decides which sizes fit in 32 bits, and keeps the conditions under which they do."""
 
-    def __init__(self, setting: KernelOptions) -> None:
-        self._setting = setting
+    def __init__(self, options: KernelOptions) -> None:
+        self._options = options
         self._known: dict[Size, bool] = {}
         self.guard: dict[Size, None] = {}
 
@@ -37,7 +37,7 @@ class Widths:
         if size not in self._known:
             low, high = sizes.extremes(size)
             conditions = sizes.ge(low, -_LIMIT), sizes.le(high, _LIMIT)
-            self._known[size] = not self._setting.wide and all(self._setting.point.all(conditions))
+            self._known[size] = not self._options.wide and all(self._options.point.all(conditions))
             if self._known[size]:
                 self.guard.update(dict.fromkeys(conditions))
         return self._known[size]
@@ -50,8 +50,8 @@ def kernel_arguments(slots: Iterable[Slot], parameters: Iterable[tuple[str, Size
     return arguments
 
 
-def allows_fast_math(setting: KernelOptions, output: DType) -> bool:
-    return setting.tf32 and (output in (F16, BF16) or output.bits == 8)
+def allows_fast_math(options: KernelOptions, output: DType) -> bool:
+    return options.tf32 and (output in (F16, BF16) or output.bits == 8)
 
 
 def exact_nodes(roots: Sequence[Scalar]) -> frozenset[Scalar]:
@@ -142,10 +142,10 @@ _NARROWINGS: dict[DType, Callable[[Scalar], Scalar | None]] = {
 
 
 class CudaEmitter(Emitter):
-    def __init__(self, setting: KernelOptions, *outputs: DType) -> None:
+    def __init__(self, options: KernelOptions, *outputs: DType) -> None:
         super().__init__()
-        self.widths = Widths(setting)
-        self._fast = all(allows_fast_math(setting, output) for output in outputs)
+        self.widths = Widths(options)
+        self._fast = all(allows_fast_math(options, output) for output in outputs)
         self.exact: frozenset[Scalar] = frozenset()
         self._bytes: dict[str, str] = {}
         """The arguments of `float_of_byte` for each int8 that was loaded as part of a word, by its own text."""

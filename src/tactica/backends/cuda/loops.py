@@ -103,11 +103,11 @@ def _tree(kind: str, terms: list[Scalar]) -> Scalar:
 
 
 def _kernel(
-    label: str, emitter: CudaEmitter, setting: KernelOptions, target: Target, grid: Size, threads: int
+    label: str, emitter: CudaEmitter, options: KernelOptions, target: Target, grid: Size, threads: int
 ) -> Implementation:
     declared, arguments = emitter.signature()
     head = f'extern "C" __global__ __launch_bounds__({threads}) void {NAME}({", ".join(map("".join, declared))}) {{'
-    moved = sum(setting.point(slot.count) * slot.dtype.itemsize for slot in emitter.slots.values() if not slot.fixed)
+    moved = sum(options.point(slot.count) * slot.dtype.itemsize for slot in emitter.slots.values() if not slot.fixed)
     streams = moved >= _STREAM_BYTES
     source = Source("cuda", label + "_stream" * streams, "\n".join([head, emitter.take_text(), "}\n"]))
     launch = CudaKernel((grid,), threads, tuple(arguments), dependent_launch=target.overlaps, prefers_l1=streams)
@@ -208,15 +208,15 @@ def _teamed(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Size:
     return sizes.ceildiv(count, teams)
 
 
-def render(spec: LoopSpec, schedule: Schedule, target: Target, setting: KernelOptions) -> Implementation:
-    emitter = CudaEmitter(setting, *(store.slot.dtype for store in spec.stores))
+def render(spec: LoopSpec, schedule: Schedule, target: Target, options: KernelOptions) -> Implementation:
+    emitter = CudaEmitter(options, *(store.slot.dtype for store in spec.stores))
     write = _teamed if schedule.team > 1 else _pointwise if schedule.axis is None else _tiled
     blocks = write(spec, schedule, emitter)
     grid = blocks * spec.active * sizes.ge(specs.volume((*spec.variables, *spec.serial)), 1)
-    return _kernel(str(schedule).partition(" ")[0], emitter, setting, target, grid, schedule.threads)
+    return _kernel(str(schedule).partition(" ")[0], emitter, options, target, grid, schedule.threads)
 
 
-def native(spec: CustomSpec, target: Target, setting: KernelOptions) -> Implementation:
+def native(spec: CustomSpec, target: Target, options: KernelOptions) -> Implementation:
     declared = [f"{c.storage_type(slot.dtype)} *b{at}" for at, slot in enumerate(spec.slots)]
     declared += [f"i64 p{at}" for at in range(len(spec.parameters))]
     text = (

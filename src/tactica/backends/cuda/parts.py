@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from tactica.backends import specs
-from tactica.backends.cuda.causal_skipping import hidden_keys
+from tactica.backends.cuda.causal_skipping import causal_bound
 from tactica.backends.cuda.emitter import CudaEmitter
 from tactica.backends.specs import AttentionSpec, GemmSpec
 from tactica.backends.tactics import Source
@@ -149,21 +149,21 @@ def _write_score(emitter: CudaEmitter, spec: AttentionSpec, tile_rows: int, tile
     two_step_struct(emitter, "Score", roots, place, "float *scores", finish)
 
 
-def _write_hidden_keys(emitter: CudaEmitter, spec: AttentionSpec, rows: int) -> dict[str, object]:
+def _write_causal_bound(emitter: CudaEmitter, spec: AttentionSpec, rows: int) -> dict[str, object]:
     """The function that gives the first key which is hidden from all of a tile's rows."""
-    hidden, length = hidden_keys(spec), spec.k.shape[0]
+    hidden, length = causal_bound(spec), spec.k.shape[0]
     top = sizes.index("top", spec.q.shape[0])
-    with function(emitter, "int first_hidden_key(int row", {"row": top}):
+    with function(emitter, "int first_masked_key(int row", {"row": top}):
         first = rewrite.Rewriter(rewrite.binding([spec.row], [top + rows - 1])).size(hidden.first) if hidden else length
         emitter.line(f"return (i32){emitter.size(sizes.clamp(first, 0, length))};")
-    return {"HIDES_KEYS": hidden is not None, "NEGLIGIBLE_ABOVE": f"({hidden.negligible_above if hidden else 0:e}f)"}
+    return {"IS_CAUSAL": hidden is not None, "NEGLIGIBLE_ABOVE": f"({hidden.negligible_above if hidden else 0:e}f)"}
 
 
 def write_softmax(emitter: CudaEmitter, spec: AttentionSpec, rows: int, keys: int, columns: int) -> dict[str, object]:
     """Writes what softmax.cuh calls, for tiles of this size, and gives its constants."""
     _write_score(emitter, spec, rows, keys)
     write_epilogue(emitter, spec, F32, 8, (rows, columns))
-    return _write_hidden_keys(emitter, spec, rows) | {
+    return _write_causal_bound(emitter, spec, rows) | {
         "KEYS": keys,
         "ZERO_NANS": spec.zero_nans,
         "PAIR": f"pair_{spec.q.slot.dtype.name}",
@@ -178,7 +178,7 @@ def write_locate(emitter: CudaEmitter, spec: GemmSpec | AttentionSpec, rows: int
     emitter.line("struct Tile { int batch, row, column; };")
     with function(emitter, "Tile locate(int position", {"position": position}):
         place = list(sizes.unflatten(position, grid))
-        if isinstance(spec, AttentionSpec) and hidden_keys(spec):
+        if isinstance(spec, AttentionSpec) and causal_bound(spec):
             place[1] = grid[1] - 1 - place[1]  # The last rows take longest, so they start first.
         batch, row, column = map(emitter.size, place)
         emitter.line(f"return {{(i32){batch}, (i32){row} * {rows}, (i32){column} * {columns}}};")

@@ -34,12 +34,12 @@ def _lane_counts(spec: LoopSpec, length: Size, limit: int = 8) -> list[int]:
     return [*usable, 1] if length != 0 else [1]
 
 
-def pointwise_schedules(spec: LoopSpec, target: Target, setting: KernelOptions) -> list[Schedule]:
+def pointwise_schedules(spec: LoopSpec, target: Target, options: KernelOptions) -> list[Schedule]:
     if spec.serial or spec.combine:
         return [Schedule(threads=64)]
     count, itemsize = specs.volume(spec.variables), spec.store.slot.dtype.itemsize
     inner = specs.extent(spec.variables[-1]) if spec.variables else 1
-    total = setting.point(count)
+    total = options.point(count)
 
     def rank(lanes: int) -> tuple[bool, ...]:
         fills = total // lanes >= 128 * target.processors or lanes <= 2
@@ -70,7 +70,7 @@ def pointwise_schedules(spec: LoopSpec, target: Target, setting: KernelOptions) 
                 ][:1]:
                     others.append(Schedule(lanes, threads(extent * lanes), axis=axis, depth=extent))
                 found.append(Schedule(1, threads(extent), axis=axis, depth=extent))
-    first = [*likely[:2], *_transposing(spec, setting), plain[0]]
+    first = [*likely[:2], *_transposing(spec, options), plain[0]]
     return list(dict.fromkeys([*first, *others[:2], *plain[1:], *likely[2:], *others[2:]]))
 
 
@@ -80,18 +80,18 @@ def _compound_atoms(node: Scalar) -> Iterator[sizes.Atom]:
     )
 
 
-def _transposing(spec: LoopSpec, setting: KernelOptions) -> list[Schedule]:
+def _transposing(spec: LoopSpec, options: KernelOptions) -> list[Schedule]:
     """For a loop whose largest input is contiguous along another variable than its output."""
     loads = scalars.loads(spec.store.value)
     if not loads or len(spec.variables) < 2:
         return []
-    largest = max(loads, key=lambda load: setting.point(load.detail.source.count))
+    largest = max(loads, key=lambda load: options.point(load.detail.source.count))
     form = sizes.linear(largest.detail.indices[0], spec.variables)
     if form is None or 1 not in form[1][:-1] or form[1][-1] in (0, 1):
         return []
     axis = form[1].index(1)
     extent, inner = specs.extent(spec.variables[axis]), specs.extent(spec.variables[-1])
-    if min(setting.point.all((extent, inner))) < 8:
+    if min(options.point.all((extent, inner))) < 8:
         return []
     lanes = _lane_counts(spec, inner, _VECTOR_BYTES // spec.store.slot.dtype.itemsize)[0]
     depth = _lane_counts(spec, extent, _VECTOR_BYTES // largest.detail.source.dtype.itemsize)[0]
@@ -109,14 +109,14 @@ def is_contiguous(reduction: Scalar) -> bool:
     return any(form is None or form[1] == (1,) for form in forms) or not moving
 
 
-def schedules(spec: LoopSpec, target: Target, setting: KernelOptions) -> Iterator[Schedule]:
+def schedules(spec: LoopSpec, target: Target, options: KernelOptions) -> Iterator[Schedule]:
     """The most promising first."""
-    pointwise = pointwise_schedules(spec, target, setting)
+    pointwise = pointwise_schedules(spec, target, options)
     reductions = [] if spec.serial or spec.combine else specs.outer_reductions(*spec.roots())
     if not reductions or spec.store.mask is not specs.TRUE:
         yield from pointwise
         return
-    value: Callable[[Size], int] = setting.point
+    value: Callable[[Size], int] = options.point
     longest = max(reductions, key=lambda node: value(specs.volume(node.detail.variables)))
     length = specs.volume(longest.detail.variables)
     rows, across = specs.rows_and_across(spec)

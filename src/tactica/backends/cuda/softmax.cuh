@@ -24,8 +24,8 @@ template <int PIECES, int COLUMNS> struct Softmax {
   }
 
   // Whether the keys from `start` on can change nothing in the block. All of its threads must ask.
-  INLINE bool is_complete(int start, int first_hidden) const {
-    return HIDES_KEYS && start >= first_hidden && __syncthreads_and(fminf(peaks[0], peaks[1]) > NEGLIGIBLE_ABOVE);
+  INLINE bool is_complete(int start, int first_masked) const {
+    return IS_CAUSAL && start >= first_masked && __syncthreads_and(fminf(peaks[0], peaks[1]) > NEGLIGIBLE_ABOVE);
   }
 
   // Turns products into packed weights, and scales the sums so far to match them.

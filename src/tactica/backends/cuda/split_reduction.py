@@ -21,13 +21,13 @@ _COLUMNS_PER_BLOCK = 32
 _LEAST_WORTHWHILE = 4
 
 
-def parts_for(spec: LoopSpec, target: Target, setting: KernelOptions) -> int | None:
+def parts_for(spec: LoopSpec, target: Target, options: KernelOptions) -> int | None:
     """Into how many parts to cut each reduction. None where one kernel already fills the card."""
     reductions = [] if spec.serial or spec.combine else specs.outer_reductions(*spec.roots())
     if not reductions:
         return None
-    longest = max(reductions, key=lambda node: setting.point(specs.volume(node.detail.variables)))
-    rows, length = setting.point.all(
+    longest = max(reductions, key=lambda node: options.point(specs.volume(node.detail.variables)))
+    rows, length = options.point.all(
         (specs.volume(specs.rows_and_across(spec)[0]), specs.volume(longest.detail.variables))
     )
     blocks = max(rows if is_contiguous(longest) else rows // _COLUMNS_PER_BLOCK, 1)

@@ -1,1 +1,1 @@
-"""Kernels for sm_90, whose copy engine feeds its tensor cores."""
+"""Kernels for sm_90, whose TMA unit feeds its tensor cores."""

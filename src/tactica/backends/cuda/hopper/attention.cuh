@@ -5,7 +5,7 @@ constexpr int Q_BYTES = TILE_ROWS * DEPTH_ATOMS * DEPTH_BYTES;
 constexpr int K_BYTES = KEYS * DEPTH_ATOMS * DEPTH_BYTES, V_BYTES = KEYS * WIDTH_ATOMS * WIDTH_BYTES;
 constexpr int V_START = Q_BYTES + STAGES * K_BYTES, BARRIERS = V_START + STAGES * V_BYTES;
 
-extern "C" __global__ __launch_bounds__(128 * WARPGROUPS, RESIDENT) void KERNEL_NAME(
+extern "C" __global__ __launch_bounds__(128 * WARPGROUPS, BLOCKS_PER_SM) void KERNEL_NAME(
     const __grid_constant__ TensorMap map_q, const __grid_constant__ TensorMap map_k,
     const __grid_constant__ TensorMap map_v, PARAMETERS) {
   extern __shared__ __align__(1024) u8 memory[];
@@ -51,23 +51,23 @@ extern "C" __global__ __launch_bounds__(128 * WARPGROUPS, RESIDENT) void KERNEL_
   }
 
   Softmax<WIDTH_ATOMS, ATOM_COLUMNS> softmax(tile.batch, tile.row + warp * 16);
-  const int first_hidden = first_hidden_key(tile.row, ARGUMENTS);
+  const int first_masked = first_masked_key(tile.row, ARGUMENTS);
   int start = 0;
 #pragma unroll 1
-  for (; start < KEY_COUNT && !softmax.is_complete(start, first_hidden); start += KEYS, ring.advance()) {
+  for (; start < KEY_COUNT && !softmax.is_complete(start, first_masked); start += KEYS, ring.advance()) {
     softmax.load(start, ARGUMENTS);
     float scores[KEYS / 2];
     const u64 q = operand_at<DEPTH_BYTES>(base + warp / 4 * 64 * DEPTH_BYTES);
     const u64 k = operand_at<DEPTH_BYTES>(base + Q_BYTES + ring.stage * K_BYTES);
     wait_barrier(has_k + 8 * ring.stage, ring.parity);
-    begin_products();
+    wgmma_fence();
 #pragma unroll
     for (int step = 0; step < DEPTH_STEPS; ++step) {
       const int atom = step / (DEPTH_BYTES / 32) * DEPTH_BYTES / 16, within = step % (DEPTH_BYTES / 32) * 2;
-      multiply(scores, q + atom * TILE_ROWS + within, k + atom * KEYS + within, step);
+      wgmma_ss(scores, q + atom * TILE_ROWS + within, k + atom * KEYS + within, step);
     }
-    commit_products();
-    wait_products<0>();
+    wgmma_commit();
+    wgmma_wait<0>();
     pin(scores);
 
     int weights[KEYS / 4];
@@ -77,14 +77,14 @@ extern "C" __global__ __launch_bounds__(128 * WARPGROUPS, RESIDENT) void KERNEL_
     pin(weights);
 #pragma unroll
     for (int atom = 0; atom < WIDTH_ATOMS; ++atom) pin(softmax.sums[atom]);
-    begin_products();
+    wgmma_fence();
 #pragma unroll
     for (int step = 0; step < KEYS / 16; ++step)
 #pragma unroll
       for (int atom = 0; atom < WIDTH_ATOMS; ++atom)
-        weigh(softmax.sums[atom], weights + 4 * step, v + (atom * KEYS / 16 + step) * WIDTH_BYTES);
-    commit_products();
-    wait_products<0>();
+        wgmma_rs(softmax.sums[atom], weights + 4 * step, v + (atom * KEYS / 16 + step) * WIDTH_BYTES);
+    wgmma_commit();
+    wgmma_wait<0>();
 #pragma unroll
     for (int atom = 0; atom < WIDTH_ATOMS; ++atom) pin(softmax.sums[atom]);
     if (start + STAGES * KEYS < KEY_COUNT) {
@@ -99,7 +99,7 @@ extern "C" __global__ __launch_bounds__(128 * WARPGROUPS, RESIDENT) void KERNEL_
   }
   softmax.store(ARGUMENTS);
   // A block must not end while copies into its memory are under way.
-  for (int stage = 0; HIDES_KEYS && stage < STAGES && start + stage * KEYS < KEY_COUNT; ++stage, ring.advance()) {
+  for (int stage = 0; IS_CAUSAL && stage < STAGES && start + stage * KEYS < KEY_COUNT; ++stage, ring.advance()) {
     wait_barrier(has_k + 8 * ring.stage, ring.parity);
     wait_barrier(has_v + 8 * ring.stage, ring.parity);
   }

@@ -26,10 +26,10 @@ class Tiling:
     warpgroups: int
     keys: int
     stages: int
-    resident: int
+    blocks_per_sm: int
 
     def __str__(self) -> str:
-        return f"attention {64 * self.warpgroups}x{self.keys} s{self.stages} r{self.resident}"
+        return f"attention {64 * self.warpgroups}x{self.keys} s{self.stages} r{self.blocks_per_sm}"
 
 
 def _atoms(features: int) -> tuple[int, int]:
@@ -47,9 +47,9 @@ def _shared_bytes(spec: AttentionSpec, tiling: Tiling) -> int:
     return 64 * tiling.warpgroups * depth + tiling.stages * tiling.keys * (depth + width)
 
 
-def tilings(spec: AttentionSpec, target: Target, setting: KernelOptions) -> list[Tiling]:
+def tilings(spec: AttentionSpec, target: Target, options: KernelOptions) -> list[Tiling]:
     """The most promising first. None where these kernels do not apply."""
-    found, point = _maps(spec), setting.point
+    found, point = _maps(spec), options.point
     heads = spec.q.shape[1], spec.v.shape[1]
     if (
         len(found) < 3
@@ -69,19 +69,19 @@ def tilings(spec: AttentionSpec, target: Target, setting: KernelOptions) -> list
         registers = _WORKING_REGISTERS + math.prod(_atoms(sizes.hi(heads[1]))) // 4 + keys * max(per_key, 0.625)
         for groups in (1, 2) if rows > 64 else (1,):
             blocks = batches * math.ceil(rows / (64 * groups))
-            for resident in range(5, 0, -1):
-                tiling = Tiling(groups, keys, min(trips, 3 if keys <= 64 and trips > 4 else 2), resident)
-                fits = registers <= machine.register_budget(4 * groups * resident)
-                if fits and _shared_bytes(spec, tiling) <= machine.shared_budget(resident):
+            for blocks_per_sm in range(5, 0, -1):
+                tiling = Tiling(groups, keys, min(trips, 3 if keys <= 64 and trips > 4 else 2), blocks_per_sm)
+                fits = registers <= machine.register_budget(4 * groups * blocks_per_sm)
+                if fits and _shared_bytes(spec, tiling) <= machine.shared_budget(blocks_per_sm):
                     waves = math.ceil(blocks / target.processors)
                     alone = trips * (keys + 48) + 128
-                    costs[tiling] = max(waves * groups * trips * keys / 2, math.ceil(waves / resident) * alone)
+                    costs[tiling] = max(waves * groups * trips * keys / 2, math.ceil(waves / blocks_per_sm) * alone)
                     break
     return sorted(costs, key=costs.__getitem__)
 
 
-def render(spec: AttentionSpec, tiling: Tiling, setting: KernelOptions) -> Implementation:
-    emitter, found, dtype = CudaEmitter(setting, spec.store.slot.dtype), _maps(spec), spec.q.slot.dtype
+def render(spec: AttentionSpec, tiling: Tiling, options: KernelOptions) -> Implementation:
+    emitter, found, dtype = CudaEmitter(options, spec.store.slot.dtype), _maps(spec), spec.q.slot.dtype
     flat, unbatched = specs.flat_batch(spec.batch)
     depth, tile_rows = sizes.hi(spec.q.shape[1]), 64 * tiling.warpgroups
     (depth_bytes, depth_atoms), (width_bytes, width_atoms) = _atoms(depth), _atoms(sizes.hi(spec.v.shape[1]))
@@ -94,14 +94,17 @@ def render(spec: AttentionSpec, tiling: Tiling, setting: KernelOptions) -> Imple
     constants = parts.write_softmax(emitter, spec, tile_rows, tiling.keys, width) | {
         "WARPGROUPS": tiling.warpgroups,
         "STAGES": tiling.stages,
-        "RESIDENT": tiling.resident,
+        "BLOCKS_PER_SM": tiling.blocks_per_sm,
         "DEPTH_BYTES": depth_bytes,
         "DEPTH_ATOMS": depth_atoms,
         "DEPTH_STEPS": -(-depth // 16),
         "WIDTH_BYTES": width_bytes,
         "WIDTH_ATOMS": width_atoms,
     }
-    functions = [machine.multiply(tiling.keys, dtype, dtype), machine.weigh(width_bytes // 2, dtype)]
+    functions = [
+        machine.wgmma_from_shared(tiling.keys, dtype, dtype),
+        machine.wgmma_from_registers(width_bytes // 2, dtype),
+    ]
     source, arguments = parts.source(
         "attention", emitter, constants, ["hopper/common"], ["softmax", "hopper/attention"], functions
     )

@@ -49,9 +49,9 @@ template <int BYTES> INLINE u64 operand_at(u32 address) {
   constexpr u64 MODE = BYTES == 128 ? 1 : BYTES == 64 ? 2 : 3;
   return MODE << 62 | (u64)(BYTES / 2) << 32 | 1u << 16 | (address & 0x3ffff) >> 4;
 }
-INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
-template <int PENDING> INLINE void wait_products() {
+INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING> INLINE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 // Keeps the compiler from moving a use of these registers across the asynchronous products.

@@ -1,17 +1,20 @@
-// One warp copies tiles of A into a ring of buffers, another those of B, and WARPGROUPS groups of four warps multiply.
-// The groups share a tile, or with ALTERNATE each takes its own, so that one stores while the other multiplies.
-// A cluster is either SPLIT blocks that each sum part of the depth, or MULTICAST blocks that share their copies of B.
-// With KEPT_STEPS, a block keeps one slice of B for all of its tiles.
-// In a step, SLIDE taps of a convolution read the same copy of A, the last of them from REACH rows on.
-constexpr int SHARING = ALTERNATE ? 1 : WARPGROUPS, CLUSTER = SPLIT * MULTICAST;
+// A persistent, warp-specialized GEMM. One producer warp copies tiles of A into a ring of stages by TMA, another those of
+// B, and WARPGROUPS consumer warpgroups multiply them with wgmma.
+//   PING_PONG       Each warpgroup takes its own tile, so that one's epilogue overlaps the other's main loop.
+//   SPLIT_K         The blocks of a cluster each take part of K, and add their accumulators in distributed shared memory.
+//   MULTICAST       The blocks of a cluster each copy part of a tile of B to all of them.
+//   RESIDENT_STEPS  A block's slice of the weights stays in shared memory for all of its tiles.
+//   SLIDE           In a convolution, this many taps along a line of pixels share one copy of A. Each tap starts GAP rows
+//                   after the one before, so the copy has REACH more rows than the tile.
+constexpr int SHARING = PING_PONG ? 1 : WARPGROUPS, CLUSTER = SPLIT_K * MULTICAST;
 constexpr int TILE_ROWS = 64 * BLOCKS * SHARING, A_BYTES = (TILE_ROWS + (REACH + 7) / 8 * 8) * ROW_BYTES;
 constexpr int TAP_BYTES = TILE_COLUMNS * ROW_BYTES, B_BYTES = SLIDE * TAP_BYTES, GAP = SLIDE > 1 ? REACH / (SLIDE - 1) : 0;
-constexpr int B_START = STAGES * A_BYTES, SUMS_START = B_START + (KEPT_STEPS ? KEPT_STEPS : STAGES) * B_BYTES;
-constexpr int SUMS_BYTES = SPLIT > 1 ? TILE_ROWS * TILE_COLUMNS * 4 : 0;
+constexpr int B_START = STAGES * A_BYTES, SUMS_START = B_START + (RESIDENT_STEPS ? RESIDENT_STEPS : STAGES) * B_BYTES;
+constexpr int SUMS_BYTES = SPLIT_K > 1 ? TILE_ROWS * TILE_COLUMNS * 4 : 0;
 // A unit is LANES neighbouring columns of one row. B's rows are copied in the order that gives a thread whole units.
-constexpr int OWN_ROWS = 2 * BLOCKS, UNITS = OWN_ROWS * TILE_COLUMNS / (4 * LANES), OWN_UNITS = UNITS / SPLIT;
+constexpr int OWN_ROWS = 2 * BLOCKS, UNITS = OWN_ROWS * TILE_COLUMNS / (4 * LANES), OWN_UNITS = UNITS / SPLIT_K;
 
-INLINE Sum &element(Sum (&sums)[BLOCKS][TILE_COLUMNS / 2], int unit, int lane) {
+INLINE Accumulator &element(Accumulator (&sums)[BLOCKS][TILE_COLUMNS / 2], int unit, int lane) {
   return sums[unit % OWN_ROWS / 2][(unit / OWN_ROWS * LANES / 2 + lane / 2) * 4 + unit % 2 * 2 + lane % 2];
 }
 
@@ -22,26 +25,26 @@ INLINE void send(u32 address, u32 barrier, float a, float b, float c, float d) {
 INLINE void send(u32 address, u32 barrier, int a, int b, int c, int d) {
   send(address, barrier, __int_as_float(a), __int_as_float(b), __int_as_float(c), __int_as_float(d));
 }
-struct alignas(16) Four { Sum x[4]; };
+struct alignas(16) Four { Accumulator x[4]; };
 
-extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, RESIDENT) void KERNEL_NAME(
+extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) void KERNEL_NAME(
     const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap map_b, PARAMETERS) {
   extern __shared__ __align__(1024) u8 memory[];
   const u32 base = shared_address(memory), full = base + SUMS_START + SUMS_BYTES, empty = full + 8 * STAGES;
   const u32 kept = empty + 8 * STAGES, summed = kept + 8;
   const int warp = warp_index(), lane = threadIdx.x % 32, rank = CLUSTER > 1 ? rank_in_cluster() : 0;
-  const int first_tile = blockIdx.x / CLUSTER, tile_step = SPLIT > 1 ? TILES : gridDim.x / CLUSTER;
-  const int first = SPLIT > 1 ? rank * STEPS / SPLIT : 0, last = SPLIT > 1 ? (rank + 1) * STEPS / SPLIT : STEPS;
+  const int first_tile = blockIdx.x / CLUSTER, tile_step = SPLIT_K > 1 ? TILES : gridDim.x / CLUSTER;
+  const int first = SPLIT_K > 1 ? rank * STEPS / SPLIT_K : 0, last = SPLIT_K > 1 ? (rank + 1) * STEPS / SPLIT_K : STEPS;
   const int half = MULTICAST > 1 ? rank : 0;
   if (warp == 0) {
     if (lane < STAGES) {
-      init_barrier(full + 8 * lane, KEPT_STEPS ? 1 : 2);
+      init_barrier(full + 8 * lane, RESIDENT_STEPS ? 1 : 2);
       init_barrier(empty + 8 * lane, 4 * SHARING * MULTICAST);
     }
     if (lane == 0) {
       init_barrier(kept, 1);
       init_barrier(summed, 1);
-      if (SPLIT > 1) expect_bytes(summed, SUMS_BYTES);
+      if (SPLIT_K > 1) expect_bytes(summed, SUMS_BYTES);
     }
   } else if (threadIdx.x == 32) {
     prefetch_map(&map_a);
@@ -73,7 +76,7 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, RESIDENT) void KE
             copy_b(&map_b, target + slid * TAP_BYTES + half * (TAP_BYTES / MULTICAST), barrier, tile, step, slid, half, ARGUMENTS);
         };
         if (!B_IS_FIXED) wait_for_previous();
-        if (KEPT_STEPS) {
+        if (RESIDENT_STEPS) {
           const Tile tile = locate(first_tile, half, ARGUMENTS);
           expect_bytes(kept, (last - first) * B_BYTES);
 #pragma unroll 1
@@ -102,19 +105,19 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, RESIDENT) void KE
     }
   } else {
     if (REALLOCATES) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
-    const int group = warp / 4, own_start = ALTERNATE ? 0 : group * 64 * BLOCKS;
-    const int own_tile = first_tile + (ALTERNATE ? group * tile_step : 0);
+    const int group = warp / 4, own_start = PING_PONG ? 0 : group * 64 * BLOCKS;
+    const int own_tile = first_tile + (PING_PONG ? group * tile_step : 0);
     auto release = [&](u32 stage) {
       if (MULTICAST > 1) { if (lane < MULTICAST) arrive_in_block(empty + 8 * stage, lane); }
       else if (lane == 0) arrive(empty + 8 * stage);
     };
-    if (ALTERNATE && group) ring.skip(STEPS);
+    if (PING_PONG && group) ring.skip(STEPS);
     wait_for_previous();
     let_next_start();  // Any sooner, and its blocks would pile up on the few SMs that have room.
-    for (int at = own_tile; at < TILES; at += tile_step * (ALTERNATE ? 2 : 1)) {
+    for (int at = own_tile; at < TILES; at += tile_step * (PING_PONG ? 2 : 1)) {
       const Tile tile = locate(at, half, ARGUMENTS);
       const int top = tile.row + own_start + warp % 4 * 16 + lane / 4, left = tile.column / LANES + lane % 4;
-      auto unit_of = [&](int own) { return SPLIT > 1 ? own * SPLIT + rank : own; };
+      auto unit_of = [&](int own) { return SPLIT_K > 1 ? own * SPLIT_K + rank : own; };
       auto row_of = [&](int own) { return top + unit_of(own) % OWN_ROWS / 2 * 64 + unit_of(own) % 2 * 8; };
       auto column_of = [&](int own) { return left + unit_of(own) / OWN_ROWS * 4; };
       Epilogue epilogues[OWN_UNITS];
@@ -125,9 +128,9 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, RESIDENT) void KE
       };
       if (!LOADS_LATE) load_ahead();
 
-      if (KEPT_STEPS && at == own_tile) wait_barrier(kept, 0);
-      if (ALTERNATE && at != first_tile) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
-      Sum sums[BLOCKS][TILE_COLUMNS / 2], running[BLOCKS][TILE_COLUMNS / 2];
+      if (RESIDENT_STEPS && at == own_tile) wait_barrier(kept, 0);
+      if (PING_PONG && at != first_tile) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
+      Accumulator sums[BLOCKS][TILE_COLUMNS / 2], running[BLOCKS][TILE_COLUMNS / 2];
 #pragma unroll
       for (int i = 0; i < BLOCKS * TILE_COLUMNS / 2; ++i) sums[i / (TILE_COLUMNS / 2)][i % (TILE_COLUMNS / 2)] = 0;
       int start = first;
@@ -138,9 +141,9 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, RESIDENT) void KE
 #pragma unroll 1
         for (int step = start; step < end; ++step, ring.advance()) {
           const u64 a = operand_at<ROW_BYTES>(base + ring.stage * A_BYTES + own_start * ROW_BYTES);
-          const u64 b = operand_at<ROW_BYTES>(base + B_START + (KEPT_STEPS ? step - first : ring.stage) * B_BYTES);
+          const u64 b = operand_at<ROW_BYTES>(base + B_START + (RESIDENT_STEPS ? step - first : ring.stage) * B_BYTES);
           wait_barrier(full + 8 * ring.stage, ring.parity);
-          begin_products();
+          wgmma_fence();
           // The swizzle is a function of the address, so an operand may start at any row.
 #pragma unroll
           for (int slid = 0; slid < SLIDE; ++slid)
@@ -148,18 +151,18 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, RESIDENT) void KE
             for (int k = 0; k < ROW_BYTES / 32; ++k)
 #pragma unroll
               for (int block = 0; block < BLOCKS; ++block)
-                multiply(running[block], a + (block * 64 + slid * GAP) * (ROW_BYTES / 16) + 2 * k,
+                wgmma_ss(running[block], a + (block * 64 + slid * GAP) * (ROW_BYTES / 16) + 2 * k,
                          b + slid * (TAP_BYTES / 16) + 2 * k, slid || k || step != start);
-          commit_products();
-          wait_products<1>();
+          wgmma_commit();
+          wgmma_wait<1>();
           if (step != start) release(previous);
           previous = ring.stage;
         }
-        if (ALTERNATE && end == last) {
+        if (PING_PONG && end == last) {
           if (at + tile_step < TILES) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory");
           ring.skip(STEPS);
         }
-        wait_products<0>();
+        wgmma_wait<0>();
 #pragma unroll
         for (int block = 0; block < BLOCKS; ++block) {
           pin(running[block]);
@@ -172,13 +175,13 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, RESIDENT) void KE
       if (LOADS_LATE) load_ahead();
 
       constexpr int FOURS = LANES / 4, PLANE = 128 * WARPGROUPS;
-      if (SPLIT > 1) {
+      if (SPLIT_K > 1) {
 #pragma unroll
         for (int unit = 0; unit < UNITS; ++unit)
 #pragma unroll
           for (int four = 0; four < FOURS; ++four) {
-            const int place = ((rank * OWN_UNITS + unit / SPLIT) * FOURS + four) * PLANE + threadIdx.x;
-            send(in_block(base + SUMS_START, unit % SPLIT) + 16 * place, in_block(summed, unit % SPLIT),
+            const int place = ((rank * OWN_UNITS + unit / SPLIT_K) * FOURS + four) * PLANE + threadIdx.x;
+            send(in_block(base + SUMS_START, unit % SPLIT_K) + 16 * place, in_block(summed, unit % SPLIT_K),
                  element(sums, unit, 4 * four), element(sums, unit, 4 * four + 1),
                  element(sums, unit, 4 * four + 2), element(sums, unit, 4 * four + 3));
           }
@@ -186,12 +189,12 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, RESIDENT) void KE
       }
 #pragma unroll
       for (int own = 0; own < OWN_UNITS; ++own) {
-        Sum result[LANES];
+        Accumulator result[LANES];
 #pragma unroll
-        for (int i = 0; i < LANES; ++i) result[i] = SPLIT > 1 ? 0 : element(sums, own, i);
-        if (SPLIT > 1) {
+        for (int i = 0; i < LANES; ++i) result[i] = SPLIT_K > 1 ? 0 : element(sums, own, i);
+        if (SPLIT_K > 1) {
 #pragma unroll
-          for (int part = 0; part < SPLIT; ++part)
+          for (int part = 0; part < SPLIT_K; ++part)
 #pragma unroll
             for (int four = 0; four < FOURS; ++four) {
               const Four got = ((const Four *)(memory + SUMS_START))[((part * OWN_UNITS + own) * FOURS + four) * PLANE + threadIdx.x];

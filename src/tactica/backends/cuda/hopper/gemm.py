@@ -63,16 +63,16 @@ def _write_copies(emitter: CudaEmitter, found: Operands, tiling: Tiling) -> None
         emitter.line(tma.prefetch(b_coordinates()))
 
 
-def render(found: Operands, tiling: Tiling, target: Target, setting: KernelOptions) -> Implementation:
+def render(found: Operands, tiling: Tiling, target: Target, options: KernelOptions) -> Implementation:
     spec, lanes = found.spec, found.lanes
-    emitter = CudaEmitter(setting, spec.store.slot.dtype)
+    emitter = CudaEmitter(options, spec.store.slot.dtype)
     band = tiling.rows * tiling.multicast
     down, across = sizes.ceildiv(found.rows, band), sizes.ceildiv(spec.columns, tiling.columns)
     batches = specs.volume(spec.batch)
     tiles = batches * down * across
     position = sizes.index("position", tiles)
     # Tiles that run together should share the larger operand, so that it is read from memory once.
-    if tiling.keeps or setting.point(spec.rows) * 4 >= setting.point(spec.columns):
+    if tiling.resident_weights or options.point(spec.rows) * 4 >= options.point(spec.columns):
         batch, row, column = sizes.unflatten(position, (batches, down, across))
     else:
         batch, column, row = sizes.unflatten(position, (batches, across, down))
@@ -84,22 +84,22 @@ def render(found: Operands, tiling: Tiling, target: Target, setting: KernelOptio
     dtype = spec.a.slot.dtype
     parts.write_epilogue(emitter, spec, F32 if dtype.is_float else I32, lanes, (band, tiling.columns), found.reach)
 
-    cluster = tiling.split * tiling.multicast
-    slots: Size = target.processors * tiling.resident // tiling.multicast
-    if tiling.keeps:
+    cluster = tiling.split_k * tiling.multicast
+    slots: Size = target.processors * tiling.blocks_per_sm // tiling.multicast
+    if tiling.resident_weights:
         slots = sizes.maximum(slots // across, 1) * across
     groups_ahead = max(found.epilogue_room(tiling) // max(found.epilogue_registers(tiling), 1), 1)
     constants = {
-        "Sum": "float" if dtype.is_float else "int",
+        "Accumulator": "float" if dtype.is_float else "int",
         "BLOCKS": tiling.blocks,
         "TILE_COLUMNS": tiling.columns,
         "WARPGROUPS": tiling.warpgroups,
-        "ALTERNATE": tiling.alternate,
-        "SPLIT": tiling.split,
+        "PING_PONG": tiling.ping_pong,
+        "SPLIT_K": tiling.split_k,
         "MULTICAST": tiling.multicast,
-        "RESIDENT": tiling.resident,
+        "BLOCKS_PER_SM": tiling.blocks_per_sm,
         "STAGES": tiling.stages,
-        "KEPT_STEPS": found.kept_steps(tiling),
+        "RESIDENT_STEPS": found.resident_steps(tiling),
         "REALLOCATES": tiling.reallocates,
         "THREADS": 32 * tiling.warps,
         "CLUSTER_SHAPE": f"__cluster_dims__({cluster}, 1, 1)" if cluster > 1 else "",
@@ -121,14 +121,14 @@ def render(found: Operands, tiling: Tiling, target: Target, setting: KernelOptio
         constants,
         ["hopper/common"],
         ["hopper/gemm"],
-        [machine.multiply(tiling.columns, dtype, spec.b.slot.dtype)],
+        [machine.wgmma_from_shared(tiling.columns, dtype, spec.b.slot.dtype)],
     )
     share = tiling.columns // tiling.multicast
     b_map, b_box = (
         (_interleaved(found.b, lanes), (2, 4, lanes // 2, share // (4 * lanes))) if lanes > 2 else (found.b, (share,))
     )
     launch = CudaKernel(
-        grid=((tiles if tiling.split > 1 else sizes.minimum(tiles, slots)) * cluster,),
+        grid=((tiles if tiling.split_k > 1 else sizes.minimum(tiles, slots)) * cluster,),
         threads=32 * tiling.warps,
         shared=found.shared_bytes(tiling) + machine.BARRIER_BYTES,
         dependent_launch=True,
@@ -138,6 +138,9 @@ def render(found: Operands, tiling: Tiling, target: Target, setting: KernelOptio
             *arguments,
         ),
     )
-    limits = (*(sizes.lt(count, 2**30) for count in (found.rows, tiles * cluster)), sizes.ge(found.steps, tiling.split))
+    limits = (
+        *(sizes.lt(count, 2**30) for count in (found.rows, tiles * cluster)),
+        sizes.ge(found.steps, tiling.split_k),
+    )
     guard = (*library_gemm.nonempty(spec), *found.a.guard, *found.b.guard, *limits, *emitter.guard)
     return Implementation((PendingLaunch(launch, source),), guard)

@@ -1,4 +1,4 @@
-"""How a product's operands reach the copy engine, and how its work is tiled."""
+"""How a product's operands reach TMA, and how its work is tiled."""
 
 from __future__ import annotations
 
@@ -22,40 +22,44 @@ _MAX_REACH = 24
 
 @dataclass(frozen=True)
 class Tiling:
-    """See gemm.cuh. `blocks` counts the 64 rows of each warp group, and `resident` the blocks that share an SM."""
+    """See gemm.cuh. `blocks` counts the 64 rows of each warp group, and `blocks_per_sm` the blocks that share an SM."""
 
     blocks: int
     columns: int
     warpgroups: int = 1
-    alternate: bool = False
-    split: int = 1
+    ping_pong: bool = False
+    split_k: int = 1
     multicast: int = 1
-    resident: int = 1
-    keeps: bool = False
+    blocks_per_sm: int = 1
+    resident_weights: bool = False
     stages: int = 2
 
     @property
     def rows(self) -> int:
-        return 64 * self.blocks * (1 if self.alternate else self.warpgroups)
+        return 64 * self.blocks * (1 if self.ping_pong else self.warpgroups)
 
     @property
     def reallocates(self) -> bool:
         """Whether the copying warps hand their registers to the others."""
-        return self.warpgroups == 2 and self.resident == 1
+        return self.warpgroups == 2 and self.blocks_per_sm == 1
 
     @property
     def warps(self) -> int:
         return 4 * self.warpgroups + (4 if self.reallocates else 2)
 
     def __str__(self) -> str:
-        words = [f"{self.rows}x{self.columns}", f"g{self.warpgroups}", f"s{self.stages}", f"r{self.resident}"]
-        options = {"alternate": self.alternate, f"split{self.split}": self.split > 1, "multicast": self.multicast > 1}
-        return " ".join([*words, *(name for name, on in (options | {"keep": self.keeps}).items() if on)])
+        words = [f"{self.rows}x{self.columns}", f"g{self.warpgroups}", f"s{self.stages}", f"r{self.blocks_per_sm}"]
+        flags = {
+            "ping-pong": self.ping_pong,
+            f"split-k{self.split_k}": self.split_k > 1,
+            "multicast": self.multicast > 1,
+        }
+        return " ".join([*words, *(name for name, on in (flags | {"resident": self.resident_weights}).items() if on)])
 
 
 @dataclass(frozen=True)
 class Operands:
-    """How a product's operands reach the copy engine, whatever the tiling."""
+    """How a product's operands reach TMA, whatever the tiling."""
 
     spec: GemmSpec
     a: TensorMap
@@ -105,7 +109,9 @@ class Operands:
 
     def spare_registers(self, tiling: Tiling) -> int:
         budget = (
-            _REALLOCATED_REGISTERS if tiling.reallocates else machine.register_budget(tiling.warps * tiling.resident)
+            _REALLOCATED_REGISTERS
+            if tiling.reallocates
+            else machine.register_budget(tiling.warps * tiling.blocks_per_sm)
         )
         return budget - tiling.blocks * tiling.columns // (1 if self.promoted_steps else 2) - _WORKING_REGISTERS
 
@@ -126,13 +132,13 @@ class Operands:
         """Late loads get half of what the partial sums held. With all of it, the compiler spills."""
         return self.spare_registers(tiling) + self.loads_late(tiling) * tiling.blocks * tiling.columns // 4
 
-    def kept_steps(self, tiling: Tiling) -> int:
-        return -(-sizes.hi(self.steps) // tiling.split) if tiling.keeps else 0
+    def resident_steps(self, tiling: Tiling) -> int:
+        return -(-sizes.hi(self.steps) // tiling.split_k) if tiling.resident_weights else 0
 
     def shared_bytes(self, tiling: Tiling) -> int:
         a_rows, b_rows = tiling.rows + -(-self.reach // 8) * 8, self.slide * tiling.columns
-        tiles = tiling.stages * a_rows + (self.kept_steps(tiling) or tiling.stages) * b_rows
-        return tiles * self.row_bytes + (tiling.split > 1) * tiling.rows * tiling.columns * 4
+        tiles = tiling.stages * a_rows + (self.resident_steps(tiling) or tiling.stages) * b_rows
+        return tiles * self.row_bytes + (tiling.split_k > 1) * tiling.rows * tiling.columns * 4
 
 
 def _row_bytes(spec: GemmSpec) -> int | None:
@@ -144,10 +150,10 @@ def _row_bytes(spec: GemmSpec) -> int | None:
     return min((128, 64, 32), key=lambda n: -(-channels * itemsize // n) * (n + 72))
 
 
-def operands(spec: GemmSpec, setting: KernelOptions) -> list[Operands]:
+def operands(spec: GemmSpec, options: KernelOptions) -> list[Operands]:
     """Each way that applies."""
     b, dtype = spec.b, spec.a.slot.dtype
-    if not {dtype.name, b.slot.dtype.name} <= parts.PTX_TYPES.keys() or (dtype is F32 and not setting.tf32):
+    if not {dtype.name, b.slot.dtype.name} <= parts.PTX_TYPES.keys() or (dtype is F32 and not options.tf32):
         return []
     packed = sizes.contiguous_strides((*spec.taps, b.shape[1]))
     if any(n != 1 and got != want for n, got, want in zip(b.shape[1:], b.strides[1:], (1, *packed), strict=False)):
@@ -171,4 +177,4 @@ def operands(spec: GemmSpec, setting: KernelOptions) -> list[Operands]:
         sliding = replace(found[0], slide=taps)
         if sliding.reach <= _MAX_REACH and (wider := tma.of_images(replace(spec, space=sliding.space))):
             found.append(replace(sliding, a=wider))
-    return [way for way in found if all(setting.point.all((*way.a.guard, *way.b.guard)))]
+    return [way for way in found if all(options.point.all((*way.a.guard, *way.b.guard)))]

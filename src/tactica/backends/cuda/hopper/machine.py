@@ -11,9 +11,9 @@ BARRIER_BYTES = 512
 COPY_HEAD = "const TensorMap *map, u32 target, u32 barrier"
 
 
-def shared_budget(resident: int) -> int:
-    """The bytes of tiles that a block may have, if `resident` blocks are to fit an SM."""
-    return SM_SHARED_BYTES // resident - BLOCK_OVERHEAD_BYTES - BARRIER_BYTES
+def shared_budget(blocks_per_sm: int) -> int:
+    """The bytes of tiles that a block may have, if `blocks_per_sm` blocks are to fit an SM."""
+    return SM_SHARED_BYTES // blocks_per_sm - BLOCK_OVERHEAD_BYTES - BARRIER_BYTES
 
 
 def register_budget(warps: int) -> int:
@@ -26,27 +26,27 @@ def _accumulators(count: int, code: str) -> tuple[str, str]:
     return f"{{{places}}}", ", ".join(f'"+{code}"(d[{at}])' for at in range(count))
 
 
-def multiply(columns: int, a: DType, b: DType) -> str:
+def wgmma_from_shared(columns: int, a: DType, b: DType) -> str:
     """A function for d = a . b + (keep ? d : 0), over 32 bytes of depth, with both operands in shared memory."""
     count, (kind, code, total) = columns // 2, ("float", "f", "f32") if a.is_float else ("int", "r", "s32")
     places, bound = _accumulators(count, code)
     name = f"wgmma.mma_async.sync.aligned.m64n{columns}k{32 // a.itemsize}.{total}"
     scales = (", 1, 1" if a.is_float else "") + (", 0, 0" if a.itemsize == 2 else "")
     return (
-        f"INLINE void multiply({kind} (&d)[{count}], u64 a, u64 b, int keep) {{\n"
+        f"INLINE void wgmma_ss({kind} (&d)[{count}], u64 a, u64 b, int keep) {{\n"
         f'  asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{count + 2}, 0; '
         f'{name}.{PTX_TYPES[a.name]}.{PTX_TYPES[b.name]} {places}, %{count}, %{count + 1}, p{scales}; }}"\n'
         f'    : {bound} : "l"(a), "l"(b), "r"(keep));\n}}'
     )
 
 
-def weigh(columns: int, dtype: DType) -> str:
+def wgmma_from_registers(columns: int, dtype: DType) -> str:
     """A function for d += a . b, with `a` in registers and `b` lying across its depth."""
     count, kind = columns // 2, PTX_TYPES[dtype.name]
     places, bound = _accumulators(count, "f")
     held = ", ".join(f"%{count + at}" for at in range(4))
     return (
-        f"INLINE void weigh(float (&d)[{count}], const int *a, u64 b) {{\n"
+        f"INLINE void wgmma_rs(float (&d)[{count}], const int *a, u64 b) {{\n"
         f'  asm volatile("wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{kind}.{kind} '
         f'{places}, {{{held}}}, %{count + 4}, 1, 1, 1, 1;"\n'
         f'    : {bound} : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));\n}}'

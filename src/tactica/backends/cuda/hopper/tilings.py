@@ -33,8 +33,8 @@ def _shapes(found: Operands, rows: int, columns: int) -> Iterator[Tiling]:
     unit = 4 * found.lanes
     widths = [n for n in _WIDTHS if n % unit == 0]
     widest = next((n for n in widths if n >= columns), widths[-1])
-    for width, blocks, (groups, alternate) in itertools.product(widths, (1, 2), ((1, False), (2, False), (2, True))):
-        tiling = Tiling(blocks, width, groups, alternate)
+    for width, blocks, (groups, ping_pong) in itertools.product(widths, (1, 2), ((1, False), (2, False), (2, True))):
+        tiling = Tiling(blocks, width, groups, ping_pong)
         if width <= widest and blocks * width <= 320 and (tiling.rows < 2 * rows or tiling.rows == 64):
             yield tiling
 
@@ -56,11 +56,11 @@ class _Ranker:
 
     def variants(self, shape: Tiling) -> Iterator[Tiling]:
         found, tiles = self._found, self._tiles(shape)
-        if shape.alternate and tiles <= self._processors:
+        if shape.ping_pong and tiles <= self._processors:
             return
         units = 2 * shape.blocks * shape.columns // (4 * found.lanes)
         clusters = [(1, 1)]
-        if found.lanes >= 4 and not shape.alternate:
+        if found.lanes >= 4 and not shape.ping_pong:
             fits = (
                 n
                 for n in (2, 4, 8)
@@ -71,41 +71,53 @@ class _Ranker:
             clusters += [(n, 1) for n in fits]
         if shape.columns % (8 * max(found.lanes, 2)) == 0 and self.rows > shape.rows and 2 * tiles > self._processors:
             clusters.append((1, 2))
-        can_keep = isinstance(found.steps, int) and not found.b.outer
-        for (split, multicast), resident, keeps in itertools.product(clusters, (1, 2, 3), (False, True)):
-            tiling = replace(shape, split=split, multicast=multicast, resident=resident, keeps=keeps)
-            if keeps and (multicast > 1 or not can_keep):
+        can_stay = isinstance(found.steps, int) and not found.b.outer
+        for (split, multicast), blocks_per_sm, resident_weights in itertools.product(
+            clusters, (1, 2, 3), (False, True)
+        ):
+            tiling = replace(
+                shape,
+                split_k=split,
+                multicast=multicast,
+                blocks_per_sm=blocks_per_sm,
+                resident_weights=resident_weights,
+            )
+            if resident_weights and (multicast > 1 or not can_stay):
                 continue
             if found.epilogue_room(tiling) < found.epilogue_registers(tiling) - 16 or (
-                resident > 1 and shape.alternate
+                blocks_per_sm > 1 and shape.ping_pong
             ):
                 continue
-            if resident == 3 and tiles * split <= 2 * self._processors:
+            if blocks_per_sm == 3 and tiles * split <= 2 * self._processors:
                 continue
-            own_steps = math.ceil(self._steps / split) * math.ceil(tiles / (self._processors * resident))
+            own_steps = math.ceil(self._steps / split) * math.ceil(tiles / (self._processors * blocks_per_sm))
             for stages in range(max(min(own_steps, _MAX_STAGES), 2), min(own_steps, 3) - 1, -1):
                 tiling = replace(tiling, stages=max(stages, 2))
-                if found.shared_bytes(tiling) <= machine.shared_budget(resident):
+                if found.shared_bytes(tiling) <= machine.shared_budget(blocks_per_sm):
                     # A block that leaves room for another is the same kernel as one that promises to.
-                    if resident > 1 or tiling.warpgroups > 1 or found.shared_bytes(tiling) > machine.shared_budget(2):
+                    if (
+                        blocks_per_sm > 1
+                        or tiling.warpgroups > 1
+                        or found.shared_bytes(tiling) > machine.shared_budget(2)
+                    ):
                         yield tiling
                     break
 
     def cycles(self, tiling: Tiling) -> float:
-        slide, row_bytes, steps = self._found.slide, self._found.row_bytes, math.ceil(self._steps / tiling.split)
-        blocks = self._tiles(tiling) * tiling.split
+        slide, row_bytes, steps = self._found.slide, self._found.row_bytes, math.ceil(self._steps / tiling.split_k)
+        blocks = self._tiles(tiling) * tiling.split_k
         active, waves = min(blocks, self._processors), math.ceil(blocks / self._processors)
-        together = min(tiling.resident, waves)
+        together = min(tiling.blocks_per_sm, waves)
         tensor = slide * tiling.rows / 64 * row_bytes / 32 * max(tiling.columns / 2, 16 + tiling.columns / 4)
-        shared = 0 if tiling.keeps else 1 if tiling.multicast == 1 else 2 / 3
+        shared = 0 if tiling.resident_weights else 1 if tiling.multicast == 1 else 2 / 3
         copying = (tiling.rows + slide * tiling.columns * shared) * _ROW_COPY * max(active, 16)
         waiting = _COPY_LATENCY / (tiling.stages - 1) / together if steps * waves > tiling.stages else 0
         main = steps * sum(limit**4 for limit in (tensor, copying, waiting, _LEAST_STEP / together)) ** 0.25
         each = self._operations / _OPERATIONS_PER_CYCLE + self._output_bytes * active / _MEMORY_BYTES_PER_CYCLE
-        storing = 120 + tiling.rows * tiling.columns / tiling.split * each
-        overlap = min(main, storing) / 4 if tiling.alternate or together > 1 else 0
-        summing = 240 + tiling.rows * tiling.columns / 3.2 if tiling.split > 1 else 0
-        keeping = slide * steps * tiling.columns * row_bytes / 240 if tiling.keeps else 0
+        storing = 120 + tiling.rows * tiling.columns / tiling.split_k * each
+        overlap = min(main, storing) / 4 if tiling.ping_pong or together > 1 else 0
+        summing = 240 + tiling.rows * tiling.columns / 3.2 if tiling.split_k > 1 else 0
+        keeping = slide * steps * tiling.columns * row_bytes / 240 if tiling.resident_weights else 0
         crowds_next = self._found.shared_bytes(tiling) > machine.shared_budget(2) or tiling.reallocates
         return _LAUNCH + waves * (main + storing) - (waves - 1) * overlap + summing + keeping + 100 * crowds_next
 
@@ -124,7 +136,7 @@ def ranked(ways: list[Operands], target: Target, point: Values, count: int) -> l
     for cycles, found, tiling in sorted(estimates, key=itemgetter(0)):
         kinds = (
             (tiling.rows, tiling.columns),
-            (tiling.alternate, tiling.split, tiling.multicast, tiling.resident),
+            (tiling.ping_pong, tiling.split_k, tiling.multicast, tiling.blocks_per_sm),
             found.slide,
         )
         costs.append((cycles * (1 + 0.015 * sum(seen[kind] for kind in kinds)), found, tiling))

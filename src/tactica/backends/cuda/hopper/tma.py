@@ -1,4 +1,4 @@
-"""Describes operands to the copy engine, and writes the instructions that copy their tiles."""
+"""Describes operands to TMA, and writes the instructions that copy their tiles."""
 
 from __future__ import annotations
 

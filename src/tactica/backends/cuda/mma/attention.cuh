@@ -28,9 +28,9 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
   copy_keys(0);
 
   Softmax<1, WIDTH_CHUNKS * 8> softmax(tile.batch, tile.row + warp * 16);
-  const int first_hidden = first_hidden_key(tile.row, ARGUMENTS);
+  const int first_masked = first_masked_key(tile.row, ARGUMENTS);
 #pragma unroll 1
-  for (int start = 0; start < KEY_COUNT && !softmax.is_complete(start, first_hidden); start += KEYS) {
+  for (int start = 0; start < KEY_COUNT && !softmax.is_complete(start, first_masked); start += KEYS) {
     softmax.load(start, ARGUMENTS);
     wait_copies<0>();
     copy_rows<KEYS, WIDTH_CHUNKS>(v, [&](int row, int chunk) { return origin_v(tile.batch, start + row, chunk, ARGUMENTS); });
@@ -61,6 +61,6 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
       }
     }
   }
-  if (HIDES_KEYS) wait_copies<0>();  // The next keys may be on their way.
+  if (IS_CAUSAL) wait_copies<0>();  // The next keys may be on their way.
   softmax.store(ARGUMENTS);
 }

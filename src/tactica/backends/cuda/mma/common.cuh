@@ -45,21 +45,21 @@ FRAGMENTS(fragments, "")
 FRAGMENTS(transposed_fragments, ".trans")
 
 // d += a . b, for 16 rows, 8 columns and 32 bytes of depth.
-INLINE void multiply(Sum *d, Chunk a, u32 b0, u32 b1) {
+INLINE void multiply(Accumulator *d, Chunk a, u32 b0, u32 b1) {
 #if __CUDA_ARCH__ >= 800
   asm("mma.sync.aligned." INSTRUCTION " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-      : SUM(d[0]), SUM(d[1]), SUM(d[2]), SUM(d[3]) : "r"(a.w[0]), "r"(a.w[1]), "r"(a.w[2]), "r"(a.w[3]), "r"(b0), "r"(b1));
+      : ACCUMULATOR(d[0]), ACCUMULATOR(d[1]), ACCUMULATOR(d[2]), ACCUMULATOR(d[3]) : "r"(a.w[0]), "r"(a.w[1]), "r"(a.w[2]), "r"(a.w[3]), "r"(b0), "r"(b1));
 #else
 #pragma unroll
   for (int k = 0; k < 2; ++k) {
 #if IS_FLOAT
     asm("mma.sync.aligned." INSTRUCTION " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
-        : SUM(d[0]), SUM(d[1]), SUM(d[2]), SUM(d[3]) : "r"(a.w[2 * k]), "r"(a.w[2 * k + 1]), "r"(k ? b1 : b0));
+        : ACCUMULATOR(d[0]), ACCUMULATOR(d[1]), ACCUMULATOR(d[2]), ACCUMULATOR(d[3]) : "r"(a.w[2 * k]), "r"(a.w[2 * k + 1]), "r"(k ? b1 : b0));
 #else
 #pragma unroll
     for (int half = 0; half < 2; ++half)
       asm("mma.sync.aligned." INSTRUCTION " {%0, %1}, {%2}, {%3}, {%0, %1};"
-          : SUM(d[2 * half]), SUM(d[2 * half + 1]) : "r"(a.w[2 * k + half]), "r"(k ? b1 : b0));
+          : ACCUMULATOR(d[2 * half]), ACCUMULATOR(d[2 * half + 1]) : "r"(a.w[2 * k + half]), "r"(k ? b1 : b0));
 #endif
   }
 #endif

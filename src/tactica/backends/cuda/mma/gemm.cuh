@@ -34,7 +34,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
     commit_copies();
   }
 
-  Sum sums[WARP_ROWS / 16][WARP_COLUMNS / 2] = {};
+  Accumulator sums[WARP_ROWS / 16][WARP_COLUMNS / 2] = {};
 #pragma unroll 1
   for (int step = 0, stage = 0, free = STAGES - 1; step < STEPS; ++step, free = stage, stage = (stage + 1) % STAGES) {
     wait_copies<STAGES - 2>();
@@ -68,7 +68,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
     for (int m = 0; m < WARP_ROWS / 8; ++m) epilogues[m].load(tile.batch, first + 8 * m, column, ARGUMENTS);
 #pragma unroll
     for (int m = 0; m < WARP_ROWS / 8; ++m) {
-      Sum result[LANES];
+      Accumulator result[LANES];
 #pragma unroll
       for (int i = 0; i < LANES; ++i) result[i] = sums[m / 2][(group * LANES / 2 + i / 2) * 4 + m % 2 * 2 + i % 2];
       epilogues[m].finish(result, tile.batch, first + 8 * m, column, ARGUMENTS);

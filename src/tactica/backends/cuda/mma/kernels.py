@@ -55,8 +55,8 @@ class Tiling:
         return f"{self.rows}x{self.columns} w{self.down}x{self.across} k{self.chunks} s{self.stages}"
 
 
-def _types(target: Target, setting: KernelOptions) -> list[DType]:
-    newer = [BF16, *[F32] * setting.tf32] if target.capability >= 80 else []
+def _types(target: Target, options: KernelOptions) -> list[DType]:
+    newer = [BF16, *[F32] * options.tf32] if target.capability >= 80 else []
     return [F16, I8, *newer, *[E4M3FN] * target.has_fp8] if target.capability >= 75 else []
 
 
@@ -66,8 +66,8 @@ def _instruction(dtype: DType, target: Target) -> dict[str, object]:
     return {
         "INSTRUCTION": f'"{shape}.row.col.{total}.{kind}.{kind}.{total}"',
         "IS_FLOAT": dtype.is_float,
-        "Sum": "float" if dtype.is_float else "int",
-        "SUM": '"+f"' if dtype.is_float else '"+r"',
+        "Accumulator": "float" if dtype.is_float else "int",
+        "ACCUMULATOR": '"+f"' if dtype.is_float else '"+r"',
     }
 
 
@@ -104,10 +104,10 @@ def _lanes(spec: GemmSpec, warp_columns: int) -> int:
     return next(fitting, 2)
 
 
-def product_tilings(spec: GemmSpec, target: Target, setting: KernelOptions) -> list[Tiling]:
+def gemm_tilings(spec: GemmSpec, target: Target, options: KernelOptions) -> list[Tiling]:
     """The most promising first. None where the template does not apply."""
-    dtype, point = spec.a.slot.dtype, setting.point
-    if dtype not in _types(target, setting) or spec.b.slot.dtype is not dtype:
+    dtype, point = spec.a.slot.dtype, options.point
+    if dtype not in _types(target, options) or spec.b.slot.dtype is not dtype:
         return []
     if not all(point.all((*_alignment(spec.a), *_alignment(spec.b)))):
         return []
@@ -139,8 +139,8 @@ def _rendered(
     return Implementation((PendingLaunch(kernel, source),), (*guard, sizes.lt(grid, 2**30), *emitter.guard))
 
 
-def product(spec: GemmSpec, tiling: Tiling, target: Target, setting: KernelOptions) -> Implementation:
-    emitter, dtype = CudaEmitter(setting, spec.store.slot.dtype), spec.a.slot.dtype
+def gemm(spec: GemmSpec, tiling: Tiling, target: Target, options: KernelOptions) -> Implementation:
+    emitter, dtype = CudaEmitter(options, spec.store.slot.dtype), spec.a.slot.dtype
     each = _CHUNK_BYTES // dtype.itemsize
     extents = (*spec.taps, sizes.ceildiv(spec.b.shape[1], each))
     chunks = sizes.product(extents)
@@ -189,15 +189,15 @@ def _attention_alignment(spec: AttentionSpec) -> Shape:
     return tuple(condition for operand in (spec.q, spec.k, spec.v) for condition in _alignment(operand))
 
 
-def attention_tilings(spec: AttentionSpec, target: Target, setting: KernelOptions) -> list[AttentionTiling]:
+def attention_tilings(spec: AttentionSpec, target: Target, options: KernelOptions) -> list[AttentionTiling]:
     dtype, heads = spec.q.slot.dtype, (spec.q.shape[1], spec.v.shape[1])
-    if dtype not in (F16, BF16) or dtype not in _types(target, setting):
+    if dtype not in (F16, BF16) or dtype not in _types(target, options):
         return []
     if not all(isinstance(n, int) and n <= MAX_HEAD for n in heads) or not all(
-        setting.point.all(_attention_alignment(spec))
+        options.point.all(_attention_alignment(spec))
     ):
         return []
-    rows, length, batches = setting.point.all((spec.q.shape[0], spec.k.shape[0], specs.volume(spec.batch)))
+    rows, length, batches = options.point.all((spec.q.shape[0], spec.k.shape[0], specs.volume(spec.batch)))
     few = batches * rows < 64 * target.processors
     shapes = [(2, 128), (4, 128), (4, 64), (2, 64)] if few else [(4, 64), (8, 64), (4, 128), (4, 32)]
     found = []
@@ -207,8 +207,8 @@ def attention_tilings(spec: AttentionSpec, target: Target, setting: KernelOption
     return [tiling for tiling in dict.fromkeys(found) if _attention_bytes(spec, tiling) <= target.shared_bytes]
 
 
-def attention(spec: AttentionSpec, tiling: AttentionTiling, target: Target, setting: KernelOptions) -> Implementation:
-    emitter, (depth, width) = CudaEmitter(setting, spec.store.slot.dtype), _head_chunks(spec)
+def attention(spec: AttentionSpec, tiling: AttentionTiling, target: Target, options: KernelOptions) -> Implementation:
+    emitter, (depth, width) = CudaEmitter(options, spec.store.slot.dtype), _head_chunks(spec)
     rows = 16 * tiling.warps
     tiles = parts.write_locate(emitter, spec, rows, 8 * width)
     for name, operand, tile in (

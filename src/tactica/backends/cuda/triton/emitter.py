@@ -53,12 +53,12 @@ def can_write(*roots: Scalar) -> bool:
 
 
 class TritonEmitter:
-    def __init__(self, setting: KernelOptions, output: DType, roots: list[Scalar]) -> None:
-        self.widths = Widths(setting)
+    def __init__(self, options: KernelOptions, output: DType, roots: list[Scalar]) -> None:
+        self.widths = Widths(options)
         self.lines: list[str] = []
         self.slots: dict[int, Slot] = {}
         self.parameters: dict[tuple[str, Size], str] = {}
-        self._fast, self._exact = allows_fast_math(setting, output), exact_nodes(roots)
+        self._fast, self._exact = allows_fast_math(options, output), exact_nodes(roots)
         self._names: ChainMap[Any, str] = ChainMap()
         self._masks: dict[Atom, str] = {}
 

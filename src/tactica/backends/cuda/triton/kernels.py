@@ -39,17 +39,17 @@ def _covering(count: int, least: int = 16) -> int:
     return max(1 << max(count - 1, 0).bit_length(), least)
 
 
-def product_tilings(spec: GemmSpec, target: Target, setting: KernelOptions) -> list[Tiling]:
+def gemm_tilings(spec: GemmSpec, target: Target, options: KernelOptions) -> list[Tiling]:
     """The most promising first. None where the template does not apply."""
     dtype = spec.a.slot.dtype
     if dtype not in (F16, BF16, F32, I8, *([E4M3FN] if target.has_fp8 else [])) or spec.b.slot.dtype is not dtype:
         return []
     if not can_write(*spec.store.roots()) or spec.store.slot.dtype.name not in TYPES:
         return []
-    rows, columns, channels, batches = setting.point.all(
+    rows, columns, channels, batches = options.point.all(
         (spec.rows, spec.columns, spec.b.shape[1], specs.volume(spec.batch))
     )
-    exact = dtype is F32 and not setting.tf32
+    exact = dtype is F32 and not options.tf32
     costs = {}
     for height, width in ((128, 256), (256, 64), (128, 128), (128, 64), (64, 128), (64, 64), (64, 32), (32, 32)):
         if exact and height * width > 128 * 64:
@@ -69,16 +69,16 @@ def product_tilings(spec: GemmSpec, target: Target, setting: KernelOptions) -> l
     return sorted(costs, key=costs.__getitem__)
 
 
-def attention_tilings(spec: AttentionSpec, target: Target, setting: KernelOptions) -> list[Tiling]:
+def attention_tilings(spec: AttentionSpec, target: Target, options: KernelOptions) -> list[Tiling]:
     dtype, heads = spec.q.slot.dtype, (spec.q.shape[1], spec.v.shape[1])
     if dtype not in (F16, BF16, F32) or not can_write(spec.score, *spec.store.roots()):
         return []
     if max(map(sizes.hi, heads)) > MAX_HEAD or spec.store.slot.dtype.name not in TYPES:
         return []
-    rows, keys, batches = setting.point.all((spec.q.shape[0], spec.k.shape[0], specs.volume(spec.batch)))
+    rows, keys, batches = options.point.all((spec.q.shape[0], spec.k.shape[0], specs.volume(spec.batch)))
     depth, width = (_covering(sizes.hi(features)) for features in heads)
     shapes = [(64, 64), (128, 64), (64, 128), (32, 64), (64, 32), (32, 32), (16, 16)]
-    if dtype is F32 and not setting.tf32:
+    if dtype is F32 and not options.tf32:
         shapes = shapes[3:]
     elif batches * rows >= 256 * target.processors:
         shapes[:2] = shapes[1::-1]
@@ -126,12 +126,12 @@ def _rendered(
     )
 
 
-def _precision(setting: KernelOptions) -> str:
-    return f"input_precision={'tf32' if setting.tf32 else 'ieee'!r}"
+def _precision(options: KernelOptions) -> str:
+    return f"input_precision={'tf32' if options.tf32 else 'ieee'!r}"
 
 
-def product(spec: GemmSpec, tiling: Tiling, target: Target, setting: KernelOptions) -> Implementation:
-    emitter = TritonEmitter(setting, spec.store.slot.dtype, spec.store.roots())
+def gemm(spec: GemmSpec, tiling: Tiling, target: Target, options: KernelOptions) -> Implementation:
+    emitter = TritonEmitter(options, spec.store.slot.dtype, spec.store.roots())
     grid = sizes.ceildiv(spec.rows, tiling.rows), sizes.ceildiv(spec.columns, tiling.columns)
     down, across = _begin(emitter, spec, grid, target)
     masks = [
@@ -154,7 +154,7 @@ def product(spec: GemmSpec, tiling: Tiling, target: Target, setting: KernelOptio
             emitter.define_tile(variable, emitter.size(block * tiling.depth), tiling.depth, axis, channels)
         a = _tile(emitter, spec.patch(spec.row, of_a, tuple(taps)), of_a, channels, (tiling.rows, tiling.depth))
         b = _tile(emitter, spec.b.load(spec.column, of_b, *taps), of_b, channels, (tiling.depth, tiling.columns))
-        emitter.line(f"sums = tl.dot({a}, {b}, sums, {_precision(setting)}, {sums})")
+        emitter.line(f"sums = tl.dot({a}, {b}, sums, {_precision(options)}, {sums})")
     emitter.store(spec.store.with_result(scalars.operand("sums", total)), shape, masks)
     return _rendered("gemm", emitter, spec, sizes.product(grid), tiling, target)
 
@@ -167,8 +167,8 @@ def _tile(emitter: TritonEmitter, value: Scalar, depth: Size, extent: Size, shap
     return emitter.element(load, str(shape))
 
 
-def attention(spec: AttentionSpec, tiling: Tiling, target: Target, setting: KernelOptions) -> Implementation:
-    emitter = TritonEmitter(setting, spec.store.slot.dtype, [spec.score, *spec.store.roots()])
+def attention(spec: AttentionSpec, tiling: Tiling, target: Target, options: KernelOptions) -> Implementation:
+    emitter = TritonEmitter(options, spec.store.slot.dtype, [spec.score, *spec.store.roots()])
     (rows, features), length, columns = spec.q.shape, spec.k.shape[0], spec.v.shape[1]
     height, keys, depth, width = tiling.rows, tiling.columns, tiling.depth, _covering(sizes.hi(columns))
     (down,) = _begin(emitter, spec, (sizes.ceildiv(rows, height),), target)
@@ -188,7 +188,7 @@ def attention(spec: AttentionSpec, tiling: Tiling, target: Target, setting: Kern
         inside = emitter.define_tile(spec.key, "start", keys, 1, length)
         emitter.define_tile(of_v, "start", keys, 0, length)
         k = _tile(emitter, spec.k.load(spec.key, of_k), of_k, features, (depth, keys))
-        emitter.line(f"products = tl.dot({q}, {k}, {_precision(setting)})")
+        emitter.line(f"products = tl.dot({q}, {k}, {_precision(options)})")
         scores = emitter.value(spec.scored(scalars.operand("products", F32)).to(F32))
         emitter.line(f"scores = tl.where({inside}, {scores}, float('-inf'))" if inside else f"scores = {scores}")
         emitter.line("highest = tl.maximum(peaks, tl.max(scores, 1))")
@@ -198,7 +198,7 @@ def attention(spec: AttentionSpec, tiling: Tiling, target: Target, setting: Kern
         emitter.line("totals = totals * decay + tl.sum(weights, 1)")
         emitter.line("peaks = highest")
         v = _tile(emitter, spec.v.load(of_v, spec.column), of_v, length, (keys, width))
-        emitter.line(f"sums = tl.dot(weights.to({v}.dtype), {v}, sums * decay[:, None], {_precision(setting)})")
+        emitter.line(f"sums = tl.dot(weights.to({v}.dtype), {v}, sums * decay[:, None], {_precision(options)})")
     emitter.line("sums = sums * (1 / totals)[:, None]")
     if spec.zero_nans:
         emitter.line("sums = tl.where(totals[:, None] > 0, sums, 0.0)")

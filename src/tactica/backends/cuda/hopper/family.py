@@ -1,0 +1,39 @@
+"""The `hopper` family's candidates."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from tactica.backends.cuda import toolkit
+from tactica.backends.cuda.families import AS_FAVOURITE, Family, Request
+from tactica.backends.cuda.loop_tactics import is_depthwise
+from tactica.backends.specs import AttentionSpec, GemmSpec
+from tactica.backends.tactics import Candidate
+
+from . import attention, gemm, layouts, tilings
+
+_OLDEST_NVRTC = (12, 3)
+
+
+def _why_unusable() -> str | None:
+    is_old = toolkit.nvrtc_version() < _OLDEST_NVRTC
+    return "Hopper's own kernels are not used, since they need NVRTC 12.3. Slower ones stand in." if is_old else None
+
+
+HOPPER = Family("hopper", 10, lambda target: target.capability == 90, _why_unusable, tensor_cores=True)
+
+
+@HOPPER.offers(GemmSpec)
+def _gemms(spec: GemmSpec, request: Request) -> Iterator[Candidate]:
+    target, options = request.target, request.options
+    ways = [] if is_depthwise(spec, request) else layouts.operands(spec, options)
+    for way, tiling in tilings.ranked(ways, target, options.point, request.count(AS_FAVOURITE)):
+        settings = f"{tiling}{' slide' * (way.slide > 1)}"
+        yield Candidate("hopper", settings, partial(gemm.render, way, tiling, target, options))
+
+
+@HOPPER.offers(AttentionSpec)
+def _attentions(spec: AttentionSpec, request: Request) -> Iterator[Candidate]:
+    for tiling in attention.tilings(spec, request.target, request.options)[: request.count(AS_FAVOURITE)]:
+        yield Candidate("hopper", str(tiling), partial(attention.render, spec, tiling, request.options))

@@ -1,0 +1,71 @@
+"""The `cuda` family's tactics for loops, and for the GEMMs that suit loops better than tensor cores."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import partial
+
+from tactica.backends import specs
+from tactica.backends.specs import AttentionSpec, CustomSpec, GemmSpec, LoopSpec
+from tactica.backends.tactics import Candidate, Implementation
+
+from . import loops, split_reduction
+from .families import CUDA, Request, first, generic_for
+from .schedules import schedules
+
+_SCHEDULES = (1, 2, 3, 5, 7, 12)
+"""How many are tried, by effort."""
+_NARROW_GROUP = 8
+"""A group with fewer outputs than this wastes the tensor cores."""
+_FEW_ROWS = 8
+
+
+@generic_for(LoopSpec)
+def _first_schedule(spec: LoopSpec, request: Request) -> Implementation:
+    return loops.render(spec, next(schedules(spec, request.target, request.options)), request.target, request.options)
+
+
+@generic_for(GemmSpec, AttentionSpec)
+def _thread_per_element(spec: GemmSpec | AttentionSpec, request: Request) -> Implementation:
+    return loops.render(spec.generic, loops.Schedule(), request.target, request.options)
+
+
+@generic_for(CustomSpec)
+def _as_written(spec: CustomSpec, request: Request) -> Implementation:
+    return loops.native(spec, request.target, request.options)
+
+
+def _scheduled(spec: LoopSpec, request: Request) -> Iterator[Candidate]:
+    for schedule in dict.fromkeys(schedules(spec, request.target, request.options)):
+        yield Candidate("cuda", str(schedule), partial(loops.render, spec, schedule, request.target, request.options))
+
+
+@CUDA.offers(LoopSpec)
+def _other_schedules(spec: LoopSpec, request: Request) -> Iterator[Candidate]:
+    if any(slot.dtype.is_complex for slot in specs.slots_of(spec)):
+        return  # The tuner compares only real numbers.
+    if parts := split_reduction.parts_for(spec, request.target, request.options):
+        yield Candidate("cuda", f"split{parts}", partial(split_reduction.render, spec, parts, request.loop))
+    yield from first(_scheduled(spec, request), request.count(_SCHEDULES))[1:]  # The first is the generic kernel's.
+
+
+def has_narrow_groups(spec: GemmSpec, request: Request) -> bool:
+    return bool(spec.batch) and request.options.point(spec.columns) < _NARROW_GROUP
+
+
+def is_depthwise(spec: GemmSpec | AttentionSpec, request: Request) -> bool:
+    """Whether it is a convolution whose groups are too narrow for the tensor cores to be worth timing."""
+    return isinstance(spec, GemmSpec) and bool(spec.space) and has_narrow_groups(spec, request)
+
+
+@CUDA.offers(GemmSpec)
+def _thin_gemms(spec: GemmSpec, request: Request) -> list[Candidate]:
+    rows, depth = request.options.point.all((spec.rows, spec.depth))
+    is_thin = has_narrow_groups(spec, request) or depth < _NARROW_GROUP or (rows < _FEW_ROWS and request.options.effort)
+    return first(_scheduled(spec.generic, request), request.count(_SCHEDULES) if is_thin else 0)
+
+
+@CUDA.offers(GemmSpec, order=100)
+def _last_resort(spec: GemmSpec, request: Request) -> list[Candidate]:
+    is_needed = all(candidate.is_library for candidate in request.ahead)
+    return first(_scheduled(spec.generic, request), is_needed * (1 + bool(request.options.effort)))
