@@ -28,7 +28,7 @@ def steps_of(case, card, monkeypatch):
     """The specs that a build for the card would have to implement, and its setting."""
 
     def stop(selector, jobs):
-        raise Seen([job.spec for job in jobs if job.each_run], selector.setting)
+        raise Seen([job.spec for job in jobs if job.each_run], selector.options)
 
     monkeypatch.setattr(pipeline, "backend_for", lambda device: CudaBackend(Target.named(card)))
     monkeypatch.setattr(pipeline.Selector, "select", stop)
