@@ -317,7 +317,8 @@ class Builder:
             symbols.add_alias(*alias)
             symbols.proven += self._unproven
             self._unproven.clear()
-            # Going on as far again finds many aliases in one import. A decoder has some in every layer.
+            # The import must start again with the two dims as one. It first goes on for as many nodes again, to
+            # collect more such pairs: a decoder has some in every layer, and a restart for each would be quadratic.
             self._restart_at = self._restart_at or 2 * self._nodes_begun
             return alias[1]
         return min(a, b, key=lambda size: (not isinstance(size, int), sizes.length(size, 1000)))

@@ -91,21 +91,21 @@ def convert(recipe: Recipe, profile: Profile, example: Example | None = None) ->
     """Raises `NeedsExample` if the graph cannot be typed without one."""
     model = recipe.model
     functions, opsets = structure.functions_of(model), graphs.opsets_of(model.opset_import)
-    count, ports = structure.check(model, registry.is_known), signature.input_ports(model.graph)
+    count, specs = structure.check(model, registry.is_known), signature.input_ports(model.graph)
     symbols = Symbols(profile, example)
     while True:
         ir.restart_numbering()
         g = Builder(symbols)
         tensors = {name: _weight(name, array) for name, array in recipe.weights.items()}
-        for value, port in zip(model.graph.input, ports, strict=True):
+        for value, spec in zip(model.graph.input, specs, strict=True):
             if (held := objects.container_input(g, value)) is not None:
-                tensors[port.name] = held
+                tensors[spec.name] = held
                 continue
-            shape, assumed = symbols.input_shape(port)
+            shape, assumed = symbols.input_shape(spec)
             for constraint in assumed:
                 g.constrain(constraint)
-            tensors[port.name] = Tensor(port.dtype, tuple(map(symbols.resolved, shape)), port.name)
-            g.graph.inputs.append(tensors[port.name])
+            tensors[spec.name] = Tensor(spec.dtype, tuple(map(symbols.resolved, shape)), spec.name)
+            g.graph.inputs.append(tensors[spec.name])
         scope = _Scope(ChainMap(tensors), opsets, functions, _Budget(_SPARE_DEEP_NODES + 8 * count))
         try:
             results = _lower_nodes(g, model.graph.node, [value.name for value in model.graph.output], scope)

@@ -50,7 +50,7 @@ class _Scope:
     graph: onnx.GraphProto
     outer: _Scope | None = None
     weights: dict[str, Array] = field(default_factory=dict)
-    twin: _Scope | None = None
+    counterpart: _Scope | None = None
     """For one of the engine's, the new model's that it was paired with."""
 
     def __post_init__(self) -> None:
@@ -102,7 +102,7 @@ class _Matcher:
         self._done: set[tuple[Any, ...]] = set()
         self.found: dict[str, Array] = {}
         theirs = _Scope(new.model.graph, weights=new.weights)
-        self._top.twin = theirs
+        self._top.counterpart = theirs
         self._pending += [(self._top, v.name, theirs, v.name, f"output {v.name!r}") for v in old.model.graph.output]
 
     def run(self) -> dict[str, Array]:
@@ -131,7 +131,7 @@ class _Matcher:
             raise _differs(f"{reader} reads {new.describe(new_name)}, and in the engine {old.describe(old_name)}")
 
     def _same_input(self, old: _Scope, old_name: str, new: _Scope, new_name: str) -> bool:
-        if old.twin is not new or old_name not in old.inputs or new_name not in new.inputs:
+        if old.counterpart is not new or old_name not in old.inputs or new_name not in new.inputs:
             return False
         return old_name == new_name if old is self._top else old.inputs.index(old_name) == new.inputs.index(new_name)
 
@@ -157,7 +157,7 @@ class _Matcher:
     def _bodies(self, old: _Scope, new: _Scope, reader: str) -> None:
         if (len(old.inputs), len(old.graph.output)) != (len(new.inputs), len(new.graph.output)):
             raise _differs(f"the body of {reader} has other inputs or outputs")
-        old.twin = new
+        old.counterpart = new
         self._pending += [
             (old, a.name, new, b.name, reader) for a, b in zip(old.graph.output, new.graph.output, strict=True)
         ]
@@ -168,7 +168,7 @@ def matched_weights(old: Recipe, new: Recipe) -> dict[str, Array]:
 
     def facts(model: onnx.ModelProto) -> dict[str, Any]:
         return {
-            "inputs": sorted(f"{port.name!r} {port.dtype} {port.dims}" for port in input_ports(model.graph)),
+            "inputs": sorted(f"{spec.name!r} {spec.dtype} {spec.dims}" for spec in input_ports(model.graph)),
             "outputs": sorted(repr(value.name) for value in model.graph.output),
             "opsets": [str(entry.version) for entry in model.opset_import if entry.domain in ("", "ai.onnx")][:1],
         }

@@ -72,34 +72,34 @@ class Symbols:
             self.guessed.add(name)
         return sizes.symbol(name, low, high)
 
-    def input_shape(self, port: TensorSpec) -> tuple[Shape, list[Constraint]]:
+    def input_shape(self, spec: TensorSpec) -> tuple[Shape, list[Constraint]]:
         """One symbol for each dynamic dim, whatever the file names it, and what is assumed of those."""
-        if port.name in self.profile.shapes:
-            points = zip(*self.profile.shapes[port.name], strict=True)
-            seen = self.example.shapes[port.name] if self.example else None
+        if spec.name in self.profile.shapes:
+            points = zip(*self.profile.shapes[spec.name], strict=True)
+            seen = self.example.shapes[spec.name] if self.example else None
             return tuple(
-                self._of_input(Origin(port.name, axis), low, best if seen is None else seen[axis], high, False)
+                self._of_input(Origin(spec.name, axis), low, best if seen is None else seen[axis], high, False)
                 for axis, (low, best, high) in enumerate(points)
             ), []
-        declared = port.shape
+        declared = spec.shape
         if self.example and declared is None:
-            declared = (None,) * len(self.example.shapes[port.name])
+            declared = (None,) * len(self.example.shapes[spec.name])
         if declared is None:
-            raise NeedsExample(f"the model does not record the rank of input {port.name!r}")
+            raise NeedsExample(f"the model does not record the rank of input {spec.name!r}")
         shape: list[Size] = []
         assumed = []
         for axis, fixed in enumerate(declared):
-            origin = Origin(port.name, axis)
+            origin = Origin(spec.name, axis)
             if fixed is not None:
                 shape.append(fixed)
             elif self.example:
-                shape.append(self._of_input(origin, 0, self.example.shapes[port.name][axis], _MAX_DIM, False))
+                shape.append(self._of_input(origin, 0, self.example.shapes[spec.name][axis], _MAX_DIM, False))
             else:
                 guess = 1 if axis == 0 and len(declared) > 1 else _GUESS_BY_RANK.get(len(declared), 32)
                 shape.append(self._of_input(origin, 1, guess, _MAX_ASSUMED_DIM, True))
                 anything = sizes.symbol(self._names[origin])
                 holds = sizes.inside(anything - 1, _MAX_ASSUMED_DIM)
-                assumed.append(Constraint(holds, f"input {port.name!r}", "a size of {} not to be 0", (anything,), True))
+                assumed.append(Constraint(holds, f"input {spec.name!r}", "a size of {} not to be 0", (anything,), True))
         return tuple(shape), assumed
 
     def input_values(self, name: str, shape: Shape) -> Shape:

@@ -273,7 +273,7 @@ class View:
 
 @dataclass(eq=False, kw_only=True)
 class Contraction(Op):
-    """A primitive with tuned kernels. It computes `result` at each point of `variables`, and stores
+    """A GEMM, a convolution or attention. It computes `result` at each point of `variables`, and stores
 
     output[store_at] = epilogue
     """
@@ -283,7 +283,7 @@ class Contraction(Op):
     store_at: Shape = ()
     epilogue: Scalar = field(init=False)
     views: dict[str, View] = field(default_factory=dict)
-    """How it sees each operand, once those have been replaced by the tensors that hold their elements."""
+    """How it sees each operand, once `prepare_operands` has replaced those by the stored tensors behind them."""
     operand_storage: DType | None = None
     """The type in which its kernel reads the operands, where a pass has chosen one."""
 

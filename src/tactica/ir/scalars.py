@@ -285,7 +285,7 @@ def load(source: Any, indices: Sequence[Size], mask: Size = 1) -> Scalar:
 
 
 def operand(name: str, dtype: DType) -> Scalar:
-    """A value that a kernel template supplies, such as the result of its product."""
+    """A value that a kernel template supplies, such as its accumulator."""
     return node("operand", dtype, detail=name)
 
 

@@ -1,4 +1,4 @@
-"""Which loops could be the epilogue of a product, a convolution or attention."""
+"""Finds the loops that could be the epilogue of a GEMM, a convolution or attention: their anchor."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ def loop_point(loop: LoopNest, load: Scalar, at: Sequence[Size]) -> Shape | None
 
 
 def find_anchors(graph: Graph) -> dict[Tensor, Contraction]:
-    """For each tensor that is an elementwise function of the latest heavy result that it depends on, that one."""
+    """Map each tensor to the latest contraction that it depends on, if it is an elementwise function of that."""
     anchors: dict[Tensor, Contraction] = {}
     latest: dict[Tensor, int] = {}
     for position, op in enumerate(graph.ops):

@@ -1,4 +1,4 @@
-"""Recognizes attention however an exporter has spelled it."""
+"""Recognizes attention however an exporter has spelled it, so that it can run as flash attention."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class _Matcher:
     def __init__(self, graph: Graph) -> None:
         self._position = {op: position for position, op in enumerate(graph.ops)}
         self._latest: dict[Tensor, MatMul] = {}
-        """The latest product that each tensor comes from through loops alone."""
+        """The latest MatMul that each tensor comes from through loops alone."""
         for op in graph.ops:
             if isinstance(op, MatMul):
                 self._latest[op.output] = op
@@ -67,7 +67,7 @@ class _Matcher:
         return self.added[-1].output
 
     def match(self, second: MatMul) -> Attention | None:
-        """Walk back from the product with the values, through the softmax, to the product of queries and keys."""
+        """Walk back from the PV product, through the softmax, to the QK product."""
         if second.a not in self._after_softmax:
             return None
         self.added, self._nodes = [], []
@@ -179,7 +179,7 @@ def _bare(weights: Scalar) -> tuple[Scalar, bool]:
 
 
 def recognize_attention(graph: Graph, context: Context) -> None:
-    """Replace each product of a softmax of products by one operation that never stores the scores."""
+    """Replace each softmax(Q K^T) V by one operation that never stores the scores."""
     matcher = _Matcher(graph)
     replacements: dict[Op, list[Op]] = {}
     for op in graph.ops:

@@ -23,7 +23,7 @@ def _piece(concat: LoopNest, axis: int, start: Size, length: Size) -> LoopNest:
 
 
 def place_concats(graph: Graph, context: Context) -> None:
-    """Do so where the result must be stored anyway and the pieces have kernels of their own."""
+    """Place the pieces in the result's memory, where that must be stored anyway and they have kernels of their own."""
     anchors = find_anchors(graph)
     operands = {behind(x)[1].detail.source for op in graph.contractions() for x in op.operands()}
     segment = dict(zip(graph.ops, itertools.accumulate(isinstance(op, Control) for op in graph.ops), strict=True))

@@ -1,4 +1,4 @@
-"""Makes products of dequantized tensors read the eight-bit ones, with the scales in the epilogue."""
+"""Makes GEMMs and convolutions of dequantized tensors read the eight-bit ones, with the scales in the epilogue."""
 
 from __future__ import annotations
 
@@ -15,19 +15,19 @@ from tactica.ir.sizes import Shape, Size
 from .context import Context
 
 DEPTH_MULTIPLE = 16
-"""Tuned kernels read an operand's depth in pieces of 16 bytes."""
+"""Tuned kernels read K in pieces of 16 bytes."""
 _STORED = (I8, U8, E4M3FN)
-_MAX_DEPTH = 2**31 // 255 // 128
-"""Deeper sums could overflow int32."""
+_MAX_K = 2**31 // 255 // 128
+"""A longer K could overflow the int32 accumulators."""
 _MAX_STEPS = 64
 _MAX_DEQUANTIZER_NODES = 10
 _NO_SHIFT, _UNIT = scalars.const(0, I32), scalars.const(1, F32)
 
 
 class _Factors(NamedTuple):
-    """(level - zero) * scale, where only the level changes along the sum."""
+    """(quantized - zero) * scale, where only the quantized value changes along K."""
 
-    level: Scalar
+    quantized: Scalar
     zero: Scalar = _NO_SHIFT
     scale: Scalar = _UNIT
 
@@ -46,7 +46,7 @@ class _Operand:
     def _factored(self, value: Scalar) -> _Factors | None:
         self._steps += 1
         if value.op == "load" and value.dtype in _STORED:
-            # Unsigned levels move down by 128, and their zero point with them.
+            # Unsigned values move down by 128, and their zero point with them.
             return _Factors((value ^ 128).to(I8), _NO_SHIFT - 128) if value.dtype is U8 else _Factors(value)
         if not value.dtype.is_float or value.dtype.bits < 16 or self._steps > _MAX_STEPS:
             return None
@@ -67,22 +67,22 @@ class _Operand:
         if value.op == "mul":
             return inner._replace(scale=inner.scale * other.to(F32))
         whole = other.number % 1 == 0 and abs(other.number) < 256 if other.op == "const" else _is_byte(other)
-        if not whole or inner.scale is not _UNIT or inner.level.dtype is not I8:
+        if not whole or inner.scale is not _UNIT or inner.quantized.dtype is not I8:
             return None
         return inner._replace(zero=inner.zero + (other.args[0] if other.args else other).to(I32))
 
     def _chosen(self, condition: Scalar, first: Scalar, second: Scalar) -> _Factors | None:
         """Horizontally fused GEMMs and padded filters choose between weights by their column."""
         a = self._factored(first)
-        b = _Factors(scalars.const(0, a.level.dtype)) if a and second.number == 0 else self._factored(second)
-        if a is None or b is None or a.level.dtype is not b.level.dtype:
+        b = _Factors(scalars.const(0, a.quantized.dtype)) if a and second.number == 0 else self._factored(second)
+        if a is None or b is None or a.quantized.dtype is not b.quantized.dtype:
             return None
         return _Factors(*(select(condition, x, y) for x, y in zip(a, b, strict=True)))
 
     def stored(self, nodes: tuple[str, ...]) -> LoopNest:
         assert self.factors is not None
-        level = self.factors.level
-        return ir.loop(self._tensor.shape, lambda *i: rewrite.substitute(level, self._variables, i), nodes)
+        quantized = self.factors.quantized
+        return ir.loop(self._tensor.shape, lambda *i: rewrite.substitute(quantized, self._variables, i), nodes)
 
     def steady(self, value: Scalar, at: Sequence[Size], nodes: tuple[str, ...], added: list[Op]) -> Scalar:
         """A scale or zero point at a point of the result. Unless it is one load, it is worked out beforehand."""
@@ -100,12 +100,12 @@ def _is_byte(value: Scalar) -> bool:
 
 
 def _weight_sums(op: MatMul | Conv, added: list[Op]) -> Scalar:
-    """The product that an input of ones would give, which is what a zero point adds to it."""
+    """The result for an input of ones, which is what each unit of a zero point adds to the accumulators."""
     weights = op.b
     if isinstance(op, MatMul):
-        depth = weights.shape[-1:]
+        k_extent = weights.shape[-1:]
         added.append(
-            ir.loop(weights.shape[:-1], lambda *i: ir.reduce("add", depth, lambda k: weights[(*i, k)].to(I32)))
+            ir.loop(weights.shape[:-1], lambda *i: ir.reduce("add", k_extent, lambda k: weights[(*i, k)].to(I32)))
         )
         return added[-1].output[(*op.variables[:-2], op.variables[-1])]
     filters, channels, *taps = weights.shape
@@ -128,20 +128,20 @@ def _weight_sums(op: MatMul | Conv, added: list[Op]) -> Scalar:
 
 
 def _obstacle(op: MatMul | Conv, a: _Factors, b: _Factors, context: Context) -> str | None:
-    depths = op.b.shape[1:] if isinstance(op, Conv) else op.b.shape[-1:]
-    if a.level.dtype is not b.level.dtype:
+    k_extents = op.b.shape[1:] if isinstance(op, Conv) else op.b.shape[-1:]
+    if a.quantized.dtype is not b.quantized.dtype:
         return "their operands are of different types"
-    if a.level.dtype not in context.eight_bit:
-        return f"this device has no {a.level.dtype} kernels"
+    if a.quantized.dtype not in context.eight_bit:
+        return f"this device has no {a.quantized.dtype} kernels"
     if b.zero is not _NO_SHIFT:
         return "their weights have zero points"
-    if not sizes.divisible(depths[0], DEPTH_MULTIPLE):
+    if not sizes.divisible(k_extents[0], DEPTH_MULTIPLE):
         return f"their depth is no multiple of {DEPTH_MULTIPLE}"
-    return "their sums could overflow int32" if sizes.hi(sizes.product(depths)) > _MAX_DEPTH else None
+    return "their sums could overflow int32" if sizes.hi(sizes.product(k_extents)) > _MAX_K else None
 
 
 def _convert(op: MatMul | Conv, a: _Operand, b: _Operand) -> list[Op]:
-    """Change the product in place, and give the loops that must come before it."""
+    """Change the operation in place, and give the loops that must come before it."""
     assert a.factors is not None and b.factors is not None
     added: list[Op] = [a.stored(op.nodes), b.stored(op.nodes)]
     op.a, op.b = added[0].output, added[1].output

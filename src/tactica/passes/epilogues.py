@@ -1,4 +1,4 @@
-"""Folds the loop that follows a heavy operation into it."""
+"""Epilogue fusion: folds the loop that follows a GEMM, a convolution or attention into its kernel."""
 
 from __future__ import annotations
 
@@ -10,13 +10,13 @@ from .context import Context
 
 
 def fuse_epilogues(graph: Graph, context: Context) -> None:
-    """Where one loop alone reads a heavy result, each element once, compute that loop before storing."""
+    """Where one loop alone reads a contraction's result, each element once, compute that loop before storing."""
     taken: dict[Op, Contraction] = {}
     for op in reversed(graph.ops):
         if not isinstance(op, Contraction) or op.output.is_plain or op.output.is_stored:
             continue
         loop, *others = op.output.users
-        if others or not isinstance(loop, LoopNest) or loop in taken or loop.body.reduces:
+        if others or not isinstance(loop, LoopNest) or loop.body.reduces:
             continue
         if any(node.dtype.is_complex for node in scalars.walk(loop.body)):  # The kernel templates have no such type.
             continue

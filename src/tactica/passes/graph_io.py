@@ -1,4 +1,4 @@
-"""Gives tensors that leave the fuser's hands memory of their own."""
+"""Gives plain memory to a graph's inputs and outputs, and to what the host and custom kernels touch."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Merges products that share their input, such as those for queries, keys and values."""
+"""Horizontal fusion: merges GEMMs that share their input, such as the projections to Q, K and V."""
 
 from __future__ import annotations
 
@@ -18,20 +18,22 @@ from .context import Context
 from .simplify import fingerprint
 
 _ALIGNMENT = 8
-_MAX_SIBLINGS = 16
+_MAX_MEMBERS = 16
 
 
 @dataclass
-class _Sibling:
+class _Member:
+    """One of the GEMMs to merge."""
+
     op: MatMul
     bias: Scalar
-    """A function of the product's column variable."""
+    """A function of the GEMM's column variable."""
     reader: LoopNest | None
-    """The loop that adds that bias, with its load of the product."""
+    """The loop that adds that bias, with its load of the GEMM's result."""
     load: Scalar | None
 
 
-def _sibling(op: MatMul) -> _Sibling:
+def _member(op: MatMul) -> _Member:
     loop, *others = op.output.users
     if not others and isinstance(loop, LoopNest) and loop.body.op == "add" and not loop.body.reduces:
         for load, bias in itertools.permutations(loop.body.args):
@@ -40,8 +42,8 @@ def _sibling(op: MatMul) -> _Sibling:
                 point = loop_point(loop, load, op.variables)
                 by_column = None if point is None else rewrite.substitute(bias, loop.variables, point)
                 if by_column is not None and by_column.free <= sizes.free(op.variables[1]):
-                    return _Sibling(op, by_column, loop, load)
-    return _Sibling(op, scalars.const(0, op.output.dtype), None, None)
+                    return _Member(op, by_column, loop, load)
+    return _Member(op, scalars.const(0, op.output.dtype), None, None)
 
 
 def _side_by_side(widths: list[int], column: Size, piece: Callable[[int, Size], Scalar]) -> Scalar:
@@ -53,9 +55,9 @@ def _side_by_side(widths: list[int], column: Size, piece: Callable[[int, Size], 
     return result
 
 
-def _merge(group: list[_Sibling]) -> tuple[list[Op], dict[Op, Op]]:
+def _merge(group: list[_Member]) -> tuple[list[Op], dict[Op, Op]]:
     first = group[0].op
-    widths = [sizes.hi(sibling.op.shape[1]) for sibling in group]
+    widths = [sizes.hi(member.op.shape[1]) for member in group]
     shape = (first.shape[0], sum(widths))
     nodes = tuple(name for s in group for op in (s.op, s.reader) if op for name in op.nodes)
     weights = ir.loop(
@@ -68,32 +70,32 @@ def _merge(group: list[_Sibling]) -> tuple[list[Op], dict[Op, Op]]:
         ),
         nodes,
     )
-    product = MatMul(outputs=[Tensor(first.output.dtype, shape)], nodes=nodes, shape=shape, a=first.a, b=weights.output)
-    merged = ir.loop(shape, lambda m, n: product.output[m, n] + biases.output[n], nodes)
+    gemm = MatMul(outputs=[Tensor(first.output.dtype, shape)], nodes=nodes, shape=shape, a=first.a, b=weights.output)
+    merged = ir.loop(shape, lambda m, n: gemm.output[m, n] + biases.output[n], nodes)
     replaced: dict[Op, Op] = {}
-    for sibling, start in zip(group, itertools.accumulate(widths, initial=0), strict=False):
-        view = ir.loop(sibling.op.shape, lambda m, n: merged.output[m, n + start])  # noqa: B023
-        view.outputs = sibling.op.outputs
-        replaced[sibling.op] = view
-        if sibling.reader and sibling.load is not None:
-            sibling.reader.body = sibling.load
-    return [weights, biases, product, merged], replaced
+    for member, start in zip(group, itertools.accumulate(widths, initial=0), strict=False):
+        view = ir.loop(member.op.shape, lambda m, n: merged.output[m, n + start])  # noqa: B023
+        view.outputs = member.op.outputs
+        replaced[member.op] = view
+        if member.reader and member.load is not None:
+            member.reader.body = member.load
+    return [weights, biases, gemm, merged], replaced
 
 
 def fuse_horizontally(graph: Graph, context: Context) -> None:
-    """Turn products of one matrix with several weights into one product, of which each reads its columns."""
-    groups: dict[Any, list[_Sibling]] = {}
+    """Turn the GEMMs of one matrix with several weights into one wide GEMM, of which each takes its columns."""
+    groups: dict[Any, list[_Member]] = {}
     for op in graph.ops:
         if isinstance(op, MatMul) and len(op.shape) == 2 and isinstance(left := op.a.producer, LoopNest):
             weighted = op.b.phase is Phase.WEIGHTS and op.a.phase is Phase.RUN
             if weighted and isinstance(op.shape[1], int) and op.shape[1] % _ALIGNMENT == 0 and op.shape[1]:
-                groups.setdefault(fingerprint(left), []).append(_sibling(op))
+                groups.setdefault(fingerprint(left), []).append(_member(op))
     additions: dict[Op, list[Op]] = {}
     replaced: dict[Op, Op] = {}
-    for group in (members[:_MAX_SIBLINGS] for members in groups.values() if len(members) > 1):
+    for group in (members[:_MAX_MEMBERS] for members in groups.values() if len(members) > 1):
         additions[group[0].op], views = _merge(group)
         replaced.update(views)
-    # The later siblings' weights must exist by the time of the first, and they wait for nothing else.
+    # The merged GEMM stands where its first member did, so all work on weights moves ahead of that.
     graph.ops = sorted(graph.ops, key=lambda op: not op.outputs or op.output.phase is not Phase.WEIGHTS)
     graph.insert_before(additions)
     graph.replace({op: [view] for op, view in replaced.items()})

@@ -30,7 +30,7 @@ def _steps_by_one(size: Size, variable: Size) -> bool:
 def _inherited(loop: LoopNest, context: Context) -> int | None:
     """The axis along which the loop's largest input is contiguous."""
     loads = [load for load in scalars.loads(loop.body) if load.detail.source.phase is Phase.RUN]
-    # Token ids say nothing of the features that they look up.
+    # A load that does not move with the last axis, such as a Gather's indices, says nothing of the layout.
     last = next((sizes.free(v) for v in reversed(loop.variables) if not isinstance(v, int)), frozenset())
     loads = [load for load in loads if last <= load.free]
     if not loads:
@@ -43,18 +43,18 @@ def _inherited(loop: LoopNest, context: Context) -> int | None:
 
 
 def choose_layouts(graph: Graph, context: Context) -> None:
-    """Put channels last around convolutions, give products their operands' depth last, and let loops follow."""
-    for heavy in graph.contractions():
-        for operand in heavy.operands():
+    """Put channels last around convolutions, make K contiguous for GEMMs, and give loops their inputs' layout."""
+    for reader in graph.contractions():
+        for operand in reader.operands():
             variables, load = behind(operand)
-            along = variables[contiguous_axis(heavy, operand)]
+            along = variables[contiguous_axis(reader, operand)]
             source, indices, _ = load.detail
             axes = [axis for axis, index in enumerate(indices) if _steps_by_one(index, along)]
             if (
                 axes
                 and not source.is_plain
                 and source.inner_axis is None
-                and (isinstance(heavy, (Conv, Attention)) or operand is heavy.operands()[0])
+                and (isinstance(reader, (Conv, Attention)) or operand is reader.operands()[0])
             ):
                 source.inner_axis = axes[-1]
     for op in graph.ops:

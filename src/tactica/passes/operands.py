@@ -1,4 +1,4 @@
-"""Gives heavy operations operands that their kernels can address."""
+"""Gives GEMMs, convolutions and attention operands that their kernels can address."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ def _usable_in_place(op: Contraction, operand: Tensor) -> bool:
     axis = contiguous_axis(op, operand) - operand.rank
     if operand.shape[axis] == 1 or form[1][axis] == 1:
         return True
-    # A product can read activations transposed. Weights are packed at load, so they may as well be ideal.
+    # A GEMM can read activations transposed. Weights are packed at load, so they may as well be ideal.
     return isinstance(op, MatMul) and form[1][-2] == 1 and source.phase is not Phase.WEIGHTS
 
 

@@ -1,4 +1,7 @@
-"""Shortens the epilogues of quantized products, which take as long as their sums do in a shallow one."""
+"""Folds the scales of quantized GEMMs into constants.
+
+Where K is small, an epilogue that dequantizes, adds a bias and quantizes again takes as long as the GEMM itself.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ _MAX_ELEMENTS = 1 << 16
 
 
 def _factor_of(node: Scalar) -> Scalar | None:
-    """What it multiplies its first argument by, if that cannot be negative."""
+    """The factor by which a node multiplies its first argument, if that cannot be negative."""
     if node.op not in ("mul", "div"):
         return None
     other = node.args[1]
@@ -41,7 +44,7 @@ class _Folder:
         return value.dtype is F32 and steady and all(known) and math.prod(extents) <= _MAX_ELEMENTS
 
     def _scaled(self, value: Scalar, factor: Scalar) -> Scalar:
-        """Their product, with the factor moved to where a weight can take it."""
+        """value * factor, with the factor moved inward to where a constant can absorb it."""
         if value.op == "add" and not self._is_fixed(value):
             return self._scaled(value.args[0], factor) + self._scaled(value.args[1], factor)
         if value.op == "max" and value.args[1].number == 0:
@@ -51,7 +54,7 @@ class _Folder:
         return value * factor
 
     def distribute(self) -> None:
-        """The last product by a scale is the quantizer's."""
+        """Move the output quantizer's scale, which is the epilogue's last, into the constants before it."""
         for node in reversed(scalars.walk(self._op.epilogue)):
             if (factor := _factor_of(node)) is not None and self._is_fixed(factor):
                 folded = rewrite.Rewriter(replace={node: self._scaled(node.args[0], factor)})
@@ -71,7 +74,7 @@ class _Folder:
 
 
 def fold_scales(graph: Graph, context: Context) -> None:
-    """Make relu(sum * a * b + bias) * k into relu(sum * scale + shift), with those two worked out at load.
+    """Make relu(acc * a * b + bias) * k into relu(acc * scale + shift), with those two worked out at load.
 
     That rounds differently, so it is left to precisions that already allow as much.
     """

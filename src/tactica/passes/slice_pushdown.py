@@ -1,4 +1,4 @@
-"""Computes only the slice of a tensor that is read, as where a classifier takes one token of the last layer."""
+"""Slice pushdown: computes only the part of a tensor that is read, as where a classifier takes one token."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ def _slice_at(index: Size) -> tuple[_Slice, Size] | None:
 
 
 def _slices_read(op: Op, readers: Sequence[Op], context: Context) -> dict[int, _Slice]:
-    """By axis. Empty for a tensor that is computed ahead of the runs."""
+    """The small slice that all readers share, for each axis that has one. Only work of every run is worth slicing."""
     tensor, found = op.output, dict[int, _Slice]()
     if tensor.phase is not Phase.RUN:
         return found
@@ -45,7 +45,7 @@ def _slices_read(op: Op, readers: Sequence[Op], context: Context) -> dict[int, _
         indices = [load.detail.indices[axis] for load in loads]
         read, *others = {(taken := _slice_at(index)) and taken[0] for index in indices}
         small = read and not others and 0 < _LEAST_GAIN * context.hint(read.length) <= context.hint(extent)
-        # A reader may be masked or empty, so that it reads an element does not show that there is one.
+        # A reader may be masked or empty, so its index alone does not prove that the element exists.
         if read and small and sizes.within(indices[0], extent):
             found[axis] = read
     return found
@@ -55,19 +55,19 @@ def _shape(shape: Shape, slices: dict[int, _Slice]) -> Shape:
     return tuple(slices[axis].length if axis in slices else extent for axis, extent in enumerate(shape))
 
 
-def _widened(indices: Sequence[Size], slices: dict[int, _Slice]) -> Shape:
+def _unsliced(indices: Sequence[Size], slices: dict[int, _Slice]) -> Shape:
     return tuple(
         slices[axis].start + slices[axis].step * at if axis in slices else at for axis, at in enumerate(indices)
     )
 
 
-def _narrow_loop(op: LoopNest, slices: dict[int, _Slice]) -> None:
+def _slice_loop(op: LoopNest, slices: dict[int, _Slice]) -> None:
     variables = ir.variables(_shape(op.output.shape, slices))
-    op.body, op.variables, op.softmax, op.concat = op.at(_widened(variables, slices)), variables, None, None
+    op.body, op.variables, op.softmax, op.concat = op.at(_unsliced(variables, slices)), variables, None, None
 
 
-def _narrow_heavy(op: Contraction, slices: dict[int, _Slice]) -> list[LoopNest]:
-    """Gives the views of its operands that must come before it."""
+def _slice_contraction(op: Contraction, slices: dict[int, _Slice]) -> list[LoopNest]:
+    """Shrink the operation in place, and give the views of its operands that must come before it."""
     rows, columns = len(op.shape) - 2, len(op.shape) - 1
     last_axes = {"a": {rows: rows}, "b": {columns: rows}, "q": {rows: rows}, "k": {}, "v": {columns: columns}}
     views = []
@@ -76,13 +76,13 @@ def _narrow_heavy(op: Contraction, slices: dict[int, _Slice]) -> list[LoopNest]:
         if own := {axes[axis]: part for axis, part in slices.items() if axis in axes}:
             variables, body = behind(operand)
             own_variables = ir.variables(shape := _shape(operand.shape, own))
-            body = rewrite.substitute(body, variables, _widened(own_variables, own))
+            body = rewrite.substitute(body, variables, _unsliced(own_variables, own))
             view = LoopNest(outputs=[Tensor(operand.dtype, shape)], nodes=op.nodes, variables=own_variables, body=body)
             setattr(op, name, view.output)
             views.append(view)
     op.shape = _shape(op.shape, slices)
     variables = ir.variables(op.shape)
-    op.map_bodies(rewrite.Rewriter(rewrite.binding(op.variables, _widened(variables, slices))).scalar)
+    op.map_bodies(rewrite.Rewriter(rewrite.binding(op.variables, _unsliced(variables, slices))).scalar)
     op.variables = op.store_at = variables
     return views
 
@@ -99,7 +99,7 @@ def _redirect(reader: Op, old: Tensor, new: Tensor, slices: dict[int, _Slice]) -
 
 
 def push_down_slices(graph: Graph, context: Context) -> None:
-    """It goes from the outputs back, so that a slice passes up a whole chain."""
+    """Shrink each operation to what its readers take, from the outputs back, so that a slice passes up a chain."""
     whole = set(graph.outputs)
     readers: dict[Tensor, list[Op]] = {}
     pending, kept = list(graph.ops), []
@@ -107,12 +107,12 @@ def push_down_slices(graph: Graph, context: Context) -> None:
         op = pending.pop()
         if isinstance(op, (LoopNest, MatMul, Attention)) and (old := op.output) not in whole:
             if old not in readers:
-                continue  # It was the view of an operand that has been narrowed.
+                continue  # It was the view of an operand that has been sliced.
             if slices := _slices_read(op, readers[old], context):
                 if isinstance(op, LoopNest):
-                    _narrow_loop(op, slices)
+                    _slice_loop(op, slices)
                 else:
-                    pending += _narrow_heavy(op, slices)
+                    pending += _slice_contraction(op, slices)
                 op.outputs = [Tensor(old.dtype, _shape(old.shape, slices), old.name)]
                 for reader in readers[old]:
                     _redirect(reader, old, op.output, slices)
