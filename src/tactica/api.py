@@ -45,6 +45,7 @@ def build(
     sample_inputs: Mapping[str, Any] | Iterable[Mapping[str, Any]] | None = None,
     calibration: Any = None,
     targets: Sequence[str] = (),
+    simulate: str | None = None,
     timing_cache: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
 ) -> Engine:
@@ -61,6 +62,7 @@ def build(
     sample_inputs  real inputs, on which the tensors that would overflow float16 are found and then kept wide
     calibration    for "int8" and "fp8": an iterable of inputs, a folder of them, or a `tactica.Calibration`
     targets        more to hold untuned plans for: cards that need not be here, such as "sm_87", or "cpu"
+    simulate       a card, such as "sm_90". The engine runs on the CPU, with that card's types and rounding.
     timing_cache   the file that keeps times between builds; one in the user's cache by default
     progress       called with the stage, how much of it is done, and how much there is
     """
@@ -68,7 +70,9 @@ def build(
     from tactica.plugins.usage import used_by
     from tactica.quantize.calibration import Calibrator
 
-    began, opened = time.perf_counter(), open_device(device)
+    if simulate is not None and device not in ("auto", "cpu"):
+        raise DeviceError(f"a card is simulated on the CPU, not on {device!r}. Leave out the device, or `simulate`.")
+    began, opened = time.perf_counter(), open_device(device if simulate is None else "cpu")
     others = _other_devices(targets, opened)
     recipe = reader.read(model)
     ports = signature.input_ports(recipe.model.graph)
@@ -76,7 +80,9 @@ def build(
     if not isinstance(listed, Sequence) or isinstance(listed, str):
         raise ShapeError(f"`profiles` is a list of dicts from input name to (min, opt, max), not {profiles!r}.")
     checked = tuple(signature.checked_profile(ports, shapes, value_ranges) for shapes in listed)
-    options = Options(checked, precision, workspace, effort, checked_pins(pins), plugins=used_by(recipe.model))
+    options = Options(
+        checked, precision, workspace, effort, checked_pins(pins), plugins=used_by(recipe.model), simulate=simulate
+    )
     job = _Job(recipe, timing_cache, progress)
     if sample_inputs is not None:
         options = job.with_overflows(options, sample_inputs, opened)

@@ -29,7 +29,6 @@ from fuzz_steps import RUNS, random_graph
 import tactica
 from tactica.backends.cpu import backend as cpu
 from tactica.backends.cpu import numpy_kernels
-from tactica.ir import dtypes
 
 _TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2}
 _SEEDS_PER_WORKER = 50
@@ -58,29 +57,23 @@ def in_checked_numpy():
 
 @dataclass(frozen=True)
 class Way:
-    """How a graph is built. The last two apply to the CPU, as does its use of 16 bits, which it has only here."""
+    """How a graph is built. The last two apply to the CPU."""
 
     profile: str
     precision: str
     workspace: int | None
-    tensor_cores: bool
+    simulate: str | None
     numpy: bool
 
     @classmethod
     def of(cls, seed):
         rng = random.Random(f"way {seed}")
         profile, precision = rng.choice(["none", "tight", "wide"]), rng.choice(["fp32", "fp32", "fp16"])
-        return cls(profile, precision, rng.choice([None, None, 0]), rng.random() < 0.5, rng.random() < 0.4)
+        workspace, simulates = rng.choice([None, None, 0]), rng.random() < 0.5 or precision != "fp32"
+        return cls(profile, precision, workspace, "sm_90" if simulates else None, rng.random() < 0.4)
 
-    @contextlib.contextmanager
     def applied(self):
-        with contextlib.ExitStack() as patches:
-            patches.enter_context(mock.patch.object(cpu.CpuBackend, "tensor_cores", self.tensor_cores))
-            if self.precision == "fp16":
-                patches.enter_context(mock.patch.object(cpu.CpuBackend, "narrow_type", return_value=dtypes.F16))
-            if self.numpy:
-                patches.enter_context(in_checked_numpy())
-            yield
+        return in_checked_numpy() if self.numpy else contextlib.nullcontext()
 
     def profiles(self, inputs):
         ranges = {}
@@ -108,7 +101,8 @@ def fault(graph, outputs, way, device, effort):
     model, inputs = graph.model(outputs)
     try:
         with way.applied():
-            engine = tactica.build(model, way.profiles(inputs), device, way.precision, way.workspace, effort=effort)
+            options = {"effort": effort, "simulate": way.simulate if device == "cpu" else None}
+            engine = tactica.build(model, way.profiles(inputs), device, way.precision, way.workspace, **options)
             if unfused := [note for note in engine.report.fallbacks if "left unfused" in note]:
                 return unfused[0]
             for run in (*RUNS, RUNS[0]):

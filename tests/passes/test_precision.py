@@ -5,21 +5,14 @@ import pytest
 from support import assert_close, model, noise, reference
 
 import tactica
-from tactica.backends.cpu.backend import CpuBackend
 from tactica.compiler.pins import Pins
 from tactica.importer.convert import convert
-from tactica.ir.dtypes import BF16, F16
+from tactica.ir.dtypes import F16
 from tactica.ir.interface import Profile
 from tactica.ir.values import Values
 from tactica.onnx_model import reader
 from tactica.passes.context import Context
 from tactica.passes.pipeline import optimize
-
-
-@pytest.fixture(autouse=True)
-def sixteen_bits_on_the_cpu(monkeypatch):
-    """The CPU gains nothing from them, but its kernels can store what a GPU's would."""
-    monkeypatch.setattr(CpuBackend, "narrow_type", lambda self, precision: {"fp16": F16, "bf16": BF16}.get(precision))
 
 
 def dense(body, **weights):
@@ -28,7 +21,8 @@ def dense(body, **weights):
 
 
 def build(made, device, precision="fp16", **options):
-    return tactica.build(made, device=device, precision=precision, effort=0, **options)
+    simulate = "sm_90" if device == "cpu" else None
+    return tactica.build(made, device=device, precision=precision, effort=0, simulate=simulate, **options)
 
 
 def operand_types(engine):

@@ -25,6 +25,8 @@ class Library:
     """Whether it can take an operand as it lies, given the batch."""
     operand_type: DType
     result_type: DType
+    rounded: Callable[[Scalar], Scalar] | None = None
+    """What each operand goes through, where the library stands in for hardware that has fewer digits."""
 
 
 class Stages:
@@ -49,11 +51,14 @@ class Stages:
         batch = tuple(variable for variable in self._spec.batch if sizes.free(variable) <= value.free)
         matrix = self.temporary(self._library.operand_type, shape, batch)
         address = matrix.offset + sizes.flatten(variables, list(map(specs.extent, variables)))
-        self.add_loop(specs.moving((*batch, *variables)), Store(matrix.slot, address, value))
+        rounded = self._library.rounded(value) if self._library.rounded else value
+        self.add_loop(specs.moving((*batch, *variables)), Store(matrix.slot, address, rounded))
         return matrix
 
     def readable(self, matrix: Strided) -> Strided:
-        if matrix.slot.dtype is self._library.operand_type and self._library.reads(matrix, self._spec.batch):
+        library = self._library
+        is_rounded = not library.rounded or matrix.slot.index >= self._first_slot
+        if is_rounded and matrix.slot.dtype is library.operand_type and library.reads(matrix, self._spec.batch):
             return matrix
         at = sizes.index("p", matrix.shape[0]), sizes.index("q", matrix.shape[1])
         return self.gathered(at, matrix.shape, matrix.load(*at))

@@ -71,6 +71,10 @@ CalibrationCache = Annotated[
     str | None, typer.Option(metavar="FILE", help="TensorRT's calibration cache: read if it exists, else written.")
 ]
 Target = Annotated[Texts, _repeated("--target", "NAME", "Also hold an untuned plan for another card, such as sm_87.")]
+Simulate = Annotated[
+    str | None,
+    typer.Option(metavar="CARD", help="Run on the CPU with the types and rounding of a card, such as sm_90."),
+]
 Plugin = Annotated[
     Texts,
     typer.Option(
@@ -114,6 +118,7 @@ class BuildFlags:
     calibration_method: CalibrationMethod = None
     calibration_cache: CalibrationCache = None
     target: Target = None
+    simulate: Simulate = None
 
     def given(self) -> list[str]:
         fields = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) not in (None, []))
@@ -138,6 +143,7 @@ class BuildFlags:
             "sample_inputs": list(map(_sample, self.sample_inputs)) if self.sample_inputs else None,
             "calibration": self._calibration(),
             "targets": [name.strip() for text in self.target or () for name in text.split(",")] or None,
+            "simulate": self.simulate and self.simulate.strip().lower(),
         }
         return {name: value for name, value in found.items() if value is not None}
 

@@ -37,6 +37,8 @@ class Options:
     ranges: dict[str, float] = dataclasses.field(default_factory=dict)
     """The largest magnitude of each activation that is quantized."""
     fuse: bool = True
+    simulate: str | None = None
+    """The card whose types and rounding a plan for the CPU has."""
 
     @property
     def storage(self) -> str:
@@ -76,6 +78,7 @@ class Options:
             plugins={name: str(module) for name, module in stored.get("plugins", {}).items()},
             ranges={name: float(limit) for name, limit in stored.get("ranges", {}).items()},
             fuse=bool(stored.get("fuse", True)),
+            simulate=stored.get("simulate"),
         )
 
 

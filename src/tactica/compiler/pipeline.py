@@ -49,13 +49,18 @@ from .pins import Pins
 _LONG_SCATTER = 10_000
 
 
-def backend_for(device: Device) -> Backend:
+def backend_for(device: Device, simulate: str | None = None) -> Backend:
+    from tactica.backends.cuda.target import Target
+
+    if device.name == "cpu" and simulate is not None:
+        from tactica.backends.cpu.simulation import SimulatedBackend
+
+        return SimulatedBackend(Target.named(simulate))
     if device.name == "cpu":
         from tactica.backends.cpu.backend import CpuBackend
 
         return CpuBackend()
     from tactica.backends.cuda.backend import CudaBackend
-    from tactica.backends.cuda.target import Target
 
     if isinstance(device, AbsentDevice):
         return CudaBackend(Target.named(device.name))
@@ -79,7 +84,7 @@ class Pipeline:
     @collecting_rarely()
     def plan(self, profile: Profile, example: Example | None = None) -> Plan:
         """With an example, an untuned plan that holds for it. Without, raises `NeedsExample` if it needs one."""
-        with contextlib.closing(backend_for(self.device)) as backend:
+        with contextlib.closing(backend_for(self.device, self.options.simulate)) as backend:
             self.report.device, self.report.toolchain = self.device.description, backend.toolchain
             for note in backend.notes if example is None else ():
                 self.report.fall_back(note, Cause.MISSING_TOOL)
@@ -108,7 +113,7 @@ class Pipeline:
         context = Context(
             points.opt, backend.narrow_type(options.storage), backend.tensor_cores, policy, eight_bit, fuse
         )
-        if options.storage == "bf16" and context.narrow is None and not self.device.shares_host_memory:
+        if options.storage == "bf16" and context.narrow is None and backend.tensor_cores:
             context.notes.append("This card has no bfloat16 arithmetic, so float32 is used. Build in fp16 for speed.")
         optimize(graph, context)
         self._report_passes(context)
@@ -147,7 +152,7 @@ class Pipeline:
     def _quantized(self, native: tuple[DType, ...]) -> Recipe:
         options, pins = self.options, Pins(self.options.pins)
         pinned = {site.label for site in find_sites(self.recipe) if pins.of(site.label)} if options.ranges else set()
-        simulate = self.device.shares_host_memory
+        simulate = self.device.shares_host_memory and options.simulate is None
         return with_quantizers(self.recipe, options.precision, options.ranges, native, simulate, pinned, self.report)
 
     def _pinned(self, graph: Graph, check: bool) -> dict[str, str]:

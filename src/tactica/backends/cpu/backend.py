@@ -10,6 +10,7 @@ from tactica.backends import library_gemm, specs
 from tactica.backends.specs import AttentionSpec, CustomSpec, GemmSpec, LoopSpec, Spec, Strided
 from tactica.backends.tactics import Backend, Candidate, Compiled, Implementation, KernelOptions, PendingLaunch, Source
 from tactica.ir import sizes
+from tactica.ir.dtypes import DType
 from tactica.ir.sizes import Shape, Size
 from tactica.plan.launches import BlasGemm, View
 from tactica.runtime.cpu import thread_count
@@ -65,14 +66,18 @@ class CpuBackend(Backend):
             return rendered
         return self.loop(specs.as_loop(spec), setting)
 
+    def _library(self, operand: DType, setting: KernelOptions) -> library_gemm.Library:
+        loop = partial(self.loop, setting=setting)
+        return library_gemm.Library(loop, _multiply, _is_strided, operand.compute, operand.compute)
+
     def candidates(self, spec: Spec, setting: KernelOptions) -> list[Candidate]:
         if not isinstance(spec, (GemmSpec, AttentionSpec)):
             return []
-        dtype = (spec.a if isinstance(spec, GemmSpec) else spec.q).slot.dtype.compute
-        library = library_gemm.Library(partial(self.loop, setting=setting), _multiply, _is_strided, dtype, dtype)
+        library = self._library((spec.a if isinstance(spec, GemmSpec) else spec.q).slot.dtype, setting)
         if isinstance(spec, AttentionSpec):
             return [Candidate("blas", "attention", partial(library_gemm.attention, spec, library))]
-        if not dtype.is_float or (spec.space and spec.batch and setting.point(spec.columns) < _MIN_GROUP_WIDTH):
+        is_depthwise = spec.space and spec.batch and setting.point(spec.columns) < _MIN_GROUP_WIDTH
+        if is_depthwise or not library.operand_type.is_float:
             return []
         return [Candidate("blas", "im2col" if spec.space else "", partial(library_gemm.gemm, spec, library))]
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tactica.errors import DeviceError
+from tactica.ir.dtypes import BF16, E4M3FN, F16, I8, DType
 
 MAX_HEAD = 256
 """The most features of an attention head for which a warp has the registers."""
@@ -42,6 +43,18 @@ class Target:
     @property
     def has_fp8(self) -> bool:
         return self.capability >= 89
+
+    @property
+    def has_tf32(self) -> bool:
+        return self.capability >= 80
+
+    @property
+    def eight_bit_types(self) -> tuple[DType, ...]:
+        return (I8, E4M3FN) if self.has_fp8 else (I8,)
+
+    def narrow_type(self, precision: str) -> DType | None:
+        """The type in which it stores float32 tensors at a precision, if that is another."""
+        return {"fp32": None, "tf32": None, "bf16": BF16 if self.capability >= 80 else None}.get(precision, F16)
 
     @property
     def overlaps(self) -> bool:

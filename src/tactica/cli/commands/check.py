@@ -46,7 +46,8 @@ def _show(report: "Check", model: str) -> None:
     if report.proposed_profile:
         findings.section("A profile that suits it", [shlex.join(profile_words(report.proposed_profile))])
     if report.runs:
-        findings.heading(f"tactica on {report.device} against {report.reference}, within {report.tolerance:.0e}")
+        device = f"a simulated {report.simulated}" if report.simulated else report.device
+        findings.heading(f"tactica on {device} against {report.reference}, within {report.tolerance:.0e}")
     for run in report.runs:
         output.say(f"  {'OK' if run.ok else 'not OK'}: {_listed(run.shapes)}")
         for one in run.outputs:
@@ -68,6 +69,7 @@ def _write_reduced(report: "Check", target: str, flags: options.BuildFlags) -> d
     words = ["tactica", "check", target, "--run", *(["--input", arrays] if reduced.inputs else [])]
     words += [*profile_words(reduced.profile.shapes), *profile_words(reduced.profile.values, "-values")]
     given = {"precision": flags.precision, "workspace": flags.workspace, "effort": flags.effort}
+    given |= {"simulate": report.simulated}
     given |= {"device": report.device, "reference": report.reference, "tolerance": f"{report.tolerance:g}"}
     words += [word for name, value in given.items() if value is not None for word in (f"--{name}", str(value))]
     return {"model": target, "inputs": arrays, "command": shlex.join(words)}

@@ -30,6 +30,8 @@ from .narrowing import Departure, Narrowing
 from .profiles import Verdict
 from .trials import Case, Trials
 
+_SIMULATED_CARD = "sm_90"
+
 
 @dataclass(frozen=True)
 class Run:
@@ -59,6 +61,7 @@ class Check:
     profiles: list[Verdict] = field(default_factory=list)
     proposed_profile: dict[str, Range] | None = None
     device: str | None = None
+    simulated: str | None = None
     reference: str | None = None
     tolerance: float | None = None
     runs: list[Run] = field(default_factory=list)
@@ -260,7 +263,11 @@ def check(
         _test_shapes(report, relations, listed, given)
 
     if (run or reduce) and all(found.ok for found in report.profiles):
-        report.device = open_device(device).name
+        report.device = open_device("cpu" if options.get("simulate") and device == "auto" else device).name
+        is_narrow = {precision, *dict(options.get("pins") or {}).values()} != {"fp32"}
+        if report.device == "cpu" and is_narrow:  # The CPU alone would run float32, and say nothing of this precision.
+            options.setdefault("simulate", _SIMULATED_CARD)
+        report.simulated = options.get("simulate")
         tolerance = comparing.default_tolerance(whole, precision) if tolerance is None else tolerance
         trials = Trials(references, tolerance, {"device": report.device, "precision": precision, **options})
         calls = list(_calls(space, ports, given, _holding(listed, given) if listed and given.shapes else listed))
