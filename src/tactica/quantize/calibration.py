@@ -5,8 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 import os
-import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
@@ -19,10 +18,10 @@ from tactica.onnx_model.reader import Recipe
 from tactica.onnx_model.signature import input_ports
 from tactica.report import BuildReport, Progress
 from tactica.runtime.files import replacing
-from tactica.runtime.tensors import is_on_gpu
 
 from .histogram import Histogram
 from .quantizers import EIGHT_BIT, find_sites
+from .samples import read_samples
 from .settings import Calibration, CalibrationReport, as_cached, parse_cache
 
 _COMPARED_SAMPLES = 8
@@ -34,37 +33,6 @@ _log = logging.getLogger("tactica")
 
 class _Runner(Protocol):
     def run(self, inputs: Mapping[str, Any]) -> _Arrays: ...
-
-
-def _read_file(path: Path) -> Any:
-    try:
-        found = np.load(path, allow_pickle=False)
-        if isinstance(found, np.ndarray):
-            return found
-        with found:
-            return dict(found)
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
-        raise Error(f"cannot read the calibration file {str(path)!r}: {error}. Write it with numpy.savez.") from None
-
-
-def _files(folder: Path) -> list[Path]:
-    try:
-        named = (path for path in folder.iterdir() if path.suffix.lower() in (".npz", ".npy"))
-        paths = sorted(path for path in named if not path.name.startswith("."))
-    except OSError as error:
-        raise Error(f"cannot read the calibration folder {str(folder)!r}: {error.strerror}.") from None
-    if not paths:
-        raise Error(f"the calibration folder {str(folder)!r} holds no .npz or .npy file. Put one there for each batch.")
-    return paths
-
-
-def _copied(value: Any) -> Any:
-    """A loader may fill the same buffer again for its next batch."""
-    if hasattr(value, "detach"):
-        return np.array(value.detach().cpu().numpy())
-    if is_on_gpu(value):
-        raise Error("calibration data is read on the host. Give NumPy arrays, or PyTorch tensors.")
-    return value.copy() if isinstance(value, np.ndarray) else value
 
 
 def _similarity(got: Any, wanted: Any) -> tuple[float, float]:
@@ -155,24 +123,6 @@ class Calibrator:
         except OSError as error:
             raise Error(f"cannot write the calibration cache {os.fspath(path)!r}: {error.strerror}.") from None
 
-    def _samples(self) -> Iterator[tuple[str, _Arrays]]:
-        data: Any = self._settings.data
-        names = [port.name for port in input_ports(self._recipe.model.graph)]
-        in_files = isinstance(data, (str, os.PathLike))
-        if in_files:
-            data = _files(Path(data).expanduser())
-        elif isinstance(data, (Mapping, np.ndarray)):
-            data = [data]
-        for number, item in enumerate(data, 1):
-            label, sample = (repr(str(item)), _read_file(item)) if in_files else (f"sample {number}", item)
-            if not isinstance(sample, Mapping):
-                if len(names) != 1 or not hasattr(sample, "shape"):
-                    raise Error(f"calibration {label} is a {type(sample).__name__}. Give arrays by name, for {names}.")
-                sample = {names[0]: sample}
-            yield label, {name: _copied(value) for name, value in sample.items()}
-            if self._progress:
-                self._progress("Calibrating", number, len(data) if isinstance(data, Sized) else number + 1)
-
     def _measure(self, names: list[str], in_fp32: Callable[[Recipe], _Runner]) -> tuple[int, dict[str, float]]:
         settings, model = self._settings, onnx.ModelProto()
         model.CopyFrom(self._recipe.model)
@@ -180,7 +130,7 @@ class Calibrator:
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in outputs)
         histograms = {name: Histogram() for name in names}
         probe, count = in_fp32(dataclasses.replace(self._recipe, model=model)), 0
-        for label, sample in self._samples():
+        for label, sample in read_samples(settings.data, input_ports(model.graph), self._progress):
             try:
                 results = probe.run(sample)
             except ShapeError as error:

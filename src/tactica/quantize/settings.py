@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tactica.errors import Error
+from tactica.text import decode_text
 
 _CACHE_NAMES = {"minmax": "MinMaxCalibration", "entropy": "EntropyCalibration2", "percentile": "LegacyCalibration"}
 _CACHE_VERSION = 101600
@@ -90,7 +91,7 @@ def as_cached(peak: float) -> float:
 
 def parse_cache(content: bytes, label: str) -> tuple[str | None, dict[str, float]]:
     """The method, if it is a known one, and the ranges."""
-    header, *lines = re.split(r"\r\n?|\n", content.decode("utf-8-sig", errors="replace").rstrip("\0"))
+    header, *lines = re.split(r"\r\n?|\n", decode_text(content).rstrip("\0"))
     remedy = "Remove it and calibrate again with data."
     if not header.startswith("TRT-"):
         raise Error(f"{label} is no calibration cache: its first line does not start with 'TRT-'. {remedy}")
