@@ -8,6 +8,7 @@ from tactica.errors import DeviceError, EngineFileError, Error, ModelError, Plug
 if TYPE_CHECKING:
     from tactica.api import build, load
     from tactica.engine import Engine
+    from tactica.inputs.images import Images
     from tactica.plugins.registry import load_plugins, plugin
     from tactica.quantize.settings import Calibration
     from tactica.report import BuildReport
@@ -24,6 +25,7 @@ __all__ = [
     "Engine",
     "EngineFileError",
     "Error",
+    "Images",
     "ModelError",
     "PluginError",
     "ShapeError",
@@ -38,6 +40,7 @@ _HOMES = {
     "build": "api",
     "load": "api",
     "Engine": "engine",
+    "Images": "inputs.images",
     "load_plugins": "plugins.registry",
     "plugin": "plugins.registry",
     "Calibration": "quantize.settings",

@@ -87,7 +87,7 @@ def build(
     if sample_inputs is not None:
         options = job.with_overflows(options, sample_inputs, opened)
     calibrator = Calibrator(
-        recipe, precision, calibration, lambda probe: replace(job, recipe=probe).in_fp32(opened), progress
+        recipe, precision, calibration, lambda probe: replace(job, recipe=probe).in_fp32(opened), progress, checked[0]
     )
     options = replace(options, ranges=calibrator.ranges)
     contents = job.contents(options)

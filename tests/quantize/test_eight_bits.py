@@ -242,7 +242,7 @@ def test_a_quantized_engine_is_saved_and_refitted():
         ({"cache": "missing.cache"}, "no cache at 'missing.cache'"),
         ({"data": []}, "data is empty"),
         ({"data": "."}, "holds no .npz or .npy"),
-        ({"data": "nowhere"}, "cannot read the calibration folder"),
+        ({"data": "nowhere"}, "cannot read the folder 'nowhere'"),
         ({"data": [noise(2, 32), noise(2, 31)]}, "sample 2 does not suit"),
         ({"data": [noise(2, 32) * np.inf]}, "NaN or infinite"),
         ({"data": [("image", "label")]}, "is a tuple"),

@@ -1,49 +1,24 @@
-"""The inputs of a run: from .npy and .npz files, or seeded random ones."""
+"""The inputs that --input names: .npy and .npz files, images, and folders of images."""
 
 from __future__ import annotations
 
 import os
-import zipfile
-import zlib
-from collections.abc import Collection, Iterable, Sequence
-from tokenize import TokenError
-from typing import TYPE_CHECKING, Any, TypeAlias
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import tactica
+from tactica.inputs.arrays import Arrays, read_arrays
+from tactica.inputs.images import is_image
+from tactica.ir.interface import Range, TensorSpec
+from tactica.text import shell_words
 from tactica.tools.samples import check_names, listed_inputs
 
 from .errors import UsageError
+from .image_flags import ImageFlags
 from .shapes import unquoted
-
-if TYPE_CHECKING:
-    from tactica.ir.interface import TensorSpec
-
-Arrays: TypeAlias = dict[str, np.ndarray[Any, Any]]
-
-_MAGIC = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")
-
-
-def read_arrays(path: str | os.PathLike[str]) -> np.ndarray[Any, Any] | Arrays:
-    """The array of a .npy file, or those of a .npz file by name."""
-    shown = repr(os.fspath(path))
-    try:
-        with open(os.path.expanduser(path), "rb") as file:
-            if not file.read(6).startswith(_MAGIC):
-                raise tactica.Error(f"{shown} is not a .npy or .npz file. Write the array with numpy.save.")
-            file.seek(0)
-            found = np.load(file, allow_pickle=False)
-            arrays = found if isinstance(found, np.ndarray) else dict(found)
-    except OSError as error:
-        raise tactica.Error(f"cannot read {shown}: {error.strerror or error}.") from None
-    except (ValueError, EOFError, MemoryError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error) as error:
-        if "allow_pickle" in str(error):
-            raise tactica.Error(f"{shown} holds Python objects. Save arrays of numbers or of str instead.") from None
-        raise tactica.Error(f"{shown} is damaged or cut short ({error}). Save it again.") from None
-    if isinstance(arrays, dict) and not all(isinstance(array, np.ndarray) for array in arrays.values()):
-        raise tactica.Error(f"{shown} is a zip file, but not of arrays. Write it with numpy.savez.")
-    return arrays
 
 
 def _split(spec: str, names: Collection[str]) -> tuple[str | None, str]:
@@ -55,9 +30,14 @@ def _split(spec: str, names: Collection[str]) -> tuple[str | None, str]:
     return cuts[0] if cuts and not os.path.exists(spec) else (None, spec)
 
 
+def _are_images(path: str) -> bool:
+    return is_image(path) or os.path.isdir(os.path.expanduser(path))
+
+
 def input_files(specs: Iterable[str] | None, ports: Sequence[TensorSpec]) -> list[str]:
-    """The paths that `load_inputs` reads."""
-    return [os.path.expanduser(_split(unquoted(spec), [port.name for port in ports])[1]) for spec in specs or ()]
+    """The paths that `input_sets` reads."""
+    paths = (_split(unquoted(spec), [port.name for port in ports])[1] for spec in specs or ())
+    return [str(file) for path in paths if path for file in tactica.Images(path).files()]
 
 
 def _typed(array: np.ndarray[Any, Any], port: TensorSpec) -> np.ndarray[Any, Any]:
@@ -72,28 +52,67 @@ def _typed(array: np.ndarray[Any, Any], port: TensorSpec) -> np.ndarray[Any, Any
     return array.astype(wanted) if fits or (array.dtype.kind == "f" and port.dtype.is_float) else array
 
 
-def load_inputs(specs: Iterable[str] | None, ports: Sequence[TensorSpec], option: str = "--input") -> Arrays:
-    """Each spec is NAME=FILE, a .npz file of arrays by name, or a .npy file for a model with one input."""
-    by_name, loaded = {port.name: port for port in ports}, {}
+def _only(ports: Sequence[TensorSpec], spec: str, everyone: Sequence[TensorSpec]) -> str:
+    if len(ports) != 1:
+        remedy = f"Write {shell_words([f'NAME={spec}'])}. {listed_inputs(everyone)}"
+        raise UsageError(f"--input {spec!r} does not say which input it is. {remedy}")
+    return ports[0].name
+
+
+def _arrays(spec: str, name: str | None, path: str, ports: Sequence[TensorSpec]) -> Arrays:
+    found = read_arrays(path)
+    if not isinstance(found, dict):
+        found = {name or _only(ports, spec, ports): found}
+    elif name is not None:
+        if name not in found and len(found) != 1:
+            raise tactica.Error(f"{path!r} holds no array {name!r}, but {', '.join(map(repr, found)) or 'none'}.")
+        found = {name: found[name] if name in found else next(iter(found.values()))}
+    check_names(found, ports, repr(path))
+    return {port.name: _typed(found[port.name], port) for port in ports if port.name in found}
+
+
+def input_sets(
+    specs: Iterable[str] | None,
+    ports: Sequence[TensorSpec],
+    flags: ImageFlags | None = None,
+    ranges: Mapping[str, Range] | None = None,
+) -> Iterator[tuple[list[Path], Arrays]]:
+    """The inputs of each run, with the image files in them. There is one run, unless a spec names a folder.
+
+    Each spec is NAME=PATH, a .npz file of arrays by name, or a bare path where only one input could be meant.
+    `ranges` are the profile's, which size the images.
+    """
+    by_name, flags = {port.name: port for port in ports}, flags or ImageFlags()
+    arrays: Arrays = {}
+    images: dict[str, Any] = {}
     for spec in specs or ():
         name, path = _split(unquoted(spec), by_name)
         if not path:
-            raise UsageError(f"{option} {spec!r} names no file. Write NAME=FILE.npy, or FILE.npz.")
-        check_names([] if name is None else [name], ports, option)
-        found = read_arrays(path)
-        if not isinstance(found, dict):
-            if name is None and len(ports) != 1:
-                raise UsageError(
-                    f"{option} {spec!r} does not say which input it is. Write NAME={spec}. {listed_inputs(ports)}"
-                )
-            found = {ports[0].name if name is None else name: found}
-        elif name is not None:
-            if name not in found and len(found) != 1:
-                raise tactica.Error(f"{path!r} holds no array {name!r}, but {', '.join(map(repr, found)) or 'none'}.")
-            found = {name: found[name] if name in found else next(iter(found.values()))}
-        check_names(found, ports, repr(path))
-        for key, array in found.items():
-            if key in loaded:
-                raise UsageError(f"{option} gives input {key!r} twice. Give it once.")
-            loaded[key] = _typed(array, by_name[key])
-    return loaded
+            raise UsageError(f"--input {spec!r} names no file. Write NAME=FILE.npy, or FILE.npz.")
+        check_names([] if name is None else [name], ports, "--input")
+        found: dict[str, Any]
+        if are_images := _are_images(path):
+            name = name or _only([port for port in ports if len(port.shape or ()) == 4] or ports, spec, ports)
+            found = {name: flags.images(path)}
+        else:
+            found = _arrays(spec, name, path, ports)
+        if twice := [name for name in found if name in arrays or name in images]:
+            raise UsageError(f"--input gives input {twice[0]!r} twice. Give it once; for several images, their folder.")
+        (images if are_images else arrays).update(found)
+    if not images:
+        flags.refuse_idle()
+        yield [], arrays
+    if len(set(counts := [len(one.files()) for one in images.values()])) > 1:
+        raise UsageError(f"{' and '.join(map(repr, images))} are given {counts} images. Give each input as many.")
+    for batches in zip(*(one.batches(by_name[n], (ranges or {}).get(n)) for n, one in images.items()), strict=False):
+        yield batches[0].files, arrays | {name: batch.array for name, batch in zip(images, batches, strict=True)}
+
+
+def load_inputs(
+    specs: Iterable[str] | None,
+    ports: Sequence[TensorSpec],
+    flags: ImageFlags | None = None,
+    ranges: Mapping[str, Range] | None = None,
+) -> Arrays:
+    """Those of the first run."""
+    return next(input_sets(specs, ports, flags, ranges))[1]

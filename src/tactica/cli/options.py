@@ -16,12 +16,14 @@ import typer
 
 import tactica
 from tactica.compiler.options import MAX_EFFORT, PRECISIONS
+from tactica.inputs.arrays import Arrays, read_arrays
 from tactica.runtime.engine_file import is_engine
 from tactica.tools.samples import check_names, complete_inputs, guess_shapes
 
 from . import output
 from .errors import UsageError
-from .inputs import Arrays, load_inputs, read_arrays
+from .image_flags import ImageFlags
+from .inputs import load_inputs
 from .shapes import parse_profiles, parse_shape_sets, parse_size, unquoted
 
 _ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
@@ -62,7 +64,7 @@ SampleInputs = Annotated[
     Texts, _repeated("--sample-inputs", "FILE", "A .npz file of real inputs, which shows what would overflow fp16.")
 ]
 Calibration = Annotated[
-    str | None, typer.Option(metavar="FOLDER", help="For int8 and fp8: .npz or .npy files of real inputs.")
+    str | None, typer.Option(metavar="FOLDER", help="For int8 and fp8: real inputs, as images, .npz or .npy files.")
 ]
 CalibrationMethod = Annotated[
     str | None, typer.Option(metavar="NAME", help="minmax, entropy or percentile.  [default: minmax]")
@@ -88,7 +90,12 @@ Plugin = Annotated[
 """A command has only to declare it."""
 Input = Annotated[
     Texts,
-    typer.Option("--input", "-i", metavar="NAME=FILE", help="A .npy file for an input, or a .npz file of several."),
+    typer.Option(
+        "--input",
+        "-i",
+        metavar="NAME=FILE",
+        help="A .npy file, an image or a folder of images; or a .npz file of several inputs.",
+    ),
 ]
 Shape = Annotated[Texts, _repeated("--shape", "SHAPES", "The shapes of random inputs.  [default: the opt shapes]")]
 Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The seed of random inputs.")]
@@ -99,7 +106,7 @@ Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings 
 
 
 @dataclass(frozen=True)
-class BuildFlags:
+class BuildFlags(ImageFlags):
     """The options for building, as they were typed. Each field is named for its option."""
 
     min: Min = None
@@ -122,7 +129,11 @@ class BuildFlags:
 
     def given(self) -> list[str]:
         fields = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) not in (None, []))
-        return ["--" + name.replace("_", "-") for name in fields]
+        return ["--" + name.replace("_", "-") for name in fields if not hasattr(ImageFlags, name)]
+
+    def refuse_idle(self) -> None:
+        if self.calibration is None:
+            super().refuse_idle()
 
     def keywords(self) -> dict[str, Any]:
         """For `tactica.build`."""
@@ -159,9 +170,10 @@ class BuildFlags:
                 raise UsageError("--calibration-method has no inputs to work on. Add --calibration FOLDER.")
             return None
         if folder is not None and not os.path.isdir(folder):
-            raise tactica.Error(f"--calibration {folder!r} is not a folder. Give one of .npz or .npy files.")
+            raise tactica.Error(f"--calibration {folder!r} is not a folder. Give one of images, .npz or .npy files.")
+        data = self.images(folder) if folder and self.given_for_images() else folder
         try:
-            return tactica.Calibration(folder, (self.calibration_method or "minmax").strip().lower(), cache=cache)
+            return tactica.Calibration(data, (self.calibration_method or "minmax").strip().lower(), cache=cache)
         except tactica.Error as error:
             raise UsageError(str(error)) from None
 
@@ -181,14 +193,16 @@ def _sample(path: str) -> Arrays:
     return arrays
 
 
-def with_build_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Makes a command's parameter `flags` stand for all the options of `BuildFlags`."""
-    hints = get_type_hints(BuildFlags, include_extras=True)
-    own = [one for one in inspect.signature(command, eval_str=True).parameters.values() if one.name != "flags"]
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Makes a command's parameter `flags` stand for all the options of its class, `BuildFlags` or `ImageFlags`."""
+    parameters = dict(inspect.signature(command, eval_str=True).parameters)
+    group, own = parameters.pop("flags").annotation, parameters.values()
+    hints = get_type_hints(group, include_extras=True)
+    hints = {name: hints[name] for name in sorted(hints, key=lambda name: hasattr(ImageFlags, name))}
     added = [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=hint) for name, hint in hints.items()]
 
     def expanded(**given: Any) -> None:
-        flags = BuildFlags(**{name: given.pop(name) for name in hints})
+        flags = group(**{name: given.pop(name) for name in hints})
         command(flags=flags, **given)
 
     functools.update_wrapper(expanded, command, ("__module__", "__name__", "__doc__"))
@@ -214,15 +228,15 @@ def open_engine(
         if given := flags.given():
             raise UsageError(f"{given[0]} is for building, but {path!r} is an engine. Leave it out, or give the model.")
         engine = tactica.load(path, device)
-        files = load_inputs(input_specs, engine.inputs)
+        files = load_inputs(input_specs, engine.inputs, flags, engine.profiles[0].shapes)
     else:
         from tactica.onnx_model import reader, signature
 
         ports = signature.input_ports(reader.read(path).model.graph)
         check_names(shape_sets[0], ports, "--shape")
-        files = load_inputs(input_specs, ports)
         asked, valued = keywords.get("profiles", [{}]), keywords.get("value_ranges", {})
         check_names(asked[0], ports, "the profile")
+        files = load_inputs(input_specs, ports, flags, asked[0])
         profiles = keywords["profiles"] = []
         for shapes in shape_sets:
             known = {name: three[1] for name, three in asked[0].items()}

@@ -7,11 +7,9 @@ import io
 import numpy as np
 
 from tactica.errors import ModelError
+from tactica.inputs.images import FORMATS
 
 from . import Array, chooser
-
-_FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
-"""Those that ONNX names. Some of Pillow's others start programs."""
 
 
 def decode(stream: Array, *, pixel_format: str) -> Array:
@@ -21,7 +19,7 @@ def decode(stream: Array, *, pixel_format: str) -> Array:
         raise ModelError("ImageDecoder needs Pillow. Install it with `pip install 'tactica[images]'`.") from None
     is_gray = pixel_format == "Grayscale"
     try:
-        pixels = np.array(Image.open(io.BytesIO(stream.tobytes()), formats=_FORMATS).convert("L" if is_gray else "RGB"))
+        pixels = np.array(Image.open(io.BytesIO(stream.tobytes()), formats=FORMATS).convert("L" if is_gray else "RGB"))
     except OSError:  # The standard asks for an empty result.
         return np.zeros((0, 0, 1 if is_gray else 3), np.uint8)
     return pixels[..., None] if is_gray else pixels[..., ::-1] if pixel_format == "BGR" else pixels

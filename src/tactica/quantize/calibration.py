@@ -14,6 +14,7 @@ import onnx
 
 from tactica.errors import Error, ShapeError
 from tactica.ir import dtypes
+from tactica.ir.interface import Profile
 from tactica.onnx_model.reader import Recipe
 from tactica.onnx_model.signature import input_ports
 from tactica.report import BuildReport, Progress
@@ -58,7 +59,9 @@ class Calibrator:
         calibration: Any,
         in_fp32: Callable[[Recipe], _Runner],
         progress: Progress | None = None,
+        profile: Profile | None = None,
     ) -> None:
+        self._profile = profile
         self.ranges: dict[str, float] = {}
         self._recipe, self._precision, self._progress = recipe, precision, progress
         self._kept: list[tuple[_Arrays, _Arrays]] = []
@@ -130,7 +133,7 @@ class Calibrator:
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in outputs)
         histograms = {name: Histogram() for name in names}
         probe, count = in_fp32(dataclasses.replace(self._recipe, model=model)), 0
-        for label, sample in read_samples(settings.data, input_ports(model.graph), self._progress):
+        for label, sample in read_samples(settings.data, input_ports(model.graph), self._progress, self._profile):
             try:
                 results = probe.run(sample)
             except ShapeError as error:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import logging
 import os
-import zipfile
-from collections.abc import Iterator, Mapping, Sequence, Sized
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tactica.errors import Error
+from tactica.inputs.arrays import read_arrays
+from tactica.inputs.folders import files_in
+from tactica.inputs.images import Images, is_image
 from tactica.ir import dtypes
-from tactica.ir.interface import TensorSpec
+from tactica.ir.interface import Profile, TensorSpec
 from tactica.onnx_model.graphs import listed
 from tactica.report import Progress
 from tactica.runtime.tensors import is_on_gpu
@@ -22,40 +24,25 @@ Arrays: TypeAlias = dict[str, Any]
 _log = logging.getLogger("tactica")
 
 
-def _read_file(path: Path) -> Any:
-    try:
-        found = np.load(path, allow_pickle=False)
-        if isinstance(found, np.ndarray):
-            return found
-        with found:
-            # numpy.savez gives this name to an array that was passed without one.
-            return found["arr_0"] if found.files == ["arr_0"] else dict(found)
-    except (OSError, ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
-        raise Error(f"cannot read the calibration file {str(path)!r}: {error}. Write it with numpy.savez.") from None
-
-
-def _all_files(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """At any depth, leaving out hidden names. `seen` keeps a link from leading into a folder twice."""
-    seen.add(folder.resolve())
-    try:
-        paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    except OSError as error:
-        raise Error(f"cannot read the calibration folder {str(folder)!r}: {error.strerror}.") from None
-    for path in paths:
-        if not path.is_dir():
-            yield path
-        elif path.resolve() not in seen:
-            yield from _all_files(path, seen)
-
-
-def _files(folder: Path) -> list[Path]:
-    found = list(_all_files(folder, set()))
-    paths = [path for path in found if path.suffix.lower() in (".npz", ".npy")]
-    if not paths:
-        raise Error(f"the calibration folder {str(folder)!r} holds no .npz or .npy file. Put one there for each batch.")
-    if others := sorted(map(str, {*found} - {*paths})):
-        _log.warning("Calibration reads only .npz and .npy files, and leaves out %s.", listed(others))
-    return paths
+def _labelled(data: Any, inputs: Sequence[TensorSpec], profile: Profile) -> tuple[Iterable[tuple[str, Any]], int]:
+    """Each sample with what to call it, and how many there are, or 0 if that is not known."""
+    if isinstance(data, (str, os.PathLike)):
+        found = list(files_in(Path(data).expanduser()))
+        if paths := [path for path in found if path.suffix.lower() in (".npz", ".npy")]:
+            if others := sorted(map(str, {*found} - {*paths})):
+                _log.warning("Calibration reads the .npz and .npy files, and leaves out %s.", listed(others))
+            return ((repr(str(path)), read_arrays(path)) for path in paths), len(paths)
+        if not any(map(is_image, found)):
+            raise Error(f"the calibration folder {os.fspath(data)!r} holds no .npz or .npy file, and no image.")
+        _log.warning("The calibration images have no mean or std. If the model expects them, give them.")
+        data = Images(data)
+    if isinstance(data, Images):
+        if len(inputs) != 1:
+            raise Error(f"images can calibrate a model with one input, not {len(inputs)}. Give .npz files of them all.")
+        batches = data.batches(inputs[0], profile.shapes.get(inputs[0].name))
+        return ((repr(str(batch.files[0])), batch.array) for batch in batches), 0
+    data = [data] if isinstance(data, Mapping) or hasattr(data, "shape") else data
+    return ((f"sample {at}", item) for at, item in enumerate(data, 1)), len(data) if isinstance(data, Sized) else 0
 
 
 def _as_input(value: Any, spec: TensorSpec | None) -> Any:
@@ -83,20 +70,17 @@ def _as_input(value: Any, spec: TensorSpec | None) -> Any:
     return array
 
 
-def read_samples(data: Any, inputs: Sequence[TensorSpec], progress: Progress | None) -> Iterator[tuple[str, Arrays]]:
-    """Each batch, with the words by which an error names it."""
+def read_samples(
+    data: Any, inputs: Sequence[TensorSpec], progress: Progress | None, profile: Profile | None = None
+) -> Iterator[tuple[str, Arrays]]:
+    """Each batch, with the words by which an error names it. `profile` sizes images."""
     specs = {spec.name: spec for spec in inputs}
-    in_files = isinstance(data, (str, os.PathLike))
-    if in_files:
-        data = _files(Path(data).expanduser())
-    elif isinstance(data, Mapping) or hasattr(data, "shape"):
-        data = [data]
-    for number, item in enumerate(data, 1):
-        label, sample = (repr(str(item)), _read_file(item)) if in_files else (f"sample {number}", item)
+    samples, count = _labelled(data, inputs, profile or Profile())
+    for number, (label, sample) in enumerate(samples, 1):
         if not isinstance(sample, Mapping):
             if len(specs) != 1 or not hasattr(sample, "shape"):
                 raise Error(f"calibration {label} is a {type(sample).__name__}. Give arrays by name, for {[*specs]}.")
             sample = dict.fromkeys(specs, sample)
         yield label, {name: _as_input(value, specs.get(name)) for name, value in sample.items()}
         if progress:
-            progress("Calibrating", number, len(data) if isinstance(data, Sized) else number + 1)
+            progress("Calibrating", number, count or number + 1)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tactica.errors import Error
+from tactica.inputs.images import Images
 from tactica.text import decode_text
 
 _CACHE_NAMES = {"minmax": "MinMaxCalibration", "entropy": "EntropyCalibration2", "percentile": "LegacyCalibration"}
@@ -24,14 +25,14 @@ _LARGEST_RANGE = 3e38
 class Calibration:
     """Where an int8 or fp8 build gets the range of each activation.
 
-    data        an iterable of {input name: array}, which is read once, or a folder of .npz or .npy files
+    data        an iterable of {input name: array}, which is read once, a folder of .npz or .npy files, or `Images`
     method      "minmax", "entropy" or "percentile"
     percentile  the share of the values, in percent, that the "percentile" method keeps in range
     cache       TensorRT's calibration cache: its bytes, or a path, which is read if it exists and else written
     ranges      the largest magnitude by tensor name. These come first, then the cache, then the data.
     """
 
-    data: Iterable[Any] | str | os.PathLike[str] | None = None
+    data: Iterable[Any] | Images | str | os.PathLike[str] | None = None
     method: str = "minmax"
     percentile: float = 99.99
     cache: bytes | str | os.PathLike[str] | None = None
@@ -42,7 +43,7 @@ class Calibration:
             raise Error(f"unknown calibration method {self.method!r}. Use one of {', '.join(_CACHE_NAMES)}.")
         if not isinstance(self.percentile, numbers.Real) or not 0 < float(self.percentile) <= 100:
             raise Error(f"the percentile is a number above 0 and up to 100, not {self.percentile!r}.")
-        if not isinstance(self.data, (Iterable, os.PathLike, type(None))) or isinstance(self.data, bytes):
+        if not isinstance(self.data, (Iterable, Images, os.PathLike, type(None))) or isinstance(self.data, bytes):
             raise Error(f"calibration data is an iterable of inputs or a folder, not {type(self.data).__name__}.")
         if not isinstance(self.cache, (bytes, bytearray, memoryview, str, os.PathLike, type(None))):
             raise Error(f"a calibration cache is bytes or a path, not {type(self.cache).__name__}.")

@@ -9,8 +9,8 @@ import typer
 import tactica
 from tactica.cli import options, output
 from tactica.cli.errors import UsageError
-from tactica.cli.inputs import Arrays
 from tactica.cli.summary import device_line
+from tactica.inputs.arrays import Arrays
 from tactica.text import format_bytes, format_dims
 from tactica.tools.bench import Latency, Measurement, measure
 from tactica.tools.bench_steps import Rates, StepRow, copies_at, measured_copies, measured_flops, step_rows
@@ -113,7 +113,7 @@ def _check_numbers(positive: dict[str, float | None], warmup: float) -> None:
         raise UsageError(f"--warmup must be a number of seconds, 0 or more, not {warmup:g}.")
 
 
-@options.with_build_flags
+@options.with_flags
 def bench(
     flags: options.BuildFlags,
     path: Annotated[str, typer.Argument(metavar="FILE", help="An engine, or an ONNX model to build first.")],
@@ -139,7 +139,7 @@ def bench(
 ) -> None:
     """Measure latency, throughput and memory.
 
-    The options from --min on are for building a model.
+    The options from --min on are for building a model, and for reading images.
     """
     peaks = {"--peak-tflops": peak_tflops, "--peak-bandwidth": peak_bandwidth}
     _check_numbers({"--duration": duration, "--iterations": iterations, **peaks}, warmup)

@@ -27,7 +27,7 @@ def _beside(model: str) -> str:
     return target
 
 
-@options.with_build_flags
+@options.with_flags
 def build(
     flags: options.BuildFlags,
     model: Annotated[str | None, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)] = None,
@@ -44,6 +44,7 @@ def build(
 ) -> None:
     """Build an engine from an ONNX model."""
     began = time.perf_counter()
+    flags.refuse_idle()
     keywords = flags.keywords()
     source: Any = model
     if nvinfer is not None:

@@ -2,6 +2,8 @@
 
 import os
 import shlex
+from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -9,7 +11,7 @@ import typer
 from tactica import tools
 from tactica.cli import findings, options, output
 from tactica.cli.errors import UsageError
-from tactica.cli.inputs import input_files, load_inputs
+from tactica.cli.inputs import input_files, input_sets
 from tactica.cli.results import check_target, save_arrays
 from tactica.cli.shapes import parse_shapes
 from tactica.text import format_dims
@@ -75,7 +77,7 @@ def _write_reduced(report: "Check", target: str, flags: options.BuildFlags) -> d
     return {"model": target, "inputs": arrays, "command": shlex.join(words)}
 
 
-@options.with_build_flags
+@options.with_flags
 def check(
     flags: options.BuildFlags,
     model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file.")],
@@ -119,11 +121,18 @@ def check(
         sources = [*map(str, model_files.load(model, weights=False).files), *input_files(inputs, ports), *flags.files()]
         check_target(target, sources)
         check_target(os.path.splitext(target)[0] + ".npz", [*sources, target])
+    images: list[Path] = []
+
+    def each_run() -> Iterator[dict[str, Any]]:
+        for files, arrays in input_sets(inputs, ports, flags, keywords.get("profiles", [{}])[0]):
+            images[:] = files
+            yield arrays
+
     with output.progress() as progress:
         report = tools.check(
             model,
             shapes=given,
-            inputs=load_inputs(inputs, ports),
+            inputs=each_run(),
             run=run,
             reduce=reduce,
             device=device,
@@ -133,6 +142,8 @@ def check(
             progress=progress,
             **keywords,
         )
+    if images and not report.ok:
+        report.notes.append(f"The last input was made from {', '.join(repr(str(image)) for image in images)}.")
     written = _write_reduced(report, target, flags) if report.reduced else None
     if as_json:
         document = findings.as_json(report)

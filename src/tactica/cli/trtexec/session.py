@@ -14,8 +14,8 @@ import numpy as np
 import tactica
 from tactica import trt
 from tactica.cli.errors import UsageError
-from tactica.cli.inputs import Arrays, read_arrays
 from tactica.cli.output import printable
+from tactica.inputs.arrays import Arrays, read_arrays
 from tactica.ir.interface import TensorSpec
 from tactica.runtime.discovery import open_device
 from tactica.text import format_dims

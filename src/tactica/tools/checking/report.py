@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -204,7 +205,7 @@ def check(
     *,
     value_ranges: Mapping[str, Any] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
-    inputs: Mapping[str, Any] | None = None,
+    inputs: Mapping[str, Any] | Iterable[Mapping[str, Any]] | None = None,
     run: bool = False,
     reduce: bool = False,
     device: str = "auto",
@@ -218,7 +219,8 @@ def check(
     """Validate a model, and say what it needs of its inputs. Only a file that cannot be read raises.
 
     profiles, value_ranges  as for `tactica.build`. Each min, opt and max is tested; without any, one is proposed.
-    shapes, inputs          one call to test, and to run: shapes for random inputs, and arrays, by name
+    shapes, inputs          one call to test, and to run: shapes for random inputs, and arrays, by name.
+                            `inputs` may also be an iterable of such dicts, of which `run` tries each.
     run                     compare tactica's results with those of `reference`: "onnxruntime", "onnx" or "auto"
     reduce                  also give the smallest model that still shows a fault
     tolerance               the greatest relative L2 error of an output; by default it follows the precision
@@ -226,7 +228,9 @@ def check(
     """
     tactica.load_plugins()
     whole = model_files.load(model).model
-    recipe, references, inputs = reader.read(whole), _references(reference), dict(inputs or {})
+    recipe, references = reader.read(whole), _references(reference)
+    later = iter([inputs] if isinstance(inputs, Mapping) else inputs or ())
+    inputs = dict(next(later, {}))
     Options((), precision, options.get("workspace"), options.get("effort"))  # It refuses bad ones.
     report = Check(
         inputs=list(map(TensorInfo.declared, graphs.real_inputs(whole.graph))),
@@ -270,13 +274,17 @@ def check(
         report.simulated = options.get("simulate")
         tolerance = comparing.default_tolerance(whole, precision) if tolerance is None else tolerance
         trials = Trials(references, tolerance, {"device": report.device, "precision": precision, **options})
-        calls = list(_calls(space, ports, given, _holding(listed, given) if listed and given.shapes else listed))
         steady = _comparable(report, whole)
-        cases = (
-            Case(steady, {**samples.inputs_for(recipe.model.graph, call, seed), **inputs}, profile)
-            for at, (call, profile) in enumerate(calls)
-            if (call, profile) not in calls[:at]
-        )
-        _run(report, trials, cases, reduce, progress)
+
+        def cases(arrays: Mapping[str, Any]) -> Iterator[Case]:
+            own = samples.call_of(arrays)
+            asked = Example(given.shapes | own.shapes, own.values)
+            calls = list(_calls(space, ports, asked, _holding(listed, asked) if listed and asked.shapes else listed))
+            for at, (call, profile) in enumerate(calls):
+                if (call, profile) not in calls[:at]:
+                    yield Case(steady, {**samples.inputs_for(recipe.model.graph, call, seed), **arrays}, profile)
+
+        every = (case for arrays in itertools.chain([inputs], later) for case in cases(arrays))
+        _run(report, trials, every, reduce, progress)
     report.ok = not report.problems
     return report

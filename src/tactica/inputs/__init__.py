@@ -1,0 +1,1 @@
+"""Reads the inputs that users keep in files, for the commands and for calibration."""
