@@ -1,5 +1,6 @@
 """Models whose form strains a code generator or the tuner."""
 
+import pytest
 from support import check, model, noise
 
 
@@ -13,3 +14,23 @@ def test_a_guessed_size_grows_until_windows_fit(device):
     engine = check(made, {"x": noise(1, 8, 1000)}, device=device)
     assert set(engine.report.tactics) - {"generic"}
     assert not [line for line in engine.report.fallbacks if "No fast tactic" in line]
+
+
+@pytest.mark.parametrize(
+    "rest", ["y = MatMul(f, u)", "y = MatMul(u, f)", "s = MatMul(u, f) p = Softmax(s) y = MatMul(p, f)"]
+)
+def test_a_gemm_may_read_a_reversed_batch(device, rest):
+    text = (
+        f"(float[B,16,16] x, float[B,16,16] u) => (float[B,16,16] y) {{ f = Slice(x, back, end, axis, back) {rest} }}"
+    )
+    made = model(text, {"back": [-1], "end": [-(2**62)], "axis": [0]})
+    check(made, *({"x": noise(n, 16, 16), "u": noise(n, 16, 16, seed=1)} for n in (3, 1)), device=device)
+
+
+@pytest.mark.parametrize("rest", ["b = Add(x, three) y = Concat<axis=0>(a, b)", "s = Squeeze(x, axis) y = Add(a, s)"])
+def test_a_dim_with_no_profile_may_have_to_be_one(device, rest):
+    made = model(
+        f"(float[N] x) => (float[?] y) {{ a = Add(x, five) {rest} }}",
+        {"five": noise(5), "three": noise(3), "axis": [0]},
+    )
+    check(made, {"x": noise(1)}, device=device)

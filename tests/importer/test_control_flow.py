@@ -88,6 +88,22 @@ def test_a_branch_that_is_not_valid_fails_only_the_runs_that_take_it(device):
         engine.run({"x": x, "bad": flag(1)})
 
 
+def test_a_branch_may_be_valid_only_at_shapes_other_than_opt(device):
+    text = """(float[4,T] x, bool short) => (float[?] y) {
+        y = If(short) <then_branch = a () => (u) {
+            n = Shape<start=1>(x)
+            single = Equal(n, one)
+            s = If(single) <then_branch = c () => (p) { p = Squeeze(x, one) },
+                            else_branch = d () => (q) { q = Identity(x) }>
+            u = Concat<axis=0>(s, w) },
+        else_branch = b () => (v) { v = ReduceSum<keepdims=0>(x, one) }> }"""
+    runs = [{"x": noise(4, 5), "short": flag(0)}, {"x": noise(4, 1), "short": flag(1)}]
+    made = model(text, {"one": [1], "w": noise(2)})
+    engine = check(made, *runs, device=device, profiles=[{"x": ((4, 1), (4, 5), (4, 9))}])
+    with pytest.raises(tactica.ShapeError, match="differ in rank"):
+        engine.run({"x": noise(4, 5), "short": flag(1)})
+
+
 def test_a_loop_may_grow_what_it_carries_and_may_not_run_at_all(device):
     made = model(
         """(float[n,3] x, int64 trips) => (float[?,3] y, float[?] sums) {

@@ -184,6 +184,15 @@ def test_the_work_of_a_build_grows_with_the_graph():
     assert long < 12 * short
 
 
+def test_the_work_of_building_a_split_grows_with_its_width():
+    def split(count):
+        names = ", ".join(f"y{k}" for k in range(count))
+        return model(f"(float[N] x) => ({names}) {{ {names} = Split<num_outputs={count}>(x) }}")
+
+    _, short, long = (calls_made(lambda: tactica.build(split(n), device="cpu")) for n in (2, 8, 80))  # noqa: B023
+    assert long < 12 * short
+
+
 def test_a_chain_far_longer_than_the_recursion_limit_builds(device):
     engine = tactica.build(chain("{b} = Neg({a})", 2001), device=device, effort=0)
     np.testing.assert_array_equal(engine.run({"x": noise(3, 8)})["a2001"], -noise(3, 8))

@@ -152,3 +152,15 @@ def test_no_indices_at_all_suit_an_empty_axis(device, length, indices, body, sha
     made = model(f"(float[3,{length}] x, int64[{indices}] at) => (float[] y) {{ {body} }}")
     inputs = {"x": noise(3, 0), "at": np.zeros([int(n) for n in indices.split(",")], np.int64)}
     assert tactica.build(made, device=device, effort=0).run(inputs)["y"].shape == shape
+
+
+@pytest.mark.parametrize("tail", ["y = Pad(picked, ends)", "y = Concat<axis=0>(picked, w)"])
+def test_nothing_gathered_from_nothing_may_be_padded(device, tail):
+    made = model(
+        f"(float[N] x, int64[K] at) => (float[?] y) {{ picked = Gather(x, at) {tail} }}",
+        {"ends": [1, 2], "w": noise(2)},
+    )
+    runs = [{"x": noise(0), "at": np.int64([])}, {"x": noise(3), "at": np.int64([2, -3])}]
+    engine = check(made, *runs, device=device, profiles=[dict.fromkeys(runs[0], ((0,), (3,), (9,)))])
+    with pytest.raises(tactica.ShapeError, match="out of range"):
+        engine.run({"x": noise(3), "at": np.int64([3])})

@@ -109,11 +109,48 @@ def test_deformable_convolution_with_groups_and_a_mask(device):
         {"strides": [3, 2], "dilations": [2, 1], "pads": [1, 0, 2, 1], "output_padding": [1, 1], "group": 3},
         {"strides": [2, 2], "auto_pad": "SAME_LOWER"},
         {"strides": [4, 5]},
+        {"strides": [4, 2], "dilations": [6, 2], "pads": [3, 0, 1, 2]},
     ],
     ids=str,
 )
 def test_transposed_convolution(device, attributes):
     agrees(device, "ConvTranspose", *([x, Fixed(noise(3, 2, 3, 4))] for x in IMAGES), **attributes)
+
+
+def test_transposed_convolution_by_kernels_of_any_size(device):
+    agrees(device, "ConvTranspose", *([IMAGES[0], noise(3, 2, *taps)] for taps in [(3, 4), (1, 5)]), strides=[2, 3])
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [{"strides": [2, 2], "pads": [1] * 4}, {"dilations": [2, 3]}, {"strides": [4, 2], "dilations": [2, 3]}],
+    ids=str,
+)
+def test_an_infinity_reaches_only_its_own_outputs_of_a_transposed_convolution(device, attributes):
+    x = noise(1, 2, 6, 6)
+    x[0, 0, 2, 2] = np.inf
+    engine = agrees(device, "ConvTranspose", [x, Fixed(noise(2, 1, 3, 3))], **attributes)
+    assert (~np.isfinite(engine.run({"x0": x})["y"])).sum() == 9
+
+
+@pytest.mark.parametrize(
+    ("op", "inputs", "attributes"),
+    [
+        ("GridSample", [np.float32([[[[-3, -3], [-3, -1]]]])], {}),
+        ("GridSample", [np.float32([[[[-9, -9]]]])], {"mode": "cubic"}),
+        ("RoiAlign", [np.float32([[-9, -9, -5, -5]]), np.int64([0])], {}),
+        ("DeformConv", [Fixed(noise(1, 1, 1, 1)), np.full((1, 2, 4, 4), -9, np.float32)], {}),
+    ],
+)
+def test_a_sample_outside_the_image_is_zero_even_beside_an_infinity(device, op, inputs, attributes):
+    made, (feed,) = one_node(op, [np.full((1, 1, 4, 4), np.inf, np.float32), *inputs], **attributes)
+    assert not built(made, device).run(feed)["y"].any()
+
+
+def test_an_infinity_beyond_the_filter_of_a_resize_stays_out(device):
+    x = np.float32([1] * 5 + [np.inf] + [1] * 9)
+    made, (feed,) = one_node("Resize", [x, None, floats(0.4)], opset=19, mode="linear", antialias=1)
+    np.testing.assert_allclose(built(made, device).run(feed)["y"], [1, np.inf, np.inf, 1, 1, 1], 1e-6)
 
 
 @pytest.mark.parametrize(

@@ -58,7 +58,10 @@ class Stages:
     def readable(self, matrix: Strided) -> Strided:
         library = self._library
         is_rounded = not library.rounded or matrix.slot.index >= self._first_slot
-        if is_rounded and matrix.slot.dtype is library.operand_type and library.reads(matrix, self._spec.batch):
+        form = sizes.linear(matrix.offset, self._spec.batch)
+        goes_forward = form is None or all(map(sizes.nonnegative, form[1]))  # No library takes a reversed batch.
+        is_typed = is_rounded and matrix.slot.dtype is library.operand_type
+        if is_typed and goes_forward and library.reads(matrix, self._spec.batch):
             return matrix
         at = sizes.index("p", matrix.shape[0]), sizes.index("q", matrix.shape[1])
         return self.gathered(at, matrix.shape, matrix.load(*at))

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -12,6 +11,7 @@ import numpy as np
 from tactica.errors import ModelError
 from tactica.ir import graph as ir
 from tactica.ir import scalars, sizes
+from tactica.ir.constraints import Constraint
 from tactica.ir.dtypes import OBJECT
 from tactica.ir.graph import Control, Graph, If, Require, Tensor
 from tactica.ir.scalars import Scalar
@@ -62,6 +62,12 @@ def for_each_side(g: Builder, inputs: Sequence[Tensor | None], lower: Callable[.
     return conditional(g, undecided.test, *map(given, undecided.sides))
 
 
+def _constrain_where(g: Builder, taken: Size, needs: Iterable[Constraint]) -> None:
+    """Keep the needs of a block that is left out of the graph, for the runs that would take it."""
+    for need in needs:
+        g.constrain(replace(need, condition=sizes.either(1 - taken, need.condition)))
+
+
 def for_each_value(g: Builder, undecided: Undecided, lower: Branch) -> list[Tensor]:
     """Compile a node for each small value that one of its axes or ranks may turn out to have."""
     size, working = undecided.size, []
@@ -76,9 +82,13 @@ def for_each_value(g: Builder, undecided: Undecided, lower: Branch) -> list[Tens
             del g.decided[size]
 
     for value in range(max(sizes.lo(size), -_MAX_DECIDED), min(sizes.hi(size), _MAX_DECIDED) + 1):
-        with contextlib.suppress(ModelError, ValueError, IndexError), g.block():
-            given(value)
+        assumed = len(g.assumptions)
+        try:
+            with g.block():
+                given(value)
             working.append(value)
+        except (ModelError, ValueError, IndexError):
+            _constrain_where(g, sizes.eq(size, value), g.assumptions[assumed:])
     if not working:
         raise ValueError(str(undecided))
     is_known = sizes.total(sizes.eq(size, value) for value in working)
@@ -148,13 +158,16 @@ def conditional(g: Builder, test: Size, then: Branch, otherwise: Branch) -> list
         return list(then() if test == 1 or (test != 0 and test in g._required) else otherwise())
     outer, sides = set(g.symbols.hints), []
     for taken, body, other in ((test, then, otherwise), (1 - test, otherwise, then)):
+        assumed = len(g.assumptions)
         try:
             with g.block() as block:
                 g._required[taken] = True
                 results = list(body())
                 sides.append(_Side(block, results, [_known(g, result) for result in results]))
         except (ModelError, ValueError, IndexError) as error:
-            # Exporters leave such branches for inputs that never come.
+            # Exporters leave invalid branches for inputs that never come. But this one may be invalid only under
+            # what this plan assumed in it, so a call that breaks those assumptions first gets a plan of its own.
+            _constrain_where(g, taken, g.assumptions[assumed:])
             reason = str(error).rstrip(".").replace("{", "{{").replace("}", "}}")
             g.require(1 - taken, f"inputs that avoid its branch in which {reason}")
             return list(other())
@@ -191,9 +204,8 @@ class _Merger:
         if self._outputs or any(isinstance(op, Control) for side in self._sides for op in side.block.ops):
             g.add(If(outputs=self._outputs, condition=self._test, then=first.block, otherwise=second.block))
         else:
-            for skipped, side in ((1 - self._test, first), (self._test, second)):
-                for need in (op.constraint for op in side.block.ops if isinstance(op, Require)):
-                    g.constrain(replace(need, condition=sizes.either(skipped, need.condition)))
+            for taken, side in ((self._test, first), (1 - self._test, second)):
+                _constrain_where(g, taken, (op.constraint for op in side.block.ops if isinstance(op, Require)))
         return merged
 
     def _is_outer(self, item: Size | Scalar) -> bool:

@@ -62,6 +62,8 @@ class Builder:
         """The nodes that an index out of range can be blamed on, by number."""
         self.decided: dict[Size, int] = {}
         """Sizes found at run time, and the value that each has in the branch being compiled."""
+        self.assumptions: list[Constraint] = []
+        """Every assumed constraint on the inputs so far, also those of blocks that were thrown away."""
         self._known: ChainMap[Tensor, Sequence[Scalar]] = ChainMap()
         self._required: ChainMap[Size, bool] = ChainMap()
         self._unproven: list[Constraint] = []
@@ -284,8 +286,11 @@ class Builder:
         if constraint.condition != 1 and constraint.condition not in self._required:
             self._required[constraint.condition] = True
             self.add(Require(outputs=[], constraint=constraint))
-            if self.graph is self._top and self.symbols.from_inputs(constraint.condition):
-                self._unproven.append(constraint)
+            if self.symbols.from_inputs(constraint.condition):
+                if constraint.assumed:
+                    self.assumptions.append(constraint)
+                if self.graph is self._top:
+                    self._unproven.append(constraint)
 
     def require(self, condition: Size, need: str, *subjects: Size) -> None:
         """The node is valid only where the condition holds. `need` has a {} for each subject."""
@@ -352,8 +357,9 @@ class Builder:
         legal = sizes.either(equal, sizes.either(a_is_one, b_is_one))
         self.require(legal, "the sizes that it combines to be equal, or one of them 1, but they are {} and {}", a, b)
         symbols = self.symbols
-        likely = symbols.hint(equal) or symbols.is_guess(equal)
+        likely = symbols.trusts_guesses if symbols.is_guess(equal) else symbols.hint(equal)
         if equal != 0 and likely and not symbols.general:
+            symbols.has_trusted_a_guess |= symbols.is_guess(equal)
             self.assume(equal, "{} and {} to be equal", a, b)
             return self._unify(a, b), False
         return (a if a_is_one == 0 else b if b_is_one == 0 else self.dim(sizes.choose(a_is_one, b, a))), True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -89,10 +90,20 @@ class Subgraph:
 
 def convert(recipe: Recipe, profile: Profile, example: Example | None = None) -> Imported:
     """Raises `NeedsExample` if the graph cannot be typed without one."""
+    symbols = Symbols(profile, example)
+    try:
+        return _convert(recipe, symbols)
+    except ModelError:
+        if symbols.has_trusted_a_guess:  # The model may be valid where that dim is 1.
+            with contextlib.suppress(ModelError):
+                return _convert(recipe, Symbols(profile, trusts_guesses=False))
+        raise
+
+
+def _convert(recipe: Recipe, symbols: Symbols) -> Imported:
     model = recipe.model
     functions, opsets = structure.functions_of(model), graphs.opsets_of(model.opset_import)
     count, specs = structure.check(model, registry.is_known), signature.input_ports(model.graph)
-    symbols = Symbols(profile, example)
     while True:
         ir.restart_numbering()
         g = Builder(symbols)

@@ -30,6 +30,9 @@ class Symbols:
     profile: Profile
     example: Example | None = None
     """Where given, the plan assumes nothing that this call does not need, and nothing that it breaks."""
+    trusts_guesses: bool = True
+    """Whether a dim with no profile is taken to equal the one that it broadcasts against, and not to be 1."""
+    has_trusted_a_guess: bool = False
     aliases: dict[str, Size] = field(default_factory=dict)
     """Input dims that other sizes decide."""
     proven: list[Constraint] = field(default_factory=list)

@@ -99,10 +99,11 @@ class Rewriter:
             case "reduce":
                 return scalars.reduce(node.detail.kind, self.sizes(node.detail.variables), args[0])
             case "checked":
+                # Where the mask is off, the index is 0, which must pass even if the axis is empty.
                 value = scalars.select(scalars.of_size(self._mask, BOOL), args[0], 0)
                 extent = scalars.as_size(args[1])
                 assert extent is not None
-                return scalars.checked(value, extent, node.detail)
+                return scalars.checked(value, sizes.maximum(extent, 1 - self._mask), node.detail)
             case "cast":
                 return scalars.cast(args[0], node.dtype)
             case "select":

@@ -1,14 +1,16 @@
-"""Matrix products and convolutions."""
+"""Matrix multiplication and convolutions."""
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
-from tactica.ir import sizes
+from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F64
 from tactica.ir.graph import Conv, MatMul, Tensor, Window
 from tactica.ir.scalars import Scalar
@@ -37,7 +39,7 @@ def matmul(g: Builder, a: Tensor, b: Tensor) -> Tensor:
         row = matmul(g, reshaped(g, a, [1, a.shape[0]]), b)
         return reshaped(g, row, (*row.shape[:-2], row.shape[-1]))
     depth = g.same(a.shape[-1], b.shape[-2], "the inner sizes of its operands")
-    if b.rank == 2 and a.rank > 2:  # One large product instead of a batch of small ones.
+    if b.rank == 2 and a.rank > 2:  # One large GEMM instead of a batch of small ones.
         rows = matmul(g, reshaped(g, a, [sizes.product(a.shape[:-1]), a.shape[-1]]), b)
         return reshaped(g, rows, (*a.shape[:-1], b.shape[-1]))
     batch, (read_a, read_b) = g.broadcast(a.shape[:-2], b.shape[:-2])
@@ -102,6 +104,62 @@ def conv(
     return _biased(g, g.add(op).output, bias)
 
 
+@dataclass(frozen=True)
+class _Phases:
+    """Phases of a transposed convolution along one axis that have the same number of taps.
+
+    Tap j takes the input at u to the output at u * stride + j * dilation. So taps that are `period` apart reach the
+    same outputs, and make an ordinary convolution: a phase, which is numbered by its first tap.
+    """
+
+    stride: int
+    dilation: int
+    first: int = 0
+    count: int = 1
+    taps: Size = 0
+
+    @property
+    def common(self) -> int:
+        return math.gcd(self.stride, self.dilation)
+
+    @property
+    def period(self) -> int:
+        return self.stride // self.common
+
+    def split(self, kernel: Size) -> list[_Phases]:
+        """All that have any taps, in runs. Padding the shorter ones with zeros would turn an infinity into NaN."""
+        lengths = [sizes.maximum(sizes.ceildiv(kernel - phase, self.period), 0) for phase in range(self.period)]
+        runs = ((taps, list(run)) for taps, run in itertools.groupby(range(self.period), lengths.__getitem__))
+        return [_Phases(self.stride, self.dilation, run[0], len(run), taps) for taps, run in runs if taps != 0]
+
+    def locate(self, position: Size) -> tuple[Size, Size, Size]:
+        """The phase among these and its element that give an output position, and the condition that one does."""
+        phase = position // self.common * pow(self.dilation // self.common, -1, self.period) % self.period
+        element = position // self.stride if self.dilation == 1 else (position - phase * self.dilation) // self.stride
+        found = sizes.eq(position % self.common, 0) * sizes.inside(phase - self.first, self.count)
+        return phase - self.first, element, found if self.dilation == 1 else found * sizes.ge(element, 0)
+
+
+def _convolve_phases(
+    g: Builder, x: Tensor, w: Tensor, group: int, axes: Sequence[_Phases], ends: Sequence[Size]
+) -> Tensor:
+    """Each phase as channels of [group, *phase, filter], for the output positions below `ends`."""
+    counts, filters, per_group = [axis.count for axis in axes], w.shape[1], w.shape[0] // group
+
+    def weight(f: Size, c: Size, *taps: Size) -> Scalar:
+        part, *phases, own = sizes.unflatten(f, (group, *counts, filters))
+        at = (a.first + phase + (a.taps - 1 - tap) * a.period for a, phase, tap in zip(axes, phases, taps, strict=True))
+        return w[(part * per_group + c, own, *at)]
+
+    cells = [sizes.ceildiv(end, axis.stride) for end, axis in zip(ends, axes, strict=True)]
+    shape, gaps = (x.shape[0], group * math.prod(counts) * filters, *cells), [a.dilation // a.common for a in axes]
+    window = Window((1,) * len(axes), tuple(gaps), tuple((a.taps - 1) * gap for a, gap in zip(axes, gaps, strict=True)))
+    weights = g.loop((shape[1], per_group, *(axis.taps for axis in axes)), weight)
+    return g.add(
+        Conv(outputs=[Tensor(x.dtype, shape)], shape=shape, a=x, b=weights, window=window, groups=group)
+    ).output
+
+
 @lowering("ConvTranspose")
 def conv_transpose(
     g: Builder,
@@ -118,7 +176,7 @@ def conv_transpose(
     pads: Sequence[int] | None = None,
     strides: Sequence[int] | None = None,
 ) -> Tensor:
-    """An ordinary convolution that computes each phase of the stride as a channel, and then a shuffle."""
+    """Ordinary convolutions that compute each phase of the stride as a channel, and then a pixel shuffle."""
     _same_type(x, w)
     rank = x.rank - 2
     check_among(auto_pad, "auto_pad", PADDINGS)
@@ -140,25 +198,19 @@ def conv_transpose(
             crops.append(pads[axis] if pads else 0)
             wanted = full - crops[-1] - (pads[axis + rank] if pads else 0)
         space.append(g.dim(wanted))
-    filters, phases, per_group = w.shape[1], math.prod(steps), evenly(g, channels, group, "channels")
-    taps = [sizes.ceildiv(extent, step) for extent, step in zip(reach, steps, strict=True)]
-
-    def weight(f: Size, c: Size, *t: Size) -> Scalar:
-        part, *phase, own = sizes.unflatten(f, (group, *steps, filters))
-        at = [phase[a] + (taps[a] - 1 - t[a]) * steps[a] for a in range(rank)]
-        exists = sizes.product(sizes.lt(at[a], reach[a]) * sizes.eq(at[a] % gaps[a], 0) for a in range(rank))
-        return w.masked((part * per_group + c, own, *(at[a] // gaps[a] for a in range(rank))), exists)
-
-    cells = [sizes.ceildiv(space[a] + crops[a], steps[a]) for a in range(rank)]
-    shape = (x.shape[0], group * phases * filters, *cells)
-    window = Window((1,) * rank, (1,) * rank, tuple(count - 1 for count in taps))
-    weights = g.loop((shape[1], per_group, *taps), weight)
-    y = g.add(Conv(outputs=[Tensor(x.dtype, shape)], shape=shape, a=x, b=weights, window=window, groups=group)).output
+    evenly(g, channels, group, "channels")
+    filters, ends = w.shape[1], [extent + crop for extent, crop in zip(space, crops, strict=True)]
+    runs = (_Phases(step, gap).split(taps) for step, gap, taps in zip(steps, gaps, w.shape[2:], strict=True))
+    parts = {axes: _convolve_phases(g, x, w, group, axes, ends) for axes in itertools.product(*runs)}
 
     def shuffled(n: Size, f: Size, *o: Size) -> Scalar:
-        at = [position + crop for position, crop in zip(o, crops, strict=True)]
-        phase = [position % step for position, step in zip(at, steps, strict=True)]
-        channel = sizes.flatten((f // filters, *phase, f % filters), (group, *steps, filters))
-        return y[(n, channel, *(position // step for position, step in zip(at, steps, strict=True)))]
+        result = scalars.const(0, x.dtype)
+        for axes, y in parts.items():
+            located = (axis.locate(position + crop) for axis, position, crop in zip(axes, o, crops, strict=True))
+            phases, elements, found = zip(*located, strict=True)
+            channel = sizes.flatten((f // filters, *phases, f % filters), (group, *(a.count for a in axes), filters))
+            mask = sizes.product(found)
+            result = scalars.select(mask, y.masked((n, channel, *elements), mask), result)
+        return result
 
     return _biased(g, g.loop((x.shape[0], group * filters, *space), shuffled), bias)

@@ -73,7 +73,7 @@ def roi_align(
         at = first + (number + 0.5) * cell / samples
         seen = (at >= -1) & (at <= real(extent, wide))
         points = neighbours(clamp(at, 0, real(extent - 1, wide)))
-        return [Tap(nearest_inside(p, extent), select(seen, weight, 0)) for p, weight in points], number < samples
+        return [Tap(nearest_inside(p, extent), weight, seen) for p, weight in points], number < samples
 
     def element(box: Size, c: Size, row: Size, column: Size) -> Scalar:
         image = g.index(images[box], x.shape[0])

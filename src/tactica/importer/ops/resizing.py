@@ -28,6 +28,7 @@ from .sampling import (
     neighbours,
     real,
     require_samples,
+    zero_outside,
 )
 
 _CROP = "tf_crop_and_resize"
@@ -125,7 +126,8 @@ def _filtered(g: Builder, x: Tensor, along: int, axis: _Axis, cubic: float | Non
 
     def element(*i: Size) -> Scalar:
         def term(tap: Size) -> Scalar:
-            return x[replaced(i, along, nearest_inside(point(i[along], tap), axis.old))] * weights[i[along], tap]
+            value, share = x[replaced(i, along, nearest_inside(point(i[along], tap), axis.old))], weights[i[along], tap]
+            return select(scalars.equal(share, 0), 0, value * share)  # An infinity beyond the filter must stay out.
 
         return graph.reduce("add", [2 * radius], term)
 
@@ -134,11 +136,10 @@ def _filtered(g: Builder, x: Tensor, along: int, axis: _Axis, cubic: float | Non
 
 def _interpolating(axis: _Axis, position: Size, cubic: float | None, exclude_outside: int) -> list[Tap]:
     points = neighbours(axis.source(position), cubic)
-    if exclude_outside:
-        points = [(at, select(is_inside(at, axis.old), weight, 0)) for at, weight in points]
-        total = scalars.fold("add", (weight for _, weight in points))
-        points = [(at, weight / select(scalars.equal(total, 0), 1, total)) for at, weight in points]
-    return [Tap(nearest_inside(at, axis.old), weight) for at, weight in points]
+    if not exclude_outside:
+        return [Tap(nearest_inside(at, axis.old), weight) for at, weight in points]
+    total = scalars.fold("add", (select(is_inside(at, axis.old), weight, 0) for at, weight in points))
+    return zero_outside([(at, weight / select(scalars.equal(total, 0), 1, total)) for at, weight in points], axis.old)
 
 
 @lowering("Resize", since=11)

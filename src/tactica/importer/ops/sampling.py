@@ -25,6 +25,8 @@ _GRID_MODES = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 
 class Tap(NamedTuple):
     position: Size
     weight: Scalar | None = None
+    counts: Scalar | None = None
+    """Whether it is part of the blend. A weight of 0 would not do, since that turns an infinity into NaN."""
 
 
 def real(size: Size, dtype: DType = F32) -> Scalar:
@@ -61,7 +63,9 @@ def weighted_terms(x: Tensor, taps: Sequence[Sequence[Tap]]) -> list[Scalar]:
     wide, terms = blending_type(x.dtype), []
     for corner in itertools.product(*taps):
         weight = scalars.fold("mul", [tap.weight for tap in corner if tap.weight is not None])
-        terms.append(x[[tap.position for tap in corner]].to(wide) * weight.to(wide))
+        term = x[[tap.position for tap in corner]].to(wide) * weight.to(wide)
+        tests = [tap.counts for tap in corner if tap.counts is not None]
+        terms.append(select(scalars.fold("and", tests), term, 0) if tests else term)
     return terms
 
 
@@ -90,7 +94,7 @@ def neighbours(at: Scalar, cubic: float | None = None) -> list[tuple[Scalar, Sca
 
 
 def zero_outside(points: Sequence[tuple[Scalar, Scalar]], extent: Size) -> list[Tap]:
-    return [Tap(nearest_inside(at, extent), select(is_inside(at, extent), weight, 0)) for at, weight in points]
+    return [Tap(nearest_inside(at, extent), weight, is_inside(at, extent)) for at, weight in points]
 
 
 def _reflected(at: Scalar, extent: Size, align_corners: int) -> Scalar:

@@ -158,10 +158,11 @@ def split_(g: Builder, x: Tensor, split: Ints | None = None, *, axis: int = 0, n
     if split is None:
         each = sizes.ceildiv(extent, count)
         lengths = [g.dim(sizes.clamp(extent - each * k, 0, each)) for k in range(count)]
+        starts = [each * k for k in range(count)]  # Running sums of such lengths would grow with each part.
     else:
         lengths = [g.dim(length) for length in g.sizes(split)]
         g.same(sizes.total(lengths), extent, "the sum of its parts and the size of the axis")
-    starts = itertools.accumulate(lengths, initial=0)
+        starts = list(itertools.accumulate(lengths, initial=0))
     return [narrowed(g, x, axis, start, length) for start, length in zip(starts, lengths, strict=False)]
 
 
