@@ -2,63 +2,64 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
 import os
 import threading
 import weakref
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Iterator, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tactica.compiler.options import Options
-from tactica.errors import ShapeError
+from tactica.errors import Error
 from tactica.ir.interface import Example, Profile, TensorSpec
-from tactica.ir.weights import same_values
-from tactica.plan.plan import PLAN_FORMAT
+from tactica.plan.plan import PLAN_FORMAT, Plan
 from tactica.plugins import registry
 from tactica.report import BuildReport
-from tactica.runtime import engine_file, loading, profiles, targets
+from tactica.runtime import engine_file, refitting, targets
 from tactica.runtime.context import Context
-from tactica.runtime.device import Array, Device
+from tactica.runtime.device import Device
 from tactica.runtime.engine_file import Contents
-from tactica.runtime.executor import Loaded
+from tactica.runtime.plans import PlanSet
+from tactica.runtime.session import Session
 from tactica.runtime.targets import Planned
 
 if TYPE_CHECKING:
     import onnx
 
 _log = logging.getLogger("tactica")
-_MAX_GENERAL_PLANS = 64
 
 
 class Engine:
     """Made by `tactica.build` and `tactica.load`."""
 
     def __init__(self, contents: Contents, planned: Planned, device: Device, report: BuildReport | None) -> None:
-        self._device, (self._ports, self._plans) = device, planned
+        self._device, (self._signature, self._plans) = device, planned
         self._options = Options.from_json(contents.options)
-        self._variants = _Variants(contents, self._options, planned, device)
-        self._idle: list[Context] = []
-        self._contexts: weakref.WeakSet[Context] = weakref.WeakSet()
+        compile_general = functools.partial(_compile_general, self._options, device)
+        self._plan_set = PlanSet(contents, planned, self._options.profiles, device, compile_general)
+        self._idle: list[Session] = []
+        self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._listing, self._refitting = threading.Lock(), threading.Lock()
         self.report = report
         """What its build did. None for an engine that was loaded as it was."""
 
     @property
     def _contents(self) -> Contents:
-        return self._variants.contents
+        return self._plan_set.contents
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
         """Each has a `name`, a `dtype`, and a `shape` with None for a dynamic dim."""
-        return self._ports[0]
+        return self._signature[0]
 
     @property
     def outputs(self) -> tuple[TensorSpec, ...]:
-        return self._ports[1]
+        return self._signature[1]
 
     @property
     def profiles(self) -> tuple[Profile, ...]:
@@ -76,7 +77,7 @@ class Engine:
     @property
     def memory(self) -> int:
         """The bytes that its weights take on the device."""
-        return sum(array.nbytes for array in list(self._variants.shared.values()))
+        return sum(array.nbytes for array in list(self._plan_set.shared.values()))
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -104,10 +105,22 @@ class Engine:
 
     def context(self) -> Context:
         """A way to run it with memory of its own, for one thread or stream."""
-        made = Context(self._variants, self._device)
+        return Context(self._new_session(follows_pytorch=True))
+
+    def _new_session(self, follows_pytorch: bool) -> Session:
+        session = Session(self._plan_set, follows_pytorch)
         with self._listing:
-            self._contexts.add(made)
-        return made
+            self._sessions.add(session)
+        return session
+
+    @contextlib.contextmanager
+    def _paused(self) -> Iterator[list[Session]]:
+        """Gives all its sessions, none of which is in a call or can start one."""
+        with self._listing, contextlib.ExitStack() as held:
+            sessions = list(self._sessions)
+            for session in sessions:
+                held.enter_context(session.lock)
+            yield sessions
 
     def run(self, inputs: Mapping[str, Any] | Any) -> dict[str, Any]:
         """Run it and wait. It is safe from any thread, and the results are the caller's.
@@ -117,31 +130,30 @@ class Engine:
         if hasattr(inputs, "shape") and len(self.inputs) == 1:
             inputs = {self.inputs[0].name: inputs}
         try:
-            context = self._idle.pop()
+            session = self._idle.pop()
         except IndexError:
-            context = self.context()
-            context._borrower.follows_pytorch = False  # It serves every thread, and a change of stream waits.
+            session = self._new_session(follows_pytorch=False)  # It serves every thread, so it keeps to one stream.
         try:
-            outputs = context.run(inputs)
-            context.synchronize()
-        finally:
-            self._idle.append(context)
+            outputs = session.run(inputs)
+            session.synchronize()
+        except Error:
+            self._idle.append(session)
+            raise
+        self._idle.append(session)  # One that was interrupted is dropped, with whatever it has in flight.
         return outputs
 
     def refit(self, weights: Mapping[str, Any] | str | os.PathLike[str] | bytes | onnx.ModelProto) -> None:
         """Replace some weights by name, or all of them from an ONNX model of the same structure.
 
         Nothing is compiled or tuned. If it fails, the engine is as it was. Other threads may go on running:
-        each run has either all of the old weights or all of the new.
+        each run has either all of the old weights or all of the new. They are written in place, so a CUDA graph
+        that the caller captured has them too.
         """
         from tactica.compiler.refit import new_weights
 
         with self._refitting:
-            self._variants.refit(new_weights(self._contents, weights, self.frozen_weights, self._options.uses_fp16))
-            with self._listing:
-                contexts = list(self._contexts)
-            for context in contexts:
-                context._forget()
+            new = new_weights(self._contents, weights, self.frozen_weights, self._options.uses_fp16)
+            refitting.refit(self._plan_set, new, self._paused())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it whole or not at all. Plans that it was loaded with for other devices are kept."""
@@ -158,73 +170,21 @@ class Engine:
     def _stored(self) -> Contents:
         old, others = self._contents, self._other_targets()
         blobs = {key: old.blobs[key] for entry in others for key in entry["blobs"]}
-        own = targets.encode(Planned(self._ports, self._plans), self._device, blobs)
+        own = targets.encode(Planned(self._signature, self._plans), self._device, blobs)
         return Contents(old.graph, old.weights, old.options, [own, *others], blobs)
 
 
-class _Variants:
-    """For each profile, the tuned plan and then the general ones that calls have needed."""
+def plans_of(engine: Engine) -> PlanSet:
+    """The inner interface of an engine, for the package's other layers."""
+    return engine._plan_set
 
-    def __init__(self, contents: Contents, options: Options, planned: Planned, device: Device) -> None:
-        self.contents, self._options, self._device = contents, options, device
-        self.inputs, self.outputs = planned.ports
-        self.shared: dict[str, Array] = {}
-        self.loaded = [[loading.load(p, contents.weights, device, self.shared)] if p else [] for p in planned.plans]
-        self._changing = threading.Lock()
-        self.valued: tuple[int, ...] = ()
-        self._note_valued()
 
-    def _note_valued(self) -> None:
-        origins = (origin for variants in self.loaded for one in variants for origin in one.plan.origins.values())
-        names = {origin.input for origin in origins if origin.is_value}
-        names.update(name for profile in self._options.profiles for name in profile.values)
-        self.valued = tuple(at for at, port in enumerate(self.inputs) if port.name in names or at in self.valued)
+def _compile_general(
+    options: Options, device: Device, contents: Contents, profile: Profile, call: Example, reason: str | None
+) -> Plan:
+    from tactica.compiler.pipeline import Pipeline
+    from tactica.compiler.refit import recipe_of
 
-    def refit(self, new: Mapping[str, np.ndarray[Any, Any]]) -> None:
-        """A general plan that took in one of the old values is dropped, and compiled again if it is needed."""
-        with self._changing:
-            contents, shared = replace(self.contents, weights={**self.contents.weights, **new}), dict[str, Array]()
-
-            def again(one: Loaded) -> Loaded:
-                return replace(one, constants=loading.load(one.plan, contents.weights, self._device, shared).constants)
-
-            def holds(one: Loaded) -> bool:
-                before = self.contents.weights
-                return all(same_values(before[name], contents.weights[name]) for name in one.plan.frozen)
-
-            loaded = [[again(one) for one in old if holds(one)] for old in self.loaded]
-            self.contents, self.shared, self.loaded = contents, shared, loaded
-
-    def select(self, example: Example, tried: list[tuple[Loaded, str]]) -> Loaded:
-        which = profiles.matching(self.inputs, self._options.profiles, example)
-        failed = [one.plan for one, _ in tried]
-
-        def suitable() -> Loaded | None:
-            untried = (one for one in self.loaded[which] if one.plan not in failed)
-            return next((one for one in untried if not profiles.misfit(one.plan.inputs, example)), None)
-
-        if found := suitable():
-            return found
-        if tried and tried[-1][0].made_for == (example.shapes, dict(example.values)):
-            raise ShapeError(tried[-1][1])
-        with self._changing:
-            return suitable() or self._compile(which, example, tried[0][1] if tried else None)
-
-    def _compile(self, which: int, example: Example, reason: str | None) -> Loaded:
-        from tactica.compiler.pipeline import Pipeline
-        from tactica.compiler.refit import recipe_of
-
-        registry.require(self._options.plugins, "to compile a plan for these inputs")
-        _log.warning("Compiling an untuned plan for these inputs.%s", f" In the tuned one, {reason}" if reason else "")
-        recipe = recipe_of(self.contents)
-        plan = Pipeline(recipe, self._options, self._device, BuildReport()).plan(self._options.profiles[which], example)
-        loaded = loading.load(plan, self.contents.weights, self._device, self.shared)
-        loaded.made_for = example.shapes, dict(example.values)
-        general = [one for one in self.loaded[which] if one.made_for is not None]
-        oldest = general[0] if len(general) >= _MAX_GENERAL_PLANS else None
-        self.loaded[which] = [one for one in (*self.loaded[which], loaded) if one is not oldest]
-        if oldest:
-            used = {id(array) for variants in self.loaded for one in variants for array in one.constants.values()}
-            self.shared = {key: array for key, array in self.shared.items() if id(array) in used}
-        self._note_valued()
-        return loaded
+    registry.require(options.plugins, "to compile a plan for these inputs")
+    _log.warning("Compiling an untuned plan for these inputs.%s", f" In the tuned one, {reason}" if reason else "")
+    return Pipeline(recipe_of(contents), options, device, BuildReport()).plan(profile, call)

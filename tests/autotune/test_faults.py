@@ -251,7 +251,7 @@ def test_a_kernel_that_never_compiles_is_an_error_that_names_its_node(backend_cl
 def refusing(count, device, monkeypatch):
     """A context whose device refuses the first calls that it is to prepare."""
     context = tactica.build(DENSE, PROFILES, device, "fp32", effort=0).context()
-    queue, refusals = context._executor.queue, [Unsupported("no way")] * count
+    queue, refusals = context._session.executor.queue, [Unsupported("no way")] * count
 
     def prepare(*arguments):
         if refusals:

@@ -275,7 +275,7 @@ def test_eight_threads_run_one_engine_at_mixed_shapes(device):
         for results in pool.map(work, range(8)):
             for which, outputs in results:
                 assert_close(outputs, wanted[which])
-    assert len(engine._variants.loaded[0]) == 2
+    assert len(engine._plan_set.loaded[0]) == 2
 
 
 def resident_bytes():

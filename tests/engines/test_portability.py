@@ -219,6 +219,6 @@ def test_profiles_share_their_weights(device):
         three.refit(new)
         for engine in (three, tactica.load(three.to_bytes(), device)):
             assert engine.memory == one.memory == 256 * 256 * 4
-            assert len({array.address for (own,) in engine._variants.loaded for array in own.constants.values()}) == 1
+            assert len({array.address for (own,) in engine._plan_set.loaded for array in own.constants.values()}) == 1
             for inputs in ({"x": noise(rows, 256)} for rows in (1, 9, 100)):
                 assert_close(engine.run(inputs), reference(new, inputs))

@@ -53,7 +53,7 @@ def test_many_kernels_follow_buffers_that_come_back_and_buffers_that_do_not():
         x, (given, buffer) = noise(2100, 64, seed=turn, dtype=np.float16), sets[which]
         context.run({"x": given.copy_(torch.from_numpy(x))}, {"h6": buffer.fill_(np.nan)}, 0)
         assert_close({"h6": buffer.cpu().numpy()}, reference(made, {"x": x}), 3e-3)
-    (binding,) = context._executor._bindings.values()
+    (binding,) = context._session.executor._bindings.values()
     assert len(binding.program._kept) == 8
 
 
@@ -65,7 +65,7 @@ def test_few_kernels_follow_buffers_before_and_after_those_get_graphs_of_their_o
         x, (given, y, z) = noise(40, 64, seed=turn, dtype=np.float16), sets[which]
         context.run({"x": given.copy_(torch.from_numpy(x))}, {"y": y.fill_(np.nan), "z": z.fill_(np.nan)}, 0)
         assert_close({"y": y.cpu().numpy(), "z": z.cpu().numpy()}, wanted(x), 2e-3)
-    (binding,) = context._executor._bindings.values()
+    (binding,) = context._session.executor._bindings.values()
     assert len(binding.program._kept) == 3
 
 
@@ -90,7 +90,7 @@ def test_a_repeated_call_skips_the_checks_whatever_it_leaves_out(engine, gives_b
         buffers = {"y": given.new_full((len(x), 32), np.nan), "z": torch.full_like(given, np.nan)}
         calls.append((x, context.run({"x": given}, buffers if gives_buffers else None, 0 if gives_stream else None)))
         if turn == 3:  # The arena has stopped growing.
-            monkeypatch.setattr(context, "_run", None)
+            monkeypatch.setattr(context._session, "_execute", None)
     for x, outputs in calls:
         assert_close({name: torch.from_dlpack(y).cpu().numpy() for name, y in outputs.items()}, wanted(x), 2e-3)
 
@@ -107,7 +107,7 @@ def test_its_own_arrays_skip_the_checks_unless_another_stream_made_them(engine, 
         negated = first.run({"x": given}, stream=side.cuda_stream)["z"]
         assert_close({name: y.numpy() for name, y in second.run({"x": negated}).items()}, wanted(-x), 2e-3)
     second.run({"x": second.to_device(x)})
-    monkeypatch.setattr(second, "_run", None)
+    monkeypatch.setattr(second._session, "_execute", None)
     outputs = second.run({"x": second.run({"x": second.to_device(x)})["z"]})
     assert_close({name: y.numpy() for name, y in outputs.items()}, wanted(-x), 2e-3)
 

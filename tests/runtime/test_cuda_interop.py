@@ -66,7 +66,7 @@ def warmed(engine, given, **options):
 def test_repeated_calls_skip_the_checks(engine, to_gpu, monkeypatch):
     context = warmed(engine, to_gpu(sample(0)))
     context.run({"x": to_gpu(sample(0, 7))})
-    monkeypatch.setattr(context, "_run", None)
+    monkeypatch.setattr(context._session, "_execute", None)
     xs = [sample(seed, (40, 7)[seed % 2]) for seed in range(40)]
     for x, outputs in [(x, context.run({"x": to_gpu(x)})) for x in xs]:
         assert_right(outputs, x)
@@ -91,7 +91,7 @@ def test_a_transposed_view_is_never_taken_for_the_tensor_behind_it(engine, torch
 
 def test_inputs_that_are_dropped_at_once_last_until_the_run_has_read_them(engine, to_gpu, torch):
     context, xs = warmed(engine, to_gpu(sample(0))), [sample(seed) for seed in range(6)]
-    context._results._spare = type(context._results._spare)(maxlen=64)
+    context._session._results._spare = type(context._session._results._spare)(maxlen=64)
     list(map(context.run, [{"x": to_gpu(xs[0])}] * 8))  # Spare results, since allocating would wait for the card.
     given = [to_gpu(x) for x in xs]
     context.synchronize()

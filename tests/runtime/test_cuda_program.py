@@ -13,7 +13,7 @@ class Counted(program.GraphProgram):
     """Its graphs note the addresses that they ran with."""
 
     def __init__(self, queue, kernels):
-        super().__init__(queue, [], [])
+        super().__init__(queue, [], [], queue.with_extra_graphs)
         self.kernels, self.updates, self.graphs, self.ran = [object() for _ in range(kernels)], 0, 0, None
         self.settle()
 
@@ -41,7 +41,7 @@ class Counted(program.GraphProgram):
 
 @pytest.fixture
 def queue():
-    return SimpleNamespace(capturing=False, keepers=weakref.WeakSet())
+    return SimpleNamespace(capturing=False, with_extra_graphs=weakref.WeakSet())
 
 
 @pytest.mark.parametrize(("kernels", "rounds_with_updates"), [(1, 7), (3, 7), (4, 1)])

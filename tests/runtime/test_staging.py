@@ -8,12 +8,12 @@ from support import assert_close, model, noise, reference
 
 import tactica
 from tactica.runtime.device import PreparedLaunch
-from tactica.runtime.staging import Watcher
+from tactica.runtime.staging import AddressTracker
 
 MIB = 1 << 20
 
 
-class HostGatherer(PreparedLaunch):
+class HostBatchedCopy(PreparedLaunch):
     """The CPU has no need of one, but with it the same decisions and wiring can be tested there."""
 
     def __init__(self, spans):
@@ -41,7 +41,7 @@ class Calls:
         profile = {"x": ((1, 64), (most, 64), (most, 64)), "keep": ((1, 1), (most, 1), (most, 1))}
         self.context = tactica.build(made, [profile], device, effort=0).context()
         if device == "cpu":
-            self.context._queue.gatherer = HostGatherer
+            self.context._queue.batched_copy = HostBatchedCopy
 
     def inputs(self, rows, which):
         """New values, and a set of buffers that holds them."""
@@ -52,8 +52,8 @@ class Calls:
             if self.device == "cpu":
                 given[name][...] = x
             else:
-                self.context._queue.begin(0)
-                self.context._queue.upload(given[name]._array.address, x)
+                with self.context._queue.on(0) as queue:
+                    queue.upload(given[name]._array.address, x)
         return values, given
 
     def is_staged(self, rows, which):
@@ -61,28 +61,28 @@ class Calls:
         buffer = self.buffers.setdefault(rows, self.context.to_device(np.empty((rows, 64), np.float32)))
         outputs = self.context.run(given, {self.made.graph.output[0].name: buffer})
         assert_close({name: np.asarray(y) for name, y in outputs.items()}, reference(self.made, values), 3e-3)
-        return next(reversed(self.context._executor._bindings.values())).gatherer is not None
+        return next(reversed(self.context._session.executor._bindings.values())).staging_copy is not None
 
 
 def test_its_steps_stop_following_them_and_still_read_their_latest_values(device):
     calls = Calls(layered(6), device)
     assert [calls.is_staged(37, which) for which in (*range(14), 0, 0, 0)] == [False] * 8 + [True] * 9
-    (binding,) = calls.context._executor._bindings.values()
+    (binding,) = calls.context._session.executor._bindings.values()
     assert sum(bool(one.uses & 0b11) for one in binding._movable) == 1
 
 
 def test_shapes_take_turns_with_one_place(device):
     calls = Calls(layered(6), device)
     assert [calls.is_staged(40, which) for which in range(9)][-1]
-    held = calls.context._executor._room.nbytes
+    held = calls.context._session.executor._staging.nbytes
     found = [calls.is_staged(rows, which) for which in range(12) for rows in (3, 40, 16)]
-    assert all(found[-9:]) and calls.context._executor._room.nbytes == held
+    assert all(found[-9:]) and calls.context._session.executor._staging.nbytes == held
 
 
 def test_steps_that_are_run_one_by_one_get_the_latest_values(device):
     calls = Calls(layered(6), device)
     assert [calls.is_staged(5, which) for which in range(9)][-1]
-    calls.context._executor.instead_of_running = lambda it: [one.run() for step in it.steps for one in step.launches]
+    calls.context._session.executor.step_runner = lambda it: [one.run() for step in it.steps for one in step.launches]
     assert calls.is_staged(5, 9)
 
 
@@ -97,7 +97,7 @@ def test_a_driver_that_refuses_the_copy_is_named_and_the_runs_go_on(device, capl
         raise tactica.DeviceError("it has no compiler for PTX")
 
     calls = Calls(layered(6), device)
-    calls.context._queue.gatherer = refuse
+    calls.context._queue.batched_copy = refuse
     assert not any(calls.is_staged(40, which) for which in range(20))
     assert caplog.text.count("it has no compiler for PTX") == 1
 
@@ -114,6 +114,6 @@ def test_a_driver_that_refuses_the_copy_is_named_and_the_runs_go_on(device, capl
     ],
 )
 def test_what_is_copied_depends_on_what_it_costs_and_spares(sizes, uses, traffic, still, wanted):
-    watcher = Watcher(dict(enumerate(sizes)), uses, lambda: traffic)
-    found = [watcher.to_stage([16 if at in still else 16 * turn for at in range(3)]) for turn in range(9)]
+    tracker = AddressTracker(dict(enumerate(sizes)), uses, lambda: traffic)
+    found = [tracker.to_stage([16 if at in still else 16 * turn for at in range(3)]) for turn in range(9)]
     assert found == [{}] * 8 + [{at: sizes[at] for at in wanted}]

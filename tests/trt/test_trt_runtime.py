@@ -236,7 +236,7 @@ def test_a_gpu_that_cannot_be_used_is_an_error_and_not_the_cpu(engine, monkeypat
     plan, log = engine.serialize(), Recorder()
     monkeypatch.delenv("TACTICA_TRT_DEVICE")
     monkeypatch.setattr(_native, "_driver", lambda: SimpleNamespace(cuCtxGetDevice=lambda _: 3))
-    monkeypatch.setattr(_native.devices, "open_device", broken)
+    monkeypatch.setattr(_native.discovery, "open_device", broken)
     assert trt.Runtime(log).deserialize_cuda_engine(plan) is None and log.said("the CUDA packages are missing")
 
 

@@ -18,6 +18,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from tactica.runtime.threads import PREFIX
+
 _GONE = object()
 
 
@@ -43,7 +45,7 @@ class Worker:
             )  # fmt: skip
         except (OSError, TypeError) as error:
             raise WorkerLost(f"its process could not start: {error}") from None
-        threading.Thread(target=self._listen, daemon=True).start()
+        threading.Thread(target=self._listen, name=f"{PREFIX}-worker", daemon=True).start()
 
     def _listen(self) -> None:
         assert self._process.stdout
@@ -97,7 +99,7 @@ def serve(answer: Callable[[Any], Any]) -> None:
                 requests.put(pickle.load(pipe))
         os._exit(0)
 
-    threading.Thread(target=listen, daemon=True).start()
+    threading.Thread(target=listen, name=f"{PREFIX}-worker", daemon=True).start()
     while True:
         pickle.dump(answer(requests.get()), replies)
         replies.flush()

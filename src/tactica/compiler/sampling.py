@@ -14,8 +14,9 @@ from tactica.passes.magnitudes import finite_peak
 from tactica.plan.plan import Plan
 from tactica.report import Progress, counter
 from tactica.runtime.binding import Binding
-from tactica.runtime.context import Context
+from tactica.runtime.context import Context, session_of
 from tactica.runtime.device import Array
+from tactica.runtime.session import Session
 
 HEADROOM = 4
 """Other inputs may go this many times further than the samples did."""
@@ -53,13 +54,13 @@ class Overflows:
 class _Watcher:
     """Takes a segment's steps one at a time, and looks at each float32 tensor before its memory is used again."""
 
-    def __init__(self, context: Context) -> None:
-        self._context, self.found = context, Overflows()
+    def __init__(self, session: Session) -> None:
+        self._session, self.found = session, Overflows()
         self._makers: dict[Plan, dict[int, tuple[str, ...]]] = {}
         self._constants: set[tuple[Plan, int]] = set()
 
     def __call__(self, binding: Binding) -> None:
-        loaded = self._context._loaded
+        loaded = self._session.loaded
         assert loaded is not None
         plan, seen = loaded.plan, set[int]()
         if plan not in self._makers:
@@ -72,7 +73,7 @@ class _Watcher:
                 buffer = plan.buffers[number]
                 if buffer.dtype is F32 and (slot == 0 or not (number in seen or (plan, number) in self._constants)):
                     array = Array(binding.address(bound, slot), binding.values.all(buffer.shape), F32, None)
-                    self._note(buffer.name, self._makers[plan].get(number, ()), self._context._executor.to_host(array))
+                    self._note(buffer.name, self._makers[plan].get(number, ()), self._session.executor.to_host(array))
                 seen.add(number)
                 if number in loaded.constants:
                     self._constants.add((plan, number))
@@ -85,12 +86,11 @@ class _Watcher:
 
 def find_overflows(context: Context, samples: list[Mapping[str, Any]], progress: Progress | None) -> Overflows:
     """The context's engine must be unfused, so that every tensor is stored."""
-    watcher, advance = _Watcher(context), counter(progress, "Running the sample inputs", len(samples))
-    context._executor.instead_of_running = watcher
+    session = session_of(context)
+    watcher, advance = _Watcher(session), counter(progress, "Running the sample inputs", len(samples))
     for position, sample in enumerate(samples):
         try:
-            context.run(sample)
-            context.synchronize()
+            session.run_steps(sample, watcher)
         except ShapeError as error:
             raise ShapeError(f"sample {position} of `sample_inputs` cannot be run: {error}") from None
         advance()

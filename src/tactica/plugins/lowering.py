@@ -18,8 +18,8 @@ from tactica.importer.symbols import NeedsExample, Restart
 from tactica.ir.graph import HostCall, Tensor
 
 from . import values
+from .definition import Plugin
 from .launches import may_launch
-from .registry import Plugin
 from .values import Value
 
 _T = TypeVar("_T")

@@ -10,12 +10,13 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tactica.errors import PluginError
 from tactica.plan.plan import HostStep, Plan, nested
+
+from .definition import Plugin
 
 ENTRY_POINT_GROUP = "tactica.plugins"
 FORMS = ("ops", "kernel", "numpy")
@@ -24,26 +25,7 @@ _log = logging.getLogger("tactica")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
-@dataclass
-class Plugin:
-    domain: str
-    op_type: str
-    module: str = ""
-    """Where it was defined, as a user would name that to load it."""
-    forms: dict[str, Callable[..., Any]] = field(default_factory=dict)
-    outputs: Callable[..., Any] | None = None
-    """Describes the results of its NumPy form."""
-
-    @property
-    def name(self) -> str:
-        return qualified(self.domain, self.op_type)
-
-
 PLUGINS: dict[str, Plugin] = {}
-
-
-def qualified(domain: str, op_type: str) -> str:
-    return op_type if domain in ("", "ai.onnx") else f"{domain}::{op_type}"
 
 
 def _home(function: Callable[..., Any]) -> str:

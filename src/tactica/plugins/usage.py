@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import onnx
 
-from .registry import PLUGINS, load_entry_points, qualified
+from .definition import qualified
+from .registry import PLUGINS, load_entry_points
 
 
 def used_by(model: onnx.ModelProto) -> dict[str, str]:

@@ -52,20 +52,20 @@ class BoundStep:
     tactic: Tactic
     launches: list[PreparedLaunch]
     addresses: list[int]
-    """Of its buffers and scratch. For those in `outside`, ask the binding."""
-    outside: dict[int, int]
-    """By slot, the position of each address that may differ from run to run."""
+    """By slot. It is stale for the slots in `external`, for which `Binding.address` answers."""
+    external: dict[int, int]
+    """The slots that hold the segment's reads and results, each with its position in what `Binding.point_at` takes."""
 
 
 class _Movable(NamedTuple):
-    """A launch that uses memory whose address may differ from run to run."""
+    """A launch that uses one of the segment's reads or results, whose addresses may change from run to run."""
 
     launch: PreparedLaunch
     uses: int
-    """A bit for the position of each such address."""
+    """A bit for the position of each of those that it uses."""
     addresses: list[int]
     slots: tuple[tuple[int, int], ...]
-    """Each slot that it must be pointed at anew, with its position. Empty if it follows the binding's cells."""
+    """The (slot, position) pairs to patch when those move. Empty if the launch reads the binding's table itself."""
 
 
 class Layout:
@@ -100,7 +100,7 @@ class _Preparer:
     def _launch(self, launch: Launch[Size]) -> PreparedLaunch:
         if id(launch) in self._first:
             sized, first = self._first[id(launch)]
-            return first.twin() or self._queue.prepare(sized, self._blobs)
+            return first.clone() or self._queue.prepare(sized, self._blobs)
         sized = evaluated(launch, self._values)
         self._first[id(launch)] = _, first = sized, self._queue.prepare(sized, self._blobs)
         return first
@@ -125,37 +125,43 @@ class Binding:
         if starts:
             self._per_shape = device.allocate(self.nbytes)
             fixed.update((b, self._per_shape.address + at) for b, at in zip(segment.per_shape, starts, strict=True))
-        outside = {buffer: position for position, buffer in enumerate((*segment.reads, *segment.results))}
-        self._queue, self._cells = queue, array("Q", [0] * (len(segment.reads) + len(segment.results)))
+        external = {buffer: position for position, buffer in enumerate((*segment.reads, *segment.results))}
+        self._queue = queue
+        self._cells = array("Q", [0] * (len(segment.reads) + len(segment.results)))
+        """The present address of each read and result. Most launches take theirs straight from it."""
         self._movable: list[_Movable] = []
         self._addresses: Sequence[int] | None = None
-        self._watcher: tuple[staging.Watcher, staging.Room] | None = None
-        self.gatherer: PreparedLaunch | None = None
-        """It copies inputs to where the steps read them, so it must run before them. The program has it."""
+        self._tracker: tuple[staging.AddressTracker, staging.StagingBuffer] | None = None
+        self.staging_copy: PreparedLaunch | None = None
+        """Copies inputs into the staging buffer. It is the program's first launch, and must precede any step."""
         bound = []
         preparer = _Preparer(plan, values, queue)
         for step, tactic in zip((*segment.shape_steps, *segment.steps), layout.tactics, strict=True):
-            addresses = [0 if b in outside else fixed[b] if b in fixed else constants[b].address for b in step.buffers]
+            addresses = [0 if b in external else fixed[b] if b in fixed else constants[b].address for b in step.buffers]
             addresses += [next(offsets) for _ in tactic.scratch]
             try:
                 launches = preparer.launches(tactic)
             except Unsupported as reason:
                 raise Refused(step, tactic, reason) from None
-            slots = {slot: outside[buffer] for slot, buffer in enumerate(step.buffers) if buffer in outside}
+            slots = {slot: external[buffer] for slot, buffer in enumerate(step.buffers) if buffer in external}
             bound.append(BoundStep(step, tactic, launches, addresses, slots))
             for launch in launches:
                 if slots:
                     self._connect(launch, addresses, slots)
                 else:
                     launch.point_at(addresses)
-        for once in bound[: len(segment.shape_steps)]:
-            for launch in once.launches:
-                launch.run()
-        self.steps = bound[len(segment.shape_steps) :]
+        self._shape_steps, self.steps = bound[: len(segment.shape_steps)], bound[len(segment.shape_steps) :]
+        self.run_shape_steps()
         self.program = self._new_program()
         if nvtx.are_wanted() and not device.shares_host_memory:
             named = [(next(iter(one.step.nodes), one.step.kind), one.launches) for one in self.steps]
             self.program = nvtx.RangedProgram(named)
+
+    def run_shape_steps(self) -> None:
+        """Compute the tensors that depend only on the shape and the weights."""
+        for step in self._shape_steps:
+            for launch in step.launches:
+                launch.run()
 
     def _connect(self, launch: PreparedLaunch, addresses: list[int], slots: Mapping[int, int]) -> None:
         follows = launch.follow(self._cells, slots)
@@ -168,47 +174,50 @@ class Binding:
     def _new_program(self) -> Program:
         launches = [launch for step in self.steps for launch in step.launches]
         movable = [one.launch for one in self._movable]
-        return self._queue.program([self.gatherer, *launches] if self.gatherer else launches, movable)
+        return self._queue.program([self.staging_copy, *launches] if self.staging_copy else launches, movable)
 
-    def allow_staging(self, sizes: Mapping[int, int], room: staging.Room) -> None:
-        """Let it copy those of its reads that keep moving into the room. `sizes` has their bytes, by position."""
+    def allow_staging(self, sizes: Mapping[int, int], buffer: staging.StagingBuffer) -> None:
+        """Let it stage those of its reads whose addresses keep changing. `sizes` has their bytes, by position."""
         uses, inputs = [one.uses for one in self._movable], staging.bits(sizes)
         if sum(bool(used & inputs) for used in uses) >= staging.MANY_READERS and not nvtx.are_wanted():
             values, steps = self.values, self.steps
-            self._watcher = staging.Watcher(sizes, uses, lambda: sum(values(one.step.traffic) for one in steps)), room
+            self._tracker = (
+                staging.AddressTracker(sizes, uses, lambda: sum(values(one.step.traffic) for one in steps)),
+                buffer,
+            )
 
-    def _watch(self, addresses: Sequence[int], watcher: staging.Watcher, room: staging.Room) -> None:
-        if self._queue.capturing or not (sizes := watcher.to_stage(addresses)):
+    def _track(self, addresses: Sequence[int], tracker: staging.AddressTracker, buffer: staging.StagingBuffer) -> None:
+        if self._queue.capturing or not (sizes := tracker.to_stage(addresses)):
             return
-        self._watcher = None
+        self._tracker = None
         starts = dict(zip(sizes, itertools.accumulate(map(memory.aligned, sizes.values()), initial=0), strict=False))
         spans = [(start, start + sizes[position]) for position, start in starts.items()]
         try:
-            if (gatherer := self._queue.gatherer(spans)) is None:
+            if (copy := self._queue.batched_copy(spans)) is None:
                 return
-            place = room.address(spans[-1][1])
+            place = buffer.address(spans[-1][1])
         except DeviceError as error:
             _log.warning("Inputs cannot be copied to a fixed place, so new buffers cost the host more: %s", error)
             return
-        self._movable, self._addresses, self.gatherer = [], None, gatherer
-        self._connect(gatherer, [0] * len(sizes) + [place], dict(enumerate(sizes)))
-        for bound in filter(lambda one: one.outside, self.steps):
-            for slot, position in list(bound.outside.items()):
+        self._movable, self._addresses, self.staging_copy = [], None, copy
+        self._connect(copy, [0] * len(sizes) + [place], dict(enumerate(sizes)))
+        for bound in filter(lambda one: one.external, self.steps):
+            for slot, position in list(bound.external.items()):
                 if position in starts:
-                    bound.addresses[slot] = place + starts[bound.outside.pop(slot)]
+                    bound.addresses[slot] = place + starts[bound.external.pop(slot)]
             for launch in bound.launches:
-                self._connect(launch, bound.addresses, bound.outside)
+                self._connect(launch, bound.addresses, bound.external)
         self.program = self._new_program()
 
     def address(self, bound: BoundStep, slot: int) -> int:
-        return self._cells[bound.outside[slot]] if slot in bound.outside else bound.addresses[slot]
+        return self._cells[bound.external[slot]] if slot in bound.external else bound.addresses[slot]
 
     def point_at(self, addresses: Sequence[int]) -> None:
         """Give it the addresses of the segment's reads, and then of its results, before each run."""
         if addresses == self._addresses:
             return
-        if self._watcher:
-            self._watch(addresses, *self._watcher)
+        if self._tracker:
+            self._track(addresses, *self._tracker)
         cells, changed = self._cells, 0 if self._addresses is not None else -1  # With none known, all have changed.
         self._addresses = None
         for position, address in enumerate(addresses):

@@ -10,7 +10,6 @@ import platform
 import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from tactica.errors import DeviceError
 from tactica.ir import dtypes, numerics
 from tactica.plan.launches import BlasGemm, CKernel, Kernel, Launch, NumpyKernel
 
+from . import threads
 from .device import ALIGNMENT, Device, Memory, PreparedLaunch, Queue
 
 _WORK_PER_THREAD = 400_000
@@ -51,12 +51,6 @@ def instruction_set() -> str:
     return level
 
 
-@functools.cache
-def _threads(process: int) -> ThreadPoolExecutor:
-    """By process, since a forked child has none of its parent's threads."""
-    return ThreadPoolExecutor(thread_count(), "tactica")
-
-
 def view(address: int, count: int, dtype: np.dtype[Any]) -> np.ndarray[Any, Any]:
     """Memory as a flat array, which does not keep it alive."""
     if count <= 0:
@@ -83,16 +77,14 @@ class _Compiled(PreparedLaunch):
         self._ranges = [(tasks * part // count, tasks * (part + 1) // count) for part in range(count)]
 
     def point_at(self, addresses: Sequence[int]) -> None:
-        self._arguments = (ctypes.c_uint64 * len(addresses))(*addresses), self._parameters, self._flag_address
+        shared = (ctypes.c_uint64 * len(addresses))(*addresses), self._parameters, self._flag_address
+        self._calls = [(*shared, *part) for part in self._ranges]
 
     def run(self) -> None:
-        others = [_threads(os.getpid()).submit(self._function, *self._arguments, *part) for part in self._ranges[1:]]
-        try:
-            for part in self._ranges[:1]:
-                self._function(*self._arguments, *part)
-        finally:
-            for future in others:
-                future.result()
+        if len(self._calls) > 1:
+            threads.call_each(self._function, self._calls)
+        elif self._calls:
+            self._function(*self._calls[0])
 
 
 class _Interpreted(PreparedLaunch):

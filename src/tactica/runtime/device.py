@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import array
+import contextlib
+import functools
 import logging
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -18,6 +20,10 @@ from tactica.plan.launches import Launch
 from tactica.plan.plan import Plan
 
 ALIGNMENT = 256
+VECTOR_BYTES = 16
+"""Kernels load this many bytes at once, so each tensor that they touch must be aligned to it."""
+DEFAULT_STREAMS = (0, 1)
+"""The driver takes both for the default stream. DLPack and `__cuda_array_interface__` take only 1."""
 
 
 class Unsupported(Exception):
@@ -57,12 +63,15 @@ class PreparedLaunch(ABC):
     def point_at(self, addresses: Sequence[int]) -> None:
         """Give it the address of each of its step's buffers."""
 
-    def twin(self) -> PreparedLaunch | None:
+    def clone(self) -> PreparedLaunch | None:
         """Another for the same launch, yet to be pointed, if that is quicker than preparing one."""
         return None
 
     def follow(self, cells: array.array[int], positions: Mapping[int, int]) -> bool:
-        """If it can, take the addresses of just these slots from positions of `cells`, whatever it is pointed at."""
+        """If it can, read the addresses of these slots from their positions in `cells` at each run, and say so.
+
+        One write to `cells` then moves a buffer for all the launches that use it.
+        """
         return False
 
     @abstractmethod
@@ -86,9 +95,18 @@ class Program:
             launch.run()
 
 
-class Queue(ABC):
-    """An ordered stream of work, used by one thread at a time."""
+class Fence:
+    """The end of a queue's latest run on a stream of the caller's. It outlives that stream, and the queue."""
 
+    def hold(self, stream: int | None) -> int:
+        """Make later work on a stream wait for it, and give that stream. None is one that lives as long as it does."""
+        return stream or 0
+
+
+class Queue(ABC):
+    """An ordered stream of work, used by one thread at a time. Work is enqueued between `begin` and `end`."""
+
+    fence = Fence()
     flag: np.ndarray[Any, Any]
     """One int32, in which a kernel leaves 1 + the number of the node whose index was out of range."""
     capturing = False
@@ -97,6 +115,17 @@ class Queue(ABC):
 
     def begin(self, stream: int | None) -> None:  # noqa: B027
         """Direct what follows to the caller's stream, or to the queue's own."""
+
+    def end(self) -> None:  # noqa: B027
+        """Let go of the caller's stream, and give the thread back the CUDA context that it had."""
+
+    @contextlib.contextmanager
+    def on(self, stream: int | None) -> Iterator[Queue]:
+        self.begin(stream)
+        try:
+            yield self
+        finally:
+            self.end()
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait until all of its work is done."""
@@ -118,8 +147,8 @@ class Queue(ABC):
     @abstractmethod
     def copy(self, target: int, source: int, nbytes: int) -> None: ...
 
-    def gatherer(self, spans: Sequence[tuple[int, int]]) -> PreparedLaunch | None:
-        """A launch that copies each slot but its last into a span of the last. None where moving costs a step little.
+    def batched_copy(self, spans: Sequence[tuple[int, int]]) -> PreparedLaunch | None:
+        """One launch that copies each slot but its last into a span of the last. None if new addresses cost nothing.
 
         The spans ascend from 0. They and the addresses are aligned to 16 bytes at their starts.
         """
@@ -172,6 +201,31 @@ class Device(ABC):
 
     @abstractmethod
     def queue(self) -> Queue: ...
+
+    @functools.cached_property
+    def _spare_queues(self) -> list[Queue]:
+        return []
+
+    @contextlib.contextmanager
+    def spare_queue(self, stream: int | None = None) -> Iterator[Queue]:
+        """Lends a queue for work that belongs to no context, and waits for that work. Making one is slow."""
+        try:
+            queue = self._spare_queues.pop()
+        except IndexError:
+            queue = self.queue()
+        try:
+            with self.current(), queue.on(stream):
+                yield queue
+        finally:
+            queue.synchronize()
+        self._spare_queues.append(queue)
+
+    def current(self) -> contextlib.AbstractContextManager[None]:
+        """Lets the calling thread allocate and wait on it, and afterwards leaves the thread as it was."""
+        return contextlib.nullcontext()
+
+    def synchronize(self) -> None:  # noqa: B027
+        """Wait for all work on it, whoever enqueued that."""
 
     def preload(self, plan: Plan, queue: Queue) -> None:  # noqa: B027
         """Load its code now, so that the first shape which needs it does not wait for that."""

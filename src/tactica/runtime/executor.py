@@ -6,7 +6,7 @@ import logging
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,13 +17,14 @@ from tactica.ir.constraints import format_shape
 from tactica.ir.dtypes import OBJECT, DType
 from tactica.ir.sizes import Expr, Size
 from tactica.ir.values import Values
-from tactica.plan.plan import GENERIC, Block, Branch, HostStep, Plan, ReadSizes, Repeat, Segment
+from tactica.plan.plan import GENERIC, Block, Branch, Buffer, HostStep, ReadSizes, Repeat, Segment
 
 from . import host
 from .binding import Binding, Layout, Refused
 from .device import Array, Device, Memory, Queue
+from .loading import Loaded
 from .memory import Pool
-from .staging import Room
+from .staging import StagingBuffer
 
 BindingKey = tuple[Any, ...]
 _log = logging.getLogger("tactica")
@@ -31,17 +32,6 @@ _NOTICEABLE_FLOPS = 10_000_000
 _MAX_BINDINGS = 1024
 _MAX_BOUND_STEPS = 32768
 _MAX_PER_SHAPE_BYTES = 256 << 20
-
-
-@dataclass(eq=False)
-class Loaded:
-    """A plan with its weights packed on a device. Contexts share it."""
-
-    plan: Plan
-    constants: dict[int, Array]
-    made_for: object = None
-    """The call that it was compiled for, if it is a general plan."""
-    host_functions: dict[int, host.HostFunction] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -78,9 +68,10 @@ class Executor:
         self.device = device
         self.queue: Queue = device.queue()
         self.pool = Pool(device)
-        self.instead_of_running: Callable[[Binding], None] | None = None
+        self.step_runner: Callable[[Binding], None] | None = None
+        """If set, it launches each segment's steps in the place of the segment's program."""
         self._arena: Memory = device.allocate(0)
-        self._room = Room(device)
+        self._staging = StagingBuffer(device)
         self._bindings: OrderedDict[BindingKey, Binding] = OrderedDict()
         self._bound_steps = self._per_shape_bytes = 0
         self._captured: set[Any] = set()
@@ -88,26 +79,33 @@ class Executor:
 
     @property
     def nbytes(self) -> int:
-        return self._arena.nbytes + self.pool.nbytes + self._room.nbytes + self._per_shape_bytes
+        return self._arena.nbytes + self.pool.nbytes + self._staging.nbytes + self._per_shape_bytes
 
     @property
-    def was_captured(self) -> bool:
-        return bool(self._captured)
+    def captured_plans(self) -> list[Loaded]:
+        return [one for one in self._captured if isinstance(one, Loaded)]
 
     def keep_if_capturing(self, *held: Any) -> None:
         if self.queue.capturing:
             self._captured.update(held)
 
-    def forget(self) -> None:
-        """Drop the programs of all shapes, and with them the addresses of weights that they hold."""
+    def weights_changed(self) -> None:
+        """A binding holds results of the weights, so each is dropped. One that the caller captured is redone too."""
+        self._forget()
+        if captured := [one for one in self._captured if isinstance(one, Binding)]:
+            with self.queue.on(None):
+                for binding in captured:
+                    binding.run_shape_steps()
+                self.queue.synchronize()
+
+    def _forget(self) -> None:
         self._bindings.clear()
         self._bound_steps = self._per_shape_bytes = 0
 
     def lend(self, memory: Memory) -> None:
-        """Use the caller's memory as the arena, for as long as it is large enough."""
         if self._bindings:
             self.queue.synchronize()
-        self.forget()
+        self._forget()
         self._arena = memory
 
     def temporary(self, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -171,7 +169,7 @@ class Executor:
                     _log.warning("At this shape, %r runs on its generic kernel, which is slow.", step.nodes[0])
             if segment in (body := loaded.plan.body).items:  # A loop would copy them in every turn.
                 inputs = {at: layout.nbytes(buffer) for at, buffer in enumerate(segment.reads) if buffer in body.inputs}
-                binding.allow_staging(inputs, self._room)
+                binding.allow_staging(inputs, self._staging)
             return binding
 
     def _make_room(self, arena_bytes: int) -> None:
@@ -219,16 +217,16 @@ class Executor:
                 arrays[buffer] = self.temporary(shape, plan.buffers[buffer].dtype)
             addresses.append(arrays[buffer].address)
         binding.point_at(addresses)
-        if self.instead_of_running:
-            if binding.gatherer:
-                binding.gatherer.run()
-            self.instead_of_running(binding)
+        if self.step_runner:
+            if binding.staging_copy:
+                binding.staging_copy.run()
+            self.step_runner(binding)
         else:
             binding.program.run()
 
     def _repeat(self, loop: Repeat, run: Run) -> None:
         carried = list(map(run.array, loop.initial))
-        stacks: list[list[Array]] = [[] for _ in loop.outputs[len(carried) :]]
+        stacks = [_Stack(self, run.loaded.plan.buffers[buffer]) for buffer in loop.outputs[len(carried) :]]
         counter = sizes.atom_of(loop.counter).args[0]
         trips, limit, going = 0, run.value(loop.limit), run.value(loop.going_first)
         while going and trips < limit:
@@ -239,27 +237,7 @@ class Executor:
                 stack.append(row)
             carried, going, trips = results[: len(carried)], run.value(loop.going_next), trips + 1
         run.symbols[counter] = trips
-        stacked = [self._stack(rows, b, run) for rows, b in zip(stacks, loop.outputs[len(carried) :], strict=True)]
-        run.adopt(loop.outputs, [*carried, *stacked])
-
-    def _stack(self, rows: list[Array], buffer: int, run: Run) -> Array:
-        described = run.loaded.plan.buffers[buffer]
-        if not rows:
-            origins = run.loaded.plan.origins
-            known = (all(atom.args[0] in origins for atom in sizes.free(n)) for n in described.shape)
-            shape = tuple(run.value(n) if ok else 0 for n, ok in zip(described.shape, known, strict=True))
-            return self.temporary(shape, described.dtype)
-        if other := next((row for row in rows if row.shape != rows[0].shape), None):
-            raise ShapeError(
-                f"a loop stacks {described.name!r}, whose shape must be the same on every trip, but it was "
-                f"{format_shape(rows[0].shape)} and then {format_shape(other.shape)}."
-            )
-        if described.dtype is OBJECT:
-            return self.to_device(np.stack([row.owner for row in rows]), OBJECT)
-        result = self.temporary((len(rows), *rows[0].shape), described.dtype)
-        for trip, row in enumerate(rows):
-            self.queue.copy(result.address + trip * row.nbytes, row.address, row.nbytes)
-        return result
+        run.adopt(loop.outputs, [*carried, *(stack.finish(run) for stack in stacks)])
 
     def _host_step(self, step: HostStep, run: Run) -> None:
         functions = run.loaded.host_functions
@@ -287,3 +265,41 @@ class Executor:
                     f"node {step.nodes[-1]!r} gave a result of shape {format_shape(array.shape)}, "
                     f"where {format_shape(expected)} was expected."
                 )
+
+
+class _Stack:
+    """A loop's scan output. Each trip's row is copied in at once, so that the next trip reuses the row's memory."""
+
+    def __init__(self, executor: Executor, described: Buffer) -> None:
+        self._executor, self._described = executor, described
+        self._rows, self._capacity = 0, 0
+        self._shape: tuple[int, ...] = ()
+        self._objects: list[Any] = []
+
+    def append(self, row: Array) -> None:
+        if self._rows and row.shape != self._shape:
+            raise ShapeError(
+                f"a loop stacks {self._described.name!r}, whose shape must be the same on every trip, but it was "
+                f"{format_shape(self._shape)} and then {format_shape(row.shape)}."
+            )
+        self._shape, queue, nbytes = row.shape, self._executor.queue, row.nbytes
+        if row.dtype is OBJECT:
+            self._objects.append(row.owner)
+        else:
+            if self._rows == self._capacity:
+                self._capacity = 2 * self._capacity or 1
+                grown = self._executor.temporary((self._capacity, *row.shape), self._described.dtype)
+                if self._rows:
+                    queue.copy(grown.address, self._array.address, self._rows * nbytes)
+                self._array: Array = grown
+            queue.copy(self._array.address + self._rows * nbytes, row.address, nbytes)
+        self._rows += 1
+
+    def finish(self, run: Run) -> Array:
+        if self._objects:
+            return self._executor.to_device(np.stack(self._objects), OBJECT)
+        if self._rows:
+            return replace(self._array, shape=(self._rows, *self._shape))
+        origins, extents = run.loaded.plan.origins, self._described.shape
+        shape = tuple(run.value(n) if all(atom.args[0] in origins for atom in sizes.free(n)) else 0 for n in extents)
+        return self._executor.temporary(shape, self._described.dtype)

@@ -10,19 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from tactica.errors import DeviceError, ShapeError
+from tactica.errors import DeviceError, Error, ShapeError
 from tactica.ir.interface import TensorSpec
 
 from . import dlpack, tensors
-from .device import Array, Device, Queue
+from .device import DEFAULT_STREAMS, Array, Device, Fence, Queue
 
 Facts = tuple[Sequence[int], Any, int, Sequence[int] | None]
 """A tensor's shape, its type as its library has it, its GPU or -1, and any strides in elements. It can be hashed."""
 _Reader = Callable[["Borrower", Any], tuple[int, Facts]]
 UNREADABLE = AttributeError, BufferError, LookupError, RuntimeError, TypeError, ValueError
 """What libraries raise for a tensor that has no one address, such as a sparse, sharded or deleted one."""
-_DEFAULT_STREAM = 1
-"""As DLPack and `__cuda_array_interface__` number it. The driver takes 0 as well."""
+_DEFAULT_STREAM = DEFAULT_STREAMS[1]
 
 
 class Strided(Exception):
@@ -43,34 +42,46 @@ class Pointer:
 
 
 class Borrower:
-    """Serves one call at a time: `begin`, then `read` or `borrow` each tensor, `wait`, enqueue the run, and `end`."""
+    """Serves one call at a time: `begin`, read or borrow its tensors, `wait`, enqueue the run, and `end`."""
 
-    def __init__(self, device: Device, queue: Queue) -> None:
+    def __init__(self, device: Device, queue: Queue, follows_pytorch: bool = True) -> None:
         self._device, self._queue = device, queue
         self._stream, self._has_stream, self._is_pytorchs = _DEFAULT_STREAM, False, False
         self._producers: set[int] = set()
-        self.follows_pytorch = not device.shares_host_memory
-        """Whether a call that names no stream takes PyTorch's current one, rather than wait for it."""
+        self._fences: set[Fence] = set()
+        self._follows_pytorch = follows_pytorch and not device.shares_host_memory
         self.foreign: list[Any] = []
         """The tensors whose libraries know nothing of the run's stream. With none, `wait` and `end` do nothing."""
 
     def begin(self, stream: int | None, given: Iterable[Any]) -> int | None:
         """The stream for a run with these tensors, or None if neither the caller nor they say."""
         self._has_stream = self._is_pytorchs = stream is not None
-        if stream is None and self.follows_pytorch:
+        if stream is not None:
+            if not isinstance(stream, int):
+                raise Error(f"`stream` is the integer handle of a CUDA stream, not a {type(stream).__name__}.")
+        elif self._follows_pytorch:
             for value in given:
                 if _reader_of(value.__class__) is Borrower._torch and value.is_cuda:
                     stream, self._is_pytorchs = _torch_stream()(self._device.ordinal), True
                     break
         self._stream = stream or _DEFAULT_STREAM
         if self.foreign:
-            self.foreign, self._producers = [], set()
+            self.foreign, self._producers, self._fences = [], set(), set()
         return stream
 
     def wait(self) -> None:
         """Have the queue wait for the streams that make the tensors."""
         for producer in self._producers:
             self._queue.wait_for(producer)
+        if self._fences and not self._queue.capturing:
+            for fence in self._fences:
+                fence.hold(self._stream)
+
+    def wrote(self, buffers: Iterable[Any]) -> None:
+        """Tell those of the output buffers that are tactica's own which run they must now wait for."""
+        for buffer in buffers:
+            if type(buffer) is dlpack.DeviceArray:
+                buffer._written_on(0 if self._queue.capturing else self._stream, self._queue.fence)
 
     def end(self) -> None:
         """Keep their allocators from reusing the tensors while the run needs them.
@@ -79,25 +90,33 @@ class Borrower:
         """
         if self.foreign:
             self._queue.keep_until_done(self.foreign, () if self._has_stream else self._producers)
-            self.foreign, self._producers = [], set()
+            self.foreign, self._producers, self._fences = [], set(), set()
 
-    def read(self, value: Any) -> tuple[int, Facts]:
-        """Its address and facts, unchecked."""
-        return _reader_of(value.__class__)(self, value)
-
-    def borrow(self, value: Any, port: TensorSpec, role: str) -> Array:
-        tensors.check_resolved(value, port, role)
+    def read_all(self, given: Iterable[Any]) -> tuple[tuple[Facts, ...], tuple[int, ...]]:
+        """The facts and the addresses of tensors, unchecked. Nothing, if one is not on a GPU or cannot be read."""
+        facts, addresses = [], []
         try:
-            address, (shape, dtype, ordinal, strides) = self.read(value)
+            for value in given:
+                address, like = _reader_of(value.__class__)(self, value)
+                facts.append(like)
+                addresses.append(address)
+        except UNREADABLE:
+            return (), ()
+        return tuple(facts), tuple(addresses)
+
+    def borrow(self, value: Any, spec: TensorSpec, role: str) -> Array:
+        tensors.check_resolved(value, spec, role)
+        try:
+            address, (shape, dtype, ordinal, strides) = _reader_of(value.__class__)(self, value)
         except UNREADABLE as error:
-            raise ShapeError(f"{role} {port.name!r} is no plain tensor on one GPU: {error}") from None
+            raise ShapeError(f"{role} {spec.name!r} is no plain tensor on one GPU: {error}") from None
         if ordinal != self._device.ordinal or self._device.shares_host_memory:
             raise DeviceError(
-                f"{role} {port.name!r} is on a GPU other than the engine's device, {self._device.name}. Move it."
+                f"{role} {spec.name!r} is on a GPU other than the engine's device, {self._device.name}. Move it."
             )
-        if (name := _type_name(dtype)) != port.dtype.name:
-            raise tensors.refuse_type(name, port, role)
-        array = Array(address, tuple(shape), port.dtype, value)
+        if (name := _type_name(dtype)) != spec.dtype.name:
+            raise tensors.refuse_type(name, spec, role)
+        array = Array(address, tuple(shape), spec.dtype, value)
         gaps = (shape[axis] > 1 and stride != math.prod(shape[axis + 1 :]) for axis, stride in enumerate(strides or ()))
         if strides and 0 not in shape and any(gaps):
             raise Strided(array, strides)
@@ -112,7 +131,11 @@ class Borrower:
         return value.address, (value.shape, value.dtype, value.ordinal, None)
 
     def _own(self, value: dlpack.DeviceArray) -> tuple[int, Facts]:
-        self._made_on(value._stream, value)
+        if value._stream in DEFAULT_STREAMS:
+            self._made_on(value._stream, value)
+        elif value._stream != self._stream:
+            self._fences.add(value._fence)
+            self.foreign.append(value)
         return value._array.address, (value.shape, value.dtype, value._device.ordinal, None)
 
     def _torch(self, value: Any) -> tuple[int, Facts]:

@@ -6,7 +6,7 @@ import hashlib
 import json
 import math
 from collections.abc import Container, Mapping, MutableMapping
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -16,10 +16,20 @@ from tactica.ir.dtypes import OBJECT, DType
 from tactica.ir.values import Values
 from tactica.plan.plan import Buffer, Plan, Segment
 
-from . import memory
+from . import host, memory
 from .binding import Binding, Layout
-from .device import Array, Device
-from .executor import Loaded
+from .device import Array, Device, Queue
+
+
+@dataclass(eq=False)
+class Loaded:
+    """A plan with its weights packed on a device. Contexts share it."""
+
+    plan: Plan
+    constants: dict[int, Array]
+    made_for: object = None
+    """The call that it was compiled for, if it is a general plan."""
+    host_functions: dict[int, host.HostFunction] = field(default_factory=dict)
 
 
 def _value(buffer: Buffer, plan: Plan, weights: Mapping[str, np.ndarray[Any, Any]]) -> np.ndarray[Any, Any]:
@@ -81,8 +91,18 @@ def load(
     plan: Plan, weights: Mapping[str, np.ndarray[Any, Any]], device: Device, shared: MutableMapping[str, Array]
 ) -> Loaded:
     """`shared` holds what the other plans of these weights have loaded, and gains what this one adds."""
-    queue, values, derivations = device.queue(), Values({}), _derivations(plan)
-    queue.begin(None)
+    with device.spare_queue() as queue:
+        return _load(plan, weights, device, queue, shared)
+
+
+def _load(
+    plan: Plan,
+    weights: Mapping[str, np.ndarray[Any, Any]],
+    device: Device,
+    queue: Queue,
+    shared: MutableMapping[str, Array],
+) -> Loaded:
+    values, derivations = Values({}), _derivations(plan)
     arrays = {number: shared[derivations[number]] for number in plan.setup.results if derivations[number] in shared}
     setup = _without(plan.setup, arrays)
     kept = set(setup.results)
@@ -108,5 +128,6 @@ def load(
     binding.program.run()
     device.preload(plan, queue)
     queue.synchronize()
+    queue.flag[0] = 0  # The queue is lent to others next.
     shared.update((derivations[number], arrays[number]) for number in setup.results)
     return Loaded(plan, {number: arrays[number] for number in plan.setup.results})

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import itertools
 from collections import deque
 from collections.abc import Sequence
@@ -63,15 +64,30 @@ def _place_in_order(tensors: Sequence[_Life], order: Sequence[int]) -> tuple[lis
     return offsets, total
 
 
+def overlaps_written(addresses: Sequence[int], nbytes: Sequence[int], first_written: int) -> bool:
+    """Whether any span from `first_written` on shares a byte with another."""
+    end = written_end = 0
+    for start, size, at in sorted(zip(addresses, nbytes, itertools.count())):
+        if size:
+            if start < (end if at >= first_written else written_end):
+                return True
+            if start + size > end:
+                end = start + size
+            if at >= first_written:
+                written_end = start + size
+    return False
+
+
 class _Lease:
     __slots__ = ("_memory", "_spare", "address", "nbytes")
+    _push = staticmethod(heapq.heappush)  # At exit a finalizer may outlive the names of its module.
 
-    def __init__(self, memory: Memory, spare: list[Memory]) -> None:
+    def __init__(self, memory: Memory, spare: list[tuple[int, Memory]]) -> None:
         self._memory, self._spare = memory, spare
         self.address, self.nbytes = memory.address, memory.nbytes
 
     def __del__(self) -> None:
-        self._spare.append(self._memory)
+        self._push(self._spare, (self.address, self._memory))
 
 
 class Pool:
@@ -79,32 +95,32 @@ class Pool:
 
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._spare: dict[int, list[Memory]] = {}
+        self._spare: dict[int, list[tuple[int, Memory]]] = {}
+        """By size, a heap by address. The lowest goes first, so that a run like the last gets the same ones."""
         self.nbytes = 0
 
     def allocate(self, nbytes: int) -> Memory:
         nbytes = max(1 << (nbytes - 1).bit_length(), ALIGNMENT)
         spare = self._spare.setdefault(nbytes, [])
-        if not spare:
-            spare.append(self._device.allocate(nbytes))
-            self.nbytes += nbytes
-        # Always the lowest address, so that a run like the last one gets the same ones.
-        spare.sort(key=lambda memory: -memory.address)
-        return _Lease(spare.pop(), spare)
+        if spare:
+            return _Lease(heapq.heappop(spare)[1], spare)
+        memory = self._device.allocate(nbytes)
+        self.nbytes += nbytes
+        return _Lease(memory, spare)
 
 
 class ResultLease:
     """Memory that the caller holds. When that ends it serves a later result, unless another stream may have used it."""
 
-    __slots__ = ("_memory", "_spare", "address", "is_shared", "nbytes")
+    __slots__ = ("_memory", "_spare", "_stream", "address", "is_shared", "nbytes")
 
-    def __init__(self, memory: Memory, spare: deque[Memory]) -> None:
-        self._memory, self._spare, self.is_shared = memory, spare, False
+    def __init__(self, memory: Memory, stream: int, spare: deque[tuple[int, Memory]]) -> None:
+        self._memory, self._stream, self._spare, self.is_shared = memory, stream, spare, False
         self.address, self.nbytes = memory.address, memory.nbytes
 
     def __del__(self) -> None:
         if not self.is_shared:  # Otherwise it is freed, which waits for every stream.
-            self._spare.append(self._memory)
+            self._spare.append((self._stream, self._memory))
 
 
 class Results:
@@ -112,12 +128,13 @@ class Results:
 
     def __init__(self, device: Device, most: int) -> None:
         self._device = device
-        self._spare: deque[Memory] = deque(maxlen=most)
+        self._spare: deque[tuple[int, Memory]] = deque(maxlen=most)
 
-    def allocate(self, nbytes: int) -> Memory:
+    def allocate(self, nbytes: int, stream: int) -> Memory:
+        """Memory is reused only on its own stream, where the caller's work on the old result may still be queued."""
         for _ in range(len(self._spare)):
-            memory = self._spare.popleft()
-            if nbytes <= memory.nbytes <= nbytes + nbytes // 4:
-                return ResultLease(memory, self._spare)
-            self._spare.append(memory)
-        return ResultLease(self._device.allocate(nbytes), self._spare)
+            used_on, memory = entry = self._spare.popleft()
+            if used_on == stream and nbytes <= memory.nbytes <= nbytes + nbytes // 4:
+                return ResultLease(memory, stream, self._spare)
+            self._spare.append(entry)
+        return ResultLease(self._device.allocate(nbytes), stream, self._spare)

@@ -9,21 +9,21 @@ from tactica.ir.constraints import format_shape
 from tactica.ir.interface import Example, Profile, TensorSpec
 
 
-def misfit(ports: Sequence[TensorSpec], example: Example) -> str | None:
+def misfit(specs: Sequence[TensorSpec], example: Example) -> str | None:
     """Why the shapes do not suit the ranks and fixed dims of the inputs, if they do not."""
-    for port in ports:
-        shape = example.shapes[port.name]
-        if port.shape is None:
+    for spec in specs:
+        shape = example.shapes[spec.name]
+        if spec.shape is None:
             continue
-        if len(shape) != len(port.shape):
+        if len(shape) != len(spec.shape):
             return (
-                f"input {port.name!r} has {len(shape)} dims ({format_shape(shape)}), "
-                f"but the model takes {len(port.shape)} ({port.dims})."
+                f"input {spec.name!r} has {len(shape)} dims ({format_shape(shape)}), "
+                f"but the model takes {len(spec.shape)} ({spec.dims})."
             )
-        for axis, (fixed, actual) in enumerate(zip(port.shape, shape, strict=True)):
+        for axis, (fixed, actual) in enumerate(zip(spec.shape, shape, strict=True)):
             if fixed is not None and fixed != actual:
                 return (
-                    f"input {port.name!r} is {format_shape(shape)}, but the model takes {port.dims}: "
+                    f"input {spec.name!r} is {format_shape(shape)}, but the model takes {spec.dims}: "
                     f"axis {axis} must be {fixed}, not {actual}."
                 )
     return None
@@ -46,9 +46,9 @@ def _outside(profile: Profile, example: Example) -> str | None:
     return None
 
 
-def matching(ports: Sequence[TensorSpec], profiles: Sequence[Profile], example: Example) -> int:
+def matching(specs: Sequence[TensorSpec], profiles: Sequence[Profile], example: Example) -> int:
     """The position of the first profile that holds the call."""
-    if reason := misfit(ports, example):
+    if reason := misfit(specs, example):
         raise ShapeError(reason)
     reasons = [_outside(profile, example) for profile in profiles]
     if None in reasons:

@@ -6,21 +6,21 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tactica.errors import ShapeError
-from tactica.ir import constraints, sizes
+from tactica.ir import sizes
 from tactica.ir.interface import Example
 from tactica.ir.sizes import Expr, Size
 from tactica.ir.values import Values
 from tactica.plan.plan import Block, Branch, Plan, Segment
 
 from .binding import Layout, Unmet
-from .context import Plans
-from .executor import Loaded
+from .loading import Loaded
+from .plans import PlanSet, symbols_of
 
 _NO_REAL_BOUND = 2**31 - 1
 
 
 @dataclass(frozen=True)
-class Forecast:
+class InferredShapes:
     shapes: dict[str, tuple[int | None, ...]]
     """Of each output, with None for a dim that depends on the data."""
     bounds: dict[str, tuple[int | None, ...]]
@@ -48,11 +48,7 @@ class _Given(dict[str, tuple[int, ...]]):
 class _Walk:
     def __init__(self, plan: Plan, example: Example) -> None:
         self.plan = plan
-        self.symbols = {
-            symbol: (example.values if origin.is_value else example.shapes)[origin.input][origin.position]
-            for symbol, origin in plan.origins.items()
-            if not origin.is_value or origin.input in example.values
-        }
+        self.symbols = symbols_of(plan, example, example.values)
         self.values = Values(self.symbols)
         self.segments: list[tuple[Plan, Segment, Values]] = []
 
@@ -87,33 +83,29 @@ class _Walk:
                 self.symbols[extent.atom.args[0]] = actual
 
 
-def forecast(plans: Plans, shapes: Mapping[str, Sequence[int]], values: Mapping[str, Sequence[int]]) -> Forecast:
+def infer_shapes(
+    plans: PlanSet, shapes: Mapping[str, Sequence[int]], values: Mapping[str, Sequence[int]]
+) -> InferredShapes:
     """Raises what a run with these shapes would.
 
     `values` is for the inputs whose values decide shapes. Those that it lacks count as data, unless no plan can be
     chosen without them.
     """
-    if missing := [port.name for port in plans.inputs if port.name not in shapes]:
+    if missing := [spec.name for spec in plans.inputs if spec.name not in shapes]:
         raise ShapeError(f"the shape of input {missing[0]!r} is missing.")
     example = Example(
-        {port.name: tuple(shapes[port.name]) for port in plans.inputs},
+        {spec.name: tuple(shapes[spec.name]) for spec in plans.inputs},
         _Given({name: tuple(given) for name, given in values.items()}),
     )
-    tried: list[tuple[Loaded, str]] = []
-    while True:
-        loaded = plans.select(example, tried)
+
+    def attempt(loaded: Loaded) -> InferredShapes:
         plan, walk = loaded.plan, _Walk(loaded.plan, example)
-        try:
-            walk.block(plan.body)
-        except Unmet as unmet:
-            reason = constraints.explain(unmet.constraint, unmet.values, plan.origins, example.shapes)
-            if not unmet.constraint.assumed:
-                raise ShapeError(reason) from None
-            tried.append((loaded, reason.partition(" Change the inputs")[0]))
-            continue
-        outputs = {port.name: plan.buffers[at].shape for port, at in zip(plan.outputs, plan.body.outputs, strict=True)}
-        return Forecast(
+        walk.block(plan.body)
+        outputs = {spec.name: plan.buffers[at].shape for spec, at in zip(plan.outputs, plan.body.outputs, strict=True)}
+        return InferredShapes(
             {name: tuple(map(walk.known, shape)) for name, shape in outputs.items()},
             {name: tuple(map(walk.bound, shape)) for name, shape in outputs.items()},
             walk.segments,
         )
+
+    return plans.select(example, attempt)

@@ -1,6 +1,7 @@
-"""Decides which inputs to copy to a fixed place, once their own addresses will not stay put.
+"""Decides which inputs to copy into a staging buffer at the start of each run.
 
-One kernel's copies then take the place of pointing many kernels at them, as for a mask that every layer reads.
+When an input's address changes, every kernel that reads it needs its graph node updated. Where many do, as with a mask
+that every layer reads, it is cheaper to copy the input to an address that never changes.
 """
 
 from __future__ import annotations
@@ -11,17 +12,19 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from .device import Device, Memory
 
 MANY_READERS = 4
+"""A copy is worth its launch only if it saves the updates of this many kernels."""
 _FEW_SETS = 8
-"""So many sets of addresses are better served by a CUDA graph for each."""
+"""A caller that cycles through no more sets of addresses than this gets a CUDA graph for each, and needs no copy."""
 _MAX_INPUTS = 64
 _BYTES_FOR_A_READER = 1 << 20
-"""A card copies so many in less time than the host takes to point one kernel."""
-_FREE_BYTES, _MAX_BYTES, _SHARE_OF_TRAFFIC = 256 << 10, 8 << 20, 32
-"""Between the first two, the copies may be one part in so many of the bytes that the steps move."""
+"""A card copies this many bytes in less time than the host takes to update one node."""
+_SHARE_OF_TRAFFIC = 32
+"""The copies may add one part in this many to the bytes that the steps move, within the two bounds below."""
+_MIN_BUDGET, _MAX_BUDGET = 256 << 10, 8 << 20
 
 
-class Room:
-    """The fixed places of one context. Its shapes share them, since every run fills those that it reads."""
+class StagingBuffer:
+    """One for all of a context's shapes, since every run fills what it reads. Old blocks stay, as graphs hold them."""
 
     def __init__(self, device: Device) -> None:
         self._device = device
@@ -37,8 +40,12 @@ class Room:
         return self._blocks[-1].address
 
 
-class Watcher:
-    """`sizes` has the bytes of each input by its position among the addresses, and `uses` each launch's, as bits."""
+class AddressTracker:
+    """Finds the inputs whose addresses keep changing.
+
+    An input is named by its position among a run's addresses. `sizes` has each one's bytes, and `uses` has for each
+    launch a mask with a bit for each position that it touches.
+    """
 
     def __init__(self, sizes: Mapping[int, int], uses: Sequence[int], traffic: Callable[[], int]) -> None:
         self._sizes, self._uses, self._traffic = sizes, uses, functools.cache(traffic)
@@ -57,7 +64,7 @@ class Watcher:
         return chosen if spared >= MANY_READERS else {}
 
     def _affordable(self, positions: list[int]) -> dict[int, int]:
-        chosen, budget = {}, min(max(self._traffic() // _SHARE_OF_TRAFFIC, _FREE_BYTES), _MAX_BYTES)
+        chosen, budget = {}, min(max(self._traffic() // _SHARE_OF_TRAFFIC, _MIN_BUDGET), _MAX_BUDGET)
         for position in sorted(positions, key=self._sizes.__getitem__)[:_MAX_INPUTS]:
             nbytes, readers = self._sizes[position], sum(uses >> position & 1 for uses in self._uses)
             if nbytes <= min(budget, readers * _BYTES_FOR_A_READER):

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 from tactica.errors import DeviceError
 from tactica.ir.interface import TensorSpec
@@ -17,9 +16,6 @@ from tactica.plan.plan import PLAN_FORMAT, Plan
 
 from .device import Device, Memory, Queue
 
-Ports: TypeAlias = tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]
-"""The inputs and the outputs."""
-
 _ANY_VERSION = "*"
 
 
@@ -28,7 +24,8 @@ class Unusable(Exception):
 
 
 class Planned(NamedTuple):
-    ports: Ports
+    signature: tuple[tuple[TensorSpec, ...], tuple[TensorSpec, ...]]
+    """The inputs and the outputs."""
     plans: tuple[Plan | None, ...]
     """One for each profile. None where the model cannot be compiled until it runs."""
 
@@ -77,19 +74,16 @@ def encode(planned: Planned, device: Device, blobs: dict[str, bytes]) -> dict[st
 
 def _load_code(planned: Planned, device: Device) -> None:
     """Code from a newer toolkit or C library than this machine's fails only once it is loaded."""
-    queue, any_shape = device.queue(), Values(defaultdict(lambda: 1))
-    queue.begin(None)
+    any_shape = Values(defaultdict(lambda: 1))
     kernels = {one.code: (plan, one) for plan, one in _launches(planned.plans) if isinstance(one, Kernel)}
-    for plan, kernel in kernels.values():
-        with contextlib.suppress(Exception):  # The made-up shape may not suit it, but by then its code is loaded.
+    with device.spare_queue() as queue:
+        for plan, kernel in kernels.values():
             try:
                 queue.prepare(evaluated(kernel, any_shape), plan.blobs)
             except DeviceError as error:
-                failure = error
-                break
-    else:
-        return
-    raise Unusable(f"its code does not load here: {str(failure).rstrip('.')}")
+                raise Unusable(f"its code does not load here: {str(error).rstrip('.')}") from None
+            except Exception:  # The made-up shape may not suit it, but by then its code is loaded.
+                continue
 
 
 def _decode(entry: Mapping[str, Any], blobs: dict[str, bytes], device: Device, profiles: int) -> Planned:

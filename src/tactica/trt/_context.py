@@ -12,7 +12,8 @@ import numpy as np
 from tactica.errors import Error, ShapeError
 from tactica.ir.interface import Example, Profile
 from tactica.runtime import profiles
-from tactica.runtime.shape_inference import Forecast, ValuesNeeded
+from tactica.runtime.shape_inference import InferredShapes, ValuesNeeded
+from tactica.runtime.tensors import as_integers
 
 from . import _native
 from ._base import Callback, Sealed, address_of, item, required, version8
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
     from ._engine import ICudaEngine
 
 _OUTPUT_ALIGNMENT = 256
-_MAX_FORECASTS = 1024
+_MAX_INFERRED = 1024
 _Tensors = dict[str, Any]
 
 
@@ -70,7 +71,7 @@ class IExecutionContext(Sealed):
         self._allocators: dict[str, IOutputAllocator] = {}
         self._found: dict[str, tuple[int, ...]] = {}
         """The shapes of the last run's outputs, until an input's shape changes."""
-        self._forecasts: dict[Any, Forecast] = {}
+        self._inferred: dict[Any, InferredShapes] = {}
         self._ready: tuple[_Tensors, _Tensors] | None = None
         """The arguments of the next run, if they are known to be those of the last."""
         self._unreported: list[tuple[str, float]] = []
@@ -147,7 +148,7 @@ class IExecutionContext(Sealed):
         """The inputs that still lack a shape or values."""
         if not (unset := self._unset()):
             try:
-                self._foresee(self._read(self._owner._on_host, 0))
+                self._infer(self._read(self._owner._on_host, 0))
             except ValuesNeeded:
                 pass
             except Error as error:
@@ -165,22 +166,22 @@ class IExecutionContext(Sealed):
                 found[name] = self._space.read(address, self._shapes[name], self._types[name], stream)
         return found
 
-    def _foresee(self, arrays: _Tensors) -> Forecast:
-        values = {name: _native.integers(array) for name, array in arrays.items()}
+    def _infer(self, arrays: _Tensors) -> InferredShapes:
+        values = {name: as_integers(array) for name, array in arrays.items()}
         key = (self._profile, *self._shapes.items(), *values.items())
-        if key not in self._forecasts:
+        if key not in self._inferred:
             for name, given in values.items():
                 if reason := self._misfit(name, self._shapes[name], given):
                     raise ShapeError(reason)
-            if len(self._forecasts) >= _MAX_FORECASTS:
-                self._forecasts.clear()
-            self._forecasts[key] = _native.foresee(self._engine, self._shapes, values)
-        return self._forecasts[key]
+            if len(self._inferred) >= _MAX_INFERRED:
+                self._inferred.clear()
+            self._inferred[key] = _native.infer(self._engine, self._shapes, values)
+        return self._inferred[key]
 
-    def _outlook(self) -> Forecast | None:
+    def _known_shapes(self) -> InferredShapes | None:
         """What is known before a run. Only shape tensors are read, since other inputs may not be written yet."""
         try:
-            return self._foresee(self._read(self._owner._on_host, 0)) if self.all_binding_shapes_specified else None
+            return self._infer(self._read(self._owner._on_host, 0)) if self.all_binding_shapes_specified else None
         except ValuesNeeded:
             return None
 
@@ -189,7 +190,7 @@ class IExecutionContext(Sealed):
         declared = self._owner._shapes[self._owner._port(name).name]
         if name in self._owner._inputs:
             return Dims._of(self._shapes.get(name, declared))
-        shape = outlook.shapes[name] if (outlook := self._outlook()) else declared
+        shape = known.shapes[name] if (known := self._known_shapes()) else declared
         return Dims._of(self._found.get(name, shape) if shape is None or None in shape else shape)
 
     def get_tensor_strides(self, name: str) -> Dims:
@@ -203,7 +204,7 @@ class IExecutionContext(Sealed):
         if self._owner._port(name).name in self._owner._inputs:
             raise Error(f"{name!r} is an input.")
         self._check_shapes()
-        bounds: Any = outlook.bounds[name] if (outlook := self._outlook()) else (None,)
+        bounds: Any = known.bounds[name] if (known := self._known_shapes()) else (None,)
         if None in bounds:
             raise Error(f"nothing limits the size of output {name!r}. Give it an allocator with set_output_allocator.")
         return math.prod(bounds) * self._types[name].itemsize
@@ -244,7 +245,7 @@ class IExecutionContext(Sealed):
     @reported(0)
     def update_device_memory_size_for_shapes(self) -> int:
         self._check_shapes()
-        self._asked_scratch = _native.scratch_bytes(outlook) if (outlook := self._outlook()) else 0
+        self._asked_scratch = _native.scratch_bytes(known) if (known := self._known_shapes()) else 0
         return self._asked_scratch
 
     @reported(None)
@@ -299,12 +300,10 @@ class IExecutionContext(Sealed):
         }
         shapes: dict[str, Any] = {}
         with contextlib.suppress(ValuesNeeded):
-            shapes.update(self._foresee(values).shapes)
-        taken = {self._addresses.get(name) for name, shape in self._shapes.items() if 0 not in shape}
+            shapes.update(self._infer(values).shapes)
         outputs = {}
         for name, dims in shapes.items():
-            # An output that shares an input's memory must wait until the input has been read.
-            if None not in dims and (name in self._allocators or self._addresses.get(name, 0) not in taken):
+            if None not in dims:
                 outputs[name] = self._tensor(name, self._destination(name, dims, stream), dims)
         if not values and not self._allocators and len(outputs) == len(self._owner._outputs):
             self._ready = inputs, outputs

@@ -10,7 +10,7 @@ from typing import Any
 import tactica
 from tactica.errors import Error
 from tactica.ir.interface import Range, TensorSpec
-from tactica.runtime.shape_inference import Forecast
+from tactica.runtime.shape_inference import InferredShapes
 
 from . import _native
 from ._base import Callback, Sealed, item, required, version8
@@ -121,19 +121,19 @@ class ICudaEngine(Sealed):
                 shapes[name] = tuple(n[0] if len(set(n)) == 1 else None for n in zip(*points, strict=True))
         return shapes
 
-    def _foresee(self, profile: int, point: int) -> Forecast | None:
+    def _infer(self, profile: int, point: int) -> InferredShapes | None:
         """None if the profile leaves an input open, or if the model does not take that point of it."""
         shapes = {name: three[point] for name in self._inputs if (three := self._shape_range(name, profile))}
         values = {name: three[point] for name in self._inputs if (three := self._value_range(name, profile))}
         try:
-            return _native.foresee(self._engine, shapes, values)
+            return _native.infer(self._engine, shapes, values)
         except tactica.ShapeError:
             return None
 
     @reported(0)
     def get_device_memory_size_for_profile_v2(self, profile_index: int) -> int:
-        forecasts = (self._foresee(profile_index, point) for point in (_OPT, _MAX))
-        return max((_native.scratch_bytes(one) for one in forecasts if one), default=0)
+        inferred = (self._infer(profile_index, point) for point in (_OPT, _MAX))
+        return max((_native.scratch_bytes(one) for one in inferred if one), default=0)
 
     get_device_memory_size_for_profile = get_device_memory_size_for_profile_v2
 

@@ -85,15 +85,15 @@ class EngineInspector(Sealed):
     def _layers(self) -> list[Any]:
         owner, context = self._owner, self.execution_context
         profile = context.active_optimization_profile if context else 0
-        outlook = context._outlook() if context else None
-        foreseen = outlook or owner._foresee(profile, _OPT)
-        sized = foreseen.segments if foreseen else []
+        known = context._known_shapes() if context else None
+        inferred = known or owner._infer(profile, _OPT)
+        sized = inferred.segments if inferred else []
         plan = sized[0][0] if sized else _native.plan_of(owner._engine, profile)
         if plan is None or owner.profiling_verbosity == ProfilingVerbosity.NONE:
             return []
         if owner.profiling_verbosity != ProfilingVerbosity.DETAILED:
             return list(map(_name, plan.steps()))
-        return _details(plan, {segment: sizes for _, segment, sizes in sized}, outlook is not None)
+        return _details(plan, {segment: sizes for _, segment, sizes in sized}, known is not None)
 
     @reported("")
     def get_engine_information(self, format: Any) -> str:

@@ -13,15 +13,15 @@ from typing import Any
 
 import numpy as np
 
-from tactica.engine import Engine
+from tactica.engine import Engine, plans_of
 from tactica.errors import DeviceError
 from tactica.ir.interface import Range, TensorSpec
 from tactica.plan.plan import Plan
 from tactica.runtime import discovery
-from tactica.runtime.context import Context, _as_integers
+from tactica.runtime.context import Context, session_of
 from tactica.runtime.device import ALIGNMENT
 from tactica.runtime.interop import Pointer
-from tactica.runtime.shape_inference import Forecast, forecast
+from tactica.runtime.shape_inference import InferredShapes, infer_shapes
 
 from ._enums import is_shape_type
 from ._logging import log
@@ -96,21 +96,12 @@ def read_anywhere(address: int, shape: Sequence[int], dtype: np.dtype[Any]) -> n
     return host_view(address, shape, dtype).copy()
 
 
-def integers(array: np.ndarray[Any, Any]) -> tuple[int, ...]:
-    """The values of an input that decides shapes, as a forecast takes them."""
-    return _as_integers(array)
-
-
 class Space:
     """The memory that the caller's addresses point into."""
 
     def __init__(self, device: str | Engine) -> None:
-        self.device = discovery.open_device(device) if isinstance(device, str) else device._device
+        self.device = discovery.open_device(device) if isinstance(device, str) else plans_of(device).device
         self.is_host = self.device.shares_host_memory
-
-    @functools.cached_property
-    def queue(self) -> Any:
-        return self.device.queue()
 
     def tensor(self, address: int, shape: Sequence[int], dtype: np.dtype[Any]) -> Any:
         if not self.is_host:
@@ -128,13 +119,13 @@ class Space:
         if not is_device_memory(address):
             return host_view(address, shape, dtype).copy()
         array = np.empty(shape, dtype)
-        self.queue.begin(stream)
-        self.queue.download(array, address)
+        with self.device.spare_queue(stream) as queue:
+            queue.download(array, address)
         return array
 
     def wait(self, stream: int) -> None:
-        self.queue.begin(stream)
-        self.queue.synchronize()
+        with self.device.spare_queue(stream) as queue:
+            queue.synchronize()
 
     def write(self, address: int, result: Any, stream: int) -> None:
         """Put a result of a run at an address. It waits, so that the result may be dropped."""
@@ -143,12 +134,11 @@ class Space:
         if self.is_host:
             self.tensor(address, result.shape, result.dtype)[...] = result
             return
-        self.queue.begin(stream)
-        if isinstance(result, np.ndarray):
-            self.queue.upload(address, np.asarray(result, order="C"))
-        else:
-            self.queue.copy(address, result.__cuda_array_interface__["data"][0], nbytes)
-        self.queue.synchronize()
+        with self.device.spare_queue(stream) as queue:
+            if isinstance(result, np.ndarray):
+                queue.upload(address, np.asarray(result, order="C"))
+            else:
+                queue.copy(address, result.__cuda_array_interface__["data"][0], nbytes)
 
 
 @dataclass
@@ -160,22 +150,22 @@ class _Lent:
 def lend(context: Context, address: int, nbytes: int) -> None:
     """Make the caller's memory a context's scratch. It allocates its own whenever it needs more."""
     skipped = -address % ALIGNMENT
-    context._executor.lend(_Lent(address + skipped, max(nbytes - skipped, 0)))
+    session_of(context).lend(_Lent(address + skipped, max(nbytes - skipped, 0)))
 
 
-def scratch_bytes(foreseen: Forecast) -> int:
+def scratch_bytes(inferred: InferredShapes) -> int:
     """With room to align memory that is lent."""
-    needed = foreseen.arena_bytes
+    needed = inferred.arena_bytes
     return needed and needed + ALIGNMENT
 
 
-def foresee(engine: Engine, shapes: Mapping[str, Sequence[int]], values: Mapping[str, Sequence[int]]) -> Forecast:
-    return forecast(engine._variants, shapes, values)
+def infer(engine: Engine, shapes: Mapping[str, Sequence[int]], values: Mapping[str, Sequence[int]]) -> InferredShapes:
+    return infer_shapes(plans_of(engine), shapes, values)
 
 
 def valued_inputs(engine: Engine) -> list[TensorSpec]:
     """The inputs whose values decide shapes. A run may add to them."""
-    return [engine.inputs[position] for position in engine._variants.valued]
+    return [engine.inputs[position] for position in plans_of(engine).valued]
 
 
 def shape_tensors(engine: Engine) -> list[str]:
@@ -190,16 +180,16 @@ def value_range(engine: Engine, name: str, profile: int) -> Range | None:
 
 def plan_of(engine: Engine, profile: int) -> Plan | None:
     """None until the first run, for a model that cannot be compiled before it."""
-    return next((loaded.plan for loaded in engine._variants.loaded[profile]), None)
+    return next((loaded.plan for loaded in plans_of(engine).loaded[profile]), None)
 
 
 def notes_of(engine: Engine) -> dict[str, Any]:
     """What only this API needs to know of a build. The engine file keeps it, as JSON."""
-    return engine._contents.options.setdefault("trt", {})
+    return plans_of(engine).contents.options.setdefault("trt", {})
 
 
 def graph_of(engine: Engine) -> Any:
     """The ONNX graph, without its weights."""
     import onnx
 
-    return onnx.ModelProto.FromString(engine._contents.graph).graph
+    return onnx.ModelProto.FromString(plans_of(engine).contents.graph).graph

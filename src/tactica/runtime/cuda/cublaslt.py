@@ -7,7 +7,7 @@ import ctypes
 import weakref
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -16,8 +16,7 @@ from tactica.ir.dtypes import F64, DType
 from tactica.plan.launches import CublasLtGemm, View, Workspace
 from tactica.runtime.device import PreparedLaunch, Unsupported
 
-if TYPE_CHECKING:
-    from .queue import CudaQueue
+from .stream import Stream
 
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
@@ -38,7 +37,7 @@ def sample(like: CublasLtGemm[Any]) -> CublasLtGemm[int]:
 class Gemm(PreparedLaunch):
     _owner: Gemm | None = None
 
-    def __init__(self, queue: CudaQueue, gemm: CublasLtGemm[int]) -> None:
+    def __init__(self, queue: Stream, gemm: CublasLtGemm[int]) -> None:
         self._queue, self._gemm = queue, gemm
         try:
             from nvmath.bindings import cublasLt
@@ -99,7 +98,7 @@ class Gemm(PreparedLaunch):
             raise Unsupported("cuBLASLt has no algorithm for it")
         self._algorithm = self._found.ptr + (count.value - 1) * lt.matmul_heuristic_result_dtype.itemsize
 
-    def twin(self) -> Gemm:
+    def clone(self) -> Gemm:
         made = copy.copy(self)
         made._owner = self  # Its descriptors go with it.
         return made

@@ -7,14 +7,13 @@ import functools
 import threading
 import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tactica.errors import DeviceError
 from tactica.plan.launches import CudnnConvolution, View, Workspace
 from tactica.runtime.device import PreparedLaunch, Unsupported
 
-if TYPE_CHECKING:
-    from .queue import CudaQueue
+from .stream import Stream
 
 _TYPES = {"float32": "FLOAT", "float16": "HALF", "bfloat16": "BFLOAT16"}
 _MAX_KEPT_PLANS = 512
@@ -110,7 +109,7 @@ class _Planner:
 
 
 class Convolution(PreparedLaunch):
-    def __init__(self, queue: CudaQueue, conv: CudnnConvolution[int]) -> None:
+    def __init__(self, queue: Stream, conv: CudnnConvolution[int]) -> None:
         self._queue, self._conv, shared = queue, conv, queue.device.libraries
         try:
             self._cudnn = cudnn = _frontend()

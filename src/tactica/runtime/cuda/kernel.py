@@ -5,17 +5,15 @@ from __future__ import annotations
 import functools
 import math
 from array import array
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 from tactica.plan.launches import CudaKernel, Divisor, Integer, Pointer, TmaDescriptor
 from tactica.runtime.device import PreparedLaunch, Unsupported
 
 from .driver import check, cu
+from .stream import Stream
 from .tensor_map import TensorMap
-
-if TYPE_CHECKING:
-    from .queue import CudaQueue
 
 _MAX_BLOCKS = 2**31 - 1
 
@@ -35,8 +33,8 @@ def _attributes(dependent_launch: bool, cooperative: bool) -> list[Any]:
 
 
 class Kernel(PreparedLaunch):
-    def __init__(self, queue: CudaQueue, kernel: CudaKernel[int], cubin: bytes) -> None:
-        self._queue, self._kernel, self._grid = queue, kernel, (*kernel.grid, 1, 1)[:3]
+    def __init__(self, queue: Stream, kernel: CudaKernel[int], cubin: bytes) -> None:
+        self._queue, self.launch, self._grid = queue, kernel, (*kernel.grid, 1, 1)[:3]
         self._function = queue.device.function(kernel, cubin)
         if (blocks := self._grid[0]) > _MAX_BLOCKS:
             raise Unsupported(f"it takes {blocks:,} blocks of threads, and a GPU launches at most {_MAX_BLOCKS:,}")
@@ -63,7 +61,7 @@ class Kernel(PreparedLaunch):
             self._extended.attrs, self._extended.numAttrs = attributes, len(attributes)
 
     def _check_resident(self) -> None:
-        kernel, blocks = self._kernel, math.prod(self._grid)
+        kernel, blocks = self.launch, math.prod(self._grid)
         each = check(cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(self._function, kernel.threads, kernel.shared))
         if blocks > (most := each * self._queue.device.attribute("MULTIPROCESSOR_COUNT")):
             raise Unsupported(f"its {blocks:,} blocks must all be resident at once, and this GPU holds {most:,}")
@@ -76,10 +74,10 @@ class Kernel(PreparedLaunch):
             self._table[at] = tensor_map.address
         self._arguments = self._table.buffer_info()[0]
 
-    def twin(self) -> Kernel:
+    def clone(self) -> Kernel:
         made = object.__new__(Kernel)
         vars(made).update(vars(self))
-        made._hold(self._words[:], {at: tensor_map.twin() for at, tensor_map in self._maps.items()})
+        made._hold(self._words[:], {at: tensor_map.clone() for at, tensor_map in self._maps.items()})
         return made
 
     def point_at(self, addresses: Sequence[int]) -> None:
@@ -100,9 +98,9 @@ class Kernel(PreparedLaunch):
 
     def _shaped(self, launch: Any) -> Any:
         launch.gridDimX, launch.gridDimY, launch.gridDimZ = self._grid
-        launch.blockDimX = self._kernel.threads
+        launch.blockDimX = self.launch.threads
         launch.blockDimY = launch.blockDimZ = 1
-        launch.sharedMemBytes = self._kernel.shared
+        launch.sharedMemBytes = self.launch.shared
         return launch
 
     def run(self) -> None:
@@ -112,12 +110,12 @@ class Kernel(PreparedLaunch):
             self._extended.hStream = self._queue.stream
             result = cu.cuLaunchKernelEx(self._extended, self._function, self._arguments, 0)
         else:
-            shape = *self._grid, self._kernel.threads, 1, 1, self._kernel.shared
+            shape = *self._grid, self.launch.threads, 1, 1, self.launch.shared
             result = cu.cuLaunchKernel(self._function, *shape, self._queue.stream, self._arguments, 0)
         check(result, "launching a kernel")
 
-    def updater(self, graph: Any, node: Any) -> Callable[[], tuple[Any, ...]]:
-        """The driver call that gives its node in an instantiated graph its present arguments."""
+    def node_parameters(self) -> Any:
+        """Describes it as a node of a graph. The driver reads its present arguments whenever it is given this."""
         parameters = self._shaped(cu.CUDA_KERNEL_NODE_PARAMS())
         parameters.func, parameters.kernelParams = self._function, self._arguments
-        return functools.partial(cu.cuGraphExecKernelNodeSetParams, graph, node, parameters)
+        return parameters

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from tactica.ir.values import Values
 from tactica.plan.launches import CublasLtGemm, CudaKernel, CudnnConvolution, Launch, LibraryCall, evaluated
@@ -15,14 +14,12 @@ from tactica.runtime.binding import Unmet, choose
 from tactica.runtime.device import Queue
 
 from . import cublaslt, cudnn
-
-if TYPE_CHECKING:
-    from .device import CudaDevice
+from .gpu import Gpu
 
 _MAX_WARM_UP_BYTES = 1 << 30
 
 
-def preload(plan: Plan, device: CudaDevice, queue: Queue) -> None:
+def preload(plan: Plan, device: Gpu, queue: Queue) -> None:
     """A library's failure is ignored here. If it fails again when it is needed, the next tactic is taken."""
     steps = (step for segment in plan.segments()[1:] for step in (*segment.shape_steps, *segment.steps))
     samples: dict[Launch[int], None] = {}
@@ -43,7 +40,7 @@ def preload(plan: Plan, device: CudaDevice, queue: Queue) -> None:
                 _warm_up(call, nbytes, device, queue)
 
 
-def _is_new(device: CudaDevice, call: Launch[int]) -> bool:
+def _is_new(device: Gpu, call: Launch[int]) -> bool:
     seen = call in device.preloaded
     device.preloaded.add(call)
     return not seen
@@ -68,7 +65,7 @@ def _library_calls(plan: Plan, step: Step, values: Values) -> Iterator[tuple[Lau
             yield evaluated(launch, values), [*nbytes, *values.all(tactic.scratch)]
 
 
-def _warm_up(call: Launch[int], nbytes: list[int], device: CudaDevice, queue: Queue) -> None:
+def _warm_up(call: Launch[int], nbytes: list[int], device: Gpu, queue: Queue) -> None:
     """A library loads a kernel only when it first runs. What it reads here does not matter."""
     offsets, total = memory.place([(size, 0, 0) for size in nbytes])
     scratch, launch = device.allocate(total), queue.prepare(call, {})

@@ -2,58 +2,36 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import logging
+import weakref
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
 
+from tactica.errors import DeviceError
+from tactica.runtime import threads
 from tactica.runtime.device import PreparedLaunch, Program
 
-from .driver import check, cu
+from .driver import check
+from .graph import Graph, Updater
 from .kernel import Kernel
+from .stream import Stream
 
-if TYPE_CHECKING:
-    from .queue import CudaQueue
-
-_Updater = Callable[[], tuple[Any, ...]]
+_log = logging.getLogger("tactica")
 _Pieces = list[Callable[[], None]]
 _MANY_UPDATES = 4
-"""Each takes the host from 1 to 3 microseconds, and the first about twice that."""
+"""Updating a node takes the host from 1 to 3 microseconds, and the first about twice that."""
 _VISITS_WITH_MANY, _VISITS_WITH_FEW = 2, 8
-"""After so many, a set of addresses has earned the millisecond that a graph of its own costs."""
-_MAX_KEEPERS = 32
-"""Of a queue's programs, since every graph holds memory."""
+"""How often a set of addresses must come, with many or few nodes to update, before it is worth a graph of its own."""
+_MAX_WITH_EXTRA_GRAPHS = 32
+"""This limit on programs and the next on the graphs of each bound the memory that graphs hold."""
 _MAX_KEPT = 8
 _MAX_SEEN = 32
 
 
-class _Graph:
-    _executable = _graph = None
-
-    def __init__(self, queue: CudaQueue, launches: Sequence[PreparedLaunch], movable: set[PreparedLaunch]) -> None:
-        self._queue = queue
-        nodes: dict[Kernel, Any] = {}
-        with queue.recording() as (stream, recorded):
-            for launch in launches:
-                launch.run()
-                if launch in movable and isinstance(launch, Kernel):
-                    information = cu.cuStreamGetCaptureInfo(stream)
-                    check(information, "recording a graph")
-                    nodes[launch] = cu.CUgraphNode(int(information[4][0]))
-        (self._graph,) = recorded
-        self._executable = check(cu.cuGraphInstantiate(self._graph, 0), "instantiating a graph")
-        self.updaters: dict[PreparedLaunch, _Updater] = {
-            one: one.updater(self._executable, node) for one, node in nodes.items()
-        }
-
-    def run(self) -> None:
-        if (result := cu.cuGraphLaunch(self._executable, self._queue.stream))[0]:
-            check(result, "launching a graph")
-
-    def __del__(self) -> None:
-        if cu and self._executable is not None:
-            self._queue.device.release(cu.cuGraphExecDestroy, self._executable)
-        if cu and self._graph is not None:
-            self._queue.device.release(cu.cuGraphDestroy, self._graph)
+@functools.cache
+def _note_libraries_outside() -> None:
+    _log.info("Calls to cuBLASLt and cuDNN stay outside CUDA graphs, since capturing them could fail another thread.")
 
 
 class GraphProgram(Program):
@@ -62,11 +40,19 @@ class GraphProgram(Program):
     When buffers move, the graphs' nodes are updated. Buffers that keep coming back get graphs of their own.
     """
 
-    def __init__(self, queue: CudaQueue, launches: Sequence[PreparedLaunch], movable: Sequence[PreparedLaunch]) -> None:
+    def __init__(
+        self,
+        queue: Stream,
+        launches: Sequence[PreparedLaunch],
+        movable: Sequence[PreparedLaunch],
+        with_extra_graphs: weakref.WeakSet[GraphProgram],
+    ) -> None:
         super().__init__([one for one in launches if not (isinstance(one, Kernel) and one.is_empty)], movable)
         self._queue, self._movable = queue, set(movable)
+        self._with_extra_graphs = with_extra_graphs
+        """The queue's programs that hold graphs for particular sets of addresses."""
         self._pieces: _Pieces | None = None
-        self._updaters: dict[PreparedLaunch, _Updater] = {}
+        self._updaters: dict[PreparedLaunch, Updater] = {}
         self._stale: set[PreparedLaunch] = set()
         """Those that have moved since their nodes were last updated."""
         self._addresses: tuple[int, ...] = ()
@@ -74,21 +60,32 @@ class GraphProgram(Program):
         self._kept: dict[tuple[int, ...], _Pieces] = {}
         self._has_run = False
 
-    def _record(self) -> tuple[_Pieces, dict[PreparedLaunch, _Updater]]:
+    def _record(self) -> tuple[_Pieces, dict[PreparedLaunch, Updater]]:
         pieces: _Pieces = []
-        updaters: dict[PreparedLaunch, _Updater] = {}
-        # A library's kernels cannot be given new addresses, so those that need them stay out of the graphs.
-        for outside, run in itertools.groupby(
-            self.launches, lambda x: x in self._movable and not isinstance(x, Kernel)
-        ):
+        updaters: dict[PreparedLaunch, Updater] = {}
+        may_capture = not threads.caller_has_threads()  # Another thread might synchronize the device meanwhile.
+
+        def fits_a_graph(launch: PreparedLaunch) -> bool:
+            # A library's nodes cannot be given new addresses.
+            return isinstance(launch, Kernel) or (may_capture and launch not in self._movable)
+
+        if not may_capture and not all(isinstance(launch, Kernel) for launch in self.launches):
+            _note_libraries_outside()
+        for fits, run in itertools.groupby(self.launches, fits_a_graph):
             launches = list(run)
-            if outside or len(launches) == 1:
-                pieces += [launch.run for launch in launches]
-            else:
-                graph = _Graph(self._queue, launches, self._movable)
+            if fits and len(launches) > 1 and (graph := self._graph_of(launches)):
                 updaters |= graph.updaters
                 pieces.append(graph.run)
+            else:
+                pieces += [launch.run for launch in launches]
         return pieces, updaters
+
+    def _graph_of(self, launches: Sequence[PreparedLaunch]) -> Graph | None:
+        try:
+            return Graph(self._queue, launches, self._movable)
+        except DeviceError as error:
+            _log.warning("Kernels are launched one by one, which costs the host more, since %s", error)
+            return None
 
     def settle(self) -> None:
         if self._pieces is None:
@@ -100,7 +97,7 @@ class GraphProgram(Program):
         self._addresses = tuple(addresses)
 
     def _should_keep(self, visits: int) -> bool:
-        if len(self._kept) >= _MAX_KEPT or (not self._kept and len(self._queue.keepers) >= _MAX_KEEPERS):
+        if len(self._kept) >= _MAX_KEPT or (not self._kept and len(self._with_extra_graphs) >= _MAX_WITH_EXTRA_GRAPHS):
             return False
         return len(self._stale & self._updaters.keys()) >= (1 if visits >= _VISITS_WITH_FEW else _MANY_UPDATES)
 
@@ -112,7 +109,7 @@ class GraphProgram(Program):
             visits.clear()
         visits[addresses] = count = visits.get(addresses, 0) + 1
         if count >= _VISITS_WITH_MANY and self._should_keep(count):
-            self._queue.keepers.add(self)
+            self._with_extra_graphs.add(self)
             return kept.setdefault(addresses, self._record()[0])
         for update in map(self._updaters.get, self._stale):
             if update and (result := update())[0]:

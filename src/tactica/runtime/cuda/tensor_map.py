@@ -19,7 +19,7 @@ _TYPES = {"float16": 6, "bfloat16": 9, "float32": 11}
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _FETCH_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 _ANY_ADDRESS = 1 << 32
-_Room = ctypes.c_char * (2 * _BYTES)
+_Storage = ctypes.c_char * (2 * _BYTES)
 
 
 @functools.cache
@@ -58,11 +58,11 @@ class TensorMap:
         self.point_at(_ANY_ADDRESS)  # A refusal must come while another tactic can still be taken.
 
     def _allocate(self) -> None:
-        self._memory, self._tensor = _Room(), -1
+        self._memory, self._tensor = _Storage(), -1
         self.address = -(-ctypes.addressof(self._memory) // _BYTES) * _BYTES
         self._head = ctypes.c_void_p(self.address), *self._form
 
-    def twin(self) -> TensorMap:
+    def clone(self) -> TensorMap:
         made = object.__new__(TensorMap)
         vars(made).update(vars(self))
         made._allocate()

@@ -52,16 +52,14 @@ def _kernel(device: str) -> str:
 
 
 def _timer(device: str) -> str:
-    queue = open_device(device).queue()
-    queue.begin(None)
-
     def pause() -> None:
         queue.synchronize()
         time.sleep(_PAUSE)
 
-    began = time.perf_counter()
-    measured = queue.event_time(pause)
-    actual = (time.perf_counter() - began) * 1e3
+    with open_device(device).spare_queue() as queue:
+        began = time.perf_counter()
+        measured = queue.event_time(pause)
+        actual = (time.perf_counter() - began) * 1e3
     if measured is None or not _PAUSE * 1e3 / 2 <= measured <= actual * 2:
         raise tactica.DeviceError(f"it gave {measured} ms for {actual:.1f} ms")
     return f"measured {measured:.1f} ms for a pause of {_PAUSE * 1e3:.0f} ms"

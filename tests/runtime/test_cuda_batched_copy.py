@@ -22,7 +22,7 @@ def test_it_writes_its_spans_and_nothing_else(sizes):
     blocks, wanted = [device.allocate(array.nbytes) for array in arrays], arrays[-1].copy()
     for block, array in zip(blocks, arrays, strict=True):
         queue.upload(block.address, array)
-    launch = queue.gatherer([(start, start + size) for start, size in zip(starts, sizes, strict=True)])
+    launch = queue.batched_copy([(start, start + size) for start, size in zip(starts, sizes, strict=True)])
     launch.point_at([block.address for block in blocks])
     launch.run()
     queue.download(arrays[-1], blocks[-1].address)
@@ -48,6 +48,6 @@ def test_runs_in_flight_and_in_a_callers_graph_each_get_their_own_input(disabled
         context.run({"x": sets[-1][0]}, {"h6": sets[-1][1]})
     context.run({"x": sets[0][0]}, {"h6": sets[0][1]})
     graph.replay()
-    assert all(binding.gatherer for binding in context._executor._bindings.values())
+    assert all(binding.staging_copy for binding in context._session.executor._bindings.values())
     for x, (_, buffer) in zip(xs, sets, strict=True):
         assert_close({"h6": buffer.cpu().numpy()}, reference(made, {"x": x}), 5e-3)

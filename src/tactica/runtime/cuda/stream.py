@@ -1,0 +1,171 @@
+"""Which CUDA stream a queue's work goes to, and its order with the work of other streams."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections import deque
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from tactica.runtime.device import DEFAULT_STREAMS, Fence, Queue
+
+from .driver import check, cu
+from .gpu import Gpu
+
+_MAX_KEPT_RUNS = 16
+_LASTING = frozenset((None, *DEFAULT_STREAMS))
+"""The streams that the caller cannot destroy. None is the queue's own."""
+_PER_THREAD_STREAM = 2
+_IDLE, _ANOTHER_THREADS = -1, -2
+
+
+class Pinned:
+    def __init__(self, device: Gpu, nbytes: int) -> None:
+        self._device, self.address = device, 0
+        self.address = int(check(cu.cuMemHostAlloc(nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP), "pinning host memory"))
+
+    def __del__(self) -> None:
+        if cu and self.address:
+            self._device.release(cu.cuMemFreeHost, self.address)
+
+
+class _EventFence(Fence):
+    """It also holds the queue's own stream, since results may outlive the queue."""
+
+    event: Any = None
+    stream: Any = None
+
+    def __init__(self, device: Gpu) -> None:
+        self._device = device
+        self.event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING), "creating an event")
+        self.stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), "creating a stream")
+
+    def __del__(self) -> None:
+        if cu and self.event is not None:
+            self._device.release(cu.cuEventDestroy, self.event)
+        if cu and self.stream is not None:
+            self._device.release(cu.cuStreamDestroy, self.stream)
+
+    def hold(self, stream: int | None) -> int:
+        handle = int(self.stream) if stream is None else stream
+        with self._device.current():
+            check(cu.cuStreamWaitEvent(handle, self.event, 0), "ordering streams")
+        return handle
+
+
+class Stream(Queue):
+    """The caller may destroy a stream once a call has returned, so after that only the fence stands for its work."""
+
+    fence: _EventFence
+
+    def __init__(self, device: Gpu) -> None:
+        self.device = device
+        self._owned: list[tuple[Any, Any]] = []
+        self._kept: deque[tuple[Any, object]] = deque()
+        """What runs in flight need alive, each with the event at its run's end."""
+        self._spare_events: list[Any] = []
+        self.fence = _EventFence(device)
+        self.stream: Any = self.fence.stream
+        self._handle: int | None = None
+        self._busy_on: int | None = _IDLE
+        """The stream of the latest work, unless that is known to be done. A capture is no work."""
+        self._is_open, self._outer_context = False, None
+        self._pinned_flag = Pinned(device, 64)
+        self.flag = np.frombuffer(memoryview((ctypes.c_int32 * 1).from_address(self._pinned_flag.address)), np.int32)
+        self.flag[0] = 0
+        self.flag_address = int(check(cu.cuMemHostGetDevicePointer(self._pinned_flag.address, 0)))
+        self.libraries: dict[str, Any] = {}
+        """Handles that belong to this queue, by library."""
+
+    def __del__(self) -> None:
+        if self._kept and cu:
+            self.device.release(cu.cuEventSynchronize, self._kept[-1][0])
+        for free, handle in self._owned:
+            self.device.release(free, handle)
+
+    def _new_event(self, timed: bool = False) -> Any:
+        event = check(cu.cuEventCreate(0 if timed else cu.CUevent_flags.CU_EVENT_DISABLE_TIMING), "creating an event")
+        self._owned.append((cu.cuEventDestroy, event))
+        return event
+
+    @functools.cached_property
+    def recorder(self) -> Any:
+        """The stream on which libraries' launches are captured."""
+        stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), "creating a stream")
+        self._owned.append((cu.cuStreamDestroy, stream))
+        return stream
+
+    def _lasting(self, handle: int | None) -> Any:
+        return self.fence.stream if handle is None else handle
+
+    def begin(self, stream: int | None) -> None:
+        self._outer_context = self.device.enter()
+        try:
+            if stream != self._handle:
+                self.stream, self._handle = self.fence.stream if stream is None else cu.CUstream(stream), stream
+            self.capturing = False
+            if stream and any(status := cu.cuStreamIsCapturing(self.stream)):
+                self.capturing = bool(check(status, "looking at the stream"))
+            if stream != self._busy_on and not self.capturing:
+                self._change_stream()
+        except BaseException:
+            self.device.leave(self._outer_context)
+            raise
+        self._is_open = True
+
+    def _change_stream(self) -> None:
+        """Work on both streams uses one arena, so the new one waits for the old."""
+        if self._busy_on in _LASTING:
+            check(cu.cuEventRecord(self.fence.event, self._lasting(self._busy_on)), "ordering streams")
+        if self._busy_on != _IDLE:
+            check(cu.cuStreamWaitEvent(self.stream, self.fence.event, 0), "ordering streams")
+        self._busy_on = _ANOTHER_THREADS if self._handle == _PER_THREAD_STREAM else self._handle
+
+    def end(self) -> None:
+        self._is_open = False
+        recorded = (
+            None if self._handle in _LASTING or self.capturing else cu.cuEventRecord(self.fence.event, self.stream)
+        )
+        if self._outer_context is not None:
+            self.device.leave(self._outer_context)
+        if recorded and recorded[0]:
+            check(recorded, "a run")
+
+    def synchronize(self) -> None:
+        with self.device.current():
+            if self._is_open:
+                check(cu.cuStreamSynchronize(self.stream), "a run")
+            elif self._busy_on in _LASTING:
+                check(cu.cuStreamSynchronize(self._lasting(self._busy_on)), "a run")
+            elif self._busy_on != _IDLE:
+                check(cu.cuEventSynchronize(self.fence.event), "a run")
+        if not self._is_open:
+            self._busy_on = _IDLE
+        while self._kept:
+            self._spare_events.append(self._kept.popleft()[0])
+
+    def _event_on(self, stream: Any) -> Any:
+        event = self._spare_events.pop() if self._spare_events else self._new_event()
+        check(cu.cuEventRecord(event, stream), "ordering streams")
+        return event
+
+    def wait_for(self, stream: int) -> None:
+        if not self.capturing:  # A capture runs nothing, and may wait for nothing outside it.
+            event = self._event_on(stream)
+            check(cu.cuStreamWaitEvent(self.stream, event, 0), "ordering streams")
+            self._spare_events.append(event)
+
+    def keep_until_done(self, owners: object, waiting: Iterable[int]) -> None:
+        if self.capturing:
+            return
+        kept, event = self._kept, self._event_on(self.stream)
+        kept.append((event, owners))
+        for stream in waiting:
+            check(cu.cuStreamWaitEvent(stream, event, 0), "ordering streams")
+        if len(kept) > _MAX_KEPT_RUNS:
+            check(cu.cuEventSynchronize(kept[0][0]), "a run")
+        while len(kept) > 1 and not cu.cuEventQuery(kept[0][0])[0]:
+            self._spare_events.append(kept.popleft()[0])

@@ -1,0 +1,203 @@
+"""The way through a run. It is what stands behind a `Context`, and what the package's other layers use."""
+
+from __future__ import annotations
+
+import logging
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from tactica.errors import Error, ShapeError
+from tactica.ir.interface import Example
+
+from . import tensors
+from .binding import Binding
+from .device import Array, Memory
+from .dlpack import DeviceArray
+from .executor import Executor, Run
+from .interop import Borrower
+from .launch_cache import DirectCall, LaunchCache
+from .loading import Loaded
+from .memory import Results
+from .plans import PlanSet, symbols_of
+from .transfers import Inputs, Outputs
+
+_log = logging.getLogger("tactica")
+_MAX_SELECTIONS = 4096
+
+
+class Session:
+    """The memory, bindings and stream order of one caller's runs."""
+
+    def __init__(self, plans: PlanSet, follows_pytorch: bool = True) -> None:
+        """`follows_pytorch` says whether a call that names no stream takes PyTorch's current one, or waits for it."""
+        self.plans, self.executor, self.lock = plans, Executor(plans.device), threading.Lock()
+        self.loaded: Loaded | None = None
+        """The plan of the latest run."""
+        self._queue = self.executor.queue
+        self._flag = self._queue.flag.data
+        self._signature = tensors.Signature(plans.inputs, plans.outputs)
+        self._borrower = Borrower(plans.device, self._queue, follows_pytorch)
+        self._inputs = Inputs(self.executor, self._borrower)
+        self._results = Results(plans.device, 2 * len(plans.outputs))
+        self._selections: dict[Any, tuple[Loaded, dict[str, int]]] = {}
+        """The plan and the symbols for each set of input shapes and values."""
+        self._direct = LaunchCache()
+
+    def run(
+        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None, stream: int | None = None
+    ) -> dict[str, Any]:
+        """See `Context.run`. Each line here and in `_launch` is a few percent of a repeated call's time on the host."""
+        with self.lock:
+            if self._flag[0]:
+                self._raise_fault()
+            given, borrower, queue = self._signature.ordered(inputs, outputs), self._borrower, self._queue
+            stream = borrower.begin(stream, given)
+            facts, addresses = borrower.read_all(given) if self._direct else ((), ())
+            direct = self._direct.get(facts)
+            if stream is None and (direct or any(map(tensors.is_on_gpu, given))):
+                stream = 0
+            queue.begin(stream)
+            try:
+                results = self._launch(direct, addresses, outputs, stream or 0) if direct else None
+                if results is None:
+                    with self.plans.device.current():
+                        results = self._execute(given, outputs or {}, stream or 0)
+                if outputs and (stream or borrower.foreign):
+                    borrower.wrote(outputs.values())
+                return results
+            finally:
+                try:
+                    if borrower.foreign:
+                        borrower.end()
+                finally:
+                    queue.end()
+
+    def run_steps(self, inputs: Mapping[str, Any], runner: Callable[[Binding], None]) -> None:
+        """Make a run in which `runner` launches each segment's steps, so that it can time or look at each."""
+        self.executor.step_runner = runner
+        try:
+            self.run(inputs)
+        finally:
+            self.executor.step_runner = None
+        self.synchronize()
+
+    def synchronize(self) -> None:
+        with self.lock:
+            self._queue.synchronize()
+            self._raise_fault()
+
+    def lend(self, memory: Memory) -> None:
+        """Use the caller's memory as the arena, for as long as it is large enough."""
+        with self.lock:
+            self.executor.lend(memory)
+
+    def weights_changed(self) -> None:
+        """Drop or redo all that was made from the old weights. The caller holds the lock, and no run is in flight."""
+        self._selections.clear()
+        self._direct.clear()
+        self.executor.weights_changed()
+
+    def _launch(
+        self, call: DirectCall, addresses: tuple[int, ...], buffers: Mapping[str, Any] | None, stream: int
+    ) -> dict[str, Any] | None:
+        """Enqueue a call that has passed the checks before. None if it needs a copy or a new binding after all."""
+        executor = self.executor
+        if executor.step_runner or not (addresses in call.accepted or call.accept(addresses)):
+            return None
+        if (binding := executor.bound(call.binding)) is None:
+            return None
+        self.loaded, results = call.loaded, {}
+        if buffers:
+            for name in self._signature.output_names:
+                results[name] = buffers[name]
+        elif self._queue.capturing:
+            return None
+        for name, shape, dtype, nbytes in call.to_allocate:
+            memory = self._results.allocate(nbytes, stream)
+            addresses += (memory.address,)
+            array = Array(memory.address, shape, dtype, memory)
+            results[name] = DeviceArray(array, executor.device, stream, self._queue.fence)
+        if self._borrower.foreign:
+            self._borrower.wait()
+        binding.point_at(addresses if call.order is None else [addresses[at] for at in call.order])
+        binding.program.run()
+        return results
+
+    def _execute(self, given: tuple[Any, ...], buffers: Mapping[str, Any], stream: int) -> dict[str, Any]:
+        """Check a call's tensors, copy those that kernels cannot use where they lie, and walk its plan."""
+        plans, borrower = self.plans, self._borrower
+        borrowed = [self._inputs.borrow(value, spec) for value, spec in zip(given, plans.inputs, strict=False)]
+        on_device = not all(array.on_host for array in borrowed)
+        outputs = Outputs(self.executor, borrower, self._results if on_device else None, plans.outputs, buffers, stream)
+        borrower.wait()
+        try:
+            run, results = self._walk(borrowed, outputs)
+            delivered = outputs.deliver(results)
+        except BaseException as error:
+            self._after_failure(error)
+            raise
+        if outputs.waited:
+            self._raise_fault()
+        elif on_device and not plans.valued and not self.executor.step_runner:
+            facts, addresses = borrower.read_all(given)
+            if facts:
+                self._direct.note(facts, addresses, run)
+        return delivered
+
+    def _walk(self, borrowed: list[Array], outputs: Outputs) -> tuple[Run, list[Array]]:
+        plans, valued = self.plans, self.plans.valued
+        named = {spec.name: array for spec, array in zip(plans.inputs, borrowed, strict=True)}
+        values = _InputValues(named, self._inputs.values_of)
+        call = Example({name: array.shape for name, array in named.items()}, values)
+        key = (*call.shapes.values(), *(values[plans.inputs[at].name] for at in valued))
+        first, known = self._selections.get(key, (None, {}))
+
+        def attempt(loaded: Loaded) -> tuple[Run, list[Array]]:
+            self.loaded, body = loaded, loaded.plan.body
+            symbols = known if loaded is first else symbols_of(loaded.plan, call)
+            arrays = [self._inputs.place(x, name, at in plans.valued) for at, (name, x) in enumerate(named.items())]
+            outputs.avoid(arrays)
+            run = Run(loaded, dict(symbols), dict(zip(body.inputs, arrays, strict=True)), outputs.place)
+            results = self.executor.execute(body, run)
+            # A new plan may need the values of more inputs than this key holds.
+            if loaded is not first and plans.valued == valued:
+                if len(self._selections) >= _MAX_SELECTIONS:
+                    self._selections.clear()
+                self._selections[key] = loaded, symbols
+            return run, results
+
+        return plans.select(call, attempt, first)
+
+    def _after_failure(self, error: BaseException) -> None:
+        """Leave no work in flight, and no fault for the next run to be blamed for. A fault is the likelier cause."""
+        if self._queue.capturing:
+            return
+        try:
+            self._queue.synchronize()
+        except Error:
+            return
+        try:
+            self._raise_fault()
+        except Error as fault:
+            if isinstance(error, Exception):
+                raise fault from error
+            _log.warning("Before the interrupt, %s", fault)
+
+    def _raise_fault(self) -> None:
+        """The one place that reads what kernels have reported."""
+        if blame := self._flag[0]:
+            self._flag[0] = 0
+            blamed = self.loaded.plan.blamed if self.loaded else ()
+            node = blamed[blame - 1] if blame <= len(blamed) else "a node"
+            raise ShapeError(f"{node} was given an index that is out of range. Check the inputs that it comes from.")
+
+
+class _InputValues(dict[str, tuple[int, ...]]):
+    """The values of inputs, each read when it is first asked for."""
+
+    def __init__(self, arrays: dict[str, Array], read: Callable[[Array], tuple[int, ...]]) -> None:
+        self._arrays, self._read = arrays, read
+
+    def __missing__(self, name: str) -> tuple[int, ...]:
+        return self.setdefault(name, self._read(self._arrays[name]))

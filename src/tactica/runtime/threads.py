@@ -1,0 +1,98 @@
+"""Shares work among the host's threads."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import queue
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+PREFIX = "tactica"
+"""Begins the name of each thread that this package starts."""
+
+
+def despite_interrupts(work: Callable[[], None]) -> None:
+    """Finish work that is safe to start again, and only then raise any Ctrl-C that came meanwhile."""
+    interrupt = None
+    while True:
+        try:
+            work()
+            break
+        except (KeyboardInterrupt, SystemExit) as caught:
+            interrupt = caught
+    if interrupt:
+        raise interrupt
+
+
+def caller_has_threads() -> bool:
+    """Whether the program that uses this package has a Python thread beside the present one."""
+    present = threading.current_thread()
+    return any(one is not present and not one.name.startswith(PREFIX) for one in threading.enumerate())
+
+
+class _Pool:
+    """Daemon threads, which unlike those of `concurrent.futures` still serve once the main thread has returned."""
+
+    def __init__(self) -> None:
+        self.jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._size = 0
+
+    def grow(self, size: int) -> int:
+        """Gives how many of that many threads there are. Python starts none once it is shutting down."""
+        if self._size < size:
+            with contextlib.suppress(RuntimeError):
+                while self._size < size:
+                    threading.Thread(target=self._serve, name=f"{PREFIX}-cpu", daemon=True).start()
+                    self._size += 1
+        return min(self._size, size)
+
+    def _serve(self) -> None:
+        while True:
+            self.jobs.get()()
+
+
+@functools.cache
+def _pool(process: int) -> _Pool:
+    """By process, since a forked child has none of its parent's threads."""
+    return _Pool()
+
+
+def call_each(function: Callable[..., None], arguments: Iterable[tuple[Any, ...]]) -> None:
+    """Make the calls on as many threads, this one included. However it ends, none of them is still running."""
+    waiting, pool = deque(arguments), _pool(os.getpid())
+    locks = [threading.Lock() for _ in range(pool.grow(len(waiting) - 1))]
+    failures: list[Exception] = []
+
+    def drain() -> None:
+        while True:
+            try:
+                own = waiting.popleft()
+            except IndexError:
+                return
+            function(*own)
+
+    def help_out(lock: threading.Lock) -> None:
+        with lock:
+            try:
+                drain()
+            except Exception as error:
+                failures.append(error)
+
+    def join() -> None:
+        waiting.clear()  # A helper that starts later finds nothing to do.
+        for lock in locks:
+            with lock:
+                pass
+
+    try:
+        for lock in locks:
+            pool.jobs.put(functools.partial(help_out, lock))
+        drain()
+    finally:
+        despite_interrupts(join)
+    if failures:
+        raise failures[0]
