@@ -36,7 +36,7 @@ def find(key: object) -> Compiled | None:
 
 def keep(key: object, compiled: Compiled) -> None:
     if compiled.error is None:
-        head = json.dumps({"shared": compiled.shared, "threads": compiled.threads})
+        head = json.dumps({} if compiled.shared is None else {"shared": compiled.shared, "threads": compiled.threads})
         path, content = _path(key), zlib.compress(head.encode() + b"\n" + compiled.blob, 1)
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
