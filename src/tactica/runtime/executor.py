@@ -73,6 +73,9 @@ class Executor:
         self._arena: Memory = device.allocate(0)
         self._staging = StagingBuffer(device)
         self._bindings: OrderedDict[BindingKey, Binding] = OrderedDict()
+        self._latest_key: BindingKey | None = None
+        self._latest: Binding | None = None
+        """The last that was looked up. A repeated call finds it without hashing its key."""
         self._bound_steps = self._per_shape_bytes = 0
         self._captured: set[Any] = set()
         """What the caller's own CUDA graphs point into, which must outlive the caches."""
@@ -100,6 +103,7 @@ class Executor:
 
     def _forget(self) -> None:
         self._bindings.clear()
+        self._latest_key = self._latest = None
         self._bound_steps = self._per_shape_bytes = 0
 
     def lend(self, memory: Memory) -> None:
@@ -131,8 +135,12 @@ class Executor:
         return result
 
     def bound(self, key: BindingKey) -> Binding | None:
-        binding = self._bindings.get(key)
-        if binding is not None:
+        if key is self._latest_key and not self.queue.capturing:
+            return self._latest
+        self._latest_key, self._latest = key, (binding := self._bindings.get(key))
+        if binding is None:
+            self._latest_key = None  # A new one may now be made, and others dropped for it.
+        else:
             self._bindings.move_to_end(key)
             if self.queue.capturing:
                 self._captured.update((binding, self._arena, key[0]))

@@ -22,6 +22,7 @@ _Reader = Callable[["Borrower", Any], tuple[int, Facts]]
 UNREADABLE = AttributeError, BufferError, LookupError, RuntimeError, TypeError, ValueError
 """What libraries raise for a tensor that has no one address, such as a sparse, sharded or deleted one."""
 _DEFAULT_STREAM = DEFAULT_STREAMS[1]
+_MAX_CLASSES = 256
 
 
 class Strided(Exception):
@@ -50,6 +51,8 @@ class Borrower:
         self._producers: set[int] = set()
         self._fences: set[Fence] = set()
         self._follows_pytorch = follows_pytorch and not device.shares_host_memory
+        self.has_met_own = False
+        """Whether any call has held a DeviceArray. Until one has, `wrote` does nothing."""
         self.foreign: list[Any] = []
         """The tensors whose libraries know nothing of the run's stream. With none, `wait` and `end` do nothing."""
 
@@ -61,7 +64,7 @@ class Borrower:
                 raise Error(f"`stream` is the integer handle of a CUDA stream, not a {type(stream).__name__}.")
         elif self._follows_pytorch:
             for value in given:
-                if _reader_of(value.__class__) is Borrower._torch and value.is_cuda:
+                if _readers[value.__class__] is Borrower._torch and value.is_cuda:
                     stream, self._is_pytorchs = _torch_stream()(self._device.ordinal), True
                     break
         self._stream = stream or _DEFAULT_STREAM
@@ -97,7 +100,7 @@ class Borrower:
         facts, addresses = [], []
         try:
             for value in given:
-                address, like = _reader_of(value.__class__)(self, value)
+                address, like = _readers[value.__class__](self, value)
                 facts.append(like)
                 addresses.append(address)
         except UNREADABLE:
@@ -107,7 +110,7 @@ class Borrower:
     def borrow(self, value: Any, spec: TensorSpec, role: str) -> Array:
         tensors.check_resolved(value, spec, role)
         try:
-            address, (shape, dtype, ordinal, strides) = _reader_of(value.__class__)(self, value)
+            address, (shape, dtype, ordinal, strides) = _readers[value.__class__](self, value)
         except UNREADABLE as error:
             raise ShapeError(f"{role} {spec.name!r} is no plain tensor on one GPU: {error}") from None
         if ordinal != self._device.ordinal or self._device.shares_host_memory:
@@ -131,6 +134,7 @@ class Borrower:
         return value.address, (value.shape, value.dtype, value.ordinal, None)
 
     def _own(self, value: dlpack.DeviceArray) -> tuple[int, Facts]:
+        self.has_met_own = True
         if value._stream in DEFAULT_STREAMS:
             self._made_on(value._stream, value)
         elif value._stream != self._stream:
@@ -167,7 +171,6 @@ class Borrower:
         return interface["data"][0], (shape, dtype, self._device.ordinal, strides)
 
 
-@functools.lru_cache(256)
 def _reader_of(kind: type) -> _Reader:
     """PyTorch's and CuPy's own attributes cost a fraction of what their DLPack does."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
@@ -181,6 +184,16 @@ def _reader_of(kind: type) -> _Reader:
         return Borrower._cupy
     # NumPy has DLPack too, but no interface for a GPU, which is the quicker to find missing.
     return Borrower._dlpack if hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray) else Borrower._interface
+
+
+class _Readers(dict[type, _Reader]):
+    def __missing__(self, kind: type) -> _Reader:
+        if len(self) >= _MAX_CLASSES:
+            self.clear()
+        return self.setdefault(kind, _reader_of(kind))
+
+
+_readers = _Readers()
 
 
 @functools.cache

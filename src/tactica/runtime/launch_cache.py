@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+
 from tactica.plan.plan import Segment
 
 from .device import VECTOR_BYTES
@@ -11,6 +13,7 @@ from .memory import overlaps_written
 
 _MAX_CALLS = 4096
 _MAX_ADDRESS_SETS = 64
+_MAX_PAIRS = 64
 
 
 class DirectCall:
@@ -28,14 +31,23 @@ class DirectCall:
         """The name, shape, type and bytes of each output, if the call gives no buffers."""
         self.accepted: set[tuple[int, ...]] = set()
         self._nbytes, self._inputs = [array.nbytes for array in arrays[:given]], len(plan.body.inputs)
+        self._pairs: list[tuple[int, int, int, int]] | None = None
+        """Each output with each tensor before it, and the distances at which they overlap. Many tensors are sorted."""
+        if given * (given - self._inputs) <= _MAX_PAIRS:
+            pairs = ((one, other) for other in range(self._inputs, given) for one in range(other))
+            self._pairs = [(one, other, -self._nbytes[other], self._nbytes[one]) for one, other in pairs]
 
     def accept(self, addresses: tuple[int, ...]) -> bool:
         """Whether kernels can use tensors at these addresses where they lie. If so, `accepted` gains them."""
-        for address in addresses:
-            if address % VECTOR_BYTES or not address:
-                return False
-        if len(addresses) > self._inputs and overlaps_written(addresses, self._nbytes, self._inputs):
+        if math.gcd(*addresses) % VECTOR_BYTES or 0 in addresses:
             return False
+        if self._pairs is None:
+            if overlaps_written(addresses, self._nbytes, self._inputs):
+                return False
+        else:
+            for one, other, below, above in self._pairs:
+                if below < addresses[other] - addresses[one] < above:
+                    return False
         if len(self.accepted) >= _MAX_ADDRESS_SETS:
             self.accepted.clear()
         self.accepted.add(addresses)

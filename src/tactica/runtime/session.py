@@ -63,7 +63,7 @@ class Session:
                 if results is None:
                     with self.plans.device.current():
                         results = self._execute(given, outputs or {}, stream or 0)
-                if outputs and (stream or borrower.foreign):
+                if borrower.has_met_own and outputs and (stream or borrower.foreign):
                     borrower.wrote(outputs.values())
                 return results
             finally:

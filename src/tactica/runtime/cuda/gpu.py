@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import sys
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 from tactica.errors import DeviceError
@@ -13,6 +12,9 @@ from tactica.plan.launches import CudaKernel, Launch
 from tactica.runtime.device import Device, Memory
 
 from .driver import check, cu
+
+_RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+"""In any stricter mode, to allocate or to wait would spoil a capture that another thread has begun."""
 
 
 class _DeviceMemory:
@@ -32,6 +34,24 @@ def identity_of(context: Any) -> int | None:
     except (AttributeError, RuntimeError):  # Before CUDA 12.
         failed, number = cu.cuCtxGetApiVersion(context)[0], context
     return None if failed else int(number)
+
+
+class _Current:
+    """A class, since `contextlib.contextmanager` would add microseconds to a call."""
+
+    __slots__ = ("_device", "_mode", "_outer")
+
+    def __init__(self, device: Gpu) -> None:
+        self._device = device
+
+    def __enter__(self) -> None:
+        self._outer = self._device.enter()
+        self._mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
+
+    def __exit__(self, *_: object) -> None:
+        if self._mode is not None:
+            cu.cuThreadExchangeStreamCaptureMode(self._mode)
+        self._device.leave(self._outer)
 
 
 class Gpu(Device):
@@ -74,17 +94,8 @@ class Gpu(Device):
         if outer is not None:
             cu.cuCtxSetCurrent(outer)
 
-    @contextlib.contextmanager
-    def current(self) -> Iterator[None]:
-        outer = self.enter()
-        # In any stricter mode, to allocate or to wait would spoil a capture that another thread has begun.
-        mode = cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)[1]
-        try:
-            yield
-        finally:
-            if mode is not None:
-                cu.cuThreadExchangeStreamCaptureMode(mode)
-            self.leave(outer)
+    def current(self) -> _Current:
+        return _Current(self)
 
     def synchronize(self) -> None:
         with self.current():
@@ -97,7 +108,7 @@ class Gpu(Device):
         with contextlib.suppress(Exception):
             if identity_of(self._context) != self._identity or cu.cuCtxPushCurrent(self._context)[0]:
                 return  # The caller has destroyed its context, and all that was in it.
-            mode = cu.cuThreadExchangeStreamCaptureMode(cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)[1]
+            mode = cu.cuThreadExchangeStreamCaptureMode(_RELAXED)[1]
             free(handle)
             cu.cuThreadExchangeStreamCaptureMode(mode)
             cu.cuCtxPopCurrent()

@@ -135,14 +135,14 @@ class Stream(Queue):
             check(recorded, "a run")
 
     def synchronize(self) -> None:
-        with self.device.current():
-            if self._is_open:
-                check(cu.cuStreamSynchronize(self.stream), "a run")
-            elif self._busy_on in _LASTING:
-                check(cu.cuStreamSynchronize(self._lasting(self._busy_on)), "a run")
-            elif self._busy_on != _IDLE:
-                check(cu.cuEventSynchronize(self.fence.event), "a run")
-        if not self._is_open:
+        if self._is_open:
+            check(cu.cuStreamSynchronize(self.stream), "a run")
+        elif self._busy_on != _IDLE:
+            with self.device.current():
+                if self._busy_on in _LASTING:
+                    check(cu.cuStreamSynchronize(self._lasting(self._busy_on)), "a run")
+                else:
+                    check(cu.cuEventSynchronize(self.fence.event), "a run")
             self._busy_on = _IDLE
         while self._kept:
             self._spare_events.append(self._kept.popleft()[0])
