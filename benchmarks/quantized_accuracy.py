@@ -1,67 +1,88 @@
 """Compare int8 and fp8 with fp32 on trained models, on inputs that calibration did not see. It needs no GPU.
 
-It downloads the weights from Hugging Face, and needs torch, transformers and scikit-image, whose photos it uses.
+It downloads the weights from Hugging Face, and needs torch, transformers, timm and scikit-image, whose photos it uses.
 """
 
 import argparse
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
 
 import tactica
 
-REPOSITORIES = {"resnet50": "microsoft/resnet-50", "bert_base": "google-bert/bert-base-uncased"}
-SETTINGS = ("int8-minmax", "int8-entropy", "int8-percentile", "fp8-minmax")
+TEXT_MODELS = {
+    "minilm": "sentence-transformers/all-MiniLM-L6-v2",
+    "bert_base": "google-bert/bert-base-uncased",
+    "roberta_base": "FacebookAI/roberta-base",
+}
+IMAGE_MODELS = {
+    "resnet18": "timm/resnet18.a1_in1k",
+    "resnet50": "microsoft/resnet-50",
+    "vit_b16": "google/vit-base-patch16-224",
+    "dinov2_small": "facebook/dinov2-small",
+}
+REPOSITORIES = TEXT_MODELS | IMAGE_MODELS
 CALIBRATION_PHOTOS = ("astronaut", "rocket", "camera", "coins", "brick", "immunohistochemistry")
 HELD_OUT_PHOTOS = ("chelsea", "coffee", "clock", "grass")
+HELD_OUT_TEXTS = (
+    "The ferry left an hour late, and by the time we saw the island the rain had stopped.",
+    "Add the flour slowly, stirring all the while, then leave the dough to rise in a warm place for 40 minutes.",
+    "Shares fell 3.2% on Tuesday after the company cut its forecast, blaming weak demand in Europe and Asia.",
+    "why does my laptop keep dropping wifi?? already tried restarting the router",
+)
 TOKENS = 64
 WANTED_COSINE = 0.99
 
 Batch = dict[str, np.ndarray]
 
 
-def views_of(photo: str) -> Batch:
-    """The whole photo and its middle, normalized as for ImageNet."""
+def views_of(photo: str, name: str) -> Batch:
+    """The whole photo and its middle, normalized as the model was trained."""
     from PIL import Image
     from skimage import data
 
     image = Image.fromarray(getattr(data, photo)()).convert("RGB")
     middle = (image.width // 5, image.height // 5, image.width * 4 // 5, image.height * 4 // 5)
     pixels = np.stack([image.resize((224, 224), Image.Resampling.BILINEAR, box) for box in (None, middle)])
-    normal = (pixels / 255 - [0.485, 0.456, 0.406]) / [0.229, 0.224, 0.225]
+    mean, deviation = (0.5, 0.5) if name == "vit_b16" else ([0.485, 0.456, 0.406], [0.229, 0.224, 0.225])
+    normal = (pixels / 255 - mean) / deviation
     return {"pixel_values": np.ascontiguousarray(normal.transpose(0, 3, 1, 2), np.float32)}
 
 
-def paragraphs() -> list[Batch]:
-    """Pairs of paragraphs from this project's license."""
+def paragraphs(name: str) -> list[Batch]:
+    """Six pairs of paragraphs from this project's license, two more such pairs, and two pairs of everyday text."""
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(REPOSITORIES["bert_base"])
+    tokenizer = AutoTokenizer.from_pretrained(REPOSITORIES[name])
     text = (Path(__file__).parents[1] / "LICENSE").read_text(encoding="utf-8")
-    long = [" ".join(part.split()) for part in text.split("\n\n") if len(part.split()) > 25]
-    options = {"padding": "max_length", "max_length": TOKENS, "truncation": True, "return_token_type_ids": True}
-    encoded = (tokenizer(long[start : start + 2], **options) for start in range(0, 20, 2))
-    return [{name: np.array(values, np.int64) for name, values in batch.items()} for batch in encoded]
+    texts = [*[" ".join(part.split()) for part in text.split("\n\n") if len(part.split()) > 25][:16], *HELD_OUT_TEXTS]
+    options = {"padding": "max_length", "max_length": TOKENS, "truncation": True}
+    encoded = (tokenizer(texts[start : start + 2], **options) for start in range(0, 20, 2))
+    return [{key: np.array(batch[key], np.int64) for key in ("input_ids", "attention_mask")} for batch in encoded]
 
 
 def data_for(name: str) -> tuple[list[Batch], list[Batch]]:
-    if name == "resnet50":
-        return list(map(views_of, CALIBRATION_PHOTOS)), list(map(views_of, HELD_OUT_PHOTOS))
-    batches = paragraphs()
+    """The batches for calibration, and those held out."""
+    if name in TEXT_MODELS:
+        batches = paragraphs(name)
+    else:
+        batches = [views_of(photo, name) for photo in (*CALIBRATION_PHOTOS, *HELD_OUT_PHOTOS)]
     return batches[:6], batches[6:]
 
 
 def export(name: str, example: Batch, path: Path) -> None:
+    """With one output: a classifier's logits, or else the last hidden state."""
     import torch
-    from transformers import AutoModel, AutoModelForImageClassification
+    import transformers
 
     class FirstOutput(torch.nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.net = (AutoModelForImageClassification if name == "resnet50" else AutoModel).from_pretrained(
-                REPOSITORIES[name]
-            )
+            classifies = name.startswith(("resnet", "vit"))
+            kind = transformers.AutoModelForImageClassification if classifies else transformers.AutoModel
+            self.net = kind.from_pretrained(REPOSITORIES[name])
 
         def forward(self, *inputs: torch.Tensor) -> torch.Tensor:
             return self.net(**dict(zip(example, inputs, strict=True)))[0]
@@ -81,27 +102,31 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.quantized_accuracy", description=__doc__)
     parser.add_argument("models", type=Path, help="a folder for NAME/model.onnx, which is exported unless it is there")
     parser.add_argument("--only", nargs="+", choices=list(REPOSITORIES), default=list(REPOSITORIES))
-    parser.add_argument("--settings", nargs="+", choices=SETTINGS, default=SETTINGS)
-    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--precision", choices=["int8", "fp8"], default="int8")
+    parser.add_argument("--method", choices=["minmax", "entropy", "percentile"], default="minmax")
+    parser.add_argument("--device", default="cpu", help="on the CPU, the eight-bit engine simulates an sm_90 card")
     args = parser.parse_args()
+    options = {"device": args.device, "effort": 0, "simulate": "sm_90" if args.device == "cpu" else None}
 
-    print("| Model | Precision | Method | Cosine, all inputs | Cosine, worst input |\n|---|---|---|---|---|")
-    good = set()
+    print(
+        "| Model | Layers in 16 bits | FLOPs in 8 bits | Cosine | Worst input | Build, s |\n|---|--:|--:|--:|--:|--:|"
+    )
+    holds = True
     for name in args.only:
         path, (seen, held_out) = args.models / name / "model.onnx", data_for(name)
         if not path.exists():
             export(name, seen[0], path)
         wanted = first_outputs(tactica.build(path, device=args.device, precision="fp32", effort=0), held_out)
-        for precision, method in (setting.split("-") for setting in args.settings):
-            calibration = tactica.Calibration(seen, method)
-            engine = tactica.build(path, device=args.device, precision=precision, calibration=calibration, effort=0)
-            got = first_outputs(engine, held_out)
-            each = (got * wanted).sum(1) / np.linalg.norm(got, axis=1) / np.linalg.norm(wanted, axis=1)
-            whole = (got * wanted).sum() / np.linalg.norm(got) / np.linalg.norm(wanted)
-            print(f"| {name} | {precision} | {method} | {whole:.4f} | {each.min():.4f} |", flush=True)
-            if whole >= WANTED_COSINE:
-                good.add(name)
-    return 0 if good == set(args.only) else 1
+        calibration, began = tactica.Calibration(seen, args.method), time.perf_counter()
+        engine = tactica.build(path, precision=args.precision, calibration=calibration, **options)
+        seconds, report, got = time.perf_counter() - began, engine.report.calibration, first_outputs(engine, held_out)
+        each = (got * wanted).sum(1) / np.linalg.norm(got, axis=1) / np.linalg.norm(wanted, axis=1)
+        whole = (got * wanted).sum() / np.linalg.norm(got) / np.linalg.norm(wanted)
+        figures = f"{len(report.kept_in_16_bits)} | {report.eight_bit_share:.1%} | {whole:.4f} | {each.min():.4f}"
+        print(f"| {name} | {figures} | {seconds:.0f} |", flush=True)
+        print(f"{name}: {report}. In 16 bits: {report.kept_in_16_bits}", file=sys.stderr)
+        holds &= whole >= WANTED_COSINE
+    return 0 if holds else 1
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tactica.compiler.options import Options
-from tactica.compiler.pins import checked_pins
+from tactica.compiler.pins import Pins, checked_pins
 from tactica.engine import Engine
 from tactica.errors import DeviceError, EngineFileError, Error, ShapeError
 from tactica.ir.interface import Profile, TensorSpec
@@ -68,7 +68,6 @@ def build(
     """
     from tactica.onnx_model import reader, signature
     from tactica.plugins.usage import used_by
-    from tactica.quantize.calibration import Calibrator
 
     if simulate is not None and device not in ("auto", "cpu"):
         raise DeviceError(f"a card is simulated on the CPU, not on {device!r}. Leave out the device, or `simulate`.")
@@ -86,16 +85,7 @@ def build(
     job = _Job(recipe, timing_cache, progress)
     if sample_inputs is not None:
         options = job.with_overflows(options, sample_inputs, opened)
-    calibrator = Calibrator(
-        recipe, precision, calibration, lambda probe: replace(job, recipe=probe).in_fp32(opened), progress, checked[0]
-    )
-    options = replace(options, ranges=calibrator.ranges)
-    contents = job.contents(options)
-    planned = job.plans(options, opened)
-    for other in others:
-        contents.targets.append(stored_targets.encode(job.plans_elsewhere(options, other), other, contents.blobs))
-    engine = Engine(contents, planned, opened, job.report)
-    calibrator.assess(engine, job.report)
+    engine = job.engine(options, opened, others, calibration)
     job.report.weight_bytes, job.report.seconds = engine.memory, time.perf_counter() - began
     return engine
 
@@ -137,6 +127,26 @@ class _Job:
 
     def contents(self, options: Options) -> Contents:
         return Contents(self.recipe.model.SerializeToString(deterministic=True), self.recipe.weights, options.to_json())
+
+    def engine(self, options: Options, device: Device, others: Sequence[Device], calibration: Any) -> Engine:
+        from tactica.quantize.calibration import Calibrator
+
+        def in_fp32(probe: Recipe) -> Engine:
+            return replace(self, recipe=probe).in_fp32(device)
+
+        pinned = Pins(options.pins).of
+        calibrator = Calibrator(
+            self.recipe, options.precision, calibration, pinned, in_fp32, self.progress, options.profiles[0]
+        )
+        while True:
+            options = options.quantized(calibrator.quantization)
+            contents = self.contents(options)
+            engine = Engine(contents, self.plans(options, device), device, self.report)
+            if calibrator.approve(engine, self.report):
+                break
+        for other in others:
+            contents.targets.append(stored_targets.encode(self.plans_elsewhere(options, other), other, contents.blobs))
+        return engine
 
     def plans(self, options: Options, device: Device) -> Planned:
         from tactica.compiler.pipeline import Pipeline

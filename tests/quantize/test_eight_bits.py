@@ -223,11 +223,6 @@ def test_nodes_without_a_range_are_named():
     assert any("no range" in line and "'inner'" in line for line in engine.report.fallbacks)
 
 
-def test_a_poor_result_is_pointed_out():
-    engine = build(product(), tactica.Calibration([noise(9, 32)], ranges={"in: 0": 0.01}))
-    assert any("cosine similarity of only" in line for line in engine.report.fallbacks)
-
-
 def test_a_quantized_engine_is_saved_and_refitted():
     settings, inputs = tactica.Calibration(ranges=dict.fromkeys("acfh", 4)), batches()[0]
     engine = tactica.load(build(residual_network(), settings).to_bytes(), "cpu")

@@ -9,6 +9,7 @@ from typing import Any
 
 from tactica.errors import Error
 from tactica.ir.interface import Profile, Range
+from tactica.quantize.settings import Quantization
 
 from .pins import checked_pins
 
@@ -35,10 +36,19 @@ class Options:
     plugins: dict[str, str] = dataclasses.field(default_factory=dict)
     """The module of each plugin that the model uses, by "domain::Op"."""
     ranges: dict[str, float] = dataclasses.field(default_factory=dict)
-    """The largest magnitude of each activation that is quantized."""
+    channel_ranges: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    unquantized: tuple[str, ...] = ()
+    """With the two before it, the fields of a `Quantization`."""
     fuse: bool = True
     simulate: str | None = None
     """The card whose types and rounding a plan for the CPU has."""
+
+    @property
+    def quantization(self) -> Quantization:
+        return Quantization(self.ranges, self.channel_ranges, self.unquantized)
+
+    def quantized(self, quantization: Quantization) -> Options:
+        return dataclasses.replace(self, **vars(quantization))
 
     @property
     def storage(self) -> str:
@@ -77,6 +87,11 @@ class Options:
             large_nodes=tuple(map(str, stored.get("large_nodes", ()))),
             plugins={name: str(module) for name, module in stored.get("plugins", {}).items()},
             ranges={name: float(limit) for name, limit in stored.get("ranges", {}).items()},
+            channel_ranges={
+                name: {channel: float(limit) for channel, limit in limits.items()}
+                for name, limits in stored.get("channel_ranges", {}).items()
+            },
+            unquantized=tuple(map(str, stored.get("unquantized", ()))),
             fuse=bool(stored.get("fuse", True)),
             simulate=stored.get("simulate"),
         )

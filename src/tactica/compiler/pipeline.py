@@ -35,7 +35,7 @@ from tactica.plan.launches import Kernel
 from tactica.plan.plan import Plan, Tactic
 from tactica.plugins.launches import Launch
 from tactica.plugins.lowering import for_device
-from tactica.quantize.quantizers import find_sites, with_quantizers
+from tactica.quantize.quantizers import with_quantizers
 from tactica.report import BuildReport, Cause, Progress, counter
 from tactica.runtime.binding import Layout, Unmet
 from tactica.runtime.device import Device
@@ -151,9 +151,10 @@ class Pipeline:
 
     def _quantized(self, native: tuple[DType, ...]) -> Recipe:
         options, pins = self.options, Pins(self.options.pins)
-        pinned = {site.label for site in find_sites(self.recipe) if pins.of(site.label)} if options.ranges else set()
         simulate = self.device.shares_host_memory and options.simulate is None
-        return with_quantizers(self.recipe, options.precision, options.ranges, native, simulate, pinned, self.report)
+        return with_quantizers(
+            self.recipe, options.precision, options.quantization, native, simulate, pins.of, self.report
+        )
 
     def _pinned(self, graph: Graph, check: bool) -> dict[str, str]:
         """The precision of each node that is pinned."""

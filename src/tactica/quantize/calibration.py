@@ -1,190 +1,244 @@
-"""Finds the ranges of an eight-bit build, and measures what the rounding costs."""
+"""Finds the ranges of an eight-bit build, and holds the engine's outputs to fp32's."""
 
 from __future__ import annotations
 
 import dataclasses
-import logging
+import math
 import os
-from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import Any, Protocol, TypeAlias
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import onnx
 
 from tactica.errors import Error, ShapeError
-from tactica.ir import dtypes
 from tactica.ir.interface import Profile
+from tactica.onnx_model import graphs
 from tactica.onnx_model.reader import Recipe
 from tactica.onnx_model.signature import input_ports
 from tactica.report import BuildReport, Progress
-from tactica.runtime.files import replacing
 
+from . import cache, staleness
+from .comparison import Distance, Reference, References, Runner, compared_tensors, largest_error, worst
 from .histogram import Histogram
-from .quantizers import EIGHT_BIT, find_sites
+from .layers import Layer, by_activation, find_layers, shared_channel_axis
+from .quantizers import EIGHT_BIT
 from .samples import read_samples
-from .settings import Calibration, CalibrationReport, as_cached, parse_cache
+from .sensitivity import Search, random_tensors
+from .settings import Calibration, CalibrationReport, Quantization
+from .smoothing import ChannelStatistics
 
-_COMPARED_SAMPLES = 8
-_GOOD_COSINE = 0.99
+_AIMS = (0.9, 0.6, 0.3, -1)
+"""The shares of `max_error` that the search aims at, in turn.
+
+The search computes in fp32, and must leave room for what 16-bit storage adds. No error is below the last aim, which
+therefore keeps every layer in 16 bits.
+"""
 _QUANTIZING = ("Quant", "Dequant", "DynamicQuant", "QLinear", "MatMulInteger", "ConvInteger", "MatMulNBits")
-_Arrays: TypeAlias = dict[str, Any]
-_log = logging.getLogger("tactica")
 
 
-class _Runner(Protocol):
-    def run(self, inputs: Mapping[str, Any]) -> _Arrays: ...
+class _Observer:
+    """What the samples show of one activation."""
 
+    def __init__(self, readers: list[Layer], settings: Calibration, may_smooth: bool) -> None:
+        self._readers, self._settings, self._histogram = readers, settings, Histogram()
+        axis = shared_channel_axis(readers) if may_smooth else None
+        self._channels = None if axis is None else ChannelStatistics(readers[0].channels, axis)
+        self.elements = 0
 
-def _similarity(got: Any, wanted: Any) -> tuple[float, float]:
-    """The cosine and the relative error. Infinities and NaNs must agree, and then do not count."""
-    a, b = (np.asarray(array).astype(np.float64).reshape(-1) for array in (got, wanted))
-    finite = np.isfinite(b)
-    if not np.array_equal(np.isfinite(a), finite):
-        return 0.0, float("inf")
-    a, b = a[finite], b[finite]
-    own, length, apart = (float(np.linalg.norm(vector)) for vector in (a, b, a - b))
-    if apart == 0:
-        return 1.0, 0.0
-    return float(a @ b) / (own * length) if own * length else 0.0, apart / length if length else float("inf")
+    def add(self, magnitudes: graphs.Array) -> None:
+        self.elements += magnitudes.size
+        self._histogram.add(magnitudes, self._settings.method != "minmax")
+        if self._channels:
+            self._channels.add(magnitudes)
+
+    def ranges(self) -> tuple[float, dict[str, float]]:
+        """The tensor's range, and its channels' if it is smoothed. Outlier channels are signal, so none is clipped."""
+        if smoothed := self._channels and self._channels.channel_ranges(self._readers):
+            return smoothed
+        if self._settings.method == "percentile":
+            return self._histogram.percentile(self._settings.percentile), {}
+        return self._histogram.entropy() if self._settings.method == "entropy" else self._histogram.peak, {}
 
 
 class Calibrator:
-    """Making one calibrates. `in_fp32` builds a recipe, for any shape, on the device of the build."""
+    """Making one calibrates. Build an engine with its `quantization`, and again until it approves of the engine.
+
+    `in_fp32` builds a recipe, for any shape, on the device of the build.
+    """
 
     def __init__(
         self,
         recipe: Recipe,
         precision: str,
         calibration: Any,
-        in_fp32: Callable[[Recipe], _Runner],
-        progress: Progress | None = None,
-        profile: Profile | None = None,
+        is_pinned: Callable[[str], object],
+        in_fp32: Callable[[Recipe], Runner],
+        progress: Progress | None,
+        profile: Profile,
     ) -> None:
-        self._profile = profile
-        self.ranges: dict[str, float] = {}
-        self._recipe, self._precision, self._progress = recipe, precision, progress
-        self._kept: list[tuple[_Arrays, _Arrays]] = []
-        self._report: CalibrationReport | None = None
+        self.quantization = Quantization()
+        self._recipe, self._precision, self._in_fp32, self._progress = recipe, precision, in_fp32, progress
         self._settings = settings = calibration if isinstance(calibration, Calibration) else Calibration(calibration)
-        if not isinstance(precision, str) or precision not in EIGHT_BIT:
+        self._report: CalibrationReport | None = None
+        if precision not in EIGHT_BIT:
             if calibration is not None:
                 raise Error(f"calibration is for the precisions int8 and fp8, not {precision!r}. Choose one of those.")
             return
-        cached = self._read_cache()
+        cached = cache.read(settings.cache)
         if settings.data is None and cached is None and not settings.ranges:
             self._refuse_unless_quantized()
             return
-        method, given = cached or (None, {})
-        given = {**given, **(settings.ranges or {})}
-        names = list(dict.fromkeys(site.activation for site in find_sites(recipe)))
-        unknown = [name for name in names if name not in given]
-        if names and settings.data is None and unknown == names:
+        layers = find_layers(recipe)
+        self._readers, self._checksum = by_activation(layers), staleness.checksum(recipe, layers)
+        self._references: list[Reference] = []
+        self._elements: dict[str, int] = {}
+        self._reads_cache = settings.data is None and cached is not None
+        method, samples, found = settings.method, 0, Quantization()
+        if settings.data is not None and layers:
+            samples, found = self._measure(layers, profile)
+        elif cached:
+            method, found = cached.method or method, cached.quantization(self._readers, precision, self._checksum)
+        self.quantization = self._with_given_ranges(found)
+        ranges = self.quantization.ranges
+        if layers and not ranges:
             raise Error(
-                f"the given ranges name no tensor that a product of this model reads, such as {names[0]!r}. "
+                f"the given ranges name no tensor that a layer of this model reads, such as {layers[0].activation!r}. "
                 "They may be another model's. Calibrate again with data."
             )
-        samples, measured = self._measure(unknown, in_fp32) if names and settings.data is not None else (0, {})
-        found = {**measured, **given}
-        self.ranges = {name: as_cached(float(found[name])) for name in names if name in found}
-        self._report = CalibrationReport(method or settings.method, self.ranges, samples if measured else 0)
-        if cached is None and self.ranges and isinstance(settings.cache, (str, os.PathLike)):
-            self._write_cache(settings.cache, self._report.cache)
+        self._report = CalibrationReport(method, ranges, 0 if ranges.keys() <= {*(settings.ranges or ())} else samples)
+        self._layers = [layer for layer in layers if ranges.get(layer.activation) and not is_pinned(layer.label)]
+        self._search: Search | None = None
+        self._aims = iter(_AIMS)
+        self._simulated: dict[str, Distance] = {}
+        if self._layers and self._references and self._references[0].expected:
+            flops = {name: self._flops(readers) for name, readers in by_activation(self._layers).items()}
+            dtype = EIGHT_BIT[precision]
+            self._search = Search(recipe, self._layers, self.quantization, dtype, self._references, flops, progress)
+            self._choose()
+        self._store()
 
     def _refuse_unless_quantized(self) -> None:
-        model, cache = self._recipe.model, self._settings.cache
+        model, path = self._recipe.model, self._settings.cache
         nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
-        for node in nodes:
-            nodes.extend(inner for attribute in node.attribute for inner in attribute.g.node)
-            if node.op_type.startswith(_QUANTIZING):
-                return
-        missing = f" There is no cache at {os.fspath(cache)!r}." if isinstance(cache, (str, os.PathLike)) else ""
+        if any(node.op_type.startswith(_QUANTIZING) for node in graphs.walk(nodes)):
+            return
+        missing = f" There is no cache at {os.fspath(path)!r}." if isinstance(path, (str, os.PathLike)) else ""
         raise Error(
             f"{self._precision} needs the range of each activation, and the model has no Q/DQ nodes.{missing} "
             "Give calibration data (a few batches of real inputs) or a calibration cache, or build in fp16."
         )
 
-    def _read_cache(self) -> tuple[str | None, dict[str, float]] | None:
-        cache = self._settings.cache
-        if not isinstance(cache, (str, os.PathLike)):
-            return parse_cache(bytes(cache), "the calibration cache") if cache else None
-        try:
-            content = Path(cache).expanduser().read_bytes()
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            raise Error(f"cannot read the calibration cache {os.fspath(cache)!r}: {error.strerror}.") from None
-        if content and self._settings.data is not None:
-            _log.warning("The ranges in %r come before the data. Remove it to calibrate anew.", os.fspath(cache))
-        return parse_cache(content, repr(os.fspath(cache))) if content else None
+    def _with_given_ranges(self, found: Quantization) -> Quantization:
+        given = self._settings.ranges or {}
+        peaks = {**found.ranges, **given}
+        ranges = {name: cache.as_cached(float(peaks[name])) for name in self._readers if name in peaks}
+        channels = {
+            name: {channel: cache.as_cached(peak) for channel, peak in limits.items()}
+            for name, limits in found.channel_ranges.items()
+            if name not in given
+        }
+        return Quantization(ranges, channels, found.unquantized)
 
-    @staticmethod
-    def _write_cache(path: str | os.PathLike[str], content: bytes) -> None:
-        try:
-            with replacing(Path(path).expanduser()) as file:
-                file.write(content)
-        except OSError as error:
-            raise Error(f"cannot write the calibration cache {os.fspath(path)!r}: {error.strerror}.") from None
-
-    def _measure(self, names: list[str], in_fp32: Callable[[Recipe], _Runner]) -> tuple[int, dict[str, float]]:
+    def _measure(self, layers: list[Layer], profile: Profile) -> tuple[int, Quantization]:
+        """Run the data in fp32. Gives the number of samples, and the ranges."""
         settings, model = self._settings, onnx.ModelProto()
         model.CopyFrom(self._recipe.model)
-        outputs = [value.name for value in model.graph.output]
-        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in outputs)
-        histograms = {name: Histogram() for name in names}
-        probe, count = in_fp32(dataclasses.replace(self._recipe, model=model)), 0
-        for label, sample in read_samples(settings.data, input_ports(model.graph), self._progress, self._profile):
+        compared, drawn = compared_tensors(model, layers), random_tensors(model)
+        del model.graph.output[:]
+        watched = dict.fromkeys((*compared, *drawn, *self._readers))
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in watched)
+        # fp8 has an exponent, so outliers cost the other channels no digits.
+        may_smooth = self._precision == "int8"
+        observers = {name: _Observer(readers, settings, may_smooth) for name, readers in self._readers.items()}
+        probe, references, count = self._in_fp32(dataclasses.replace(self._recipe, model=model)), References(), 0
+        for label, sample in read_samples(settings.data, input_ports(model.graph), self._progress, profile):
             try:
                 results = probe.run(sample)
             except ShapeError as error:
                 raise ShapeError(f"calibration {label} does not suit the model: {error}") from None
-            for name, histogram in histograms.items():
+            loudness = 0.0
+            for name, observer in observers.items():
                 magnitudes = np.abs(np.asarray(results[name], np.float32))
-                if not np.isfinite(magnitudes.max(initial=0)):
+                if not math.isfinite(peak := float(magnitudes.max(initial=0))):
                     raise Error(f"calibration {label} makes {name!r} NaN or infinite in fp32. Check that sample.")
-                histogram.add(magnitudes, settings.method != "minmax")
+                observer.add(magnitudes)
+                loudness += math.log(peak) if peak else 0.0
+            references.add(sample, {n: results[n] for n in drawn}, {n: results[n] for n in compared}, loudness)
             count += 1
-            if count <= _COMPARED_SAMPLES:
-                self._kept.append((sample, {name: results[name] for name in outputs}))
-            elif not names:
-                break
         if not count:
             raise Error("the calibration data is empty. Give at least one batch of real inputs.")
-        return count, {name: self._limit(histogram) for name, histogram in histograms.items()}
+        self._references = references.kept()
+        self._elements = {name: observer.elements for name, observer in observers.items()}
+        found = {name: observer.ranges() for name, observer in observers.items()}
+        ranges = {name: peak for name, (peak, _) in found.items()}
+        return count, Quantization(ranges, {name: channels for name, (_, channels) in found.items() if channels})
 
-    def _limit(self, histogram: Histogram) -> float:
-        if self._settings.method == "percentile":
-            return histogram.percentile(self._settings.percentile)
-        return histogram.entropy() if self._settings.method == "entropy" else histogram.peak
+    def _flops(self, layers: list[Layer]) -> float:
+        return sum(layer.flops_per_element * self._elements.get(layer.activation, 0) for layer in layers)
 
-    def assess(self, engine: _Runner, build: BuildReport) -> None:
-        """Compare the engine with fp32 on the first samples, and put the result in its report."""
-        if (report := self._report) is None:
-            return
-        build.calibration = report
-        if not self.ranges:
-            build.fall_back(f"No product of this model suits {self._precision}, so none is quantized.")
-        for sample, expected in self._kept:
+    def _choose(self) -> None:
+        """Keep enough layers in 16 bits for the next aim."""
+        assert self._search is not None
+        limit = next(self._aims) * self._settings.max_error
+        kept, self._simulated = self._search.choose(limit, self._in_fp32)
+        in_order = tuple(name for name in self._readers if name in kept)
+        self.quantization = dataclasses.replace(self.quantization, unquantized=in_order)
+
+    def _store(self) -> None:
+        report, path = self._report, self._settings.cache
+        assert report is not None
+        report.cache = cache.encode(report.method, self.quantization, self._precision, self._checksum)
+        if report.ranges and not self._reads_cache and isinstance(path, (str, os.PathLike)):
+            cache.write(path, report.cache, self._readers)
+
+    def _distances(self, engine: Runner) -> dict[str, Distance]:
+        """The engine's own where they can be had, and else the search's."""
+        measured, skipped = [], False
+        noisy = graphs.downstream(graphs.in_order(self._recipe.model.graph.node), graphs.is_random)
+        for reference in self._references:
             try:
-                results = engine.run(sample)
-            except ShapeError as error:  # Calibration batches need not lie within the engine's profiles.
-                build.fall_back(f"The error against fp32 was not measured on every sample: {error}")
-                continue
-            report.compared += 1
-            for name, wanted in expected.items():
-                dtype = dtypes.from_numpy(wanted.dtype) if isinstance(wanted, np.ndarray) else None
-                if dtype is None or not dtype.is_float:
-                    continue
-                if results[name].shape != wanted.shape:
-                    build.fall_back(f"Output {name!r} has another shape in {self._precision} than in fp32.")
-                    continue
-                cosine, distance = _similarity(results[name], wanted)
-                report.cosine[name] = min(cosine, report.cosine.get(name, 1.0))
-                report.relative_error[name] = max(distance, report.relative_error.get(name, 0.0))
-        self._kept.clear()
-        for name, cosine in report.cosine.items():
-            if cosine < _GOOD_COSINE:
-                build.fall_back(
-                    f"In {self._precision}, output {name!r} has a cosine similarity of only {cosine:.3f} to fp32. "
-                    "Try another calibration method or more data, pin the sensitive nodes to fp16, or build in fp16."
+                results = engine.run(reference.inputs)
+            except ShapeError:  # A calibration batch need not lie within the engine's profiles.
+                skipped = True
+            else:
+                measured.append(reference.distances({name: x for name, x in results.items() if name not in noisy}))
+        return worst([*measured, self._simulated]) if skipped else self._simulated | worst(measured)
+
+    def approve(self, engine: Runner, build: BuildReport) -> bool:
+        """Whether its outputs hold. If not, `quantization` now has more layers in 16 bits, or this raises."""
+        if (report := self._report) is None:
+            return True
+        distances, most = self._distances(engine), self._settings.max_error
+        kept = [layer for layer in self._layers if layer.activation in self.quantization.unquantized]
+        if largest_error(distances) > most:
+            if self._search is None or len(kept) == len(self._layers):
+                name = max(distances, key=lambda name: distances[name].error)
+                raise Error(
+                    f"even with no layer in {self._precision}, {name!r} has a relative error of "
+                    f"{distances[name].error:.2g} (cosine {distances[name].cosine:.4f}) against fp32, and max_error is "
+                    f"{most:g}. So fp16 does not suit this model: pin its sensitive nodes to fp32, or build in tf32."
                 )
+            failed = self.quantization
+            while self.quantization == failed:
+                self._choose()
+            self._store()
+            return False
+        build.calibration = report
+        report.compared, report.harm = len(self._references), self._search.harm if self._search else {}
+        report.cosine = {name: distance.cosine for name, distance in distances.items()}
+        report.relative_error = {name: distance.error for name, distance in distances.items()}
+        report.kept_in_16_bits = [layer.label for layer in kept]
+        if total := sum(map(self._flops, self._readers.values())):
+            report.eight_bit_share = (self._flops(self._layers) - self._flops(kept)) / total
+        if not report.ranges:
+            build.fall_back(f"No layer of this model suits {self._precision}, so none is quantized.")
+        elif not distances:
+            reason = "no output can be compared" if self._references else "there is no calibration data"
+            build.fall_back(f"The error of {self._precision} against fp32 was not measured, since {reason}.")
+        if kept:
+            build.fall_back(
+                f"{len(kept)} of {len(self._layers)} layers stay in 16 bits, since the outputs would not hold with "
+                f"them in {self._precision}: {graphs.listed(report.kept_in_16_bits)}."
+            )
+        return True

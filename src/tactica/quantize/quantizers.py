@@ -1,151 +1,147 @@
-"""Puts a quantizer before each operand of the products that gain from eight bits.
+"""Puts a quantizer before each operand of the layers that run in eight bits.
 
-An engine keeps the model as it came and the ranges among its options, so this runs for each plan. Weights are
+An engine keeps the model as it came, and its `Quantization` among its options, so this runs for each plan. Weights are
 quantized by steps of the graph, at load, which leaves them replaceable.
 """
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
 
 import onnx
 from onnx import helper
 
+from tactica.errors import Error
 from tactica.importer.ops.quantized import INTERNAL
-from tactica.ir import dtypes
-from tactica.ir.dtypes import BF16, E4M3FN, F16, F32, I8, DType
+from tactica.ir.dtypes import E4M3FN, I8, DType
+from tactica.onnx_model import graphs
 from tactica.onnx_model.reader import Recipe
-from tactica.passes.eight_bit import DEPTH_MULTIPLE, listed
 from tactica.report import BuildReport
 
+from .layers import Layer, by_activation, find_layers, shared_channel_axis
+from .settings import OTHER_CHANNELS, Quantization
+
 EIGHT_BIT = {"int8": I8, "fp8": E4M3FN}
-_STANDARD = ("", "ai.onnx")
-_NARROWABLE = (F32, F16, BF16)
 
 
-class Site(NamedTuple):
-    """A product of an activation with weights."""
-
-    position: int
-    label: str
-    activation: str
-    filter_axis: int
-
-
-def _attribute(node: onnx.NodeProto, name: str) -> object:
-    return next((helper.get_attribute_value(a) for a in node.attribute if a.name == name), None)
-
-
-def _weight_shape(name: str, recipe: Recipe, makers: Mapping[str, onnx.NodeProto]) -> tuple[int, ...] | None:
-    """That of a float weight, which exporters may share through Identity, and transpose or cast in the graph."""
-    flips = False
-    for _ in range(8):
-        if name in recipe.weights:
-            array = recipe.weights[name]
-            usable = dtypes.from_numpy(array.dtype) in _NARROWABLE and (array.ndim == 2 or not flips)
-            return array.shape[:: -1 if flips else 1] if usable else None
-        node = makers.get(name)
-        if node is None or node.domain not in _STANDARD or len(node.input) != 1:
-            break
-        if node.op_type == "Transpose" and _attribute(node, "perm") in (None, [1, 0]):
-            flips = not flips
-        elif node.op_type != "Identity" and (node.op_type, _attribute(node, "to")) != ("Cast", onnx.TensorProto.FLOAT):
-            break
-        name = node.input[0]
-    return None
+def _smoothing(name: str, readers: list[Layer], quantization: Quantization) -> dict[str, list[float]]:
+    """The quantizers' attribute that gives each channel's range as a share of the whole tensor's."""
+    limits = quantization.channel_ranges.get(name)
+    if not limits:
+        return {}
+    channels, peak = list(map(str, range(readers[0].channels))), quantization.ranges[name]
+    fits = OTHER_CHANNELS in limits and limits.keys() <= {*channels, OTHER_CHANNELS} and min(limits.values()) > 0
+    if not fits or shared_channel_axis(readers) is None:
+        raise Error(f"the channel ranges of {name!r} do not fit its {len(channels)} channels. Calibrate again.")
+    return {"smoothing": [limits.get(channel, limits[OTHER_CHANNELS]) / peak for channel in channels]}
 
 
-def find_sites(recipe: Recipe) -> list[Site]:
-    """Those whose depth suits the tensor cores, which leaves out stems and depthwise convolutions."""
-    nodes = recipe.model.graph.node
-    makers = {name: node for node in nodes for name in node.output}
-    sites = []
-    for position, node in enumerate(nodes):
-        if node.domain not in _STANDARD or node.op_type not in ("Conv", "Gemm", "MatMul") or len(node.input) < 2:
-            continue
-        shape = _weight_shape(node.input[1], recipe, makers)
-        if shape is None or len(shape) < 2 or (len(shape) > 2) != (node.op_type == "Conv") or not node.output:
-            continue
-        axis = 0 if node.op_type == "Conv" or _attribute(node, "transB") else 1
-        if node.input[0] not in recipe.weights and 0 not in shape and shape[1 - axis] % DEPTH_MULTIPLE == 0:
-            sites.append(Site(position, node.name or f"{node.op_type} -> {node.output[0]}", node.input[0], axis))
-    return sites
+class _Inserter:
+    """Edits a copy of a model. With `switched`, each activation's quantizers obey a new boolean input."""
 
+    def __init__(self, recipe: Recipe, quantization: Quantization, dtype: DType, switched: bool) -> None:
+        self._recipe, self._quantization, self._dtype, self._switched = recipe, quantization, dtype, switched
+        self._model = onnx.ModelProto()
+        self._model.CopyFrom(recipe.model)
+        self._graph = self._model.graph
+        self._taken = {
+            *recipe.weights,
+            *(name for graph in graphs.nested(self._graph) for name in graphs.defined(graph)),
+        }
+        self._before: dict[int, list[onnx.NodeProto]] = {}
+        self._weights: dict[tuple[str, int, str | None], str] = {}
+        self.switches: dict[str, str] = {}
 
-def _pools_before(graph: onnx.GraphProto, sites: Sequence[Site]) -> Iterator[tuple[onnx.NodeProto, Site]]:
-    """The pools that nothing reads once the sites read their quantizers, each with such a site moved to its place.
+    def _fresh(self, name: str) -> str:
+        while name in self._taken:
+            name += "'"
+        self._taken.add(name)
+        return name
 
-    Rounding keeps values in order, so doing it before a maximum too changes nothing, and halves what is stored.
-    """
-    if any(attribute.HasField("g") for node in graph.node for attribute in node.attribute):
-        return  # A subgraph may read any tensor.
-    read = {*(name for node in graph.node for name in node.input), *(output.name for output in graph.output)}
-    quantized = {site.activation: site for site in sites if site.activation not in read}
-    for position, node in enumerate(graph.node):
-        is_pool = node.op_type == "MaxPool" and node.domain in _STANDARD and len(node.input) == len(node.output) == 1
-        if is_pool and node.output[0] in quantized:
-            yield node, quantized[node.output[0]]._replace(position=position)
+    def _add(self, operator: str, source: str, results: int, layer: Layer, **attributes: Any) -> Sequence[str]:
+        """Put a quantizer before a layer, and give the names of its results."""
+        inputs = [source, *([self.switches[layer.activation]] if self._switched else [])]
+        outputs = [self._fresh(f"{source} in {self._dtype}") for _ in range(results)]
+        to = helper.np_dtype_to_tensor_dtype(self._dtype.numpy)
+        node = helper.make_node(
+            operator, inputs, outputs, f"{layer.label}/quantize", None, INTERNAL, to=to, **attributes
+        )
+        self._before.setdefault(layer.position, []).append(node)
+        return outputs
 
+    def _activation(self, source: str, layer: Layer, smoothing: Mapping[str, Any]) -> Sequence[str]:
+        """`source` takes the ranges of the layer's own activation."""
+        axis = {"channel_axis": layer.channel_axis} if smoothing else {}
+        peak = float(self._quantization.ranges[layer.activation])
+        return self._add("QuantizeActivation", source, 2, layer, peak=peak, **smoothing, **axis)
 
-def _inserted(recipe: Recipe, sites: Sequence[Site], ranges: Mapping[str, float], dtype: DType) -> Recipe:
-    model = onnx.ModelProto()
-    model.CopyFrom(recipe.model)
-    graph, to = model.graph, helper.np_dtype_to_tensor_dtype(dtype.numpy)
-    taken = {*recipe.weights, *(name for node in graph.node for name in (*node.input, *node.output))}
-    made: dict[tuple[str, int | None], str] = {}
-    before: dict[int, list[onnx.NodeProto]] = {}
+    def _quantize(self, name: str, readers: list[Layer], smoothing: Mapping[str, Any]) -> str:
+        """Quantize the operands of one activation's layers, and give the name of its dequantized value."""
+        if self._switched:
+            self.switches[name] = self._fresh(f"quantize {name}")
+            self._graph.input.append(helper.make_tensor_value_info(self.switches[name], onnx.TensorProto.BOOL, []))
+        operand, dequantized = self._activation(name, readers[0], smoothing)
+        for layer in readers:
+            inputs = self._graph.node[layer.position].input
+            key = inputs[1], layer.filter_axis, name if smoothing or self._switched else None
+            if key not in self._weights:
+                (self._weights[key],) = self._add("QuantizeWeight", inputs[1], 1, layer, axis=key[1], **smoothing)
+            inputs[0], inputs[1] = operand, self._weights[key]
+        return dequantized
 
-    def rounded(site: Site, name: str, axis: int | None) -> str:
-        """For the node at the site's position. An activation takes the range of the site's."""
-        if (name, axis) not in made:
-            new = f"{name} in {dtype}"
-            while new in taken:
-                new += "'"
-            taken.add(new)
-            how = {"peak": ranges[site.activation]} if axis is None else {"axis": axis}
-            node = helper.make_node("Requantize", [name], [new], f"{site.label}/quantize", domain=INTERNAL, to=to)
-            node.attribute.extend(helper.make_attribute(key, value) for key, value in how.items())
-            before.setdefault(site.position, []).append(node)
-            made[name, axis] = new
-        return made[name, axis]
-
-    for site in sites:
-        inputs = graph.node[site.position].input
-        inputs[0], inputs[1] = rounded(site, inputs[0], None), rounded(site, inputs[1], site.filter_axis)
-    if dtype is I8:
-        # A kernel stores one tensor, so a residual sum reads the same bytes as the convolution beside it.
-        shared = {site.activation for site in sites if graph.node[site.position].op_type == "Conv"}
+    def insert(self, layers: list[Layer]) -> Recipe:
+        graph, groups = self._graph, by_activation(layers)
+        smoothing = {name: _smoothing(name, readers, self._quantization) for name, readers in groups.items()}
+        dequantized = {name: self._quantize(name, readers, smoothing[name]) for name, readers in groups.items()}
+        convolved = {layer.activation for layer in layers if layer.weight.ndim > 2}
         for node in graph.node:
-            if node.op_type in ("Add", "Sum") and node.domain in _STANDARD:
-                node.input[:] = [made[name, None] if name in shared else name for name in node.input]
-    for pool, site in _pools_before(graph, sites):
-        if (pool.input[0], None) not in made:
-            pool.input[0] = rounded(site, pool.input[0], None)
-    nodes = [new for position, node in enumerate(graph.node) for new in (*before.get(position, ()), node)]
-    model.graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output))
-    model.opset_import.append(helper.make_opsetid(INTERNAL, 1))
-    return dataclasses.replace(recipe, model=model)
+            # A kernel stores one tensor, so a residual Add reads the same bytes as the convolution beside it.
+            if self._dtype is I8 and graphs.operator(node) in ("Add", "Sum"):
+                node.input[:] = [dequantized[name] if name in convolved else name for name in node.input]
+        read = {*(name for node in graph.node for name in graphs.reads(node)), *graphs.output_names(self._model)}
+        for position, node in enumerate(graph.node):
+            # Rounding keeps values in order, so rounding before a MaxPool too changes nothing, and halves its input.
+            if graphs.operator(node) == "MaxPool" and len(node.input) == len(node.output) == 1:
+                name = node.output[0]
+                if name in convolved and name not in read and node.input[0] not in groups:
+                    layer = groups[name][0]._replace(position=position)
+                    node.input[0] = self._activation(node.input[0], layer, smoothing[name])[1]
+        nodes = [new for position, node in enumerate(graph.node) for new in (*self._before.get(position, ()), node)]
+        graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output))
+        self._model.opset_import.append(helper.make_opsetid(INTERNAL, 1))
+        return dataclasses.replace(self._recipe, model=self._model)
+
+
+def with_switches(
+    recipe: Recipe, layers: list[Layer], quantization: Quantization, dtype: DType
+) -> tuple[Recipe, dict[str, str]]:
+    """A model in which any set of layers can be quantized at run time, and each activation's boolean input."""
+    inserter = _Inserter(recipe, quantization, dtype, switched=True)
+    return inserter.insert(layers), inserter.switches
 
 
 def with_quantizers(
     recipe: Recipe,
     precision: str,
-    ranges: Mapping[str, float],
+    quantization: Quantization,
     native: Collection[DType],
     simulate: bool,
-    pinned: Collection[str],
+    is_pinned: Callable[[str], object],
     report: BuildReport,
 ) -> Recipe:
     """`native` are the types that the device multiplies. With `simulate`, others are rounded to all the same."""
-    dtype = EIGHT_BIT.get(precision)
+    dtype, ranges = EIGHT_BIT.get(precision), quantization.ranges
     if dtype is None or not ranges:
         return recipe
     if dtype not in native and not simulate:
         report.fall_back(f"There are no {precision} kernels for this GPU, so the engine uses fp16 instead.")
         return recipe
-    sites = [site for site in find_sites(recipe) if site.label not in pinned]
-    if unknown := [site.label for site in sites if not ranges.get(site.activation)]:
-        report.fall_back(f"These nodes are not quantized, since their input has no range, or 0: {listed(unknown)}.")
-    return _inserted(recipe, [site for site in sites if ranges.get(site.activation)], ranges, dtype)
+    unpinned = (layer for layer in find_layers(recipe) if not is_pinned(layer.label))
+    layers = [layer for layer in unpinned if layer.activation not in quantization.unquantized]
+    if unknown := [layer.label for layer in layers if not ranges.get(layer.activation)]:
+        names = graphs.listed(unknown)
+        report.fall_back(f"These nodes are not quantized, since their input has no range, or 0: {names}.")
+    ranged = [layer for layer in layers if ranges.get(layer.activation)]
+    return _Inserter(recipe, quantization, dtype, switched=False).insert(ranged)

@@ -127,24 +127,58 @@ def dequantize(
     return g.loop(x.shape, lambda *i: ((x[i].to(wide) - zero_at(i).to(wide)) * scale_at(i).to(wide)).to(dtype))
 
 
-@lowering("Requantize", domain=INTERNAL)
-def requantize(g: Builder, x: Tensor, *, to: int, peak: float | None = None, axis: int = 0) -> Tensor:
-    """A symmetric Q/DQ pair for magnitudes up to `peak`, or with a scale for each position on an axis of weights."""
-    dtype, zero = element_type(to), scalars.const(0, I32)
-    if peak is None:
-        others = [other for other in range(x.rank) if other != axis]
-        peaks = reduced(g, "max", x, others, lambda value: abs(value.to(F32)))
-    else:
-        peaks = g.constant(np.full((1,) * x.rank, peak), F32)
+def _along(g: Builder, values: Sequence[float], x: Tensor, axis: int) -> Tensor:
+    """A constant that broadcasts against x, with its values on one axis."""
+    return g.constant(np.reshape(values, replaced((1,) * x.rank, axis_of(axis, x.rank), len(values))), F32)
 
-    def limit(*i: Size) -> Scalar:
-        return scalars.maximum(scalars.load(peaks, i), _LEAST_PEAK)
 
-    scale = g.loop(peaks.shape, lambda *i: limit(*i) / dtype.largest)
-    inverse = g.loop(peaks.shape, lambda *i: dtype.largest / limit(*i))
+def _step(g: Builder, peaks: Tensor, dtype: DType) -> Tensor:
+    return g.loop(peaks.shape, lambda *i: scalars.maximum(scalars.load(peaks, i), _LEAST_PEAK) / dtype.largest)
+
+
+def _levels(g: Builder, x: Tensor, peaks: Tensor, dtype: DType) -> Tensor:
+    inverse = g.loop(peaks.shape, lambda *i: dtype.largest / scalars.maximum(scalars.load(peaks, i), _LEAST_PEAK))
+    zero = scalars.const(0, I32)
     # The absolute value tells the passes that the factor keeps values in order.
-    levels = g.map(lambda value, k: quantized(value.to(F32) * abs(k), zero, dtype, nan_is_zero=True), x, inverse)
-    return g.map(lambda level, step: (level.to(F32) * step).to(x.dtype), levels, scale)
+    return g.map(lambda value, k: quantized(value.to(F32) * abs(k), zero, dtype, nan_is_zero=True), x, inverse)
+
+
+def _dequantized(g: Builder, levels: Tensor, peaks: Tensor, original: Tensor, enabled: Tensor | None) -> Tensor:
+    made = g.map(lambda level, step: (level.to(F32) * step).to(original.dtype), levels, _step(g, peaks, levels.dtype))
+    return made if enabled is None else g.map(select, enabled, made, original)
+
+
+@lowering("QuantizeActivation", domain=INTERNAL)
+def quantize_activation(
+    g: Builder,
+    x: Tensor,
+    enabled: Tensor | None = None,
+    *,
+    to: int,
+    peak: float,
+    smoothing: Sequence[float] = (1.0,),
+    channel_axis: int = -1,
+) -> list[Tensor]:
+    """A symmetric Q/DQ pair. A channel's range is `peak` times its smoothing factor.
+
+    The first result has one scale, as a GEMM needs, and so is x over the factors. The second is x. Where `enabled` is
+    false, both are x unrounded.
+    """
+    whole, own = _along(g, [peak], x, 0), _along(g, [peak * factor for factor in smoothing], x, channel_axis)
+    levels = _levels(g, x, own, element_type(to))
+    smoothed = _dequantized(g, levels, whole, x, enabled)
+    return [smoothed, _dequantized(g, levels, own, x, enabled) if smoothing[1:] else smoothed]
+
+
+@lowering("QuantizeWeight", domain=INTERNAL)
+def quantize_weight(
+    g: Builder, w: Tensor, enabled: Tensor | None = None, *, to: int, axis: int, smoothing: Sequence[float] = ()
+) -> Tensor:
+    """A symmetric Q/DQ pair with a scale for each position on `axis`, after each input channel takes its factor."""
+    smoothed = g.map(lambda value, k: value.to(F32) * k, w, _along(g, smoothing, w, 1 - axis)) if smoothing else w
+    others = [other for other in range(w.rank) if other != axis]
+    peaks = reduced(g, "max", smoothed, others, lambda value: abs(value.to(F32)))
+    return _dequantized(g, _levels(g, smoothed, peaks, element_type(to)), peaks, w, enabled)
 
 
 @lowering("DynamicQuantizeLinear")
