@@ -48,6 +48,7 @@ def build(
     simulate: str | None = None,
     timing_cache: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
+    dump: str | os.PathLike[str] | None = None,
 ) -> Engine:
     """Compile an ONNX model for a device.
 
@@ -65,6 +66,7 @@ def build(
     simulate       a card, such as "sm_90". The engine runs on the CPU, with that card's types and rounding.
     timing_cache   the file that keeps times between builds; one in the user's cache by default
     progress       called with the stage, how much of it is done, and how much there is
+    dump           a folder for the graph after each pass, the kernels' source and the plan, all as text
     """
     from tactica.onnx_model import reader, signature
     from tactica.plugins.usage import used_by
@@ -82,7 +84,7 @@ def build(
     options = Options(
         checked, precision, workspace, effort, checked_pins(pins), plugins=used_by(recipe.model), simulate=simulate
     )
-    job = _Job(recipe, timing_cache, progress)
+    job = _Job(recipe, timing_cache, progress, dump)
     if sample_inputs is not None:
         options = job.with_overflows(options, sample_inputs, opened)
     engine = job.engine(options, opened, others, calibration)
@@ -123,6 +125,7 @@ class _Job:
     recipe: Recipe
     timing_cache: str | os.PathLike[str] | None
     progress: Progress | None
+    dump: str | os.PathLike[str] | None = None
     report: BuildReport = field(default_factory=BuildReport)
 
     def contents(self, options: Options) -> Contents:
@@ -153,7 +156,7 @@ class _Job:
         from tactica.importer.symbols import NeedsExample
         from tactica.onnx_model import signature
 
-        pipeline = Pipeline(self.recipe, options, device, self.report, self.timing_cache, self.progress)
+        pipeline = Pipeline(self.recipe, options, device, self.report, self.timing_cache, self.progress, self.dump)
         plans: list[Plan | None] = []
         for profile in options.profiles:
             try:
@@ -176,7 +179,7 @@ class _Job:
     def in_fp32(self, device: Device, fuse: bool = True) -> Engine:
         """An untuned engine for any shape, with which to look at the model's own values."""
         quiet, options = (
-            replace(self, report=BuildReport(logs=False)),
+            replace(self, dump=None, report=BuildReport(logs=False)),
             Options((Profile(),), "fp32", effort=0, fuse=fuse),
         )
         return Engine(quiet.contents(options), quiet.plans(options, device), device, None)

@@ -52,7 +52,7 @@ class Options:
 
     @property
     def storage(self) -> str:
-        """The precision of all that is not an 8-bit product."""
+        """The precision of all that is not an 8-bit GEMM or convolution."""
         return "fp16" if self.precision in ("int8", "fp8") else self.precision
 
     @property

@@ -15,7 +15,7 @@ from tactica.autotune.selection import GenericFailed, Job, Selector
 from tactica.autotune.timing_cache import TimingCache
 from tactica.backends import specs
 from tactica.backends.describe import Described, describe
-from tactica.backends.tactics import Backend, KernelOptions
+from tactica.backends.tactics import Backend, Implementation, KernelOptions
 from tactica.errors import DeviceError
 from tactica.importer.convert import Imported, convert
 from tactica.importer.matching import parameters
@@ -43,6 +43,7 @@ from tactica.runtime.targets import AbsentDevice
 
 from .assembly import Assembler, step_nodes, traffic
 from .collector import collecting_rarely
+from .dump import Dump
 from .options import Options
 from .pins import Pins
 
@@ -67,7 +68,7 @@ def backend_for(device: Device, simulate: str | None = None) -> Backend:
     return CudaBackend.for_device(device)
 
 
-def _port(name: str, tensor: Tensor, is_tensor: bool = True) -> TensorSpec:
+def _tensor_spec(name: str, tensor: Tensor, is_tensor: bool = True) -> TensorSpec:
     shape = tuple(extent if isinstance(extent, int) else None for extent in tensor.shape)
     return TensorSpec(name, tensor.dtype, shape if is_tensor else None)
 
@@ -80,6 +81,7 @@ class Pipeline:
     report: BuildReport
     timing_cache: str | os.PathLike[str] | None = None
     progress: Progress | None = None
+    dump: str | os.PathLike[str] | None = None
 
     @collecting_rarely()
     def plan(self, profile: Profile, example: Example | None = None) -> Plan:
@@ -100,11 +102,14 @@ class Pipeline:
     def _plan(self, backend: Backend, profile: Profile, example: Example | None, fuse: bool) -> Plan:
         options, advance = self.options, counter(self.progress, "Optimizing the graph", 2)
         effort = 0 if example else backend.default_effort if options.effort is None else options.effort
+        dump = None if self.dump is None else Dump(self.dump, self.options.simulate or self.device.architecture)
         learned, eight_bit = parameters(self.recipe), backend.eight_bit_types
         watched: dict[str, Any] = {name: Weight(array, name in learned) for name, array in self.recipe.weights.items()}
         with for_device(not self.device.shares_host_memory):
             imported = convert(replace(self._quantized(eight_bit), weights=watched), profile, example)
         graph, symbols = imported.graph, imported.symbols
+        if dump:
+            dump.graph("import", graph)
         pinned = self._pinned(graph, example is None)
         points = find_points(graph, symbols, effort, self.report)
         advance()
@@ -115,7 +120,7 @@ class Pipeline:
         )
         if options.storage == "bf16" and context.narrow is None and backend.tensor_cores:
             context.notes.append("This card has no bfloat16 arithmetic, so float32 is used. Build in fp16 for speed.")
-        optimize(graph, context)
+        optimize(graph, context, dump.graph if dump else None)
         self._report_passes(context)
         described = _describe_all(graph, points.opt)
         if not self.device.shares_host_memory:
@@ -124,7 +129,7 @@ class Pipeline:
         advance()
 
         setting = KernelOptions(points.opt, effort, tf32=options.precision != "fp32", wide=example is not None)
-        tactics, blobs = self._choose(backend, setting, imported, points, described, pinned)
+        tactics, blobs = self._choose(backend, setting, imported, points, described, pinned, dump)
         assembler = Assembler(self.recipe.weights, described, tactics)
         body = assembler.block(graph)
         setup = assembler.setup()
@@ -137,8 +142,10 @@ class Pipeline:
             tuple(assembler.buffers),
             setup,
             body,
-            tuple(_port(port.name, t, port.dtype is not OBJECT or port.shape is not None) for port, t in given),
-            tuple(_port(v.name, t, t.dtype is not OBJECT or v.type.HasField("tensor_type")) for v, t in produced),
+            tuple(_tensor_spec(spec.name, t, spec.dtype is not OBJECT or spec.shape is not None) for spec, t in given),
+            tuple(
+                _tensor_spec(v.name, t, t.dtype is not OBJECT or v.type.HasField("tensor_type")) for v, t in produced
+            ),
             dict(symbols.origins),
             tuple(imported.blamed),
             {key: blobs[key] for key in sorted(used)} | assembler.literals,
@@ -146,6 +153,8 @@ class Pipeline:
             self.device.description if effort else "",
             points.assignments(),
         )
+        if dump:
+            dump.plan(plan)
         self._summarize(plan, points.opt, imported.node_count)
         return plan
 
@@ -175,7 +184,7 @@ class Pipeline:
         if widened:
             node, cause = next(iter(widened.items()))
             report.fall_back(
-                f"Float32 is used for {node!r}{f' and {len(widened) - 1} more products' * (len(widened) > 1)}, since "
+                f"Float32 is used for {node!r}{f' and {len(widened) - 1} more GEMMs' * (len(widened) > 1)}, since "
                 f"float16 may not hold the values from {cause!r}. If it does, pin those nodes to fp16."
             )
 
@@ -201,6 +210,7 @@ class Pipeline:
         points: Points,
         described: Mapping[Op, Described],
         pinned: Mapping[str, str],
+        dump: Dump | None,
     ) -> tuple[dict[Op, tuple[Tactic, ...]], dict[str, bytes]]:
         """The tactics of each step, and the code that they call."""
         symbols = imported.symbols
@@ -227,6 +237,9 @@ class Pipeline:
                 selected = _compiled_alone(selected, jobs, kernels)
             tactics.update((op, selected[described[op].spec]) for op in ops)
             blobs |= kernels.blobs
+            if dump:
+                winners = _winners(selected, jobs).values()
+                dump.kernels(launch.source for winner in winners for launch in winner.launches if launch.source)
         return tactics, blobs
 
     def _summarize(self, plan: Plan, opt: Values, nodes: int) -> None:
@@ -245,16 +258,22 @@ class Pipeline:
             report.fall_back(f"These nodes run as Python on the host: {', '.join(map(repr, hosted))}.", Cause.HOST_STEP)
 
 
+def _winners(
+    selected: Mapping[specs.Spec, tuple[Tactic, ...]], jobs: Mapping[specs.Spec, Job]
+) -> dict[tuple[specs.Spec, str], Implementation]:
+    return {
+        (spec, tactic.name): implementation
+        for spec, tactics in selected.items()
+        for tactic in tactics
+        if (implementation := jobs[spec].implementations[tactic.name])
+    }
+
+
 def _compiled_alone(
     selected: Mapping[specs.Spec, tuple[Tactic, ...]], jobs: Mapping[specs.Spec, Job], kernels: Kernels
 ) -> dict[specs.Spec, tuple[Tactic, ...]]:
     """The CPU's kernels share libraries, whose bytes must not depend on which losers were timed beside them."""
-    winners = {
-        (spec, tactic.name): rendered
-        for spec, tactics in selected.items()
-        for tactic in tactics
-        if (rendered := jobs[spec].implementations[tactic.name])
-    }
+    winners = _winners(selected, jobs)
     kernels.compile(winners.values())
     if error := next(filter(None, map(kernels.error, winners.values())), None):
         raise GenericFailed(f"a kernel does not compile: {error}")

@@ -37,6 +37,9 @@ def build(
     nvinfer: Annotated[
         str | None, typer.Option(metavar="FILE", help="Take the model and settings from a DeepStream nvinfer config.")
     ] = None,
+    dump: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Write the graph after each pass, the kernels and the plan here.")
+    ] = None,
     device: options.Device = "auto",
     plugins: options.Plugin = None,
     as_json: options.Json = False,
@@ -61,7 +64,7 @@ def build(
     if model is None or os.path.exists(model):  # Otherwise that is the fault to report.
         check_target(path, [model, *flags.files(), *(plugins or ())])
     with output.progress(quiet) as progress:
-        engine = tactica.build(source, device=device, progress=progress, **keywords)
+        engine = tactica.build(source, device=device, progress=progress, dump=dump, **keywords)
     engine.save(path)
     assert engine.report is not None
     size = os.path.getsize(path)

@@ -1,0 +1,23 @@
+from optimizing import kinds, optimized
+from support import check, model, noise
+
+from tactica.ir.graph import Phase
+
+POSITIONS = "n = Size(x) r = Range(zero, n, one) f = Cast<to=1>(r) s = Sin(f) y = Add(x, s)"
+
+
+def test_work_on_weights_alone_is_done_at_load():
+    made = model("(float[4,4] x) => (float[4,4] y) { p = MatMul(w, w) y = Add(x, p) }", {"w": noise(4, 4)})
+    graph = optimized(made)
+    assert "MatMul" in kinds(graph, Phase.WEIGHTS) and kinds(graph) == ["LoopNest"]
+    check(made, {"x": noise(4, 4)})
+
+
+def test_work_on_shapes_alone_is_done_once_for_each_shape():
+    made = model(f"(float[N] x) => (float[N] y) {{ {POSITIONS} }}", {"zero": 0, "one": 1})
+    assert kinds(optimized(made), Phase.SHAPE) == ["LoopNest"]
+    check(made, {"x": noise(5)}, {"x": noise(9)}, {"x": noise(5, seed=1)})
+
+
+def test_an_output_is_written_by_every_run():
+    assert kinds(optimized(model("() => (y) { y = Exp(w) }", {"w": noise(99)}))) == ["LoopNest"]

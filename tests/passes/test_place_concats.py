@@ -1,0 +1,20 @@
+from optimizing import kinds, optimized
+from support import check, model, noise
+
+
+def joined(first):
+    body = "a = Conv(x, u) b = Conv(x, v) r = Relu(b) c = Concat<axis=1>(a, r) y = Conv(c, w)"
+    weights = {"u": noise(first, 8, 1, 1), "v": noise(16, 8, 1, 1), "w": noise(8, first + 16, 3, 3)}
+    return model(f"(float[N,8,6,6] x) => (float[N,8,4,4] y) {{ {body} }}", weights)
+
+
+def test_convolutions_write_straight_into_their_concatenation(device):
+    graph = optimized(joined(8))
+    assert kinds(graph) == ["LoopNest", "Conv", "Conv", "Join", "Conv"]
+    first, second, last = graph.contractions()
+    assert [(op.output.whole, op.output.place.start) for op in (first, second)] == [(last.a, 0), (last.a, 8)]
+    check(joined(8), {"x": noise(2, 8, 6, 6)}, device=device)
+
+
+def test_pieces_that_would_be_misaligned_are_copied():
+    assert "Join" not in kinds(optimized(joined(5)))
