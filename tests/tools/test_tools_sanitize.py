@@ -167,6 +167,35 @@ def test_a_model_that_is_not_valid_is_refused(body, words):
         tools.sanitize(model(f"(float[2,3] x) => (float[2,3] y) {{ {body} }}"))
 
 
+@pytest.mark.parametrize("infer_shapes", [True, False])
+def test_function_calls_past_the_limit_are_refused_before_any_is_inlined(infer_shapes):
+    made = model("(float[2] x) => (float[2] y) { y = own.F20(x) }")
+    made.opset_import.add(domain="own", version=1)
+    for level in range(21):
+        body = f"t = own.F{level - 1}(x)  y = own.F{level - 1}(t)" if level else "y = Neg(x)"
+        text = f'<domain: "own", opset_import: ["" : 20, "own" : 1]> F{level} (x) => (y) {{ {body} }}'
+        made.functions.append(onnx.parser.parse_function(text))
+    with pytest.raises(tactica.ModelError, match="limit is 200,000"):
+        tools.sanitize(made, infer_shapes=infer_shapes)
+
+
+def test_forms_that_onnx_ir_lacks_come_through():
+    branches = "then_branch = t () => (float[1,2] a) {}, else_branch = e () => (float[1,2] r) { r = Neg(x) }"
+    made = model(
+        f"""(float[1,2] x, bool c) => (seq(map(int64, float)) y, float[1,2] z, float[1,2] kept) {{
+        a = Add(x, w)  z = If<{branches}>(c)  y = ai.onnx.ml.ZipMap<classlabels_int64s=[3,4]>(z)  kept = trt.Plug(x) }}"""
+    )
+    made.opset_import.extend(onnx.helper.make_opsetid(domain, 1) for domain in ("trt", "ai.onnx.ml"))
+    made.graph.node[-1].attribute.append(packed := onnx.helper.make_attribute("packed", b"\xff\x00"))
+    parts = onnx.numpy_helper.from_array(np.float32([5]), "w"), onnx.numpy_helper.from_array(ints(1))
+    made.graph.sparse_initializer.append(onnx.helper.make_sparse_tensor(*parts, [2]))
+    result = tools.sanitize(made, verify=False).model
+    assert result.graph.output[0] == made.graph.output[0]
+    assert list(result.graph.node[-1].attribute) == [packed]
+    known = tools.sanitize(result, outputs=["z"]).model
+    assert reference(known, {"x": np.float32([[1, 2]]), "c": np.array(True)})["z"].tolist() == [[1, 7]]
+
+
 @pytest.fixture
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

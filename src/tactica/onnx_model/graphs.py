@@ -17,12 +17,12 @@ from tactica.errors import ModelError
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 Array: TypeAlias = np.ndarray[Any, Any]
 
-_RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
+RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
 
 
 def is_random(node: onnx.NodeProto) -> bool:
     may_train = node.op_type == "Dropout" and len(node.input) > 2 and bool(node.input[2])
-    return node.op_type in _RANDOM or may_train
+    return node.op_type in RANDOM or may_train
 
 
 def domain_of(name: str) -> str:

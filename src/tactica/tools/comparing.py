@@ -17,7 +17,7 @@ from onnx import helper, numpy_helper
 
 from tactica.errors import Error
 from tactica.ir.constraints import format_shape
-from tactica.onnx_model import graphs, model_files
+from tactica.onnx_model import graphs, model_files, structure
 
 Runner: TypeAlias = Callable[[Mapping[str, Any]], dict[str, Any]]
 REFERENCES = ("onnxruntime", "onnx")
@@ -108,6 +108,7 @@ def runner(model: onnx.ModelProto, reference: str) -> Runner:
         except Exception as error:  # Neither has one base class for its failures.
             raise Refused(f"{reference} cannot run it: {first_line(error)}") from None
 
+    guarded(lambda: structure.check(model, lambda *_: True))  # A reference would expand function calls without bound.
     run = guarded(lambda: (_onnxruntime if reference == "onnxruntime" else _onnx_reference)(model))
     return lambda inputs: guarded(lambda: run({name: value for name, value in inputs.items() if name in names}))
 

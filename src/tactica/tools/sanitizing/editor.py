@@ -1,212 +1,224 @@
-"""Walks a graph's nodes in order, and lets rules replace each."""
+"""Offers each node of an onnx-ir graph to the rewrite rules, and applies what they give."""
 
 from __future__ import annotations
 
-from collections import ChainMap, Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+import onnx_ir as ir
 
+from tactica.errors import ModelError
 from tactica.onnx_model import graphs
 from tactica.onnx_model.graphs import Array
 
 from .facts import Facts
 
-Result: TypeAlias = str | Array | onnx.NodeProto | list[Any] | None
-"""What stands for a node: another tensor, a constant or another node; a list of tensors and constants, one for each
-output; or None to leave it."""
-Rule: TypeAlias = Callable[["Editor", onnx.NodeProto], Result]
+Node: TypeAlias = Any
+"""An `ir.Node`. Rules know from the operator which inputs are there, and mypy would not."""
+Result: TypeAlias = ir.Value | Array | ir.Node | list[Any] | None
+"""What stands for a node: another value or a constant, or a list of them for several outputs; the node itself, if the
+rule has rewritten it; or None to leave it."""
+Rule: TypeAlias = Callable[["Editor", Node], Result]
 
+DEAD_NODES = "dead nodes removed"
 _MOST_MERGED = 16
 """Larger constants are weights, which keep their own names even where their values are equal."""
 _MOST_REWRITES = 8
 
 
-def rename(nodes: Sequence[onnx.NodeProto], names: Mapping[str, str]) -> None:
-    """Every use and definition, at any depth. Names must be unique in the whole model."""
-    for node in graphs.walk(nodes):
-        for group in (node.input, node.output):
-            if not names.keys().isdisjoint(group):
-                group[:] = [names.get(name, name) for name in group]
-        for graph in graphs.subgraphs(node):
-            sparse = (tensor.values for tensor in graph.sparse_initializer)
-            for value in (*graph.input, *graph.output, *graph.initializer, *graph.value_info, *sparse):
-                value.name = names.get(value.name, value.name)
+def attributes(node: Node) -> dict[str, Any]:
+    return {name: list(a.value) if isinstance(a.value, tuple) else a.value for name, a in node.attributes.items()}
+
+
+def subgraphs(node: Node) -> list[ir.Graph]:
+    kinds = ir.AttributeType.GRAPH, ir.AttributeType.GRAPHS
+    found = (a.value for a in node.attributes.values() if a.type in kinds)
+    return [graph for value in found for graph in ([value] if isinstance(value, ir.Graph) else value)]
+
+
+def is_random(node: Node) -> bool:
+    return node.op_type in graphs.RANDOM or (node.op_type == "Dropout" and any(node.inputs[2:]))
+
+
+def is_constant(value: ir.Value | None) -> bool:
+    return value is not None and value.const_value is not None and not value.is_graph_input()
+
+
+def array_of(value: Any) -> Array | None:
+    return value.const_value.numpy() if is_constant(value) else None
+
+
+def argument(node: Node, position: int, name: str, default: Any = None) -> Any:
+    """A list that old opsets give as an attribute and new ones as an input. None if it is not constant."""
+    if any(node.inputs[position : position + 1]):
+        array = array_of(node.inputs[position])
+        return None if array is None else array.reshape(-1).tolist()
+    return attributes(node).get(name, default)
+
+
+def rewrite(node: Node, op_type: str, inputs: Sequence[ir.Value | None], like: Node = None, **more: Any) -> Node:
+    """Change what a node computes. It gets the attributes of `like`, and then `more`."""
+    kept = [*(like.attributes.values() if like else ()), *ir.convenience.convert_attributes(more)]
+    node.op_type = op_type
+    node.attributes.clear()
+    node.attributes.update({attribute.name: attribute for attribute in kept})
+    node.resize_inputs(len(inputs))
+    for at, value in enumerate(inputs):
+        node.replace_input_with(at, value)
+    return node
+
+
+def _remove(node: Node) -> None:
+    for inner in (inner for graph in subgraphs(node) for inner in graph.all_nodes()):
+        inner.resize_inputs(0)  # Or the outer values that it reads would still count as used.
+    node.graph.remove(node, safe=True)
 
 
 @dataclass
 class Session:
-    """What the editors of one model share."""
+    """The state of one model's editing."""
 
     opset: int
-    rules: Sequence[tuple[str, Rule]]
-    """Each with what it does, for the report."""
     largest_fold: int
-    taken: set[str]
     facts: Facts = field(default_factory=Facts)
     changes: Counter[str] = field(default_factory=Counter)
+    _taken: set[str] = field(default_factory=set)
 
     def fresh(self, stem: str) -> str:
         name = stem
-        while name in self.taken:
-            name = f"{stem}_{len(self.taken)}" if name == stem else name + "_"
-        self.taken.add(name)
+        while name in self._taken:
+            name = f"{stem}_{len(self._taken)}" if name == stem else name + "_"
+        self._taken.add(name)
         return name
 
-    def make_unique(self, graph: onnx.GraphProto) -> None:
-        """Subgraphs may reuse a name. Afterwards none does."""
-        for node in graph.node:
-            for inner in graphs.subgraphs(node):
-                self.make_unique(inner)
-                own = sorted(graphs.defined(inner))
-                holder = helper.make_node("If", [], [], body=inner)
-                rename([holder], {name: new for name in own if (new := self.fresh(name)) != name})
-                inner.CopyFrom(holder.attribute[0].g)
+    def constant(self, graph: ir.Graph, array: Array, name: str) -> ir.Value:
+        tensor = ir.serde.deserialize_tensor(onnx.numpy_helper.from_array(np.asarray(array), name))
+        graph.register_initializer(value := ir.Value(name=name, const_value=tensor))
+        return value
+
+    def edit(self, proto: onnx.ModelProto, change: Callable[[ir.Graph], object]) -> onnx.ModelProto:
+        """The model after a change to its graph, less what nothing uses. `proto` is spoilt."""
+        # onnx-ir cannot hold a map's type, so the recorded types wait here.
+        recorded = onnx.GraphProto(
+            input=proto.graph.input, output=proto.graph.output, value_info=proto.graph.value_info
+        )
+        for graph in graphs.nested(proto.graph):
+            graph.ClearField("value_info")
+        for value in (*proto.graph.input, *proto.graph.output):
+            value.ClearField("type")
+        try:
+            model = ir.serde.deserialize_model(proto)
+        except ir.serde.SerdeError as error:
+            while error.__cause__:
+                error = error.__cause__  # type: ignore[assignment]
+            raise ModelError(f"the model cannot be edited: {str(error).partition('. ')[0].rstrip('.')}.") from None
+        self._taken = set()
+        for body in (model.graph, *model.graph.subgraphs()):  # Facts go by name, so no subgraph may reuse one.
+            for own in dict.fromkeys(
+                (*body.inputs, *body.initializers.values(), *(v for n in body for v in n.outputs))
+            ):
+                own.name = own.name and self.fresh(own.name)
+        model.graph.sort()
+        self._prune(model.graph)
+        change(model.graph)
+        self._prune(model.graph)
+        result = ir.serde.serialize_model(model)
+        defined = graphs.defined(result.graph)
+        for name in ("input", "output", "value_info"):
+            result.graph.ClearField(name)
+            getattr(result.graph, name).extend(value for value in getattr(recorded, name) if value.name in defined)
+        return result
+
+    def _prune(self, graph: ir.Graph) -> None:
+        """onnx-ir's own pass also drops optional outputs, which turns a training BatchNormalization into another."""
+        for node in reversed(graph):
+            if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+                _remove(node)
+                self.changes[DEAD_NODES] += 1
+                continue
+            for inner in subgraphs(node):
+                self._prune(inner)
+        for name, value in list(graph.initializers.items()):
+            if not (value.uses() or value.is_graph_output() or value.is_graph_input()):
+                del graph.initializers[name]
 
 
 class Editor:
-    def __init__(self, session: Session, graph: onnx.GraphProto, outer: Editor | None = None) -> None:
-        self.session, self.facts, self.opset, self._graph = session, session.facts, session.opset, graph
-        fed = {value.name for value in graph.input} if outer else set()
-        own = {tensor.name: tensor for tensor in graph.initializer if tensor.name not in fed}
-        self._constants: ChainMap[str, onnx.TensorProto] = outer._constants.new_child(own) if outer else ChainMap(own)
-        self._by_value: dict[tuple[Any, ...], str] = {}
-        self._aliases: dict[str, str] = {}
-        self._outputs = [value.name for value in graph.output]
-        self._pending = graphs.in_order(graph.node, self._outputs)[::-1]
-        self._uses = Counter([*self._outputs, *(name for node in self._pending for name in graphs.reads(node))])
-        self._producers: dict[str, onnx.NodeProto] = {}
-        self._done: list[onnx.NodeProto] = []
+    """Applies rules to one graph. Each rule comes with what it does, for the report."""
+
+    def __init__(self, session: Session, graph: ir.Graph, rules: Sequence[tuple[str, Rule]]) -> None:
+        self.session, self.facts, self.opset = session, session.facts, session.opset
+        self._graph, self._rules = graph, rules
         self.seen: dict[Any, Any] = {}
         """For rules to remember earlier nodes by."""
-        if dead := len(graph.node) - len(self._pending):
-            session.changes["dead nodes removed"] += dead
 
-    def is_constant(self, name: str) -> bool:
-        return name in self._constants
+    def constant(self, array: Array, stem: str) -> ir.Value:
+        return self._first_equal(self.session.constant(self._graph, array, self.session.fresh(stem)))
 
-    def tensor(self, name: str) -> onnx.TensorProto:
-        return self._constants[name]
+    def _first_equal(self, value: Any) -> ir.Value:
+        tensor = value.const_value
+        if tensor.size > _MOST_MERGED or tensor.dtype == ir.DataType.STRING or value.is_graph_input():
+            return value
+        return self.seen.setdefault((tensor.dtype, tuple(tensor.shape), tensor.tobytes()), value)
 
-    def value(self, name: str) -> Array | None:
-        return numpy_helper.to_array(self._constants[name]) if name in self._constants else None
+    def producer(self, value: Any, *op_types: str, only_use: bool = False) -> Node:
+        node = value and value.producer()
+        if node is None or node.op_type not in op_types or node.domain or node.graph is not self._graph:
+            return None
+        return None if only_use and (len(value.uses()) > 1 or value.is_graph_output()) else node
 
-    def argument(self, node: onnx.NodeProto, position: int, name: str, default: Any = None) -> Any:
-        """A list that old opsets give as an attribute and new ones as an input. None if it is not constant."""
-        if position < len(node.input) and node.input[position]:
-            value = self.value(node.input[position])
-            return None if value is None else value.reshape(-1).tolist()
-        return graphs.attributes(node).get(name, default)
-
-    def constant(self, array: Array, stem: str) -> str:
-        return self._keep(numpy_helper.from_array(np.asarray(array), self.session.fresh(stem)))
-
-    def _twin(self, tensor: onnx.TensorProto) -> str:
-        """The first small constant with the same value."""
-        if np.prod(tensor.dims) > _MOST_MERGED or tensor.data_type == onnx.TensorProto.STRING:
-            return tensor.name
-        key = tensor.data_type, tuple(tensor.dims), numpy_helper.to_array(tensor).tobytes()
-        return self._by_value.setdefault(key, tensor.name)
-
-    def _keep(self, tensor: onnx.TensorProto) -> str:
-        if (name := self._twin(tensor)) == tensor.name:
-            self._graph.initializer.add().CopyFrom(tensor)
-            self._constants[name] = self._graph.initializer[-1]
-        return name
-
-    def producer(self, name: str, *op_types: str, only_use: bool = False) -> onnx.NodeProto | None:
-        node = self._producers.get(name)
-        suits = node is not None and node.op_type in op_types and graphs.is_standard(node)
-        return node if suits and (self._uses[name] == 1 or not only_use) else None
-
-    def like(self, node: onnx.NodeProto, op_type: str, inputs: Sequence[str], **attributes: Any) -> onnx.NodeProto:
-        """A node to take another's place."""
-        return helper.make_node(op_type, inputs, node.output, node.name, **attributes)
-
-    def inline(self, body: onnx.GraphProto) -> list[str]:
-        """Queue a subgraph's nodes as this graph's. Gives its outputs."""
-        for tensor in body.initializer:
-            self._graph.initializer.add().CopyFrom(tensor)
-            self._constants[tensor.name] = self._graph.initializer[-1]
-        self._graph.sparse_initializer.extend(body.sparse_initializer)
-        nodes, names = graphs.in_order(body.node), {node.name for node in self._graph.node}
-        for node in nodes:
-            node.name = (
-                self.session.fresh(f"{body.name}/{node.name}") if node.name and node.name in names else node.name
-            )
-        self._uses.update([*(value.name for value in body.output), *(n for node in nodes for n in graphs.reads(node))])
-        for node in nodes:
-            self._visit(node)
-        return [self._aliases.get(value.name, value.name) for value in body.output]
+    def inline(self, node: Node, body: ir.Graph) -> list[ir.Value]:
+        """Move a subgraph's nodes behind the node that holds it, where they are visited next. Gives its outputs."""
+        nodes, outputs, names = list(body), list(body.outputs), {other.name for other in self._graph}
+        body.outputs.clear()
+        body.remove(nodes)
+        for name in list(body.initializers):
+            self._graph.register_initializer(body.initializers.pop(name))
+        for inner in (inner for inner in nodes if inner.name and inner.name in names):
+            inner.name = self.session.fresh(f"{body.name}/{inner.name}")
+        self._graph.insert_after(node, nodes)
+        return outputs
 
     def run(self) -> None:
-        twins = ((name, self._twin(tensor)) for name, tensor in self._constants.maps[0].items())
-        self._aliases.update((name, twin) for name, twin in twins if name != twin and name not in self._outputs)
-        while self._pending:
-            self._visit(self._pending.pop())
-        self._finish()
+        for value in list(self._graph.initializers.values()):
+            if (first := self._first_equal(value)) is not value and not value.is_graph_output():
+                value.replace_all_uses_with(first)
+        for node in self._graph:
+            # An output needs a node of its own where it is an input, a constant or another output.
+            is_final = node.op_type == "Identity" and node.outputs[0].is_graph_output()
+            if node.domain or is_final or self._stays(node):
+                for inner in subgraphs(node):
+                    Editor(self.session, inner, self._rules).run()
+        for output in list(self._graph.outputs):
+            source = (last := self.producer(output, "Identity")) and last.inputs[0]
+            if source and source.producer() and source.graph is self._graph and not source.is_graph_output():
+                source.name, source.type, source.shape = output.name, output.type, output.shape
+                output.replace_all_uses_with(source, replace_graph_outputs=True)
 
-    def _visit(self, node: onnx.NodeProto) -> None:
-        rename([node], self._aliases)
-        for _ in range(_MOST_REWRITES if graphs.is_standard(node) and not self._is_final(node) else 0):
-            tried = ((what, rule(self, node)) for what, rule in self.session.rules)
+    def _stays(self, node: Node) -> bool:
+        for _ in range(_MOST_REWRITES):
+            tried = ((what, rule(self, node)) for what, rule in self._rules)
             what, result = next((found for found in tried if found[1] is not None), ("", None))
             if result is None:
                 break
             self.session.changes[what] += 1
-            if not isinstance(result, onnx.NodeProto):
+            if result is not node:
                 self._replace(node, result if isinstance(result, list) else [result])
-                return
-            self._uses.update(set(result.input) - set(node.input))
-            node = result
-        for inner in graphs.subgraphs(node):
-            Editor(self.session, inner, self).run()
-        self._add(node)
+                return False
+        return True
 
-    def _is_final(self, node: onnx.NodeProto) -> bool:
-        """An output needs a node of its own where it is an input, a constant or another output."""
-        return node.op_type == "Identity" and node.output[0] in self._outputs
-
-    def _add(self, node: onnx.NodeProto) -> None:
-        self._done.append(node)
-        self._producers.update(dict.fromkeys(node.output, node))
-
-    def _replace(self, node: onnx.NodeProto, results: Sequence[str | Array]) -> None:
-        for name, result in zip(node.output, results, strict=False):
-            if not name:
-                continue
-            if not isinstance(result, str):
-                own = self.session.fresh(f"{name}_value") if name in self._outputs else name
-                result = self._keep(numpy_helper.from_array(np.asarray(result), own))
-            if name in self._outputs:
-                self._add(helper.make_node("Identity", [result], [name]))
-            elif result != name:
-                self._aliases[name] = result
-                self._uses[result] += self._uses[name]
-
-    def _finish(self) -> None:
-        graph, nodes = self._graph, graphs.in_order(self._done, self._outputs)
-        made = {name for node in nodes for name in node.output}
-        renamed: dict[str, str] = {}
-        for node in filter(self._is_final, nodes):
-            if node.input[0] in made and node.input[0] not in (*self._outputs, *renamed):
-                renamed[node.input[0]] = node.output[0]
-        nodes = [node for node in nodes if not (self._is_final(node) and node.output[0] in renamed.values())]
-        rename(nodes, renamed)
-        if len(self._done) > len(nodes):
-            self.session.changes["dead nodes removed"] += len(self._done) - len(nodes)
-        copies = [onnx.NodeProto.FromString(node.SerializeToString()) for node in nodes]
-        del graph.node[:]
-        graph.node.extend(copies)
-        used = {*self._outputs, *(value.name for value in graph.input), *(n for c in copies for n in graphs.reads(c))}
-        for listed in (graph.initializer, graph.value_info):
-            for at in reversed(range(len(listed))):
-                if listed[at].name not in used:
-                    del listed[at]
-        for at in reversed(range(len(graph.sparse_initializer))):
-            if graph.sparse_initializer[at].values.name not in used:
-                del graph.sparse_initializer[at]
+    def _replace(self, node: Node, results: Sequence[Any]) -> None:
+        for old, new in ((old, new) for old, new in zip(node.outputs, results, strict=False) if old.name):
+            if not isinstance(new, ir.Value):
+                name = self.session.fresh(f"{old.name}_value") if old.is_graph_output() else old.name
+                new = self._first_equal(self.session.constant(self._graph, new, name))
+            if old.is_graph_output():
+                kept = ir.Value(name=old.name, type=old.type, shape=old.shape)
+                self._graph.append(ir.node("Identity", [new], outputs=[kept], name=""))
+                self._graph.outputs[:] = [kept if value is old else value for value in self._graph.outputs]
+            old.replace_all_uses_with(new)
+        _remove(node)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
 import onnx
+import onnx_ir as ir
 
 from tactica.errors import ModelError
 from tactica.importer.convert import convert
@@ -28,15 +29,18 @@ class Facts:
     known: Mapping[Tensor, Sequence[Scalar]] = field(default_factory=dict)
     origins: Mapping[str, Origin] = field(default_factory=dict)
 
-    def shape(self, name: str) -> Shape | None:
-        return self.tensors[name].shape if name in self.tensors else None
+    def _of(self, value: ir.Value | None) -> Tensor | None:
+        return self.tensors.get(value.name or "") if value else None
 
-    def dtype(self, name: str) -> DType | None:
-        return self.tensors[name].dtype if name in self.tensors else None
+    def shape(self, value: ir.Value | None) -> Shape | None:
+        return tensor.shape if (tensor := self._of(value)) else None
 
-    def elements(self, name: str) -> Sequence[Scalar] | None:
+    def dtype(self, value: ir.Value | None) -> DType | None:
+        return tensor.dtype if (tensor := self._of(value)) else None
+
+    def elements(self, value: ir.Value | None) -> Sequence[Scalar] | None:
         """Of a small tensor that sizes alone decide."""
-        return self.known.get(self.tensors[name]) if name in self.tensors else None
+        return self.known.get(tensor) if (tensor := self._of(value)) else None
 
 
 def _proved(model: onnx.ModelProto | None, call: Example) -> Facts:

@@ -6,24 +6,24 @@ from collections.abc import Sequence
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 from tactica.ir import scalars, sizes
 from tactica.ir.interface import MAX_VALUES
 from tactica.ir.sizes import Shape
-from tactica.onnx_model import graphs, model_files
+from tactica.onnx_model import model_files
 
 from .. import comparing
-from .editor import Editor, Result
+from .editor import Editor, Node, Result, argument, array_of, attributes, is_constant, is_random, rewrite, subgraphs
 
 VIEWS = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 # Runtimes look for these to pick integer kernels.
 _KEPT = ("QuantizeLinear", "DequantizeLinear")
 
 
-def _foreseen(editor: Editor, node: onnx.NodeProto) -> list[onnx.TypeProto]:
-    inputs = {name: editor.tensor(name) for name in node.input if name}
+def _inferred_types(editor: Editor, node: onnx.NodeProto, inputs: dict[str, onnx.TensorProto]) -> list[onnx.TypeProto]:
     types = {name: helper.make_tensor_type_proto(t.data_type, list(t.dims)) for name, t in inputs.items()}
     small = {name: t for name, t in inputs.items() if np.prod(t.dims) <= MAX_VALUES}
     schema, opsets = onnx.defs.get_schema(node.op_type, editor.opset), [helper.make_opsetid("", editor.opset)]
@@ -36,26 +36,25 @@ def _bytes(kind: onnx.TypeProto) -> int:
     return model_files.tensor_bytes(onnx.TensorProto(data_type=kind.tensor_type.elem_type, dims=dims))
 
 
-def fold_constants(editor: Editor, node: onnx.NodeProto) -> Result:
+def fold_constants(editor: Editor, node: Node) -> Result:
     """With ONNX's reference. What that cannot do, or would swell the file, stays a node."""
-    inputs = [name for name in node.input if name]
-    if not all(map(editor.is_constant, inputs)) or node.op_type in _KEPT or graphs.is_random(node):
+    operands = list(filter(None, node.inputs))
+    if not all(map(is_constant, operands)) or node.op_type in _KEPT or is_random(node) or subgraphs(node):
         return None
-    if any(graphs.subgraphs(node)):
-        return None
+    proto = ir.serde.serialize_node(node)
+    inputs = {value.name: ir.serde.serialize_tensor(value.const_value) for value in operands}
     try:
-        kinds = _foreseen(editor, node)
-        given = sum(model_files.tensor_bytes(editor.tensor(name)) for name in inputs)
+        kinds, given = _inferred_types(editor, proto, inputs), sum(map(model_files.tensor_bytes, inputs.values()))
         if not all(kind.HasField("tensor_type") for kind in kinds):
             return None
         if inputs and sum(map(_bytes, kinds)) > max(editor.session.largest_fold, given):
             return None
         fed, made = (
-            [onnx.ValueInfoProto(name=n) for n in dict.fromkeys(names) if n] for names in (inputs, node.output)
+            [onnx.ValueInfoProto(name=n) for n in dict.fromkeys(names) if n] for names in (inputs, proto.output)
         )
-        evaluator = ReferenceEvaluator(helper.make_graph([node], "fold", fed, made), opsets={"": editor.opset})
+        evaluator = ReferenceEvaluator(helper.make_graph([proto], "fold", fed, made), opsets={"": editor.opset})
         with comparing.reference_warnings():
-            values = evaluator.run(None, {name: editor.value(name) for name in inputs})
+            values = evaluator.run(None, {name: onnx.numpy_helper.to_array(tensor) for name, tensor in inputs.items()})
         arrays = []
         for value, kind in zip(values, kinds, strict=True):
             arrays.append(np.asarray(value).astype(helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type)))
@@ -65,38 +64,37 @@ def fold_constants(editor: Editor, node: onnx.NodeProto) -> Result:
     except Exception:  # The reference has gaps, and no one class of errors.
         return None
     found = iter(arrays)
-    return [next(found) if name else "" for name in node.output]
+    return [next(found) if value.name else None for value in node.outputs]
 
 
-def take_branch(editor: Editor, node: onnx.NodeProto) -> Result:
-    condition = editor.value(node.input[0]) if node.op_type == "If" else None
+def take_branch(editor: Editor, node: Node) -> Result:
+    condition = array_of(node.inputs[0]) if node.op_type == "If" else None
     if condition is None or condition.size != 1:
         return None
-    wanted = "then_branch" if condition.item() else "else_branch"
-    return editor.inline(next(attribute.g for attribute in node.attribute if attribute.name == wanted))
+    return editor.inline(node, attributes(node)["then_branch" if condition.item() else "else_branch"])
 
 
-def fold_sizes(editor: Editor, node: onnx.NodeProto) -> Result:
+def fold_sizes(editor: Editor, node: Node) -> Result:
     """A tensor that sizes decide is a constant, the same as an earlier one, or a few dims picked from a Shape."""
-    name = node.output[0]
-    tensor, elements = editor.facts.tensors.get(name), editor.facts.elements(name)
-    if tensor is None or len(node.output) > 1 or node.op_type in _KEPT:
+    result = node.outputs[0]
+    tensor, elements = editor.facts.tensors.get(result.name), editor.facts.elements(result)
+    if tensor is None or len(node.outputs) > 1 or node.op_type in _KEPT:
         return None
     if elements is not None and tensor.data is not None:
         return np.array(np.asarray(tensor.data))
     if elements is None:
         return None
-    first = editor.seen.setdefault((tensor.dtype, tensor.shape, tuple(map(id, elements))), name)
-    if first != name:
+    first = editor.seen.setdefault((tensor.dtype, tensor.shape, tuple(map(id, elements))), result)
+    if first is not result:
         return first
     dims, shapes = [scalars.as_size(element) for element in elements], editor.seen.setdefault("shapes", {})
     if node.op_type == "Shape":
-        shapes[name] = dims
-    elif tensor.dtype.name == "int64" and None not in dims and shapes.keys().isdisjoint(node.input[:1]):
+        shapes[result] = dims
+    elif tensor.dtype.name == "int64" and None not in dims and shapes.keys().isdisjoint(node.inputs[:1]):
         for source, held in shapes.items():
             if all(dim in held for dim in dims):
                 picks = np.array([held.index(dim) for dim in dims], np.int64).reshape(tensor.shape)  # type: ignore[arg-type]
-                return editor.like(node, "Gather", [source, editor.constant(picks, f"{name}_axes")])
+                return rewrite(node, "Gather", [source, editor.constant(picks, f"{result.name}_axes")])
     return None
 
 
@@ -114,23 +112,23 @@ def _target(source: Shape, result: Shape, inferred: Sequence[int]) -> list[int] 
     return target if is_safe else None
 
 
-def fold_views(editor: Editor, node: onnx.NodeProto) -> Result:
+def fold_views(editor: Editor, node: Node) -> Result:
     """A chain of views is one Reshape, whose shape need not be computed."""
-    result = editor.facts.shape(node.output[0]) if node.op_type in VIEWS and editor.opset >= 5 else None
+    result = editor.facts.shape(node.outputs[0]) if node.op_type in VIEWS and editor.opset >= 5 else None
     if result is None:
         return None
-    chain = [node.input[0]]
+    chain = [node.inputs[0]]
     while earlier := editor.producer(chain[-1], *VIEWS):
-        chain.append(earlier.input[0])
+        chain.append(earlier.inputs[0])
     inferred: list[int] = []
     if node.op_type == "Reshape":
-        given = [scalars.as_size(x) for x in editor.facts.elements(node.input[1]) or ()]
-        inferred = [axis for axis, n in enumerate(editor.argument(node, 1, "shape") or given) if n == -1]
+        given = [scalars.as_size(x) for x in editor.facts.elements(node.inputs[1]) or ()]
+        inferred = [axis for axis, n in enumerate(argument(node, 1, "shape") or given) if n == -1]
     for source in reversed(chain):
         if (shape := editor.facts.shape(source)) == result:
             return source
-        gains = source != chain[0] or (node.op_type == "Reshape" and not editor.is_constant(node.input[1]))
+        gains = source is not chain[0] or (node.op_type == "Reshape" and not is_constant(node.inputs[1]))
         if gains and shape is not None and (target := _target(shape, result, inferred)) is not None:
-            dims = editor.constant(np.array(target, np.int64), f"{node.output[0]}_shape")
-            return editor.like(node, "Reshape", [source, dims])
+            dims = editor.constant(np.array(target, np.int64), f"{node.outputs[0].name}_shape")
+            return rewrite(node, "Reshape", [source, dims])
     return None

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,13 +11,15 @@ from typing import Any
 
 import onnx
 import onnx.inliner
+from onnx import helper, numpy_helper
 
 import tactica
 from tactica.errors import Error, ModelError, ShapeError
 from tactica.importer.symbols import NeedsExample
 from tactica.ir.interface import Example
-from tactica.onnx_model import graphs, model_files, reader, signature
+from tactica.onnx_model import graphs, model_files, reader, signature, structure
 from tactica.onnx_model.graphs import TensorInfo
+from tactica.onnx_model.stored_tensors import TensorReader
 
 from .. import comparing, samples
 from ..checking.profiles import completed
@@ -26,7 +27,7 @@ from ..sizing import typed
 from ..sizing.relations import Relations
 from ..sizing.space import Space, example_of
 from . import absorbing, conversions, folding, interface, pruning
-from .editor import Editor, Rule, Session
+from .editor import DEAD_NODES, Editor, Rule, Session
 from .facts import Facts, prove
 from .verifying import Differs, Verification, Verifier
 
@@ -70,6 +71,24 @@ def _rules(constants: bool, shapes: bool, absorb: bool) -> list[tuple[str, Rule]
     return [(what, rule) for wanted, what, rule in offered if wanted]
 
 
+def _for_onnx_ir(model: onnx.ModelProto) -> None:
+    """Replace the two forms that onnx-ir misreads: sparse tensors, and a subgraph's output that is an outer tensor."""
+    tensors = TensorReader(None)
+    for graph in graphs.nested(model.graph):
+        for sparse in graph.sparse_initializer:
+            graph.initializer.append(
+                numpy_helper.from_array(tensors.sparse(sparse, sparse.values.name), sparse.values.name)
+            )
+        graph.ClearField("sparse_initializer")
+        for held in (a for node in graph.node for a in node.attribute if a.name == "sparse_value"):
+            dense = numpy_helper.from_array(tensors.sparse(held.sparse_tensor, "of a Constant"))
+            held.CopyFrom(helper.make_attribute("value", dense))
+        own = graphs.defined(graph)
+        for at, value in ((at, value) for at, value in enumerate(graph.output) if value.name not in own):
+            graph.node.append(helper.make_node("Identity", [value.name], [f"{value.name}/{graph.name}/{at}"]))
+            value.name = graph.node[-1].output[0]
+
+
 def _normalized(model: onnx.ModelProto, notes: list[str]) -> onnx.ModelProto:
     """With weights that are not inputs, no functions, and no nodes that nothing needs."""
     graph, weights = model.graph, graphs.weight_names(model.graph)
@@ -87,11 +106,13 @@ def _normalized(model: onnx.ModelProto, notes: list[str]) -> onnx.ModelProto:
                 f"node {graphs.label(node)!r} lacks an input or an output that a {node.op_type} must have."
             )
     reader.read(model)  # It refuses damaged weights.
+    structure.check(model, lambda *_: True)  # Unknown operators are kept, but calls may not expand without bound.
     if model.functions and not model_files.is_too_large(model):
         try:
-            return onnx.inliner.inline_local_functions(model)
+            model = onnx.inliner.inline_local_functions(model)
         except (RuntimeError, ValueError, onnx.checker.ValidationError) as error:
             notes.append(f"The model's functions are left as they are: {comparing.first_line(error)}.")
+    _for_onnx_ir(model)
     return model
 
 
@@ -143,20 +164,21 @@ class _Job:
     def simplified(self, rules: Sequence[tuple[str, Rule]]) -> tuple[onnx.ModelProto, Session]:
         model = onnx.ModelProto()
         model.CopyFrom(self.original)
-        session = Session(graphs.opset(model), rules, self.largest_fold, graphs.defined(model.graph))
-        session.make_unique(model.graph)
+        session = Session(graphs.opset(model), self.largest_fold)
         for _ in range(self.passes):
             session.facts, before = self.facts(model), session.changes.total()
-            Editor(session, model.graph).run()
+            model = session.edit(model, lambda graph: Editor(session, graph, rules).run())
             if session.changes.total() == before:
                 return model, session
         session.facts = self.facts(model)
         return model, session
 
-    def tidy(self, model: onnx.ModelProto, session: Session) -> None:
-        """After a conversion."""
-        Editor(Session(session.opset, (), 0, session.taken), model.graph).run()
-        session.facts = self.facts(model)
+    def converted(self, model: onnx.ModelProto, session: Session, convert: Any, *arguments: Any) -> onnx.ModelProto:
+        """A conversion's unused Casts were never in the model, so they do not count as removed."""
+        dead = session.changes.pop(DEAD_NODES, 0)
+        model = session.edit(model, lambda graph: convert(graph, session, *arguments))
+        session.changes[DEAD_NODES], session.facts = dead, self.facts(model)
+        return model
 
 
 def sanitize(
@@ -221,8 +243,7 @@ def sanitize(
     for absorb in (fold_constants, False):
         result, session = job.simplified(_rules(fold_constants, fold_constants and fold_shapes, absorb))
         if fp16:
-            conversions.to_half(result.graph, session)
-            job.tidy(result, session)
+            result = job.converted(result, session, conversions.to_half)
         try:
             tolerance = comparing.default_tolerance(original, "fp16" if fp16 else "fp32")
             verification = verifier.verify(result, tolerance) if verifier else None
@@ -235,8 +256,7 @@ def sanitize(
                 ) from None
             notes.append(f"No node is absorbed by a Conv or Gemm, since the rounding changed a result: {difference}.")
     if size_bounds:
-        session.changes["sizes bounded"] = conversions.bound_sizes(result.graph, session, size_bounds)
-        job.tidy(result, session)
+        result = job.converted(result, session, conversions.bound_sizes, size_bounds)
     if job.infers:
         interface.record_shapes(result.graph, session.facts, study.meanings)
     if untyped := [value.name for value in result.graph.output if not value.type.WhichOneof("value")]:
@@ -247,7 +267,7 @@ def sanitize(
     return Sanitized(
         before,
         node_count(result),
-        dict(Counter(session.changes).most_common()),
+        dict((+session.changes).most_common()),
         list(map(TensorInfo.declared, result.graph.input)),
         list(map(TensorInfo.declared, result.graph.output)),
         verification,
