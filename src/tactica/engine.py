@@ -105,10 +105,10 @@ class Engine:
 
     def context(self) -> Context:
         """A way to run it with memory of its own, for one thread or stream."""
-        return Context(self._new_session(follows_pytorch=True))
+        return Context(self._new_session(pooled=False))
 
-    def _new_session(self, follows_pytorch: bool) -> Session:
-        session = Session(self._plan_set, follows_pytorch)
+    def _new_session(self, pooled: bool) -> Session:
+        session = Session(self._plan_set, pooled)
         with self._listing:
             self._sessions.add(session)
         return session
@@ -132,7 +132,7 @@ class Engine:
         try:
             session = self._idle.pop()
         except IndexError:
-            session = self._new_session(follows_pytorch=False)  # It serves every thread, so it keeps to one stream.
+            session = self._new_session(pooled=True)
         try:
             outputs = session.run(inputs)
             session.synchronize()

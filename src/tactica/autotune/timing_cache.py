@@ -10,10 +10,10 @@ import contextlib
 import json
 import math
 import os
-import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeAlias
+
+from filelock import FileLock
 
 from tactica.report import BuildReport
 from tactica.runtime import cache
@@ -29,18 +29,8 @@ def default_path() -> Path:
     return cache_folder() / cache.TIMINGS
 
 
-@contextlib.contextmanager
-def locked(path: Path) -> Iterator[None]:
-    with path.with_name(path.name + ".lock").open("a") as file:
-        if sys.platform == "win32":
-            import msvcrt
-
-            msvcrt.locking(file.fileno(), msvcrt.LK_LOCK, 1)
-        else:
-            import fcntl
-
-            fcntl.flock(file, fcntl.LOCK_EX)
-        yield
+def locked(path: Path) -> FileLock:
+    return FileLock(path.with_name(path.name + ".lock"))
 
 
 def read(path: Path) -> dict[str, Times]:

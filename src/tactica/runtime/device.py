@@ -98,6 +98,9 @@ class Program:
 class Fence:
     """The end of a queue's latest run on a stream of the caller's. It outlives that stream, and the queue."""
 
+    check: Callable[[], None] = staticmethod(lambda: None)
+    """Raises the faults of the runs before it. Whoever has waited for one of their results calls it."""
+
     def hold(self, stream: int | None) -> int:
         """Make later work on a stream wait for it, and give that stream. None is one that lives as long as it does."""
         return stream or 0
@@ -129,6 +132,9 @@ class Queue(ABC):
 
     def synchronize(self) -> None:  # noqa: B027
         """Wait until all of its work is done."""
+
+    def note_idle(self) -> None:  # noqa: B027
+        """Take note that its last work was a download, so that `synchronize` has nothing to wait for."""
 
     def wait_for(self, stream: int) -> None:  # noqa: B027
         """Make what follows wait for the work so far on another stream."""

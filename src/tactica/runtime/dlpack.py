@@ -109,10 +109,11 @@ class DeviceArray:
         return 1 if self._stream in DEFAULT_STREAMS else self._fence.hold(None)
 
     def numpy(self) -> np.ndarray[Any, Any]:
-        """A copy on the host. It waits for the run that computes it."""
+        """A copy on the host. It waits for the run that computes it, and raises if that met an index out of range."""
         result = np.empty(self.shape, self.dtype)
         with self._device.spare_queue(self._ready_on()) as queue:
             queue.download(result, self._array.address)
+        self._fence.check()
         return result
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:

@@ -19,6 +19,7 @@ from tactica.plan.plan import Buffer, Plan, Segment
 from . import host, memory
 from .binding import Binding, Layout
 from .device import Array, Device, Queue
+from .faults import Faults
 
 
 @dataclass(eq=False)
@@ -102,6 +103,7 @@ def _load(
     queue: Queue,
     shared: MutableMapping[str, Array],
 ) -> Loaded:
+    queue.flag[0] = 0  # An interrupted load may have left it set.
     values, derivations = Values({}), _derivations(plan)
     arrays = {number: shared[derivations[number]] for number in plan.setup.results if derivations[number] in shared}
     setup = _without(plan.setup, arrays)
@@ -128,6 +130,6 @@ def _load(
     binding.program.run()
     device.preload(plan, queue)
     queue.synchronize()
-    queue.flag[0] = 0  # The queue is lent to others next.
+    Faults(queue.flag, plan).check()
     shared.update((derivations[number], arrays[number]) for number in setup.results)
     return Loaded(plan, {number: arrays[number] for number in plan.setup.results})

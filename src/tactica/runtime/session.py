@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tactica.errors import Error, ShapeError
+from tactica.errors import Error
 from tactica.ir.interface import Example
 
 from . import tensors
@@ -15,6 +15,7 @@ from .binding import Binding
 from .device import Array, Memory
 from .dlpack import DeviceArray
 from .executor import Executor, Run
+from .faults import Faults
 from .interop import Borrower
 from .launch_cache import DirectCall, LaunchCache
 from .loading import Loaded
@@ -29,15 +30,21 @@ _MAX_SELECTIONS = 4096
 class Session:
     """The memory, bindings and stream order of one caller's runs."""
 
-    def __init__(self, plans: PlanSet, follows_pytorch: bool = True) -> None:
-        """`follows_pytorch` says whether a call that names no stream takes PyTorch's current one, or waits for it."""
+    def __init__(self, plans: PlanSet, pooled: bool = False) -> None:
+        """A `pooled` one serves any thread, and is synchronized after each call.
+
+        So it waits for PyTorch's current stream rather than move to it, and its results have no faults left to raise.
+        """
         self.plans, self.executor, self.lock = plans, Executor(plans.device), threading.Lock()
         self.loaded: Loaded | None = None
         """The plan of the latest run."""
         self._queue = self.executor.queue
-        self._flag = self._queue.flag.data
+        self._faults = Faults(self._queue.flag)
+        self._flag = self._faults.flag
+        if not pooled and not plans.device.shares_host_memory:
+            self._queue.fence.check = self._faults.check
         self._signature = tensors.Signature(plans.inputs, plans.outputs)
-        self._borrower = Borrower(plans.device, self._queue, follows_pytorch)
+        self._borrower = Borrower(plans.device, self._queue, follows_pytorch=not pooled)
         self._inputs = Inputs(self.executor, self._borrower)
         self._results = Results(plans.device, 2 * len(plans.outputs))
         self._selections: dict[Any, tuple[Loaded, dict[str, int]]] = {}
@@ -50,7 +57,7 @@ class Session:
         """See `Context.run`. Each line here and in `_launch` is a few percent of a repeated call's time on the host."""
         with self.lock:
             if self._flag[0]:
-                self._raise_fault()
+                self._faults.check()
             given, borrower, queue = self._signature.ordered(inputs, outputs), self._borrower, self._queue
             stream = borrower.begin(stream, given)
             facts, addresses = borrower.read_all(given) if self._direct else ((), ())
@@ -85,7 +92,7 @@ class Session:
     def synchronize(self) -> None:
         with self.lock:
             self._queue.synchronize()
-            self._raise_fault()
+            self._faults.check()
 
     def lend(self, memory: Memory) -> None:
         """Use the caller's memory as the arena, for as long as it is large enough."""
@@ -107,7 +114,9 @@ class Session:
             return None
         if (binding := executor.bound(call.binding)) is None:
             return None
-        self.loaded, results = call.loaded, {}
+        if call.loaded is not self.loaded:
+            self.loaded, self._faults.plan = call.loaded, call.loaded.plan
+        results = {}
         if buffers:
             for name in self._signature.output_names:
                 results[name] = buffers[name]
@@ -138,7 +147,9 @@ class Session:
             self._after_failure(error)
             raise
         if outputs.waited:
-            self._raise_fault()
+            if not on_device and not buffers:
+                self._queue.note_idle()
+            self._faults.check()
         elif on_device and not plans.valued and not self.executor.step_runner:
             facts, addresses = borrower.read_all(given)
             if facts:
@@ -154,7 +165,7 @@ class Session:
         first, known = self._selections.get(key, (None, {}))
 
         def attempt(loaded: Loaded) -> tuple[Run, list[Array]]:
-            self.loaded, body = loaded, loaded.plan.body
+            self.loaded, self._faults.plan, body = loaded, loaded.plan, loaded.plan.body
             symbols = known if loaded is first else symbols_of(loaded.plan, call)
             arrays = [self._inputs.place(x, name, at in plans.valued) for at, (name, x) in enumerate(named.items())]
             outputs.avoid(arrays)
@@ -178,19 +189,11 @@ class Session:
         except Error:
             return
         try:
-            self._raise_fault()
+            self._faults.check()
         except Error as fault:
             if isinstance(error, Exception):
                 raise fault from error
             _log.warning("Before the interrupt, %s", fault)
-
-    def _raise_fault(self) -> None:
-        """The one place that reads what kernels have reported."""
-        if blame := self._flag[0]:
-            self._flag[0] = 0
-            blamed = self.loaded.plan.blamed if self.loaded else ()
-            node = blamed[blame - 1] if blame <= len(blamed) else "a node"
-            raise ShapeError(f"{node} was given an index that is out of range. Check the inputs that it comes from.")
 
 
 class _InputValues(dict[str, tuple[int, ...]]):

@@ -9,8 +9,11 @@ import queue
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from concurrent import futures
+from concurrent.futures import Executor, Future
+from typing import Any, TypeVar
 
+_T = TypeVar("_T")
 PREFIX = "tactica"
 """Begins the name of each thread that this package starts."""
 
@@ -34,11 +37,42 @@ def caller_has_threads() -> bool:
     return any(one is not present and not one.name.startswith(PREFIX) for one in threading.enumerate())
 
 
+class Workers(Executor):
+    """A `ThreadPoolExecutor` that still works once the main thread has returned."""
+
+    def __init__(self, most: int) -> None:
+        self._pool, self._most = _Pool(), most
+        self._futures: list[Future[Any]] = []
+
+    def submit(self, function: Callable[..., _T], /, *arguments: Any, **keywords: Any) -> Future[_T]:
+        future: Future[_T] = Future()
+
+        def job() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(*arguments, **keywords))
+                except Exception as error:
+                    future.set_exception(error)
+
+        self._futures.append(future)
+        if self._pool.grow(min(len(self._futures), self._most)):
+            self._pool.jobs.put(job)
+        else:
+            job()
+        return future
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        started = [future for future in self._futures if not (cancel_futures and future.cancel())]
+        self._pool.close()
+        if wait:
+            futures.wait(started)
+
+
 class _Pool:
     """Daemon threads, which unlike those of `concurrent.futures` still serve once the main thread has returned."""
 
     def __init__(self) -> None:
-        self.jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._size = 0
 
     def grow(self, size: int) -> int:
@@ -46,13 +80,17 @@ class _Pool:
         if self._size < size:
             with contextlib.suppress(RuntimeError):
                 while self._size < size:
-                    threading.Thread(target=self._serve, name=f"{PREFIX}-cpu", daemon=True).start()
+                    threading.Thread(target=self._serve, name=PREFIX, daemon=True).start()
                     self._size += 1
         return min(self._size, size)
 
+    def close(self) -> None:
+        for _ in range(self._size):
+            self.jobs.put(None)
+
     def _serve(self) -> None:
-        while True:
-            self.jobs.get()()
+        while job := self.jobs.get():
+            job()
 
 
 @functools.cache

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from tactica.backends import library_gemm, specs
@@ -14,6 +13,7 @@ from tactica.ir.dtypes import DType
 from tactica.ir.sizes import Shape, Size
 from tactica.plan.launches import BlasGemm, View
 from tactica.runtime.cpu import thread_count
+from tactica.runtime.threads import Workers
 
 from . import c_kernels, numpy_kernels
 from .compiler import Processes, find_compiler
@@ -84,7 +84,7 @@ class CpuBackend(Backend):
     def compile(self, sources: Sequence[Source], advance: Callable[[], None]) -> list[Compiled]:
         batches = [sources[at : at + _KERNELS_PER_LIBRARY] for at in range(0, len(sources), _KERNELS_PER_LIBRARY)]
         results, processes = [], Processes()
-        with ThreadPoolExecutor(thread_count()) as pool:
+        with Workers(thread_count()) as pool:
             try:
                 for batch in pool.map(partial(self._compile_together, processes), batches):
                     for compiled in batch:

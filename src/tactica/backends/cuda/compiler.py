@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import queue
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import as_completed
 
 from tactica.backends import code_cache
 from tactica.backends.tactics import Compiled, Source
 from tactica.backends.worker import Worker, WorkerExited, WorkerLost
 from tactica.runtime.cpu import thread_count
+from tactica.runtime.threads import Workers
 
 from . import compile_child, toolkit
 from .target import Target
@@ -68,7 +69,7 @@ class Compiler:
             set(sources) - done.keys(), key=lambda source: (source.language != "triton", -len(source.template))
         )
         few = len(missing) <= _MAX_IN_PROCESS and not self._started
-        pool = ThreadPoolExecutor(min(thread_count(), _MAX_WORKERS))
+        pool = Workers(min(thread_count(), _MAX_WORKERS))
         try:
             futures = {
                 pool.submit(self._here if few and source.language == "cuda" else self._in_child, source): source

@@ -73,10 +73,12 @@ class Stream(Queue):
         self._busy_on: int | None = _IDLE
         """The stream of the latest work, unless that is known to be done. A capture is no work."""
         self._is_open, self._outer_context = False, None
-        self._pinned_flag = Pinned(device, 64)
-        self.flag = np.frombuffer(memoryview((ctypes.c_int32 * 1).from_address(self._pinned_flag.address)), np.int32)
+        pinned = Pinned(device, 64)
+        word: Any = (ctypes.c_int32 * 1).from_address(pinned.address)
+        word.owner = pinned  # The flag may outlive the queue.
+        self.flag = np.frombuffer(memoryview(word), np.int32)
         self.flag[0] = 0
-        self.flag_address = int(check(cu.cuMemHostGetDevicePointer(self._pinned_flag.address, 0)))
+        self.flag_address = int(check(cu.cuMemHostGetDevicePointer(pinned.address, 0)))
         self.libraries: dict[str, Any] = {}
         """Handles that belong to this queue, by library."""
 
@@ -146,6 +148,10 @@ class Stream(Queue):
             self._busy_on = _IDLE
         while self._kept:
             self._spare_events.append(self._kept.popleft()[0])
+
+    def note_idle(self) -> None:
+        if self._handle is None:
+            self._busy_on = _IDLE
 
     def _event_on(self, stream: Any) -> Any:
         event = self._spare_events.pop() if self._spare_events else self._new_event()
