@@ -10,7 +10,8 @@ from support import model
 import tactica
 from tactica.ir import dtypes
 from tactica.ir.interface import TensorSpec
-from tactica.runtime.device import Queue
+from tactica.runtime import dlpack
+from tactica.runtime.device import Array, Queue
 from tactica.runtime.interop import Borrower, Strided
 
 PORT = TensorSpec("x", dtypes.from_numpy(np.float32), (2, 3))
@@ -82,3 +83,18 @@ def test_a_negated_view_is_refused(device):
     engine = tactica.build(model("(float[4] x) => (float[4] y) { y = Relu(x) }"), device=device, effort=0)
     with pytest.raises(tactica.ShapeError, match="resolve_neg"):
         engine.run({"x": torch.ones(4, dtype=torch.complex64, device=device).conj().imag})
+
+
+@pytest.mark.parametrize("name", ["int4", "uint4", "float4_e2m1fn"])
+def test_a_type_under_a_byte_is_not_passed_off_as_another(name):
+    dtype = dtypes.named(name)
+    with pytest.raises(BufferError, match=f"DLPack packs {name}"):
+        dlpack.DeviceArray(Array(4096, (2, 3), dtype, None), CARD, 0).__dlpack__()
+
+
+def test_a_packed_tensor_is_not_read_as_one_element_to_a_byte():
+    capsule = dlpack.DeviceArray(Array(4096, (2, 3), dtypes.I8, None), CARD, 0).__dlpack__()
+    dlpack._Tensor.from_address(dlpack._pointer_in(capsule, b"dltensor")).bits = 4
+    packed = type("Packed", (), {"__dlpack__": lambda self, stream: capsule})()
+    with pytest.raises(tactica.ShapeError, match="must be int4, but is packed int4"):
+        Borrower(CARD, None).borrow(packed, TensorSpec("x", dtypes.named("int4"), (2, 3)), "input")
