@@ -12,7 +12,7 @@ from tactica.ir import dtypes
 from tactica.ir.interface import TensorSpec
 from tactica.runtime import dlpack
 from tactica.runtime.device import Array, Queue
-from tactica.runtime.interop import Borrower, Strided
+from tactica.runtime.interop import Interop, Strided
 
 PORT = TensorSpec("x", dtypes.from_numpy(np.float32), (2, 3))
 CARD = SimpleNamespace(ordinal=0, name="cuda:0", shares_host_memory=False)
@@ -25,11 +25,11 @@ def tensor(**changes):
 
 def told(stream, *tensors):
     queue = mock.create_autospec(Queue, instance=True)
-    borrower = Borrower(CARD, queue)
-    borrower.begin(stream, tensors)
-    assert [borrower.borrow(one, PORT, "input").address for one in tensors] == [4096] * len(tensors)
-    borrower.wait()
-    borrower.end()
+    interop = Interop(CARD, queue)
+    interop.begin(stream, tensors)
+    assert [interop.borrow(one, PORT, "input").address for one in tensors] == [4096] * len(tensors)
+    interop.wait()
+    interop.end()
     return queue.mock_calls
 
 
@@ -97,4 +97,4 @@ def test_a_packed_tensor_is_not_read_as_one_element_to_a_byte():
     dlpack._Tensor.from_address(dlpack._pointer_in(capsule, b"dltensor")).bits = 4
     packed = type("Packed", (), {"__dlpack__": lambda self, stream: capsule})()
     with pytest.raises(tactica.ShapeError, match="must be int4, but is packed int4"):
-        Borrower(CARD, None).borrow(packed, TensorSpec("x", dtypes.named("int4"), (2, 3)), "input")
+        Interop(CARD, None).borrow(packed, TensorSpec("x", dtypes.named("int4"), (2, 3)), "input")

@@ -29,7 +29,7 @@ from . import tuner
 from .kernels import Kernels
 from .points import Points
 from .timing_cache import TimingCache
-from .trials import Concrete, Problem
+from .trials import Problem, SizedTactic
 
 _FEW_JOBS = 20
 """With no more than this, as in a transformer, there is time to tune at more shapes."""
@@ -217,9 +217,9 @@ class Selector:
                     job.node,
                 )
 
-    def _concrete(self, made: Implementation, point: Values) -> Concrete:
+    def _sized(self, made: Implementation, point: Values) -> SizedTactic:
         launches = tuple(evaluated(launch, point) for launch in self.kernels.launches(made))
-        return Concrete(launches, point.all(made.scratch))
+        return SizedTactic(launches, point.all(made.scratch))
 
     def _problem(self, job: Job, point: Values) -> Problem:
         spec = job.spec
@@ -231,8 +231,8 @@ class Selector:
         return Problem(
             tuple(found.get(index, (found[0][0], 0, False)) for index in range(max(found) + 1)),
             reads_output,
-            self._concrete(self._generic(job), point),
-            tuple(map(self._concrete, map(self._comparisons.__getitem__, _output_kinds(spec)), lengths)),
+            self._sized(self._generic(job), point),
+            tuple(map(self._sized, map(self._comparisons.__getitem__, _output_kinds(spec)), lengths)),
             tuner.tolerance(spec, self.options.tf32),
         )
 
@@ -242,7 +242,7 @@ class Selector:
         times: dict[str, float | None] = {}
         for name in names:
             if problem and (made := job.implementations[name]):
-                outcome = self._tuner.attempt(problem, self._concrete(made, tuning.point))
+                outcome = self._tuner.measure(problem, self._sized(made, tuning.point))
                 self.report.timed += 1
                 if outcome.timer_fault:
                     self.report.fall_back(outcome.timer_fault, Cause.TIMER)
@@ -257,7 +257,7 @@ class Selector:
             made = job.implementations[name]
             if made and times[name] and proved < 2 and ragged and all(ragged.all(made.guard)) and name != GENERIC:
                 small = small or self._problem(job, ragged)
-                if fault := self._tuner.attempt(small, self._concrete(made, ragged), timed=False).fault:
+                if fault := self._tuner.measure(small, self._sized(made, ragged), timed=False).fault:
                     self._fail(job, name, f"at another shape {fault}")
                     continue
                 proved += 1

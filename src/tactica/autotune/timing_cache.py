@@ -15,7 +15,7 @@ from typing import TypeAlias
 
 from filelock import FileLock
 
-from tactica.report import BuildReport
+from tactica.report import BuildReport, Cause
 from tactica.runtime import cache
 from tactica.runtime.files import cache_folder, replacing
 
@@ -69,10 +69,11 @@ class TimingCache:
             self._known = read(self._path)
         except (OSError, ValueError) as error:
             if isinstance(error, ValueError) and (path is None or _began_as_one(self._path)):
-                report.fall_back(cache.set_aside(self._path, error))
+                report.fall_back(cache.set_aside(self._path, error), Cause.CACHE)
             else:  # It may be another of the user's files.
                 report.fall_back(
-                    f"{str(self._path)!r} is not a timing cache that can be read ({error}), so it is not used."
+                    f"{str(self._path)!r} is not a timing cache that can be read ({error}), so it is not used.",
+                    Cause.CACHE,
                 )
                 self._path = None
 
@@ -98,4 +99,4 @@ class TimingCache:
                 with replacing(self._path) as file:
                     cache.note_added(file.write(json.dumps({"version": 1, "times": newest}).encode()))
         except OSError as error:
-            self._report.fall_back(f"Cannot write the timing cache {str(self._path)!r}: {error.strerror}.")
+            self._report.fall_back(f"Cannot write the timing cache {str(self._path)!r}: {error.strerror}.", Cause.CACHE)

@@ -18,15 +18,18 @@ from tactica.runtime.memory import aligned
 PARTS = 4096
 """Results are compared in this many parts, so that a few wrong elements cannot hide among many right ones."""
 _BAND = 4096
+"""The bytes of the guard band on each side of a buffer."""
 _PATTERN_ELEMENTS = 65521
 _MAX_REPEATS = 12
 _SAMPLE_MILLISECONDS = 0.25
 _MAX_WEIGHT_COPY_BYTES = 128 << 20
 _HOPELESS = 1.3
+"""A candidate that is this many times slower than the best so far gets no more samples."""
+_OVERRUN = "it writes outside its output"
 
 
 @dataclass(frozen=True)
-class Concrete:
+class SizedTactic:
     """A tactic whose sizes have their values."""
 
     launches: tuple[Launch[int], ...]
@@ -38,8 +41,8 @@ class Problem:
     slots: tuple[tuple[DType, int, bool], ...]
     """The type and length of each, and whether it holds weights. The outputs come first."""
     reads_output: bool
-    reference: Concrete
-    comparisons: tuple[Concrete, ...]
+    reference: SizedTactic
+    comparisons: tuple[SizedTactic, ...]
     """One for each output, of (sums, got, wanted): gives the squared error of each part, and then its squared size."""
     tolerance: float
 
@@ -50,9 +53,11 @@ class Outcome:
     fault: str | None = None
     """Why it must not be used. With neither this nor a time, it does not apply."""
     timer_fault: str | None = None
+    is_harmless: bool = True
+    """False if it crashed or wrote out of bounds, after which the process cannot be trusted."""
 
 
-class _Bench:
+class _Harness:
     def __init__(self, device_name: str) -> None:
         self._device = open_device(device_name)
         self._queue = self._device.queue()
@@ -79,7 +84,7 @@ class _Bench:
             self._queue.copy(address + done, address, min(done, nbytes - done))
             done *= 2
 
-    def pose(self, problem: Problem) -> None:
+    def set_problem(self, problem: Problem) -> None:
         self._problem, self._best = problem, float("inf")
         self._bytes = [dtype.itemsize * count for dtype, count, _ in problem.slots]
         weights = sum(nbytes for nbytes, slot in zip(self._bytes, problem.slots, strict=True) if slot[2])
@@ -115,7 +120,7 @@ class _Bench:
         ]
         self._queue.synchronize()
 
-    def _launches(self, tactic: Concrete, addresses: list[int]) -> list[PreparedLaunch]:
+    def _launches(self, tactic: SizedTactic, addresses: list[int]) -> list[PreparedLaunch]:
         needed = sum(map(aligned, tactic.scratch))
         if needed > self._scratch.nbytes:
             self._queue.synchronize()
@@ -127,7 +132,7 @@ class _Bench:
             launch.point_at([*addresses, *starts])
         return launches
 
-    def _run_once(self, tactic: Concrete, addresses: list[int]) -> None:
+    def _run_once(self, tactic: SizedTactic, addresses: list[int]) -> None:
         launches, problem = self._launches(tactic, addresses), self._problem
         for index in range(len(problem.comparisons)):
             self._fill(addresses[index], self._bytes[index], problem.slots[index][0] if problem.reads_output else None)
@@ -135,7 +140,7 @@ class _Bench:
         for launch in launches:
             launch.run()
 
-    def _wrong(self, tactic: Concrete) -> str | None:
+    def _wrong(self, tactic: SizedTactic) -> str | None:
         self._run_once(tactic, self._addresses[0])
         return next(filter(None, map(self._wrong_in, range(len(self._comparisons)))), None)
 
@@ -148,13 +153,13 @@ class _Bench:
         for address in (output - _BAND, output + self._bytes[index]):
             self._queue.download(band, address)
             if band.min() != 0xFF:
-                return "it writes outside its output"
+                return _OVERRUN
         errors, sizes = sums.astype(np.float64)
         typical = sizes.sum() / max(int(np.count_nonzero(sizes)), 1)
         worst = float(np.sqrt(np.max(errors / np.maximum(np.maximum(sizes, typical), 1e-30))))
         return None if worst <= self._problem.tolerance else f"it answers wrongly, with a relative error of {worst:.1e}"
 
-    def _time(self, tactic: Concrete) -> float:
+    def _time(self, tactic: SizedTactic) -> float:
         queue = self._queue
         first = self._launches(tactic, self._addresses[0])
         guess = self._best if self._best < float("inf") else queue.elapsed(queue.program(first).run)
@@ -171,28 +176,28 @@ class _Bench:
         self._best = min(self._best, result)
         return result
 
-    def attempt(self, tactic: Concrete, timed: bool) -> Outcome:
+    def measure(self, tactic: SizedTactic, timed: bool) -> Outcome:
         try:
             fault = self._wrong(tactic)
             milliseconds = None if fault else self._time(tactic) if timed else 0.0
         except Unsupported:
             return Outcome()
         except Exception as error:
-            fault, milliseconds = f"it failed to run: {error}", None
-        return Outcome(milliseconds, fault, self._queue.timer_fault)
+            return Outcome(None, f"it failed to run: {error}", self._queue.timer_fault, is_harmless=False)
+        return Outcome(milliseconds, fault, self._queue.timer_fault, fault is not _OVERRUN)
 
 
 def _main() -> None:
-    benches: list[_Bench] = []
+    harnesses: list[_Harness] = []
 
     def answer(request: tuple[Any, ...]) -> Outcome:
         verb, blobs, *arguments = request
         if verb == "open":
-            benches.append(_Bench(*arguments))
-        benches[0].blobs.update(blobs)
-        if verb == "pose":
-            benches[0].pose(*arguments)
-        return benches[0].attempt(*arguments) if verb == "attempt" else Outcome()
+            harnesses.append(_Harness(*arguments))
+        harnesses[0].blobs.update(blobs)
+        if verb == "set_problem":
+            harnesses[0].set_problem(*arguments)
+        return harnesses[0].measure(*arguments) if verb == "measure" else Outcome()
 
     serve(answer)
 

@@ -20,7 +20,7 @@ from tactica.runtime.device import Device
 from tactica.runtime.files import cache_folder
 
 from .timing_cache import locked
-from .trials import PARTS, Concrete, Outcome, Problem
+from .trials import PARTS, Outcome, Problem, SizedTactic
 
 _DEFAULT_SECONDS = 20.0
 _SETUP_SECONDS = 120.0
@@ -89,7 +89,7 @@ class Tuner:
         self._device_name, self._blobs = device_name, blobs
         self._worker: Worker | None = None
         self._sent: set[str] | None = None
-        self._posed: Problem | None = None
+        self._problem_set: Problem | None = None
 
     def start(self) -> None:
         """Let the child get ready while kernels compile."""
@@ -101,7 +101,7 @@ class Tuner:
             self._sent = set()
             self._ask("open", (), _SETUP_SECONDS, self._device_name)
 
-    def _ask(self, verb: str, tactics: tuple[Concrete, ...], seconds: float, *arguments: Any) -> Outcome:
+    def _ask(self, verb: str, tactics: tuple[SizedTactic, ...], seconds: float, *arguments: Any) -> Outcome:
         assert self._worker is not None and self._sent is not None
         needed = {one.code for tactic in tactics for one in tactic.launches if isinstance(one, Kernel)} - self._sent
         self._sent |= needed
@@ -112,22 +112,22 @@ class Tuner:
             raise
         return outcome
 
-    def attempt(self, problem: Problem, tactic: Concrete, timed: bool = True) -> Outcome:
+    def measure(self, problem: Problem, tactic: SizedTactic, timed: bool = True) -> Outcome:
         self.open()
-        if self._posed is not problem:
-            self._ask("pose", (problem.reference, *problem.comparisons), _SETUP_SECONDS, problem)
-            self._posed = problem
+        if self._problem_set is not problem:
+            self._ask("set_problem", (problem.reference, *problem.comparisons), _SETUP_SECONDS, problem)
+            self._problem_set = problem
         try:
-            outcome = self._ask("attempt", (tactic,), _time_limit(), tactic, timed)
+            outcome = self._ask("measure", (tactic,), _time_limit(), tactic, timed)
         except WorkerLost as lost:
             return Outcome(fault=str(lost))
         if outcome.fault:
-            self._posed = None  # It may have spoiled the data.
-            if not outcome.fault.startswith("it answers wrongly"):
+            self._problem_set = None  # It may have spoiled the data.
+            if not outcome.is_harmless:
                 self.close()
         return outcome
 
     def close(self) -> None:
         if self._worker:
             self._worker.close()
-        self._worker = self._sent = self._posed = None
+        self._worker = self._sent = self._problem_set = None

@@ -18,7 +18,7 @@ from .device import DEFAULT_STREAMS, Array, Device, Fence, Queue
 
 Facts = tuple[Sequence[int], Any, int, Sequence[int] | None]
 """A tensor's shape, its type as its library has it, its GPU or -1, and any strides in elements. It can be hashed."""
-_Reader = Callable[["Borrower", Any], tuple[int, Facts]]
+_Reader = Callable[["Interop", Any], tuple[int, Facts]]
 UNREADABLE = AttributeError, BufferError, LookupError, RuntimeError, TypeError, ValueError
 """What libraries raise for a tensor that has no one address, such as a sparse, sharded or deleted one."""
 _DEFAULT_STREAM = DEFAULT_STREAMS[1]
@@ -42,7 +42,7 @@ class Pointer:
         self.address, self.shape, self.dtype, self.ordinal = address, tuple(shape), dtype, ordinal
 
 
-class Borrower:
+class Interop:
     """Serves one call at a time: `begin`, read or borrow its tensors, `wait`, enqueue the run, and `end`."""
 
     def __init__(self, device: Device, queue: Queue, follows_pytorch: bool = True) -> None:
@@ -64,7 +64,7 @@ class Borrower:
                 raise Error(f"`stream` is the integer handle of a CUDA stream, not a {type(stream).__name__}.")
         elif self._follows_pytorch:
             for value in given:
-                if _readers[value.__class__] is Borrower._torch and value.is_cuda:
+                if _readers[value.__class__] is Interop._torch and value.is_cuda:
                     stream, self._is_pytorchs = _torch_stream()(self._device.ordinal), True
                     break
         self._stream = stream or _DEFAULT_STREAM
@@ -175,15 +175,15 @@ def _reader_of(kind: type) -> _Reader:
     """PyTorch's and CuPy's own attributes cost a fraction of what their DLPack does."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
     if kind is dlpack.DeviceArray:
-        return Borrower._own
+        return Interop._own
     if kind is Pointer:
-        return Borrower._pointer
+        return Interop._pointer
     if torch and issubclass(kind, torch.Tensor):
-        return Borrower._torch
+        return Interop._torch
     if cupy and issubclass(kind, cupy.ndarray) and int(cupy.__version__.partition(".")[0]) >= 13:
-        return Borrower._cupy
+        return Interop._cupy
     # NumPy has DLPack too, but no interface for a GPU, which is the quicker to find missing.
-    return Borrower._dlpack if hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray) else Borrower._interface
+    return Interop._dlpack if hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray) else Interop._interface
 
 
 class _Readers(dict[type, _Reader]):

@@ -16,7 +16,7 @@ from .device import Array, Memory
 from .dlpack import DeviceArray
 from .executor import Executor, Run
 from .faults import Faults
-from .interop import Borrower
+from .interop import Interop
 from .launch_cache import DirectCall, LaunchCache
 from .loading import Loaded
 from .memory import Results
@@ -44,8 +44,8 @@ class Session:
         if not pooled and not plans.device.shares_host_memory:
             self._queue.fence.check = self._faults.check
         self._signature = tensors.Signature(plans.inputs, plans.outputs)
-        self._borrower = Borrower(plans.device, self._queue, follows_pytorch=not pooled)
-        self._inputs = Inputs(self.executor, self._borrower)
+        self._interop = Interop(plans.device, self._queue, follows_pytorch=not pooled)
+        self._inputs = Inputs(self.executor, self._interop)
         self._results = Results(plans.device, 2 * len(plans.outputs))
         self._selections: dict[Any, tuple[Loaded, dict[str, int]]] = {}
         """The plan and the symbols for each set of input shapes and values."""
@@ -58,9 +58,9 @@ class Session:
         with self.lock:
             if self._flag[0]:
                 self._faults.check()
-            given, borrower, queue = self._signature.ordered(inputs, outputs), self._borrower, self._queue
-            stream = borrower.begin(stream, given)
-            facts, addresses = borrower.read_all(given) if self._direct else ((), ())
+            given, interop, queue = self._signature.ordered(inputs, outputs), self._interop, self._queue
+            stream = interop.begin(stream, given)
+            facts, addresses = interop.read_all(given) if self._direct else ((), ())
             direct = self._direct.get(facts)
             if stream is None and (direct or any(map(tensors.is_on_gpu, given))):
                 stream = 0
@@ -70,13 +70,13 @@ class Session:
                 if results is None:
                     with self.plans.device.current():
                         results = self._execute(given, outputs or {}, stream or 0)
-                if borrower.has_met_own and outputs and (stream or borrower.foreign):
-                    borrower.wrote(outputs.values())
+                if interop.has_met_own and outputs and (stream or interop.foreign):
+                    interop.wrote(outputs.values())
                 return results
             finally:
                 try:
-                    if borrower.foreign:
-                        borrower.end()
+                    if interop.foreign:
+                        interop.end()
                 finally:
                     queue.end()
 
@@ -127,19 +127,19 @@ class Session:
             addresses += (memory.address,)
             array = Array(memory.address, shape, dtype, memory)
             results[name] = DeviceArray(array, executor.device, stream, self._queue.fence)
-        if self._borrower.foreign:
-            self._borrower.wait()
+        if self._interop.foreign:
+            self._interop.wait()
         binding.point_at(addresses if call.order is None else [addresses[at] for at in call.order])
         binding.program.run()
         return results
 
     def _execute(self, given: tuple[Any, ...], buffers: Mapping[str, Any], stream: int) -> dict[str, Any]:
         """Check a call's tensors, copy those that kernels cannot use where they lie, and walk its plan."""
-        plans, borrower = self.plans, self._borrower
+        plans, interop = self.plans, self._interop
         borrowed = [self._inputs.borrow(value, spec) for value, spec in zip(given, plans.inputs, strict=False)]
         on_device = not all(array.on_host for array in borrowed)
-        outputs = Outputs(self.executor, borrower, self._results if on_device else None, plans.outputs, buffers, stream)
-        borrower.wait()
+        outputs = Outputs(self.executor, interop, self._results if on_device else None, plans.outputs, buffers, stream)
+        interop.wait()
         try:
             run, results = self._walk(borrowed, outputs)
             delivered = outputs.deliver(results)
@@ -151,7 +151,7 @@ class Session:
                 self._queue.note_idle()
             self._faults.check()
         elif on_device and not plans.valued and not self.executor.step_runner:
-            facts, addresses = borrower.read_all(given)
+            facts, addresses = interop.read_all(given)
             if facts:
                 self._direct.note(facts, addresses, run)
         return delivered

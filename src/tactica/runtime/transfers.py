@@ -19,7 +19,7 @@ from . import host, tensors
 from .device import VECTOR_BYTES, Array
 from .dlpack import DeviceArray
 from .executor import Executor
-from .interop import Borrower, Strided
+from .interop import Interop, Strided
 from .memory import Results
 
 _log = logging.getLogger("tactica")
@@ -29,8 +29,8 @@ _MAX_UPLOADED_VALUES = 256
 class Inputs:
     """Serves all the calls of a session."""
 
-    def __init__(self, executor: Executor, borrower: Borrower) -> None:
-        self._executor, self._queue, self._borrower = executor, executor.queue, borrower
+    def __init__(self, executor: Executor, interop: Interop) -> None:
+        self._executor, self._queue, self._interop = executor, executor.queue, interop
         self._uploaded: dict[tuple[str, bytes], Array] = {}
         self._warned: set[str] = set()
 
@@ -39,7 +39,7 @@ class Inputs:
         if not tensors.is_on_gpu(value):
             return tensors.on_host(value, spec, "input")
         try:
-            return self._borrower.borrow(value, spec, "input")
+            return self._interop.borrow(value, spec, "input")
         except Strided as strided:
             self._warn_once(f"Input {spec.name!r} is not contiguous, so it is copied through the host, which is slow.")
             return self._contiguous(strided.array, strided.strides)
@@ -71,7 +71,7 @@ class Inputs:
         size, reach = array.dtype.itemsize, [(n - 1) * stride for n, stride in zip(array.shape, strides, strict=True)]
         before = -sum(min(step, 0) for step in reach)
         span = np.empty(sum(map(abs, reach)) + 1, array.dtype.numpy)
-        self._borrower.wait()
+        self._interop.wait()
         self._queue.download(span, array.address - before * size)
         gathered = np.lib.stride_tricks.as_strided(span[before:], array.shape, [stride * size for stride in strides])
         return self._executor.to_device(gathered, array.dtype)
@@ -105,13 +105,13 @@ class Outputs:
     def __init__(
         self,
         executor: Executor,
-        borrower: Borrower,
+        interop: Interop,
         results: Results | None,
         specs: Sequence[TensorSpec],
         buffers: Mapping[str, Any],
         stream: int,
     ) -> None:
-        self._executor, self._borrower, self._results = executor, borrower, results
+        self._executor, self._interop, self._results = executor, interop, results
         self._specs, self._buffers, self._stream = specs, buffers, stream
         self.waited = executor.device.shares_host_memory
         """Whether the host has waited for the run to end."""
@@ -124,7 +124,7 @@ class Outputs:
         if not tensors.is_on_gpu(value):
             return tensors.writable_on_host(value, spec)
         try:
-            return self._borrower.borrow(value, spec, "output")
+            return self._interop.borrow(value, spec, "output")
         except Strided:
             raise ShapeError(f"the buffer for output {spec.name!r} must be contiguous.") from None
 
