@@ -124,6 +124,22 @@ def test_a_fixed_batch_is_freed_and_types_are_set(build):
     assert_close(engine.run(inputs), {"y": reference(detector(), inputs)["y"].astype(np.float16)}, 1e-4)
 
 
+@pytest.mark.parametrize(
+    ("shape", "rest"),
+    [
+        ("1,3,8,6", "m = ReduceMax(h)  y = Div(h, m)"),
+        ("N,3,H,W", "y = Softmax<axis=0>(h)"),
+        ("1,3,8,6", "y = Reshape(h, flat)"),
+    ],
+)
+def test_frames_that_would_mix_run_one_by_one(build, shape, rest):
+    made, frames = detector(shape, rest), noise(3, 3, 8, 6) * np.float32([1, 10, 100]).reshape(3, 1, 1, 1)
+    done = build(more="network-mode=0\nlayer-device-precision=stem:fp32:gpu", made=made)
+    alone = np.concatenate([reference(made, {"images": frame[None]})["y"] for frame in frames])
+    assert_close(done.engine.run({"images": frames}), {"y": alone})
+    assert "one by one" in done.err
+
+
 def test_the_input_order_places_the_channels(build):
     made = model("(float[N,H,W,3] images) => (float[N,H,W,3] y) { y = Relu(images) }")
     assert "network-input-order" in build(made=made).err
@@ -141,9 +157,10 @@ def test_the_input_order_places_the_channels(build):
         ("onnx-file=\ntlt-encoded-model=net.etlt", None, "only tlt-encoded-model"),
         ("onnx-file=absent.onnx", None, "absent.onnx"),
         ("output-io-formats=z:fp16:chw", None, "outputs are 'y'"),
-        ("", detector("1,3,8,6", "y = Reshape(h, flat)"), "output 'y' does not follow"),
+        ("", detector("2,3,8,6", "m = ReduceMax(h)  y = Div(h, m)"), "exported for a batch of 2"),
+        ("", detector("N,3,8,6", "y = NonZero(h)"), "may differ from frame to frame"),
     ],
-    ids=range(9),
+    ids=range(10),
 )
 def test_a_config_that_cannot_be_built_says_why(build, more, made, cause):
     done = build(more=more, made=made)

@@ -63,11 +63,34 @@ def test_requests_join_only_where_their_shared_inputs_are_equal(device):
         np.testing.assert_array_equal(result.outputs["y"], request["x"] * request["k"], strict=True)
 
 
-def test_output_that_is_no_batch_turns_batching_off_and_says_so(device, caplog):
-    runner = BatchRunner(built("(float[N] x) => (float[M] y) { y = Concat<axis=0>(x, x) }", device))
-    results = runner.run([{"x": np.array([value], "f")} for value in (1, 2)])
-    assert [result.outputs["y"].tolist() for result in results] == [[1, 1], [2, 2]]
-    assert "Batching is off" in caplog.text
+HITS = "(float[N,2] x) => (float[M] y) { f = Reshape(x, flat) k = Greater(f, zero) y = Compress(f, k) }"
+SCALED = "(float[N,2] x) => (float[N,2] y) { m = ReduceMax(x) y = Div(x, m) }"
+ROWS = np.array([[4, 8], [-1, -2]], "f")
+ALONE = [(HITS, [[4, 8], []]), (SCALED, [[0.5, 1], [1, 2]])]
+
+
+def with_constants(text, device, *profiles):
+    made = model(text, {"flat": [-1], "zero": np.float32(0)})
+    return tactica.build(made, list(profiles) or None, device, effort=0)
+
+
+@pytest.mark.parametrize(("text", "alone"), ALONE)
+def test_requests_that_may_affect_each_other_run_one_by_one(device, caplog, text, alone):
+    results = BatchRunner(with_constants(text, device)).run([{"x": row[None]} for row in ROWS])
+    assert [result.outputs["y"].ravel().tolist() for result in results] == alone
+    assert "not joined" in caplog.text
+
+
+@pytest.mark.parametrize(("text", "alone"), ALONE)
+def test_predictor_gives_each_row_what_it_gives_alone(device, text, alone):
+    column = Predictor(with_constants(text, device).to_bytes(), device)({"x": ROWS})["y"]
+    assert [row.tolist() for row in column] == alone
+
+
+def test_predictor_refuses_rows_that_mix_and_cannot_run_alone(device):
+    predict = Predictor(with_constants(SCALED.replace("N", "2"), device).to_bytes(), device)
+    with pytest.raises(tactica.ShapeError, match="at least 2 rows at once, and node"):
+        predict({"x": ROWS})
 
 
 @pytest.mark.parametrize(

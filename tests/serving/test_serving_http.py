@@ -4,6 +4,7 @@ import asyncio
 import gzip
 import json
 import struct
+import tracemalloc
 from types import SimpleNamespace
 
 import numpy as np
@@ -45,7 +46,7 @@ async def send(app, path, body=None, headers=()):
     await app({"type": "http", "method": method, "path": path, "headers": listed, "query_string": b""}, receive, keep)
     found, raw = {key.decode(): value.decode() for key, value in sent[0]["headers"]}, sent[1]["body"]
     end = int(found.get(JSON_LENGTH.lower(), len(raw)))
-    content = raw.decode() if path == "/metrics" else json.loads(raw[:end])
+    content = raw.decode() if path == "/metrics" else json.loads(raw[:end], parse_constant=pytest.fail)
     return SimpleNamespace(status=sent[0]["status"], content=content, binary=raw[end:], headers=found)
 
 
@@ -168,6 +169,52 @@ def test_size_limit_holds_whether_declared_streamed_or_compressed(app):
         assert answer.status == 413 and str(LIMIT) in answer.content["error"]
 
 
+def echo(device, declared, *profiles):
+    made = model(f"({declared} x) => ({declared} y) {{ y = Identity(x) }}")
+    backend = Local(tactica.build(made, list(profiles) or None, device, effort=0))
+    return front.application("m", backend, front.Limits(64 << 20, 4, 60))
+
+
+@pytest.mark.parametrize("item", [b"0,", b"[],", b'"ab",'])
+@pytest.mark.parametrize(
+    ("declared", "most_mib", "cause"),
+    [("float[4,8]", 1, "at most 'x' [4, 8]"), ("string[2]", 50, "at most 'x' [2]"), ("float[N]", 50, "in binary")],
+)
+def test_small_body_cannot_take_much_memory(device, item, declared, most_mib, cause):
+    app, packed = echo(device, declared), gzip.compress(b'{"inputs": [' + item * ((12 << 20) // len(item)) + b"0]}", 1)
+    tracemalloc.start()
+    answer = call(app, INFER, packed, {"Content-Encoding": "gzip"})
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert answer.status == 413 and cause in answer.content["error"] and peak < most_mib << 20
+
+
+def test_largest_input_fits_however_its_json_is_laid_out(device):
+    x = np.random.default_rng(0).standard_normal((3000, 3, 1))
+    app = echo(device, "double[N,3,1]", {"x": ((1, 3, 1), (1, 3, 1), x.shape)})
+    entry = {"name": "x", "datatype": "FP64", "shape": x.shape, "data": x.tolist()}
+    answer = call(app, INFER, json.dumps({"inputs": [entry]}, indent=4).encode())
+    assert answer.content["outputs"][0]["data"] == x.ravel().tolist()
+    texts = ['\\",[{' * 9000, "\\"]
+    entry = {"name": "x", "datatype": "BYTES", "shape": [2], "data": texts}
+    assert call(echo(device, "string[2]"), INFER, {"inputs": [entry]}).content["outputs"][0]["data"] == texts
+
+
+@pytest.mark.parametrize(
+    ("declared", "shape"), [("float[2,3]", [2, 3]), ("float[N,2]", [3, 2]), ("int32[N,S,2]", [1, 3, 2])]
+)
+def test_raw_request_takes_its_shape_from_its_length(device, declared, shape):
+    app, raw = echo(device, declared), struct.pack("<6f", *range(6))
+    answer = call(app, INFER, raw, {JSON_LENGTH: 0})
+    assert (answer.content["outputs"][0]["shape"], answer.binary) == (shape, raw)
+    assert "raw request has 20" in call(app, INFER, raw[:20], {JSON_LENGTH: 0}).content["error"]
+
+
+def test_raw_request_is_one_string_and_needs_a_shape_that_follows(device):
+    assert call(echo(device, "string[1]"), INFER, b"abc", {JSON_LENGTH: 0}).binary == b"\3\0\0\0abc"
+    assert "cannot give its shape" in call(echo(device, "uint8[N,H,W]"), INFER, b"a", {JSON_LENGTH: 0}).content["error"]
+
+
 def test_full_queue_gets_503_and_those_in_it_are_answered(backend):
     async def scenario():
         arrived, gate, infer = asyncio.Semaphore(0), asyncio.Event(), backend.infer
@@ -218,7 +265,8 @@ def test_metrics_count_requests_errors_and_latency(app):
     [
         ("bool", "BOOL", [True, False], b"\1\0"),
         ("uint64", "UINT64", [2**64 - 1, 0], struct.pack("<2Q", 2**64 - 1, 0)),
-        ("float16", "FP16", [0.5, -np.inf], struct.pack("<2e", 0.5, -np.inf)),
+        ("float16", "FP16", [0.5, "-Infinity"], struct.pack("<2e", 0.5, -np.inf)),
+        ("float", "FP32", ["NaN", "Infinity"], struct.pack("<2f", np.nan, np.inf)),
         ("bfloat16", "BF16", [1.0, -2.0], b"\x80\x3f\x00\xc0"),
         ("string", "BYTES", ["é", ""], b"\2\0\0\0\xc3\xa9\0\0\0\0"),
     ],

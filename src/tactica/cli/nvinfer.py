@@ -12,6 +12,9 @@ import onnx
 
 import tactica
 from tactica import trt
+from tactica.compiler.batching import analyze_rows
+from tactica.ir.interface import Profile
+from tactica.onnx_model import reader
 from tactica.runtime.engine_file import is_engine
 from tactica.text import format_dims
 from tactica.trt import _model
@@ -19,6 +22,7 @@ from tactica.trt import _model
 from . import nvinfer_file
 from .errors import UsageError
 from .nvinfer_file import Config
+from .nvinfer_frames import frame_by_frame
 from .results import check_target
 from .trtexec.specs import MIB, TYPES
 
@@ -113,35 +117,40 @@ def _item_dims(tensor: Any, config: Config, is_first: bool) -> tuple[int, ...]:
     return tuple(dims)
 
 
-def _free_batch(network: Any, dims: Mapping[Any, tuple[int, ...]], batch: int, fixed: int) -> None:
-    """As nvinfer does, though only if the outputs then follow the batch."""
-
-    def firsts(size: int) -> dict[str, int]:
-        for tensor, rest in dims.items():
-            tensor.shape = (size, *rest)
-        return {tensor.name: (tensor.shape._extents or [-1])[0] for tensor in _tensors(network, "output")}
-
-    refusal = f"the model was exported for a batch of {fixed}, and batch-size is {batch}"
-    remedy = f"Export it with a dynamic batch, or set batch-size={fixed}."
-    try:
-        before, after = firsts(fixed), firsts(batch)
-    except tactica.ModelError as error:
-        raise tactica.ShapeError(f"{refusal}. {remedy} At that size, {error}") from None
-    if stuck := [name for name, size in before.items() if size < 0 or after[name] * fixed != size * batch]:
-        raise tactica.ShapeError(f"{refusal}, which output {stuck[0]!r} does not follow. {remedy}")
-    for tensor, rest in dims.items():
-        tensor.shape = (-1, *rest)
-    _log.warning("As %s, its batch dim is made dynamic.", refusal)
-
-
-def _profile(network: Any, config: Config) -> dict[str, Any]:
+def _batched(network: Any, config: Config) -> tuple[onnx.ModelProto, dict[str, Any]]:
+    """The model and its profile. A fixed batch is made dynamic, as nvinfer does, but frames never mix."""
     batch, inputs = config.number("batch-size", 1, least=1), _tensors(network, "input")
     dims = {tensor: _item_dims(tensor, config, tensor is inputs[0]) for tensor in inputs}
     own = [(tensor.shape._extents or [-1])[0] for tensor in inputs]
-    if fixed := next((size for size in own if size not in (-1, batch)), None):
-        _free_batch(network, dims, batch, fixed)
+    fixed = next((size for size in own if size not in (-1, batch)), None)
     least = batch if not fixed and batch in own else 1
-    return {tensor.name: ((least, *rest), (batch, *rest), (batch, *rest)) for tensor, rest in dims.items()}
+    profile = {tensor.name: ((least, *rest), (batch, *rest), (batch, *rest)) for tensor, rest in dims.items()}
+    model = network._to_onnx()
+    if least == batch and not fixed:
+        return model, profile
+    for value in model.graph.input:
+        _model._set_shape(value, (None, *profile[value.name][0][1:]))
+    dependence = analyze_rows(reader.read(model), [Profile(profile)], profile).dependence
+    exported = f"the model was exported for a batch of {fixed}, and batch-size is {batch}"
+    if dependence is None:
+        if fixed:
+            _log.warning("As %s, its batch dim is made dynamic.", exported)
+        return model, profile
+    if fixed not in (None, 1):
+        raise tactica.ShapeError(
+            f"{exported}, but {dependence}. Export it for a batch of 1, or set batch-size={fixed}."
+        )
+    for tensor, rest in dims.items():
+        tensor.shape = (1, *rest)
+    shapes = {tensor.name: tensor.shape._extents for tensor in (*inputs, *_tensors(network, "output"))}
+    if loose := [name for name, shape in shapes.items() if shape is None or -1 in shape]:
+        raise tactica.ShapeError(
+            f"batch-size is {batch}, but {dependence}, and the size of output {loose[0]!r} may differ from frame to "
+            "frame. Set batch-size=1, or give --min, --opt and --max to build the model as it is."
+        )
+    _log.warning("The engine runs the frames of a batch one by one, which is slower: %s.", dependence)
+    frame_by_frame(model, shapes)
+    return model, profile
 
 
 def _target(config: Config, model: str, given: str | None, precision: str) -> str:
@@ -176,11 +185,14 @@ def prepare(path: str, model: str | None, target: str | None, device: str, keywo
     network._fill(_model.read(model, None))
     target = _target(config, model, target, found["precision"])
     _set_output_types(network, config)
-    if "profiles" not in found:
-        found["profiles"] = [_profile(network, config)]
+    if "profiles" in found:
+        made = network._to_onnx()
+    else:
+        made, profile = _batched(network, config)
+        found["profiles"] = [profile]
     if function := config.properties.get("engine-create-func-name"):
         _log.warning("The native function %r is not called: the engine is built from the ONNX model alone.", function)
     _log.warning(
         "nvinfer cannot load a tactica engine. DeepStream runs one through nvinferserver: see docs/migrating.md."
     )
-    return Job(network._to_onnx(), target, device, found)
+    return Job(made, target, device, found)

@@ -10,6 +10,9 @@ from typing import Any
 import numpy as np
 
 from tactica import Engine, Error, ShapeError
+from tactica.compiler.batching import Rows, analyze_rows
+from tactica.compiler.refit import recipe_of
+from tactica.engine import plans_of
 
 from .tensors import Tensors
 
@@ -30,6 +33,10 @@ def has_batch_axis(port: Any) -> bool:
     return port.shape is None or port.shape[:1] == (None,)
 
 
+def rows_of(engine: Engine, batched: Sequence[str]) -> Rows:
+    return analyze_rows(recipe_of(plans_of(engine).contents), engine.profiles, batched)
+
+
 def holds_rows_like(profile: Any, shapes: Mapping[str, tuple[int, ...]]) -> bool:
     """Whether the shapes are within the profile on every axis but the first."""
     ranges = ((shapes[name], low, high) for name, (low, _, high) in profile.shapes.items() if name in shapes)
@@ -48,8 +55,6 @@ def row_range(profile: Any, names: Sequence[str]) -> tuple[int, int | None]:
 class Runner:
     """Runs each request on its own. A failure is a result, so that it touches no other request."""
 
-    max_rows = 0
-
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
 
@@ -67,7 +72,10 @@ class Runner:
 
 
 class BatchRunner(Runner):
-    """Joins requests along the first axis. Inputs whose first axis is fixed are shared, so they must be equal."""
+    """Joins requests along the first axis, if the graph proves its rows independent.
+
+    Inputs whose first axis is fixed are shared, so they must be equal.
+    """
 
     def __init__(self, engine: Engine, max_rows: int | None = None) -> None:
         super().__init__(engine)
@@ -92,13 +100,16 @@ class BatchRunner(Runner):
             )
         self.max_rows = max_rows or largest
         self._ranges = [(fewest, most or self.max_rows) for fewest, most in ranges]
-        self._can_split = True
+        dependence = rows_of(engine, self._batched).dependence
+        self.joins = dependence is None
+        if dependence:
+            _log.warning("Requests are not joined, and run one by one: %s.", dependence)
 
     def run(self, requests: Sequence[Tensors]) -> list[Result]:
         results: dict[int, Result] = {}
         for group in self._groups(requests):
             members = [requests[at] for at in group]
-            joined = self._together(members) if len(members) > 1 and self._can_split else None
+            joined = self._together(members) if len(members) > 1 and self.joins else None
             results.update(zip(group, joined or super().run(members), strict=True))
         return [results[at] for at in range(len(requests))]
 
@@ -147,12 +158,6 @@ class BatchRunner(Runner):
             if not result.is_callers_fault:
                 _log.warning("A batch of %d rows failed, so its requests run one by one: %s", ends[-1], result.error)
             return None
-        for name, output in result.outputs.items():
-            if output.shape[:1] != (ends[-1],):
-                self._can_split = False
-                message = "Batching is off from now on: for %d rows, output %r is %s, so its first axis is no batch."
-                _log.warning(message, ends[-1], name, list(output.shape))
-                return None
         pieces = {name: np.split(output, ends[:-1]) for name, output in result.outputs.items()}
         return [
             Result({name: pieces[name][at] for name in pieces}, shared_by=len(members)) for at in range(len(members))

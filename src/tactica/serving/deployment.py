@@ -39,7 +39,7 @@ class Replicas:
         _repeat(notes)
         # Requests wait here and not in Serve's router, which sleeps between tries while replicas run dry.
         self._room = asyncio.Semaphore(
-            settings.max_queue if settings.batch else settings.replicas * _UNBATCHED_IN_FLIGHT
+            settings.max_queue if self.max_rows else settings.replicas * _UNBATCHED_IN_FLIGHT
         )
 
     async def infer(self, inputs: Tensors, outputs: list[str]) -> Result:
@@ -125,7 +125,7 @@ def deployed(engine: bytes, settings: Settings) -> Iterator[Replicas]:
         ray_actor_options=resources,
         max_ongoing_requests=settings.max_queue,
         max_constructor_retry_count=2,
-        health_check_period_s=2,
+        health_check_period_s=1,
         graceful_shutdown_wait_loop_s=0.1,
         logging_config=_QUIET,
     )

@@ -21,6 +21,7 @@ import tactica
 
 from . import protocol
 from .batching import Result
+from .budget import Budget, TooLarge
 from .tensors import Signature, Tensors
 
 _log = logging.getLogger("tactica")
@@ -82,6 +83,7 @@ class _Metrics:
 class _Front:
     def __init__(self, name: str, backend: Backend, limits: Limits) -> None:
         self._name, self._backend, self._limits = name, backend, limits
+        self._budget = Budget.of(backend.signature, limits.request_bytes)
         self._metrics, self._queued = _Metrics(name), 0
         self._metrics.queued.set_function(lambda: self._queued)
 
@@ -125,7 +127,6 @@ class _Front:
     async def _admitted(self, request: Request) -> Response:
         self._check_model(request)
         limits = self._limits
-        self._check_size(int(request.headers.get("content-length", 0)))
         # A place is taken before the body is read, so that the two limits bound the memory together.
         if self._queued >= limits.queue:
             message = f"the queue is full, with {limits.queue} requests. Try again, or serve with a larger --max-queue."
@@ -140,6 +141,8 @@ class _Front:
             raise HTTPException(504, message) from None
         except ClientDisconnect:
             raise HTTPException(400, "the client left before it had sent the request.") from None
+        except TooLarge as error:
+            raise HTTPException(413, str(error)) from None
         except tactica.ShapeError as error:
             raise HTTPException(400, str(error)) from None
         except Unavailable as error:
@@ -152,7 +155,7 @@ class _Front:
 
     async def _answer(self, request: Request) -> Response:
         body = await self._body(request)
-        reading = (body, request.headers.get(protocol.JSON_LENGTH), self._backend.signature)
+        reading = (body, request.headers.get(protocol.JSON_LENGTH), self._backend.signature, self._budget)
         asked = await _sized_call(len(body), protocol.read_request, *reading)
         result = await self._backend.infer(asked.inputs, list(asked.outputs))
         if result.error is not None:
@@ -162,22 +165,15 @@ class _Front:
         content, headers = await _sized_call(size, protocol.write_response, self._name, asked, result.outputs)
         return Response(content, headers=headers)
 
-    def _check_size(self, size: int) -> None:
-        if size > self._limits.request_bytes:
-            raise HTTPException(
-                413,
-                f"the request is over the limit of {self._limits.request_bytes} bytes. "
-                "Send less at once, or serve with a larger --max-request-mib.",
-            )
-
     async def _body(self, request: Request) -> bytes:
         encoding = request.headers.get("content-encoding", "identity").lower()
         if encoding not in ("identity", "gzip", "deflate"):
             raise HTTPException(400, f"the Content-Encoding is {encoding!r}. Use gzip, deflate or none.")
+        self._budget.check_bytes(int(request.headers.get("content-length", 0)))
         chunks, size = [], 0
         async for chunk in request.stream():
             size += len(chunk)
-            self._check_size(size)
+            self._budget.check_bytes(size)
             chunks.append(chunk)
         body = b"".join(chunks)
         return body if encoding == "identity" else await asyncio.to_thread(self._inflated, body, encoding)
@@ -185,10 +181,10 @@ class _Front:
     def _inflated(self, packed: bytes, encoding: str) -> bytes:
         inflater = zlib.decompressobj(_GZIP_OR_DEFLATE)
         try:
-            body = inflater.decompress(packed, self._limits.request_bytes + 1)
+            body = inflater.decompress(packed, self._budget.nbytes + 1)
         except zlib.error as error:
             raise HTTPException(400, f"the body is not {encoding}, as its Content-Encoding says: {error}.") from None
-        self._check_size(len(body))
+        self._budget.check_bytes(len(body))
         if not inflater.eof or inflater.unused_data:
             raise HTTPException(400, f"the body is not one whole {encoding} stream.")
         return body

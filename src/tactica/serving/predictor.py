@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -11,8 +12,10 @@ import numpy as np
 import tactica
 from tactica import ShapeError
 
-from .batching import holds_rows_like, row_range
+from .batching import holds_rows_like, row_range, rows_of
 from .tensors import Tensor, Tensors
+
+_log = logging.getLogger("tactica")
 
 
 class Predictor:
@@ -39,6 +42,9 @@ class Predictor:
         if not names:
             raise ShapeError("the model has no inputs, so there is nothing to give rows to.")
         self._columns = {name: (columns or {}).get(name, name) for name in names}
+        self._rows = rows_of(self._engine, names)
+        if self._rows.dependence and not any(port.shape and port.shape[0] for port in self._engine.inputs):
+            _log.warning("Rows run one by one: %s.", self._rows.dependence)
 
     def __call__(self, batch: Mapping[str, Tensor]) -> Tensors:
         """The outputs, and the columns that are not inputs."""
@@ -80,13 +86,22 @@ class Predictor:
 
     def _run(self, inputs: Tensors, count: int) -> Tensors:
         fewest, most = self._row_range(inputs, count)
+        if self._rows.dependence:
+            if fewest > 1:
+                raise ShapeError(
+                    f"the engine runs at least {fewest} rows at once, and {self._rows.dependence}. Build it for a "
+                    "batch from 1, or call engine.run in a class of your own."
+                )
+            most = 1
         pieces: dict[str, list[Tensor]] = {port.name: [] for port in self._engine.outputs}
         for start in range(0, count, most):
             rows = min(most, count - start)
             # A piece below the profile's min is filled up with its last row.
             taken = slice(start, start + rows) if rows >= fewest else start + np.minimum(np.arange(fewest), rows - 1)
             for name, output in self._engine.run({name: column[taken] for name, column in inputs.items()}).items():
-                if output.shape[:1] != (max(rows, fewest),):
+                if name in self._rows.unbatched_outputs:  # All of it belongs to the one row that ran.
+                    output = output[None]
+                elif output.shape[:1] != (max(rows, fewest),):
                     raise ShapeError(
                         f"for {max(rows, fewest)} rows, output {name!r} is {list(output.shape)}, so its first axis is "
                         "not the rows. Call engine.run in a class of your own."

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 from tactica import ShapeError
 
 from . import tensors
+from .budget import Budget
 from .tensors import Signature, Slot, Tensors
 
 JSON_LENGTH = "Inference-Header-Content-Length"
@@ -65,14 +67,15 @@ def _shape(slot: Slot, entry: dict[str, Any]) -> list[int]:
     return shape
 
 
-def _split(body: bytes, json_length: str | None) -> tuple[dict[str, Any], memoryview]:
+def _split(body: bytes, json_length: str | None, budget: Budget) -> tuple[dict[str, Any], memoryview]:
     length = len(body)
     if json_length is not None:
         if not json_length.isdecimal() or len(json_length) > 20 or int(json_length) > len(body):
             raise ShapeError(f"{JSON_LENGTH} is {json_length!r:.60}, but the body has {len(body)} bytes.")
         length = int(json_length)
+    budget.check_json(text := body[:length])
     try:
-        header = json.loads(body[:length])
+        header = json.loads(text)
     except (ValueError, RecursionError) as error:
         hint = "" if json_length else f" If binary data follows the JSON, set the header {JSON_LENGTH}."
         raise ShapeError(f"the request is not JSON: {error}.{hint}") from None
@@ -81,9 +84,21 @@ def _split(body: bytes, json_length: str | None) -> tuple[dict[str, Any], memory
     return header, memoryview(body)[length:]
 
 
-def read_request(body: bytes, json_length: str | None, signature: Signature) -> Request:
+def _read_raw(body: bytes, signature: Signature) -> Request:
+    """Triton's raw binary request: the body is the only input's data, and every output goes back in binary."""
+    if len(signature.inputs) != 1:
+        raise ShapeError(
+            f"{JSON_LENGTH} is 0, which makes the body one input's data, but the model has {len(signature.inputs)}."
+        )
+    (slot,) = signature.inputs
+    return Request({slot.name: tensors.from_raw(body, slot)}, {output.name: True for output in signature.outputs}, None)
+
+
+def read_request(body: bytes, json_length: str | None, signature: Signature, budget: Budget) -> Request:
     """Raises ShapeError for whatever is wrong with it, short of its shapes, which the engine judges."""
-    header, binary = _split(body, json_length)
+    if json_length == "0":
+        return _read_raw(body, signature)
+    header, binary = _split(body, json_length, budget)
     inputs = {}
     for slot, entry, parameters in _named(header, "input", signature.inputs):
         shape, size = _shape(slot, entry), _field(parameters, "binary_data_size", int, f"input {slot.name!r}")
@@ -94,6 +109,8 @@ def read_request(body: bytes, json_length: str | None, signature: Signature) -> 
             raise ShapeError(f'input {slot.name!r} has both "data" and a binary_data_size. Send one of them.')
         if not 0 <= size <= len(binary):
             raise ShapeError(f"input {slot.name!r} has a binary_data_size of {size}, but {len(binary)} bytes are left.")
+        if slot.datatype == "BYTES":
+            budget.check_strings(math.prod(shape))
         inputs[slot.name], binary = tensors.from_binary(binary[:size], slot, shape), binary[size:]
     if missing := [slot.name for slot in signature.inputs if slot.name not in inputs]:
         raise ShapeError(

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import collections
 import logging
 import os
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import ray
@@ -18,6 +16,7 @@ from .batching import BatchRunner, Result, Runner
 from .ray_session import keep_replica_on_node_address
 from .settings import Settings
 from .tensors import Signature, Tensors, signature_of
+from .worker import Worker
 
 FAILURE_MARK = "[tactica could not start] "
 """Serve gives a constructor's error only inside the text of a traceback, where this marks the message."""
@@ -52,18 +51,20 @@ class Replica:
         except tactica.Error as error:
             raise RuntimeError(f"{FAILURE_MARK}{error}") from None
         self._idle_context = engine.context()
-        self._thread = ThreadPoolExecutor(1)
-        if settings.batch:
+        self._max_rows = self._runner.max_rows if isinstance(self._runner, BatchRunner) and self._runner.joins else 0
+        # Only the end of the process stops a kernel. Serve then starts another replica.
+        self._worker = Worker(settings.timeout, give_up=lambda: os._exit(1))
+        if self._max_rows:
             batched: Any = self._batched
-            batched.set_max_batch_size(self._runner.max_rows)
+            batched.set_max_batch_size(self._max_rows)
             batched.set_batch_wait_timeout_s(settings.batch_wait_ms / 1000)
 
     async def describe(self) -> tuple[Signature, str, int, list[str]]:
-        return self._signature, self._runner.engine.device, self._runner.max_rows, self._notes.take()
+        return self._signature, self._runner.engine.device, self._max_rows, self._notes.take()
 
     async def infer(self, inputs: Tensors, outputs: list[str]) -> tuple[Result, list[str]]:
         batched: Any = self._batched
-        result = await batched(inputs) if self._runner.max_rows else (await self._run([inputs]))[0]
+        result = await batched(inputs) if self._max_rows else (await self._run([inputs]))[0]
         result.outputs = {name: result.outputs[name] for name in outputs if name in result.outputs}
         return result, self._notes.take()
 
@@ -76,4 +77,5 @@ class Replica:
         return await self._run(requests)
 
     async def _run(self, requests: list[Tensors]) -> list[Result]:
-        return await asyncio.get_running_loop().run_in_executor(self._thread, self._runner.run, requests)
+        results = await self._worker.run(self._runner.run, requests)
+        return results or [Result(error="the run outlived --timeout, and was stopped.") for _ in requests]

@@ -66,7 +66,7 @@ def serve(path: Path, settings: Settings, announce: Callable[[str], object]) -> 
         if not ipaddress.ip_address(host).is_loopback:
             _log.warning("The server has no authentication: whoever can reach %s, port %d, can use it.", host, port)
         count = f"{settings.replicas} replica{'s' * (settings.replicas > 1)} on {replicas.device.partition(':')[0]}"
-        batches = f"batches of up to {replicas.max_rows}" if settings.batch else "no batching"
+        batches = f"batches of up to {replicas.max_rows}" if replicas.max_rows else "no batching"
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
         announce(f"Serving {settings.name} at {url} ({count}, {batches}). Ctrl-C stops it.")
         http_server(replicas, settings).run([listener])

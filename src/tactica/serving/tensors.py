@@ -24,6 +24,8 @@ DTYPES: dict[str, np.dtype[Any]] = {
     "BYTES": np.dtype(object),
 }
 DATATYPES = {dtype: name for name, dtype in DTYPES.items()}
+_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+"""JSON has no such numbers, so they travel as the strings that protobuf's JSON has for them."""
 _LENGTH = struct.Struct("<I")
 
 
@@ -35,12 +37,23 @@ class Slot:
     datatype: str
     shape: tuple[int, ...] | None
     """-1 for a dynamic dim, and None where even the rank is unknown."""
+    largest: tuple[int, ...] | None = None
+    """For an input, the max of each dim over the profiles. None where one has no bound."""
 
 
 @dataclass(frozen=True)
 class Signature:
     inputs: tuple[Slot, ...]
     outputs: tuple[Slot, ...]
+
+
+def _largest(engine: Engine, port: Any) -> tuple[int, ...] | None:
+    shapes = [
+        profile.shapes[port.name][2] if port.name in profile.shapes else port.shape for profile in engine.profiles
+    ]
+    if any(shape is None or None in shape for shape in shapes) or len(set(map(len, shapes))) != 1:
+        return None
+    return tuple(map(max, zip(*shapes, strict=True)))
 
 
 def signature_of(engine: Engine) -> Signature:
@@ -53,7 +66,7 @@ def signature_of(engine: Engine) -> Signature:
                 f"Change the model so that it is a tensor of one of these types: {', '.join(DTYPES)}."
             )
         shape = None if port.shape is None else tuple(-1 if size is None else size for size in port.shape)
-        return Slot(port.name, datatype, shape)
+        return Slot(port.name, datatype, shape, _largest(engine, port) if role == "input" else None)
 
     return Signature(tuple(slot(p, "input") for p in engine.inputs), tuple(slot(p, "output") for p in engine.outputs))
 
@@ -80,8 +93,10 @@ def text_of(raw: bytes | memoryview, name: str) -> str:
 def from_binary(raw: memoryview, slot: Slot, shape: Sequence[int]) -> Tensor:
     if slot.datatype == "BYTES":
         strings: list[str] = []
-        end = 0
+        end, count = 0, math.prod(shape)
         while end < len(raw):
+            if len(strings) == count:
+                raise ShapeError(f"input {slot.name!r} has the shape {list(shape)}, but more strings were sent.")
             start = end + _LENGTH.size
             if start > len(raw) or (end := start + _LENGTH.unpack_from(raw, end)[0]) > len(raw):
                 raise ShapeError(f"string {len(strings)} of input {slot.name!r} runs past the end of its data.")
@@ -98,6 +113,24 @@ def from_binary(raw: memoryview, slot: Slot, shape: Sequence[int]) -> Tensor:
     return _shaped(np.require(flat, requirements="A"), slot, shape)
 
 
+def from_raw(raw: bytes, slot: Slot) -> Tensor:
+    """The tensor that a body with no JSON stands for. Its length decides one dynamic dim."""
+    shape = [-1] if slot.shape is None else list(slot.shape)
+    if slot.datatype == "BYTES":
+        return _shaped(np.array([text_of(raw, slot.name)], object), slot, list(map(abs, shape)))
+    if shape[:1] == [-1] and -1 in shape[1:]:
+        shape[0] = 1  # As Triton takes it for a model that batches.
+    if shape.count(-1) > 1:
+        raise ShapeError(f"input {slot.name!r} is {list(slot.shape or ())}, so a raw request cannot give its shape.")
+    step = abs(math.prod(shape)) * DTYPES[slot.datatype].itemsize
+    if step == 0 or (len(raw) % step if -1 in shape else len(raw) != step):
+        raise ShapeError(
+            f"input {slot.name!r} is {slot.datatype} {shape}, which takes {'a multiple of ' * (-1 in shape)}{step} "
+            f"bytes, but the raw request has {len(raw)}."
+        )
+    return from_binary(memoryview(raw), slot, [len(raw) // step if size == -1 else size for size in shape])
+
+
 def from_json(data: Any, slot: Slot, shape: Sequence[int]) -> Tensor:
     """`data` is flat, or nested as the shape is."""
     if type(data) is not list:
@@ -111,7 +144,11 @@ def from_json(data: Any, slot: Slot, shape: Sequence[int]) -> Tensor:
     dtype = DTYPES[slot.datatype]
     by_kind: dict[str, set[type]] = {"b": {bool}, "i": {int}, "u": {int}, "O": {str}}
     allowed = by_kind.get(dtype.kind, {int, float})
-    if not allowed.issuperset(map(type, data)):
+    kinds = set(map(type, data))
+    if float in allowed and str in kinds:
+        data = [_NOT_FINITE.get(element, element) if type(element) is str else element for element in data]
+        kinds = set(map(type, data))
+    if not allowed >= kinds:
         stray = next(element for element in data if type(element) not in allowed)
         raise ShapeError(f"input {slot.name!r} is {slot.datatype}, but its data holds {stray!r:.60}.")
     if dtype.kind in "iu" and data:
@@ -150,4 +187,8 @@ def to_binary(tensor: Tensor) -> bytes:
 def to_json(tensor: Tensor) -> list[Any]:
     if datatype_of(tensor) == "BYTES":
         return [raw.decode(errors="replace") for raw in encoded_strings(tensor)]
-    return tensor.reshape(-1).tolist()
+    flat = tensor.reshape(-1)
+    data: list[Any] = flat.tolist()
+    for at in np.flatnonzero(~np.isfinite(flat)).tolist():
+        data[at] = "NaN" if math.isnan(data[at]) else "Infinity" if data[at] > 0 else "-Infinity"
+    return data
