@@ -6,28 +6,25 @@ import logging
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
+from tactica.compiler.job import Job, other_devices
 from tactica.compiler.options import Options
-from tactica.compiler.pins import Pins, checked_pins
+from tactica.compiler.pins import checked_pins
 from tactica.engine import Engine
 from tactica.errors import DeviceError, EngineFileError, Error, ShapeError
-from tactica.ir.interface import Profile, TensorSpec
-from tactica.plan.plan import Plan
 from tactica.plugins import registry
-from tactica.report import BuildReport, Progress
+from tactica.report import Progress
 from tactica.runtime import cache, engine_file
 from tactica.runtime import targets as stored_targets
 from tactica.runtime.device import Device
 from tactica.runtime.discovery import open_device
 from tactica.runtime.engine_file import Contents
-from tactica.runtime.targets import AbsentDevice, Planned, Unusable
+from tactica.runtime.targets import Planned, Unusable
 
 if TYPE_CHECKING:
     import onnx
-
-    from tactica.onnx_model.reader import Recipe
 
 _log = logging.getLogger("tactica")
 
@@ -74,7 +71,7 @@ def build(
     if simulate is not None and device not in ("auto", "cpu"):
         raise DeviceError(f"a card is simulated on the CPU, not on {device!r}. Leave out the device, or `simulate`.")
     began, opened = time.perf_counter(), open_device(device if simulate is None else "cpu")
-    others = _other_devices(targets, opened)
+    others = other_devices(targets, opened)
     recipe = reader.read(model)
     ports = signature.input_ports(recipe.model.graph)
     listed = [profiles] if isinstance(profiles, Mapping) else profiles or [{}]
@@ -84,121 +81,12 @@ def build(
     options = Options(
         checked, precision, workspace, effort, checked_pins(pins), plugins=used_by(recipe.model), simulate=simulate
     )
-    job = _Job(recipe, timing_cache, progress, dump)
+    job = Job(recipe, Engine, timing_cache, progress, dump)
     if sample_inputs is not None:
         options = job.with_overflows(options, sample_inputs, opened)
-    engine = job.engine(options, opened, others, calibration)
+    engine = job.calibrated(options, opened, others, calibration)
     job.report.weight_bytes, job.report.seconds = engine.memory, time.perf_counter() - began
     return engine
-
-
-def _other_devices(targets: Sequence[str], present: Device) -> list[Device]:
-    names = [targets] if isinstance(targets, str) else targets or []
-    if not isinstance(names, Iterable):
-        raise DeviceError(f"`targets` is a list of architectures, such as ['sm_87'], not {targets!r}.")
-    found: dict[str, Device] = {}
-    for name in names:
-        if name in ("cpu", present.architecture):
-            device = open_device("cpu") if name == "cpu" else present
-        else:
-            from tactica.backends.cuda.target import Target
-
-            device = AbsentDevice(Target.named(name).name)
-        found[device.architecture] = device
-    return [device for architecture, device in found.items() if architecture != present.architecture]
-
-
-def _common(ports: Sequence[TensorSpec]) -> TensorSpec:
-    """What all profiles agree on."""
-    first, shapes = ports[0], [port.shape for port in ports if port.shape is not None]
-    if len(shapes) < len(ports) or len(set(map(len, shapes))) > 1:
-        return TensorSpec(first.name, first.dtype, None)
-    return TensorSpec(
-        first.name, first.dtype, tuple(n[0] if len(set(n)) == 1 else None for n in zip(*shapes, strict=True))
-    )
-
-
-@dataclass
-class _Job:
-    """One build of a recipe."""
-
-    recipe: Recipe
-    timing_cache: str | os.PathLike[str] | None
-    progress: Progress | None
-    dump: str | os.PathLike[str] | None = None
-    report: BuildReport = field(default_factory=BuildReport)
-
-    def contents(self, options: Options) -> Contents:
-        return Contents(self.recipe.model.SerializeToString(deterministic=True), self.recipe.weights, options.to_json())
-
-    def engine(self, options: Options, device: Device, others: Sequence[Device], calibration: Any) -> Engine:
-        from tactica.quantize.calibration import Calibrator
-
-        def in_fp32(probe: Recipe) -> Engine:
-            return replace(self, recipe=probe).in_fp32(device)
-
-        pinned = Pins(options.pins).of
-        calibrator = Calibrator(
-            self.recipe, options.precision, calibration, pinned, in_fp32, self.progress, options.profiles[0]
-        )
-        while True:
-            options = options.quantized(calibrator.quantization)
-            contents = self.contents(options)
-            engine = Engine(contents, self.plans(options, device), device, self.report)
-            if calibrator.approve(engine, self.report):
-                break
-        for other in others:
-            contents.targets.append(stored_targets.encode(self.plans_elsewhere(options, other), other, contents.blobs))
-        return engine
-
-    def plans(self, options: Options, device: Device) -> Planned:
-        from tactica.compiler.pipeline import Pipeline
-        from tactica.importer.symbols import NeedsExample
-        from tactica.onnx_model import signature
-
-        pipeline = Pipeline(self.recipe, options, device, self.report, self.timing_cache, self.progress, self.dump)
-        plans: list[Plan | None] = []
-        for profile in options.profiles:
-            try:
-                plans.append(pipeline.plan(profile))
-            except NeedsExample as reason:
-                self.report.fall_back(f"The model will be compiled, untuned, when it first runs: {reason}.")
-                plans.append(None)
-        cache.trim_if_grown()
-        typed, graph = [plan.outputs for plan in plans if plan], self.recipe.model.graph
-        outputs = tuple(map(_common, zip(*typed, strict=True))) if typed else signature.declared_outputs(graph)
-        return Planned((signature.input_ports(graph), outputs), tuple(plans))
-
-    def plans_elsewhere(self, options: Options, device: Device) -> Planned:
-        """Untuned, and with only its warnings added to the report."""
-        own = BuildReport(logs=False)
-        planned = replace(self, report=own).plans(replace(options, effort=0), device)
-        self.report.add_target(device.architecture, own)
-        return planned
-
-    def in_fp32(self, device: Device, fuse: bool = True) -> Engine:
-        """An untuned engine for any shape, with which to look at the model's own values."""
-        quiet, options = (
-            replace(self, dump=None, report=BuildReport(logs=False)),
-            Options((Profile(),), "fp32", effort=0, fuse=fuse),
-        )
-        return Engine(quiet.contents(options), quiet.plans(options, device), device, None)
-
-    def with_overflows(self, options: Options, sample_inputs: Any, device: Device) -> Options:
-        from tactica.compiler import sampling
-
-        samples = sampling.listed(sample_inputs)
-        if not options.uses_fp16:
-            _log.warning(
-                "The sample inputs are not used: they guard float16, and the precision is %s.", options.precision
-            )
-            return options
-        found = sampling.find_overflows(self.in_fp32(device, fuse=False).context(), samples, self.progress)
-        self.report.kept_wide = lines = found.lines()
-        if lines:
-            more = f"; and {len(lines) - 5} more, listed in the report" if lines[5:] else ""
-            _log.warning("Kept in float32, since float16 ends at 65504: %s%s.", "; ".join(lines[:5]), more)
-        return replace(options, large_tensors=found.tensors, large_nodes=found.nodes)
 
 
 def _options_of(contents: Contents) -> Options:
@@ -265,7 +153,7 @@ def load(
 
     registry.require(options.plugins, "to build a plan for this device")
     _log.warning("The engine %s, so one is being built.", lacks)
-    job = _Job(recipe_of(contents), timing_cache, progress)
+    job = Job(recipe_of(contents), Engine, timing_cache, progress)
     planned = job.plans(replace(options, effort=options.effort or DEFAULT_GPU_EFFORT) if tune else options, opened)
     engine = Engine(contents, planned, opened, job.report)
     job.report.weight_bytes, job.report.seconds = engine.memory, time.perf_counter() - began

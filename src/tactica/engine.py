@@ -9,13 +9,14 @@ import os
 import threading
 import weakref
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tactica.compiler.options import Options
-from tactica.errors import Error
+from tactica.errors import Error, ModelError
 from tactica.ir.interface import Example, Profile, TensorSpec
 from tactica.plan.plan import PLAN_FORMAT, Plan
 from tactica.plugins import registry
@@ -27,6 +28,7 @@ from tactica.runtime.engine_file import Contents
 from tactica.runtime.plans import PlanSet
 from tactica.runtime.session import Session
 from tactica.runtime.targets import Planned
+from tactica.runtime.threads import despite_interrupts
 
 if TYPE_CHECKING:
     import onnx
@@ -142,18 +144,56 @@ class Engine:
         self._idle.append(session)  # One that was interrupted is dropped, with whatever it has in flight.
         return outputs
 
-    def refit(self, weights: Mapping[str, Any] | str | os.PathLike[str] | bytes | onnx.ModelProto) -> None:
+    def refit(
+        self, weights: Mapping[str, Any] | str | os.PathLike[str] | bytes | onnx.ModelProto, *, calibration: Any = None
+    ) -> None:
         """Replace some weights by name, or all of them from an ONNX model of the same structure.
 
-        Nothing is compiled or tuned. If it fails, the engine is as it was. Other threads may go on running:
-        each run has either all of the old weights or all of the new. They are written in place, so a CUDA graph
-        that the caller captured has them too.
+        If it fails, the engine is as it was. Other threads may go on running: each run has either all of the old
+        weights or all of the new. They are written in place, so a CUDA graph that the caller captured has them too.
+
+        It compiles only if the engine's types do not suit the new weights. An int8 or fp8 engine is calibrated again
+        on `calibration`, which is as for `build`. Without it, the layers whose ranges are stale go to 16 bits.
         """
-        from tactica.compiler.refit import new_weights
+        from tactica.compiler import refit
 
         with self._refitting:
-            new = new_weights(self._contents, weights, self.frozen_weights, self._options.uses_fp16)
-            refitting.refit(self._plan_set, new, self._paused())
+            new = refit.new_weights(self._contents, weights, self.frozen_weights)
+            if calibration is not None:
+                self._rebuild(self._options, new, calibration)
+            elif options := refit.options_for_rebuild(self._contents, self._options, new):
+                self._rebuild(options, new)
+            else:
+                refitting.refit(self._plan_set, new, self._paused())
+
+    def _rebuild(self, options: Options, weights: Mapping[str, np.ndarray[Any, Any]], calibration: Any = None) -> None:
+        """Become the engine that other options, or some other weights, give. The caller holds `_refitting`."""
+        from tactica.compiler.job import Job, other_devices
+        from tactica.compiler.refit import recipe_of
+
+        registry.require(options.plugins, "to compile the engine again")
+        recipe = recipe_of(replace(self._contents, weights={**self._contents.weights, **weights}))
+        job, device, others = Job(recipe, Engine, None, None), self._device, other_devices(self.targets, self._device)
+        if calibration is None:
+            built = job.engine(options, device, others)
+        else:
+            built = job.calibrated(options, device, others, calibration)
+        with self._paused() as sessions, self._plan_set.lock:
+            if any(session.executor.captured_plans for session in sessions):
+                raise ModelError(
+                    "the engine must be compiled again, but a CUDA graph that you captured would go on with the old "
+                    "kernels. Drop that graph and its context, try again, and capture again."
+                )
+            for session in sessions:
+                session.executor.queue.synchronize()
+
+            def commit() -> None:
+                self._plan_set.adopt(built._plan_set)
+                self._plans, self._options, self.report = built._plans, built._options, built.report
+                for session in sessions:
+                    session.weights_changed()
+
+            despite_interrupts(commit)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it whole or not at all. Plans that it was loaded with for other devices are kept."""

@@ -180,10 +180,55 @@ def test_a_plan_compiled_for_one_call_is_kept_unless_it_took_in_a_changed_value(
         assert ("Compiling" in caplog.text) == compiles
 
 
-def test_a_weight_beyond_float16_is_refused_by_an_fp16_engine(device):
-    engine = tactica.build(OLD, device=device, precision="fp16", effort=0)
-    with pytest.raises(tactica.ModelError, match=r"'dense' reaches 1e\+06"):
-        engine.refit({"dense": np.full((64, 1), 1e6, np.float32)})
+def two_layers(first=1.0, second=1.0):
+    text = "(float[N,64] x) => (float[N,64] y) { [first] h = MatMul(x, a)  [second] y = MatMul(h, b) }"
+    return model(
+        text, {"a": noise(64, 64) / 8 * np.float32(first), "b": noise(64, 64, seed=1) / 8 * np.float32(second)}
+    )
+
+
+def on_a_card(device, made, precision, **options):
+    where = {"simulate": "sm_90"} if device == "cpu" else {"device": device}
+    return tactica.build(made, precision=precision, effort=0, **where, **options)
+
+
+ROWS = {"x": noise(32, 64)}
+
+
+@pytest.mark.parametrize("scales", [(1e-8, 1), (1, 1e-7), (1e6, 1)])
+def test_weights_beyond_float16_are_kept_wide_as_in_a_build(device, scales):
+    engine, made = on_a_card(device, two_layers(), "fp16"), two_layers(*scales)
+    context = engine.context()
+    context.run(ROWS)
+    engine.refit(made)
+    for runner in context, tactica.load(engine.to_bytes(), device):
+        assert_close(runner.run(ROWS), reference(made, ROWS), 5e-3)
+
+
+def test_a_pinned_weight_beyond_float16_is_refused(device):
+    engine = on_a_card(device, two_layers(), "fp16", pins={"first": "fp16"})
+    with pytest.raises(tactica.ModelError, match=r"'a' reaches .*e-09.*'first' is pinned"):
+        engine.refit(two_layers(1e-8))
+
+
+@pytest.mark.parametrize("precision", ["int8", "fp8"])
+def test_a_refit_keeps_no_stale_range(device, precision, caplog):
+    engine = on_a_card(device, two_layers(), precision, calibration=[ROWS], targets=["cpu"] * (device != "cpu"))
+    engine.refit(made := two_layers(10))
+    assert "ranges of 'h' were measured with the old weights" in caplog.text
+    for runner in engine, tactica.load(engine.to_bytes(), "cpu"):
+        assert_close(runner.run(ROWS), reference(made, ROWS), 0.05)
+    engine.refit(made, calibration=[ROWS])
+    assert engine.report.calibration.eight_bit_share == 1
+    assert_close(engine.run(ROWS), on_a_card(device, made, precision, calibration=[ROWS]).run(ROWS), 0)
+
+
+@pytest.mark.parametrize("precision", ["fp16", "int8"])
+def test_a_refit_that_outdates_nothing_compiles_nothing(device, precision, monkeypatch):
+    engine = on_a_card(device, two_layers(), precision, calibration=[ROWS] if precision == "int8" else None)
+    monkeypatch.delattr(Pipeline, "plan")
+    engine.refit(made := two_layers(1, -3))
+    assert_close(engine.run(ROWS), reference(made, ROWS), 0.03)
 
 
 def test_each_run_during_refits_has_all_old_weights_or_all_new(engine):

@@ -223,13 +223,6 @@ def test_nodes_without_a_range_are_named():
     assert any("no range" in line and "'inner'" in line for line in engine.report.fallbacks)
 
 
-def test_a_quantized_engine_is_saved_and_refitted():
-    settings, inputs = tactica.Calibration(ranges=dict.fromkeys("acfh", 4)), batches()[0]
-    engine = tactica.load(build(residual_network(), settings).to_bytes(), "cpu")
-    engine.refit(residual_network(seed=1))
-    assert_close(engine.run(inputs), build(residual_network(seed=1), settings).run(inputs), 0)
-
-
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -33,8 +33,6 @@ def checksum(recipe: Recipe, layers: Sequence[Layer]) -> int | None:
 
 def without_stale_ranges(quantization: Quantization, recipe: Recipe, changed: Collection[str]) -> Quantization:
     """With those layers in 16 bits whose ranges, or whose smoothing, rest on a changed weight."""
-    if not quantization.ranges:
-        return quantization
     affected = reached(graphs.in_order(recipe.model.graph.node), changed, reads_only_shapes)
     smoothed = quantization.channel_ranges
     affected.update(x.activation for x in find_layers(recipe) if x.weight_name in changed and x.activation in smoothed)

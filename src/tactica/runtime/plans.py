@@ -78,6 +78,12 @@ class PlanSet:
         used = {id(array) for one in self for array in one.constants.values()}
         self.shared = {key: array for key, array in self.shared.items() if id(array) in used}
 
+    def adopt(self, other: PlanSet) -> None:
+        """Take the plans and weights of another build of the same model. The caller holds the lock."""
+        self.contents, self.shared, self.loaded = other.contents, other.shared, other.loaded
+        self._compile = other._compile
+        self._note_valued()
+
     def _next(self, call: Example, failed: dict[Loaded, str]) -> Loaded:
         which = profiles.matching(self.inputs, self._profiles, call)
 

@@ -6,6 +6,7 @@ import typer
 
 import tactica
 from tactica.cli import options, output
+from tactica.cli.image_flags import ImageFlags
 from tactica.cli.results import check_target
 
 
@@ -13,19 +14,25 @@ def register(app: typer.Typer) -> None:
     app.command()(refit)
 
 
+@options.with_flags
 def refit(
+    flags: ImageFlags,
     path: options.EnginePath,
     model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file of the same structure.")],
     target: options.Updated = None,
+    calibration: options.Calibration = None,
     plugins: options.Plugin = None,
     device: options.Device = "auto",
     quiet: options.Quiet = False,
 ) -> None:
-    """Give an engine the weights of another export of its model, with no compiling or tuning."""
+    """Give an engine the weights of another export of its model. To stay in eight bits, add --calibration."""
     target = path if target is None else target
     check_target(target, [model])
+    if calibration is None:
+        flags.refuse_idle()
+    data = flags.images(calibration) if calibration and flags.given_for_images() else calibration
     engine = tactica.load(path, device)
-    engine.refit(model)
+    engine.refit(model, calibration=data)
     engine.save(target)
     if not quiet:
         output.say(f"Wrote {target}, with the weights of {model}", "bold")

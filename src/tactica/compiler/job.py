@@ -1,0 +1,146 @@
+"""From a recipe to an engine, with a plan for each profile and target. Builds, loads and refits share it."""
+
+from __future__ import annotations
+
+import logging
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
+
+from tactica.errors import DeviceError
+from tactica.ir.interface import Profile, TensorSpec
+from tactica.plan.plan import Plan
+from tactica.report import BuildReport, Progress
+from tactica.runtime import cache
+from tactica.runtime import targets as stored_targets
+from tactica.runtime.device import Device
+from tactica.runtime.discovery import open_device
+from tactica.runtime.engine_file import Contents
+from tactica.runtime.targets import AbsentDevice, Planned
+
+from .options import Options
+from .pins import Pins
+
+if TYPE_CHECKING:
+    from tactica.engine import Engine
+    from tactica.onnx_model.reader import Recipe
+
+_log = logging.getLogger("tactica")
+
+
+def other_devices(targets: Sequence[str], present: Device) -> list[Device]:
+    names = [targets] if isinstance(targets, str) else targets or []
+    if not isinstance(names, Iterable):
+        raise DeviceError(f"`targets` is a list of architectures, such as ['sm_87'], not {targets!r}.")
+    found: dict[str, Device] = {}
+    for name in names:
+        if name in ("cpu", present.architecture):
+            device = open_device("cpu") if name == "cpu" else present
+        else:
+            from tactica.backends.cuda.target import Target
+
+            device = AbsentDevice(Target.named(name).name)
+        found[device.architecture] = device
+    return [device for architecture, device in found.items() if architecture != present.architecture]
+
+
+def _common(ports: Sequence[TensorSpec]) -> TensorSpec:
+    """What all profiles agree on."""
+    first, shapes = ports[0], [port.shape for port in ports if port.shape is not None]
+    if len(shapes) < len(ports) or len(set(map(len, shapes))) > 1:
+        return TensorSpec(first.name, first.dtype, None)
+    return TensorSpec(
+        first.name, first.dtype, tuple(n[0] if len(set(n)) == 1 else None for n in zip(*shapes, strict=True))
+    )
+
+
+@dataclass
+class Job:
+    """One build of a recipe."""
+
+    recipe: Recipe
+    engine_type: type[Engine]
+    """Engines stand above the compiler, so the class is handed in."""
+    timing_cache: str | os.PathLike[str] | None
+    progress: Progress | None
+    dump: str | os.PathLike[str] | None = None
+    report: BuildReport = field(default_factory=BuildReport)
+
+    def contents(self, options: Options) -> Contents:
+        return Contents(self.recipe.model.SerializeToString(deterministic=True), self.recipe.weights, options.to_json())
+
+    def engine(self, options: Options, device: Device, others: Sequence[Device] = ()) -> Engine:
+        engine = self.engine_type(self.contents(options), self.plans(options, device), device, self.report)
+        return self._with_targets(engine, others)
+
+    def _with_targets(self, engine: Engine, others: Sequence[Device]) -> Engine:
+        contents, options = engine._contents, engine._options
+        for other in others:
+            contents.targets.append(stored_targets.encode(self.plans_elsewhere(options, other), other, contents.blobs))
+        return engine
+
+    def calibrated(self, options: Options, device: Device, others: Sequence[Device], calibration: Any) -> Engine:
+        """An engine whose quantization, if it has any, comes from `calibration` and not from the options."""
+        from tactica.quantize.calibration import Calibrator
+
+        def in_fp32(probe: Recipe) -> Engine:
+            return replace(self, recipe=probe).in_fp32(device)
+
+        pinned = Pins(options.pins).of
+        calibrator = Calibrator(
+            self.recipe, options.precision, calibration, pinned, in_fp32, self.progress, options.profiles[0]
+        )
+        while True:
+            engine = self.engine(options.quantized(calibrator.quantization), device)
+            if calibrator.approve(engine, self.report):
+                return self._with_targets(engine, others)
+
+    def plans(self, options: Options, device: Device) -> Planned:
+        from tactica.compiler.pipeline import Pipeline
+        from tactica.importer.symbols import NeedsExample
+        from tactica.onnx_model import signature
+
+        pipeline = Pipeline(self.recipe, options, device, self.report, self.timing_cache, self.progress, self.dump)
+        plans: list[Plan | None] = []
+        for profile in options.profiles:
+            try:
+                plans.append(pipeline.plan(profile))
+            except NeedsExample as reason:
+                self.report.fall_back(f"The model will be compiled, untuned, when it first runs: {reason}.")
+                plans.append(None)
+        cache.trim_if_grown()
+        typed, graph = [plan.outputs for plan in plans if plan], self.recipe.model.graph
+        outputs = tuple(map(_common, zip(*typed, strict=True))) if typed else signature.declared_outputs(graph)
+        return Planned((signature.input_ports(graph), outputs), tuple(plans))
+
+    def plans_elsewhere(self, options: Options, device: Device) -> Planned:
+        """Untuned, and with only its warnings added to the report."""
+        own = BuildReport(logs=False)
+        planned = replace(self, report=own).plans(replace(options, effort=0), device)
+        self.report.add_target(device.architecture, own)
+        return planned
+
+    def in_fp32(self, device: Device, fuse: bool = True) -> Engine:
+        """An untuned engine for any shape, with which to look at the model's own values."""
+        quiet, options = (
+            replace(self, dump=None, report=BuildReport(logs=False)),
+            Options((Profile(),), "fp32", effort=0, fuse=fuse),
+        )
+        return self.engine_type(quiet.contents(options), quiet.plans(options, device), device, None)
+
+    def with_overflows(self, options: Options, sample_inputs: Any, device: Device) -> Options:
+        from tactica.compiler import sampling
+
+        samples = sampling.listed(sample_inputs)
+        if not options.uses_fp16:
+            _log.warning(
+                "The sample inputs are not used: they guard float16, and the precision is %s.", options.precision
+            )
+            return options
+        found = sampling.find_overflows(self.in_fp32(device, fuse=False).context(), samples, self.progress)
+        self.report.kept_wide = lines = found.lines()
+        if lines:
+            more = f"; and {len(lines) - 5} more, listed in the report" if lines[5:] else ""
+            _log.warning("Kept in float32, since float16 ends at 65504: %s%s.", "; ".join(lines[:5]), more)
+        return replace(options, large_tensors=found.tensors, large_nodes=found.nodes)
