@@ -117,8 +117,8 @@ def test_a_calibrated_build_says_what_it_cost(call):
     line = f"build dense.onnx --effort 0 --precision int8 --calibration samples {PROFILE}"
     assert "Calibration" in succeeded(call(line))
     assert json.loads(succeeded(call(f"{line} --json")))["calibration"]["method"] == "minmax"
-    succeeded(call("refit dense.engine dense.onnx --calibration samples"))
-    assert "absent" in call("refit dense.engine dense.onnx --calibration absent").err
+    succeeded(call(f"build dense.onnx {PROFILE}"))
+    assert "int8 and fp8, not 'tf32'" in call("refit dense.engine dense.onnx --calibration samples").err
 
 
 def test_no_workspace_at_all_is_enough(call):

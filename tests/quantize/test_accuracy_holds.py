@@ -46,7 +46,7 @@ def test_only_the_harmful_layer_stays_in_16_bits_and_three_builds_find_it(device
     assert (report.kept_in_16_bits, len(builds)) == (["layer4"], 3)
     assert report.eight_bit_share == pytest.approx(5 / 6, abs=0.01)
     assert report.harm["wide"] > 0.5 > 0.03 > report.harm["h1"] > 0
-    assert any("1 of 6 layers stay in 16 bits" in line for line in engine.report.fallbacks)
+    assert any("16 bits are kept for 1 of 6 layers" in line for line in engine.report.fallbacks)
     holds(engine, chain(), noise(32, 64, seed=9))
 
 
@@ -116,6 +116,17 @@ def test_outlier_channels_are_smoothed_and_stay_in_eight_bits(device, tmp_path, 
     holds(engine, made, noise(*shape, seed=1), 0.04)
     from_cache = int8(made, tactica.Calibration(cache=tmp_path / "cache"), **where)
     assert from_cache._options == engine._options
+
+
+@pytest.mark.parametrize("lowest", [0, -0.17])
+def test_a_one_sided_activation_uses_all_the_levels(device, lowest):
+    made = model("(float[N,64] x) => (float[N,64] y) { y = MatMul(x, w) }", {"w": np.eye(64, dtype=np.float32)})
+    x = np.maximum(X, np.float32(lowest))
+    where = {"simulate": "sm_90"} if device == "cpu" else {"device": device}
+    engine = int8(made, [x], **where)
+    assert not any("in floats" in line for line in engine.report.fallbacks)
+    assert abs(engine.run({"x": x})["y"] - x).max() < x.max() / 230 / 2
+    assert int8(made, tactica.Calibration(cache=engine.report.calibration.cache), **where)._options == engine._options
 
 
 def test_new_data_comes_before_the_cache_and_replaces_it(tmp_path):

@@ -70,7 +70,8 @@ CalibrationMethod = Annotated[
     str | None, typer.Option(metavar="NAME", help="minmax, entropy or percentile.  [default: minmax]")
 ]
 CalibrationCache = Annotated[
-    str | None, typer.Option(metavar="FILE", help="TensorRT's calibration cache: written with --calibration, else read.")
+    str | None,
+    typer.Option(metavar="FILE", help="TensorRT's calibration cache: written with --calibration, else read."),
 ]
 Target = Annotated[Texts, _repeated("--target", "NAME", "Also hold an untuned plan for another card, such as sm_87.")]
 Simulate = Annotated[

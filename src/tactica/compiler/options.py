@@ -37,15 +37,16 @@ class Options:
     """The module of each plugin that the model uses, by "domain::Op"."""
     ranges: dict[str, float] = dataclasses.field(default_factory=dict)
     channel_ranges: dict[str, dict[str, float]] = dataclasses.field(default_factory=dict)
+    zero_points: dict[str, int] = dataclasses.field(default_factory=dict)
     unquantized: tuple[str, ...] = ()
-    """With the two before it, the fields of a `Quantization`."""
+    """With the three before it, the fields of a `Quantization`."""
     fuse: bool = True
     simulate: str | None = None
     """The card whose types and rounding a plan for the CPU has."""
 
     @property
     def quantization(self) -> Quantization:
-        return Quantization(self.ranges, self.channel_ranges, self.unquantized)
+        return Quantization(self.ranges, self.channel_ranges, self.zero_points, self.unquantized)
 
     def quantized(self, quantization: Quantization) -> Options:
         return dataclasses.replace(self, **vars(quantization))
@@ -91,6 +92,7 @@ class Options:
                 name: {channel: float(limit) for channel, limit in limits.items()}
                 for name, limits in stored.get("channel_ranges", {}).items()
             },
+            zero_points={name: int(level) for name, level in stored.get("zero_points", {}).items()},
             unquantized=tuple(map(str, stored.get("unquantized", ()))),
             fuse=bool(stored.get("fuse", True)),
             simulate=stored.get("simulate"),

@@ -21,7 +21,7 @@ _ALGORITHMS = {"minmax": "MinMaxCalibration", "entropy": "EntropyCalibration2", 
 _VERSION = 101600
 _INT8_STEPS = 127
 _WEIGHTS = "[weights]"
-_DETAIL = re.compile(r"(.*) \[(?:channel (\d+|\*)|not (int8|fp8))\]")
+_DETAIL = re.compile(r"(.*) \[(?:channel (\d+|\*)|not (int8|fp8)|(zero point))\]")
 _REMEDY = "Remove it and calibrate again with data."
 _log = logging.getLogger("tactica")
 
@@ -44,6 +44,7 @@ def encode(method: str, quantization: Quantization, precision: str, checksum: in
     lines = {name: _digits(peak) for name, peak in quantization.ranges.items()}
     for name, limits in quantization.channel_ranges.items():
         lines |= {f"{name} [channel {channel}]": _digits(peak) for channel, peak in limits.items()}
+    lines |= {f"{name} [zero point]": f"{zero + 128:08x}" for name, zero in quantization.zero_points.items()}
     lines |= {f"{name} [not {precision}]": _digits(_INT8_STEPS) for name in quantization.unquantized}
     if checksum is not None:
         lines[_WEIGHTS] = f"{checksum:08x}"
@@ -61,7 +62,7 @@ class Cache:
     def quantization(self, activations: Collection[str], precision: str, checksum: int | None) -> Quantization:
         if checksum is not None and int(self.lines.get(_WEIGHTS, f"{checksum:x}"), 16) != checksum:
             raise Error(f"{self.label} was calibrated with other weights, so its ranges are stale. Give data instead.")
-        ranges, unquantized = {}, []
+        ranges, zero_points, unquantized = {}, {}, []
         channels: dict[str, dict[str, float]] = {}
         for name, digits in self.lines.items():
             peak, detail = _range(digits), _DETAIL.fullmatch(name)
@@ -72,9 +73,11 @@ class Cache:
                     unquantized.append(detail[1])
                 elif detail[2] and precision == "int8":
                     channels.setdefault(detail[1], {})[detail[2]] = peak
+                elif detail[4] and precision == "int8":
+                    zero_points[detail[1]] = min(int(digits, 16) - 128, 0)
         if cut := [name for name, limits in channels.items() if OTHER_CHANNELS not in limits]:
             raise Error(f"{self.label} lacks the line '{cut[0]} [channel {OTHER_CHANNELS}]'. {_REMEDY}")
-        return Quantization(ranges, channels, tuple(unquantized))
+        return Quantization(ranges, channels, zero_points, tuple(unquantized))
 
     def is_only_for(self, activations: Collection[str]) -> bool:
         """Whether a new calibration of these activations leaves none of its lines unreplaced."""

@@ -20,13 +20,12 @@ from tactica.report import BuildReport, Progress
 
 from . import cache, staleness
 from .comparison import Distance, Reference, References, Runner, compared_tensors, largest_error, worst
-from .histogram import Histogram
-from .layers import Layer, by_activation, find_layers, shared_channel_axis
+from .layers import Layer, by_activation, find_layers
+from .observer import Observer
 from .quantizers import EIGHT_BIT
 from .samples import read_samples
 from .sensitivity import Search, random_tensors
 from .settings import Calibration, CalibrationReport, Quantization
-from .smoothing import ChannelStatistics
 
 _AIMS = (0.9, 0.6, 0.3, -1)
 """The shares of `max_error` that the search aims at, in turn.
@@ -35,30 +34,6 @@ The search computes in fp32, and must leave room for what 16-bit storage adds. N
 therefore keeps every layer in 16 bits.
 """
 _QUANTIZING = ("Quant", "Dequant", "DynamicQuant", "QLinear", "MatMulInteger", "ConvInteger", "MatMulNBits")
-
-
-class _Observer:
-    """What the samples show of one activation."""
-
-    def __init__(self, readers: list[Layer], settings: Calibration, may_smooth: bool) -> None:
-        self._readers, self._settings, self._histogram = readers, settings, Histogram()
-        axis = shared_channel_axis(readers) if may_smooth else None
-        self._channels = None if axis is None else ChannelStatistics(readers[0].channels, axis)
-        self.elements = 0
-
-    def add(self, magnitudes: graphs.Array) -> None:
-        self.elements += magnitudes.size
-        self._histogram.add(magnitudes, self._settings.method != "minmax")
-        if self._channels:
-            self._channels.add(magnitudes)
-
-    def ranges(self) -> tuple[float, dict[str, float]]:
-        """The tensor's range, and its channels' if it is smoothed. Outlier channels are signal, so none is clipped."""
-        if smoothed := self._channels and self._channels.channel_ranges(self._readers):
-            return smoothed
-        if self._settings.method == "percentile":
-            return self._histogram.percentile(self._settings.percentile), {}
-        return self._histogram.entropy() if self._settings.method == "entropy" else self._histogram.peak, {}
 
 
 class Calibrator:
@@ -138,7 +113,8 @@ class Calibrator:
             for name, limits in found.channel_ranges.items()
             if name not in given
         }
-        return Quantization(ranges, channels, found.unquantized)
+        zero_points = {name: zero for name, zero in found.zero_points.items() if name not in given}
+        return Quantization(ranges, channels, zero_points, found.unquantized)
 
     def _measure(self, layers: list[Layer], profile: Profile) -> tuple[int, Quantization]:
         """Run the data in fp32. Gives the number of samples, and the ranges."""
@@ -148,9 +124,8 @@ class Calibrator:
         del model.graph.output[:]
         watched = dict.fromkeys((*compared, *drawn, *self._readers))
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in watched)
-        # fp8 has an exponent, so outliers cost the other channels no digits.
-        may_smooth = self._precision == "int8"
-        observers = {name: _Observer(readers, settings, may_smooth) for name, readers in self._readers.items()}
+        is_int8 = self._precision == "int8"
+        observers = {name: Observer(readers, settings, is_int8) for name, readers in self._readers.items()}
         probe, references, count = self._in_fp32(dataclasses.replace(self._recipe, model=model)), References(), 0
         for label, sample in read_samples(settings.data, input_ports(model.graph), self._progress, profile):
             try:
@@ -159,10 +134,10 @@ class Calibrator:
                 raise ShapeError(f"calibration {label} does not suit the model: {error}") from None
             loudness = 0.0
             for name, observer in observers.items():
-                magnitudes = np.abs(np.asarray(results[name], np.float32))
-                if not math.isfinite(peak := float(magnitudes.max(initial=0))):
+                values = np.asarray(results[name], np.float32)
+                if not math.isfinite(peak := float(np.abs(values).max(initial=0))):
                     raise Error(f"calibration {label} makes {name!r} NaN or infinite in fp32. Check that sample.")
-                observer.add(magnitudes)
+                observer.add(values)
                 loudness += math.log(peak) if peak else 0.0
             references.add(sample, {n: results[n] for n in drawn}, {n: results[n] for n in compared}, loudness)
             count += 1
@@ -171,8 +146,11 @@ class Calibrator:
         self._references = references.kept()
         self._elements = {name: observer.elements for name, observer in observers.items()}
         found = {name: observer.ranges() for name, observer in observers.items()}
-        ranges = {name: peak for name, (peak, _) in found.items()}
-        return count, Quantization(ranges, {name: channels for name, (_, channels) in found.items() if channels})
+        return count, Quantization(
+            {name: one.peak for name, one in found.items()},
+            {name: one.channels for name, one in found.items() if one.channels},
+            {name: one.zero_point for name, one in found.items() if one.zero_point},
+        )
 
     def _flops(self, layers: list[Layer]) -> float:
         return sum(layer.flops_per_element * self._elements.get(layer.activation, 0) for layer in layers)
@@ -238,7 +216,7 @@ class Calibrator:
             build.fall_back(f"The error of {self._precision} against fp32 was not measured, since {reason}.")
         if kept:
             build.fall_back(
-                f"{len(kept)} of {len(self._layers)} layers stay in 16 bits, since the outputs would not hold with "
-                f"them in {self._precision}: {graphs.listed(report.kept_in_16_bits)}."
+                f"16 bits are kept for {len(kept)} of {len(self._layers)} layers, since the outputs would not hold "
+                f"in {self._precision}: {graphs.listed(report.kept_in_16_bits)}."
             )
         return True

@@ -75,7 +75,8 @@ class _Inserter:
         """`source` takes the ranges of the layer's own activation."""
         axis = {"channel_axis": layer.channel_axis} if smoothing else {}
         peak = float(self._quantization.ranges[layer.activation])
-        return self._add("QuantizeActivation", source, 2, layer, peak=peak, **smoothing, **axis)
+        zero = self._quantization.zero_points.get(layer.activation, 0)
+        return self._add("QuantizeActivation", source, 2, layer, peak=peak, zero=zero, **smoothing, **axis)
 
     def _quantize(self, name: str, readers: list[Layer], smoothing: Mapping[str, Any]) -> str:
         """Quantize the operands of one activation's layers, and give the name of its dequantized value."""

@@ -63,6 +63,8 @@ class Quantization:
     """The largest magnitude that the activation can hold."""
     channel_ranges: dict[str, dict[str, float]] = field(default_factory=dict)
     """For a smoothed activation, the range of each outlier channel by its number, and that of `OTHER_CHANNELS`."""
+    zero_points: dict[str, int] = field(default_factory=dict)
+    """For an activation that is hardly ever negative, the level that stands for zero."""
     unquantized: tuple[str, ...] = ()
     """The activations whose layers stay in 16 bits."""
 
@@ -94,8 +96,10 @@ class CalibrationReport:
         source = f"by {self.method} on {self.samples} samples" if self.samples else "from given ranges"
         parts = [f"{len(self.ranges)} tensors calibrated {source}"]
         if self.kept_in_16_bits:
-            share = "" if self.eight_bit_share is None else f", leaving {self.eight_bit_share:.0%} of the FLOPs in 8"
-            parts.append(f"{len(self.kept_in_16_bits)} layers kept in 16 bits{share}")
+            share = (
+                "" if self.eight_bit_share is None else f", leaving {self.eight_bit_share:.0%} of the FLOPs in eight"
+            )
+            parts.append(f"16 bits kept for {len(self.kept_in_16_bits)} of the layers{share}")
         errors = [
             f"{name!r} has cosine {cosine:.5f} and relative error {self.relative_error[name]:.2g}"
             for name, cosine in self.cosine.items()

@@ -8,12 +8,13 @@ from __future__ import annotations
 
 import numpy as np
 
+from tactica.ir.dtypes import I8
 from tactica.onnx_model.graphs import Array
 
 from .layers import Layer
 from .settings import OTHER_CHANNELS
 
-_HEADROOM = 1.25
+HEADROOM = 1.25
 """A channel's peak rests on fewer values than the tensor's, so new inputs exceed it more often."""
 _ONE_OFF = 1.5
 """A peak this many times that of any other batch item is chance, and could fall on any channel next time."""
@@ -39,8 +40,11 @@ class ChannelStatistics:
         self._energy += np.einsum("irc,irc->c", items, items, dtype=np.float64)
         self._count += items.shape[0] * items.shape[1]
 
-    def channel_ranges(self, readers: list[Layer]) -> tuple[float, dict[str, float]] | None:
-        """The tensor's range and its channels', or None if one range serves about as well."""
+    def channel_ranges(self, readers: list[Layer], levels: int) -> tuple[float, dict[str, float]] | None:
+        """The tensor's range and its channels', or None if one range serves about as well.
+
+        `levels` is how many of them a range spans.
+        """
         second, peaks = self._peaks.astype(np.float64)
         top = float(peaks.max())
         if top == 0:
@@ -51,16 +55,16 @@ class ChannelStatistics:
             return None
         # The ordinary channels share one range, the floor. A lower one helps the activation and hurts the weights.
         floors = np.geomspace(lowest, top, 2 + int(2 * np.log2(top / lowest)))
-        own = np.minimum(_HEADROOM * peaks, top)
+        own = np.minimum(HEADROOM * peaks, top)
         candidates = np.maximum(own, floors[:, None])
-        noise = np.sum([self._noise(layer, candidates, floors, own > lowest) for layer in readers], axis=0)
+        noise = np.sum([self._noise(layer, candidates, floors, own > lowest, levels) for layer in readers], axis=0)
         best = int(np.argmin(noise))
         if not noise[best] * _MIN_GAIN <= noise[-1]:
             return None
         outliers = {str(channel): float(own[channel]) for channel in np.flatnonzero(own > floors[best])}
         return top, {OTHER_CHANNELS: float(floors[best]), **outliers}
 
-    def _noise(self, layer: Layer, candidates: Array, floors: Array, is_outlier: Array) -> Array:
+    def _noise(self, layer: Layer, candidates: Array, floors: Array, is_outlier: Array, levels: int) -> Array:
         """The power that rounding adds to a layer's output, for each row of channel ranges, up to a common factor."""
         weight = np.abs(np.moveaxis(layer.weight, layer.filter_axis, 0).astype(np.float32))
         weight = weight.reshape(len(weight), layer.channels, -1)
@@ -72,5 +76,5 @@ class ChannelStatistics:
             for floor, ranges in zip(floors, candidates, strict=True)
         ]
         power = (self._energy / self._count / candidates**2).sum(1) * weight.shape[2]
-        noise: Array = from_activation + power * np.square(weight_ranges).sum(1)
+        noise: Array = from_activation / levels**2 + power * np.square(weight_ranges).sum(1) / I8.largest**2
         return noise

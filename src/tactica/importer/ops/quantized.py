@@ -132,20 +132,24 @@ def _along(g: Builder, values: Sequence[float], x: Tensor, axis: int) -> Tensor:
     return g.constant(np.reshape(values, replaced((1,) * x.rank, axis_of(axis, x.rank), len(values))), F32)
 
 
-def _step(g: Builder, peaks: Tensor, dtype: DType) -> Tensor:
-    return g.loop(peaks.shape, lambda *i: scalars.maximum(scalars.load(peaks, i), _LEAST_PEAK) / dtype.largest)
+def _limit(peaks: Tensor, at: Sequence[Size]) -> Scalar:
+    return scalars.maximum(scalars.load(peaks, at), _LEAST_PEAK)
 
 
-def _levels(g: Builder, x: Tensor, peaks: Tensor, dtype: DType) -> Tensor:
-    inverse = g.loop(peaks.shape, lambda *i: dtype.largest / scalars.maximum(scalars.load(peaks, i), _LEAST_PEAK))
-    zero = scalars.const(0, I32)
-    # The absolute value tells the passes that the factor keeps values in order.
-    return g.map(lambda value, k: quantized(value.to(F32) * abs(k), zero, dtype, nan_is_zero=True), x, inverse)
+def _levels(g: Builder, x: Tensor, peaks: Tensor, dtype: DType, zero: int = 0) -> Tensor:
+    inverse = g.loop(peaks.shape, lambda *i: (dtype.largest - zero) / _limit(peaks, i))
+
+    def level(value: Scalar, factor: Scalar) -> Scalar:
+        steps = value.to(F32) * abs(factor)  # The absolute value tells the passes that it keeps values in order.
+        return quantized(steps + zero if zero else steps, scalars.const(0, I32), dtype, nan_is_zero=True)
+
+    return g.map(level, x, inverse)
 
 
-def _dequantized(g: Builder, levels: Tensor, peaks: Tensor, original: Tensor, enabled: Tensor | None) -> Tensor:
-    made = g.map(lambda level, step: (level.to(F32) * step).to(original.dtype), levels, _step(g, peaks, levels.dtype))
-    return made if enabled is None else g.map(select, enabled, made, original)
+def _dequantized(g: Builder, levels: Tensor, peaks: Tensor, x: Tensor, enabled: Tensor | None, zero: int = 0) -> Tensor:
+    steps = g.loop(peaks.shape, lambda *i: _limit(peaks, i) / (levels.dtype.largest - zero))
+    made = g.map(lambda level, step: ((level.to(F32) - zero) * step).to(x.dtype), levels, steps)
+    return made if enabled is None else g.map(select, enabled, made, x)
 
 
 @lowering("QuantizeActivation", domain=INTERNAL)
@@ -156,18 +160,19 @@ def quantize_activation(
     *,
     to: int,
     peak: float,
+    zero: int = 0,
     smoothing: Sequence[float] = (1.0,),
     channel_axis: int = -1,
 ) -> list[Tensor]:
-    """A symmetric Q/DQ pair. A channel's range is `peak` times its smoothing factor.
+    """A Q/DQ pair whose highest level stands for `peak` times the channel's smoothing factor.
 
     The first result has one scale, as a GEMM needs, and so is x over the factors. The second is x. Where `enabled` is
     false, both are x unrounded.
     """
     whole, own = _along(g, [peak], x, 0), _along(g, [peak * factor for factor in smoothing], x, channel_axis)
-    levels = _levels(g, x, own, element_type(to))
-    smoothed = _dequantized(g, levels, whole, x, enabled)
-    return [smoothed, _dequantized(g, levels, own, x, enabled) if smoothing[1:] else smoothed]
+    levels = _levels(g, x, own, element_type(to), zero)
+    smoothed = _dequantized(g, levels, whole, x, enabled, zero)
+    return [smoothed, _dequantized(g, levels, own, x, enabled, zero) if smoothing[1:] else smoothed]
 
 
 @lowering("QuantizeWeight", domain=INTERNAL)
