@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
-import logging
 import os
 import threading
 import weakref
@@ -15,9 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from tactica.compiler import recompiling
 from tactica.compiler.options import Options
 from tactica.errors import Error, ModelError
-from tactica.ir.interface import Example, Profile, TensorSpec
+from tactica.ir.interface import Profile, TensorSpec
 from tactica.plan.plan import PLAN_FORMAT, Plan
 from tactica.plugins import registry
 from tactica.report import BuildReport
@@ -33,17 +32,14 @@ from tactica.runtime.threads import despite_interrupts
 if TYPE_CHECKING:
     import onnx
 
-_log = logging.getLogger("tactica")
-
 
 class Engine:
     """Made by `tactica.build` and `tactica.load`."""
 
     def __init__(self, contents: Contents, planned: Planned, device: Device, report: BuildReport | None) -> None:
-        self._device, (self._signature, self._plans) = device, planned
-        self._options = Options.from_json(contents.options)
-        compile_general = functools.partial(_compile_general, self._options, device)
-        self._plan_set = PlanSet(contents, planned, self._options.profiles, device, compile_general)
+        self._device, self._signature = device, planned.signature
+        self._parsed = contents.options, Options.from_json(contents.options)
+        self._plan_set = recompiling.plan_set(contents, planned, device, report)
         self._idle: list[Session] = []
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._listing, self._refitting = threading.Lock(), threading.Lock()
@@ -53,6 +49,17 @@ class Engine:
     @property
     def _contents(self) -> Contents:
         return self._plan_set.contents
+
+    @property
+    def _options(self) -> Options:
+        """An overflow changes them."""
+        if (stored := self._contents.options) is not self._parsed[0]:
+            self._parsed = stored, Options.from_json(stored)
+        return self._parsed[1]
+
+    @property
+    def _plans(self) -> tuple[Plan | None, ...]:
+        return self._plan_set.planned.plans
 
     @property
     def inputs(self) -> tuple[TensorSpec, ...]:
@@ -136,7 +143,7 @@ class Engine:
         except IndexError:
             session = self._new_session(pooled=True)
         try:
-            outputs = session.run(inputs)
+            outputs = session.run(inputs, wait=True)
             session.synchronize()
         except Error:
             self._idle.append(session)
@@ -189,7 +196,7 @@ class Engine:
 
             def commit() -> None:
                 self._plan_set.adopt(built._plan_set)
-                self._plans, self._options, self.report = built._plans, built._options, built.report
+                self.report = built.report
                 for session in sessions:
                     session.weights_changed()
 
@@ -217,14 +224,3 @@ class Engine:
 def plans_of(engine: Engine) -> PlanSet:
     """The inner interface of an engine, for the package's other layers."""
     return engine._plan_set
-
-
-def _compile_general(
-    options: Options, device: Device, contents: Contents, profile: Profile, call: Example, reason: str | None
-) -> Plan:
-    from tactica.compiler.pipeline import Pipeline
-    from tactica.compiler.refit import recipe_of
-
-    registry.require(options.plugins, "to compile a plan for these inputs")
-    _log.warning("Compiling an untuned plan for these inputs.%s", f" In the tuned one, {reason}" if reason else "")
-    return Pipeline(recipe_of(contents), options, device, BuildReport()).plan(profile, call)

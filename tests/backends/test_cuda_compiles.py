@@ -30,7 +30,7 @@ def steps_of(case, card, monkeypatch):
     def stop(selector, jobs):
         raise Seen([job.spec for job in jobs if job.each_run], selector.options)
 
-    monkeypatch.setattr(pipeline, "backend_for", lambda device: CudaBackend(Target.named(card)))
+    monkeypatch.setattr(pipeline, "backend_for", lambda *_: CudaBackend(Target.named(card)))
     monkeypatch.setattr(pipeline.Selector, "select", stop)
     with pytest.raises(Seen) as seen:
         tactica.build(case.model(), case.profiles(), "cpu", "fp16", effort=2)

@@ -74,7 +74,7 @@ def test_products_read_eight_bits_where_the_card_has_them(card, precision, opera
 def test_a_plan_that_is_compiled_later_simulates_too():
     engine = tactica.build(TWO_LAYERS, precision="bf16", simulate="sm_90")
     wanted = engine.run({"x": X})
-    engine._plans = (None,)
+    engine._plan_set.planned = engine._plan_set.planned._replace(plans=(None,))
     assert_close(tactica.load(engine.to_bytes(), "cpu").run({"x": X}), wanted, 0)
 
 

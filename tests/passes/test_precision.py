@@ -32,6 +32,13 @@ def operand_types(engine):
     return {step.nodes[0]: plan.buffers[step.buffers[1]].dtype.name for step in products}
 
 
+def assert_holds_at_once(engine, made, inputs, tolerance):
+    """With no overflow to rebuild the engine."""
+    before = engine._plans
+    assert_close(engine.run(inputs), reference(made, inputs), tolerance)
+    assert engine._plans is before
+
+
 X = {"x": noise(8, 16)}
 CHAIN = dense(
     '["/body/first"] a = MatMul(x, w)  r = Relu(a)  ["/body/second"] b = MatMul(r, v)  ["/head"] y = MatMul(b, w)'
@@ -113,9 +120,8 @@ HAZARDS = {
 def test_what_a_formula_takes_out_of_range_stays_wide_with_no_samples(hazard, device):
     made, scale = HAZARDS[hazard]
     inputs = {"x": X["x"] * np.float32(scale)}
-    wanted = reference(made, inputs)
-    assert np.isfinite(wanted["y"]).all()
-    assert_close(build(made, device).run(inputs), wanted, 2e-2)
+    assert np.isfinite(reference(made, inputs)["y"]).all()
+    assert_holds_at_once(build(made, device), made, inputs, 2e-2)
 
 
 def test_a_product_that_is_kept_wide_is_reported_and_a_pin_narrows_it(device):
@@ -137,10 +143,8 @@ GROWING = dense(
 
 
 def test_samples_find_what_overflows_and_say_which(device, caplog):
-    wanted = reference(GROWING, X)
-    assert not np.isfinite(build(GROWING, device).run(X)["y"]).all()
     engine = build(GROWING, device, sample_inputs=iter([{"x": X["x"] / 1000}, X]))
-    assert_close(engine.run(X), wanted, 1e-2)
+    assert_holds_at_once(engine, GROWING, X, 1e-2)
     (line,) = engine.report.kept_wide
     assert line.startswith("tensor 'b' of node 'higher' reaches 1.")
     assert line in caplog.text
@@ -149,8 +153,8 @@ def test_samples_find_what_overflows_and_say_which(device, caplog):
 
 def test_what_samples_found_outlives_the_plan(device):
     engine = build(GROWING, device, sample_inputs=X)
-    engine._plans = (None,)  # So that the next run compiles from the recipe, as on another card.
-    assert_close(tactica.load(engine.to_bytes(), device).run(X), reference(GROWING, X), 1e-2)
+    engine._plan_set.planned = engine._plan_set.planned._replace(plans=(None,))
+    assert_holds_at_once(tactica.load(engine.to_bytes(), device), GROWING, X, 1e-2)
 
 
 @pytest.mark.parametrize(
@@ -167,8 +171,8 @@ def test_what_samples_found_outlives_the_plan(device):
 def test_samples_reach_every_kind_of_tensor(text, device):
     weights = {"w": noise(16, 16) * 60, "v": noise(16, 16, seed=1) / 2000, "big": np.float32([300] * 16)}
     made, inputs = model(text, weights | {"one": np.int64(1)}), {"x": noise(2, 4, 16)}
-    assert not np.isfinite(build(made, device).run(inputs)["y"]).all()
-    assert_close(build(made, device, sample_inputs=inputs).run(inputs), reference(made, inputs), 1e-2)
+    assert build(made, device).report.kept_wide == []
+    assert_holds_at_once(build(made, device, sample_inputs=inputs), made, inputs, 1e-2)
 
 
 def test_a_large_input_is_read_wide_by_a_convolution(device):

@@ -212,6 +212,9 @@ class Emitter:
                 wrapped = self.let("i64", f"{args[0]} < 0 ? {args[0]} + {args[1]} : {args[0]}")
                 self.line(f"if ((u64){wrapped} >= (u64){args[1]}) *flag = {node.detail + 1};")
                 text = f"(u64){wrapped} < (u64){args[1]} ? {wrapped} : 0"
+            case "watched":
+                self.report_overflow(f"bits_of_float({args[0]}) << 1 == 0xff000000u")
+                return args[0]
             case _:
                 text = self.operation(node, args)
         return self.let(kind, text)
@@ -259,6 +262,10 @@ class Emitter:
             for total, node, term in zip(totals, group, self.values([node.args[0] for node in group]), strict=True):
                 self.line(f"{total} = {self.combined(kind, node.dtype, total, term)};")
 
+    def report_overflow(self, condition: str) -> None:
+        self.reports = True
+        self.line(f"if (const i32 found = {condition}) flag[1] = found;")
+
     def store(self, store: Store, combine: str | None = None) -> None:
         value, mask = self.values([store.value, store.mask])
         dtype, target = store.slot.dtype, f"{self.buffer(store.slot)}[{self.size(store.address)}]"
@@ -267,3 +274,5 @@ class Emitter:
                 before = self.let(c.value_type(dtype), c.decoded(dtype, target))
                 value = self.let(c.value_type(dtype), self.combined(combine, dtype, before, value))
             self.line(f"{target} = {c.encoded(dtype, value)};")
+            if store.slot.watched:
+                self.report_overflow(f"overflows_float16({value})")

@@ -23,6 +23,8 @@ INLINE i64 int_pow(i64 a, i64 b) {
   return result;
 }
 INLINE float from_bfloat16(u16 x) { return float_of_bits((u32)x << 16); }
+// Whether x is finite, and no smaller than 65504, where float16 ends.
+INLINE bool overflows_float16(float x) { return (bits_of_float(x) << 1) - 0x8effc000u < 0xff000000u - 0x8effc000u; }
 
 #define SMALL_INTEGERS(bits) \
   INLINE i8 from_int##bits(u8 x) { return (i8)(x << (8 - bits)) >> (8 - bits); } \

@@ -25,6 +25,7 @@ from tactica.ir.sizes import Atom, Shape, Size
 from tactica.ir.values import Values
 
 from . import specs
+from .overflow import may_overflow
 from .specs import AttentionSpec, CustomSpec, GemmSpec, LoopSpec, Slot, Spec, Store, Strided
 
 _NO_WINDOW = Window((), (), ())
@@ -79,7 +80,8 @@ class _Describer:
         whole = tensor.whole
         if whole not in self.slots:
             fixed = whole.phase is Phase.WEIGHTS and self._op.output.phase is not Phase.WEIGHTS
-            self.slots[whole] = Slot(len(self.slots), whole.stored_as, whole.numel, fixed)
+            watched = tensor in self._op.outputs and may_overflow(self._op, tensor)
+            self.slots[whole] = Slot(len(self.slots), whole.stored_as, whole.numel, fixed, watched)
         return self.slots[whole]
 
     def _flattened(self, load: Scalar) -> Scalar:

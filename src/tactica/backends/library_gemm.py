@@ -6,12 +6,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.dtypes import DType
+from tactica.ir.dtypes import F16, DType
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 
 from . import specs
 from .describe import normalized
+from .overflow import watched_result
 from .specs import AttentionSpec, GemmSpec, LoopSpec, Slot, Store, Strided
 from .tactics import Implementation, joined
 
@@ -75,6 +76,11 @@ class Stages:
         self.parts.append(self._library.multiply(batch, a, b, target))
         return target
 
+    def loaded(self, result: Strided, row: Size, column: Size) -> Scalar:
+        """An element of what the library stored, which cannot itself report an overflow."""
+        value = result.load(row, column)
+        return watched_result(value) if result.slot.dtype is F16 and self._spec.store.slot.watched else value
+
     def finish(self, result: Scalar | None) -> Implementation:
         spec = self._spec
         if result is not None:
@@ -95,7 +101,8 @@ def direct_target(spec: GemmSpec, dtype: DType) -> Strided | None:
     form = sizes.linear(spec.store.address, (spec.row, spec.column))
     if spec.store.value.op != "operand" or spec.store.slot.dtype is not dtype or form is None or form[1][1] != 1:
         return None
-    return Strided(spec.store.slot, form[0], (spec.rows, spec.columns), form[1]) if spec.rows != 1 else None
+    usable = spec.rows != 1 and not spec.store.slot.watched
+    return Strided(spec.store.slot, form[0], (spec.rows, spec.columns), form[1]) if usable else None
 
 
 def gemm(spec: GemmSpec, library: Library) -> Implementation:
@@ -115,7 +122,7 @@ def gemm(spec: GemmSpec, library: Library) -> Implementation:
     if target is not None and library.reads(target, spec.batch):
         stages.multiply(a, b, target)
         return stages.finish(None)
-    return stages.finish(stages.multiply(a, b).load(spec.row, spec.column))
+    return stages.finish(stages.loaded(stages.multiply(a, b), spec.row, spec.column))
 
 
 def attention(spec: AttentionSpec, library: Library) -> Implementation:

@@ -24,6 +24,8 @@ class Slot:
     count: Size
     fixed: bool = False
     """Whether it holds weights, which nothing writes once the engine is loaded."""
+    watched: bool = False
+    """Whether the step stores float32 values here as float16, and must report a finite one that becomes infinite."""
 
     def __repr__(self) -> str:
         return f"b{self.index}"

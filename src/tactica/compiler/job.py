@@ -14,6 +14,7 @@ from tactica.plan.plan import Plan
 from tactica.report import BuildReport, Progress
 from tactica.runtime import cache
 from tactica.runtime import targets as stored_targets
+from tactica.runtime.context import session_of
 from tactica.runtime.device import Device
 from tactica.runtime.discovery import open_device
 from tactica.runtime.engine_file import Contents
@@ -138,9 +139,9 @@ class Job:
                 "The sample inputs are not used: they guard float16, and the precision is %s.", options.precision
             )
             return options
-        found = sampling.find_overflows(self.in_fp32(device, fuse=False).context(), samples, self.progress)
-        self.report.kept_wide = lines = found.lines()
+        found = sampling.find_overflows(session_of(self.in_fp32(device, fuse=False).context()), samples, self.progress)
+        self.report.kept_wide = lines = found.lines("on the sample inputs")
         if lines:
             more = f"; and {len(lines) - 5} more, listed in the report" if lines[5:] else ""
             _log.warning("Kept in float32, since float16 ends at 65504: %s%s.", "; ".join(lines[:5]), more)
-        return replace(options, large_tensors=found.tensors, large_nodes=found.nodes)
+        return found.added_to(options)

@@ -32,7 +32,9 @@ class Options:
     pins: tuple[tuple[str, str], ...] = ()
     large_tensors: tuple[str, ...] = ()
     large_nodes: tuple[str, ...] = ()
-    """With `large_tensors`, what the sample inputs showed to need float32."""
+    """With `large_tensors`, what real inputs showed to need float32."""
+    all_large: bool = False
+    """Whether every tensor is taken to be large, after an overflow that could not be traced to one."""
     plugins: dict[str, str] = dataclasses.field(default_factory=dict)
     """The module of each plugin that the model uses, by "domain::Op"."""
     ranges: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -84,6 +86,7 @@ class Options:
         return cls(
             profiles,
             **{name: stored[name] for name in ("precision", "workspace", "effort", "pins") if name in stored},
+            all_large=bool(stored.get("all_large")),
             large_tensors=tuple(map(str, stored.get("large_tensors", ()))),
             large_nodes=tuple(map(str, stored.get("large_nodes", ()))),
             plugins={name: str(module) for name, module in stored.get("plugins", {}).items()},

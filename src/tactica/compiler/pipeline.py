@@ -114,7 +114,7 @@ class Pipeline:
         points = find_points(graph, symbols, effort, self.report)
         advance()
         types = {node: backend.narrow_type(precision) or F32 for node, precision in pinned.items()}
-        policy = Policy(types, frozenset(options.large_tensors), frozenset(options.large_nodes))
+        policy = Policy(types, frozenset(options.large_tensors), frozenset(options.large_nodes), options.all_large)
         context = Context(
             points.opt, backend.narrow_type(options.storage), backend.tensor_cores, policy, eight_bit, fuse
         )
@@ -129,7 +129,8 @@ class Pipeline:
         advance()
 
         setting = KernelOptions(points.opt, effort, tf32=options.precision != "fp32", wide=example is not None)
-        tactics, blobs = self._choose(backend, setting, imported, points, described, pinned, dump)
+        in_tf32 = _tf32_choices(policy, pinned, graph)
+        tactics, blobs = self._choose(backend, setting, imported, points, described, in_tf32, dump)
         assembler = Assembler(self.recipe.weights, described, tactics)
         body = assembler.block(graph)
         setup = assembler.setup()
@@ -209,7 +210,7 @@ class Pipeline:
         imported: Imported,
         points: Points,
         described: Mapping[Op, Described],
-        pinned: Mapping[str, str],
+        in_tf32: Mapping[Op, bool],
         dump: Dump | None,
     ) -> tuple[dict[Op, tuple[Tactic, ...]], dict[str, bytes]]:
         """The tactics of each step, and the code that they call."""
@@ -219,8 +220,7 @@ class Pipeline:
         tactics, blobs = _plugin_kernels(backend, described)
         groups: dict[bool, list[Op]] = {}
         for op in (op for op in described if op not in tactics):
-            asked = {pinned[node] for node in op.nodes if node in pinned} if isinstance(op, Contraction) else None
-            groups.setdefault("fp32" not in asked if asked else setting.tf32, []).append(op)
+            groups.setdefault(in_tf32.get(op, setting.tf32), []).append(op)
         for tf32, ops in groups.items():
             jobs: dict[specs.Spec, Job] = {}
             for op in ops:
@@ -256,6 +256,15 @@ class Pipeline:
         if hosted := [item.nodes[-1] for item in plans.nested(plan.body.items) if isinstance(item, plans.HostStep)]:
             report.steps["host"] = len(hosted)
             report.fall_back(f"These nodes run as Python on the host: {', '.join(map(repr, hosted))}.", Cause.HOST_STEP)
+
+
+def _tf32_choices(policy: Policy, pinned: Mapping[str, str], graph: Graph) -> dict[Op, bool]:
+    """Whether a contraction may use TF32, for those that a pin or a need for digits decides."""
+    found = dict.fromkeys(policy.exact, False)
+    for op in (op for block in graph.nested() for op in block.contractions()):
+        if asked := {pinned[node] for node in op.nodes if node in pinned}:
+            found[op] = "fp32" not in asked
+    return found
 
 
 def _winners(

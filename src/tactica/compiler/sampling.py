@@ -1,25 +1,24 @@
-"""Runs sample inputs in float32, to find the tensors that float16 could not hold."""
+"""Runs real inputs in float32, to find the tensors that float16 could not hold."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from tactica.errors import Error, ShapeError
-from tactica.ir.dtypes import F16, F32
-from tactica.passes.magnitudes import finite_peak
+from tactica.passes.magnitudes import NEAR_LIMIT, finite_peak
 from tactica.plan.plan import Plan
 from tactica.report import Progress, counter
 from tactica.runtime.binding import Binding
-from tactica.runtime.context import Context, session_of
 from tactica.runtime.device import Array
 from tactica.runtime.session import Session
 
-HEADROOM = 4
-"""Other inputs may go this many times further than the samples did."""
+from .options import Options
+
+_MASK = 1e30
 
 
 def listed(sample_inputs: Any) -> list[Mapping[str, Any]]:
@@ -34,21 +33,22 @@ def listed(sample_inputs: Any) -> list[Mapping[str, Any]]:
 class Overflows:
     peaks: dict[tuple[str, tuple[str, ...]], float] = field(default_factory=dict)
     """By a tensor's name, which is empty for one inside a node, and the nodes that made it."""
+    nonfinite_input: bool = False
 
-    @property
-    def tensors(self) -> tuple[str, ...]:
-        return tuple(sorted({name for name, _ in self.peaks} - {""}))
+    def added_to(self, options: Options) -> Options:
+        tensors = {*options.large_tensors, *(name for name, _ in self.peaks if name)}
+        nodes = {*options.large_nodes, *(node for _, nodes in self.peaks for node in nodes)}
+        return replace(options, large_tensors=tuple(sorted(tensors)), large_nodes=tuple(sorted(nodes)))
 
-    @property
-    def nodes(self) -> tuple[str, ...]:
-        return tuple(sorted({node for _, nodes in self.peaks for node in nodes}))
+    def lines(self, where: str) -> list[str]:
+        """In the order of the run, but with masks last, since those are wide anyway."""
 
-    def lines(self) -> list[str]:
         def what(name: str, nodes: tuple[str, ...]) -> str:
             made = f" of node {nodes[0]!r}" if nodes else ""
             return f"tensor {name!r}{made}" if name else f"a tensor{made}"
 
-        return [f"{what(*key)} reaches {peak:.3g} on the sample inputs" for key, peak in self.peaks.items()]
+        ordered = sorted(self.peaks.items(), key=lambda item: item[1] > _MASK)
+        return [f"{what(*key)} reaches {peak:.3g} {where}" for key, peak in ordered]
 
 
 class _Watcher:
@@ -71,22 +71,23 @@ class _Watcher:
                 launch.run()
             for slot, number in enumerate(bound.step.buffers):
                 buffer = plan.buffers[number]
-                if buffer.dtype is F32 and (slot == 0 or not (number in seen or (plan, number) in self._constants)):
-                    array = Array(binding.address(bound, slot), binding.values.all(buffer.shape), F32, None)
-                    self._note(buffer.name, self._makers[plan].get(number, ()), self._session.executor.to_host(array))
+                if buffer.dtype.is_float and (slot == 0 or not (number in seen or (plan, number) in self._constants)):
+                    array = Array(binding.address(bound, slot), binding.values.all(buffer.shape), buffer.dtype, None)
+                    values = self._session.executor.to_host(array)
+                    self._note(buffer.name, self._makers[plan].get(number, ()), values)
+                    self.found.nonfinite_input |= number in plan.body.inputs and not np.isfinite(values).all()
                 seen.add(number)
                 if number in loaded.constants:
                     self._constants.add((plan, number))
 
     def _note(self, name: str, nodes: tuple[str, ...], values: np.ndarray[Any, Any]) -> None:
         peak = finite_peak(values)
-        if peak > self.found.peaks.get((name, nodes), F16.largest / HEADROOM):
+        if peak > self.found.peaks.get((name, nodes), NEAR_LIMIT):
             self.found.peaks[name, nodes] = peak
 
 
-def find_overflows(context: Context, samples: list[Mapping[str, Any]], progress: Progress | None) -> Overflows:
-    """The context's engine must be unfused, so that every tensor is stored."""
-    session = session_of(context)
+def find_overflows(session: Session, samples: list[Mapping[str, Any]], progress: Progress | None) -> Overflows:
+    """The session's plans must be unfused, so that every tensor is stored."""
     watcher, advance = _Watcher(session), counter(progress, "Running the sample inputs", len(samples))
     for position, sample in enumerate(samples):
         try:

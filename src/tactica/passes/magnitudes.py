@@ -1,4 +1,7 @@
-"""Estimates how large float tensors get, taking the results of products and the model's inputs to be near 1."""
+"""Estimates how large float tensors get, taking the results of GEMMs and the model's float inputs to be near 1.
+
+A guess that is too high costs speed in every run, and one that is too low is caught by the first run that overflows.
+"""
 
 from __future__ import annotations
 
@@ -10,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tactica.ir import scalars, sizes
+from tactica.ir.dtypes import F16
 from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
@@ -19,6 +23,8 @@ LARGE = 1000.0
 """Beyond it, an activation of 65 would overflow float16."""
 TINY = 1e-4
 """Below it, float16 runs out of digits."""
+NEAR_LIMIT = F16.largest / 4
+"""A tensor that is known to get this large stays wide, since other inputs may take it further."""
 _ANY_COUNT = 1e5
 _ANY_BYTE = 128.0
 _SQUASHING = {"sigmoid", "tanh", "erf", "sin", "cos", "asin", "acos", "atan", "asinh", "acosh", "atanh", "log", "log1p"}
@@ -43,28 +49,50 @@ class Magnitude(NamedTuple):
     kind: Kind = Kind.PLAIN
     cause: str = ""
     """The node or weight at which it stopped being ordinary."""
+    peak: float = 0.0
+    """Of weights, their largest magnitude."""
+    is_measured: bool = False
+    """Whether its scale is that of a table's real values, and no guess."""
 
     @property
     def is_ordinary(self) -> bool:
         return self.scale == 0 or TINY <= self.scale <= LARGE
 
 
+def _peak(array: np.ndarray[Any, Any]) -> float:
+    if array.dtype.kind == "V" or array.dtype.itemsize < 4:
+        array = array.astype(np.float32)
+    return max(float(array.max(initial=0)), -float(array.min(initial=0)))
+
+
 def finite_peak(array: np.ndarray[Any, Any]) -> float:
     """The largest magnitude, leaving out NaN and the infinities, which every float type holds."""
     array = np.asarray(array)
-    if array.dtype.kind == "V" or array.dtype.itemsize < 4:
-        array = array.astype(np.float32)
-    peak = max(float(array.max(initial=0)), -float(array.min(initial=0)))
-    return peak if math.isfinite(peak) else float(np.abs(array[np.isfinite(array)]).max(initial=0))
+    return peak if math.isfinite(peak := _peak(array)) else _peak(array[np.isfinite(array)])
 
 
-def of_constant(tensor: Tensor) -> Magnitude:
-    """Trained weights keep activations ordinary, so only extreme ones count."""
-    assert tensor.data is not None
+def root_mean_square(weights: np.ndarray[Any, Any]) -> float:
+    flat = np.asarray(unnoticed(weights), np.float32).reshape(-1)
+    return float(np.linalg.norm(flat)) / math.sqrt(max(flat.size, 1))
+
+
+def of_source(tensor: Tensor) -> Magnitude:
+    """Of an input or a constant. Trained weights keep activations ordinary, so only extreme ones count."""
+    if tensor.data is None:  # Sound and depth use the whole of 16 bits. Wider integers are mostly masks and ids.
+        is_sampled = tensor.dtype.is_integer and tensor.dtype.bits == 16
+        return Magnitude(tensor.dtype.largest, cause=tensor.name) if is_sampled else Magnitude()
     if not tensor.dtype.is_float:
         return Magnitude(_ANY_BYTE, Kind.FIXED)
-    found = Magnitude(finite_peak(unnoticed(tensor.data)), Kind.FIXED, tensor.name)
-    return Magnitude(kind=Kind.FIXED) if found.is_ordinary else found
+    peak = _peak(np.asarray(unnoticed(tensor.data)))  # An infinity counts, or a GEMM would take it for an overflow.
+    found = Magnitude(peak if peak >= 0 else math.inf, Kind.FIXED, tensor.name)
+    return Magnitude(kind=Kind.FIXED, peak=found.scale) if found.is_ordinary else found
+
+
+def _loaded(load: Scalar, source: Magnitude) -> Magnitude:
+    """The rows that data picks from a table are activations, and as large as the table's."""
+    if source.kind is not Kind.FIXED or not load.children:
+        return source
+    return Magnitude(max(source.scale, source.peak), Kind.PLAIN, source.cause, is_measured=source.peak > 1)
 
 
 def _bound(size: Size) -> float:
@@ -178,11 +206,13 @@ def estimate(body: Scalar, of_tensor: Callable[[Tensor], Magnitude], name: str) 
     found: dict[Scalar, Magnitude] = {}
     for node in nodes:
         if node.op == "load":
-            found[node] = of_tensor(node.detail.source)
+            found[node] = _loaded(node, of_tensor(node.detail.source))
             continue
         parts = [found[arg] for arg in node.args]
         own = _of_node(node, parts, tested)
         if node.dtype.is_integer and node.dtype.bits <= 8:
             own = own._replace(scale=min(own.scale, _ANY_BYTE))
+        if own.scale > 1 and any(part.is_measured for part in parts):
+            own = own._replace(is_measured=True)
         found[node] = own if own.is_ordinary else own._replace(cause=next((p.cause for p in parts if p.cause), name))
     return found[body]

@@ -12,6 +12,7 @@ from .attention import recognize_attention
 from .channels import shape_channels
 from .concat import place_concats
 from .context import Context
+from .digits import keep_digits
 from .eight_bit import multiply_in_eight_bits
 from .epilogues import fuse_epilogues
 from .graph_io import isolate_graph_io
@@ -39,6 +40,7 @@ ALGEBRA: list[Pass] = [
 """These change what is computed, and know nothing of memory."""
 MEMORY: list[Pass] = [
     isolate_graph_io,
+    keep_digits,
     choose_storage,
     choose_layouts,
     place_concats,  # After types and layouts, on which a piece and its whole must agree.

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 
-from tactica.ir import scalars
+from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F16, F32, DType
-from tactica.ir.graph import Attention, Contraction, Control, Graph, LoopNest, Op, Phase, Tensor
+from tactica.ir.graph import Attention, Contraction, Control, Conv, Graph, LoopNest, Op, Phase, Tensor
 from tactica.ir.scalars import Scalar
 
 from . import magnitudes
@@ -29,8 +30,19 @@ def _pinned(op: Op, policy: Policy) -> DType | None:
 
 def _magnitude(tensor: Tensor, policy: Policy) -> Magnitude:
     if tensor not in policy.magnitudes:
-        policy.magnitudes[tensor] = Magnitude() if tensor.data is None else magnitudes.of_constant(tensor)
+        policy.magnitudes[tensor] = magnitudes.of_source(tensor)
     return policy.magnitudes[tensor]
+
+
+def _after_table(op: Contraction, policy: Policy) -> Magnitude | None:
+    """Embeddings and the weights that they meet first are both known, so their product needs no guess."""
+    for rows, weights in itertools.permutations(op.operands()):
+        found, data = _magnitude(rows, policy), behind(weights)[1].detail.source.data
+        depth = sizes.product(weights.shape[1:] if isinstance(op, Conv) else weights.shape[-1:])
+        if found.is_measured and data is not None and isinstance(depth, int):
+            scale = found.scale * magnitudes.root_mean_square(data) * math.sqrt(depth)
+            return Magnitude(scale, cause=op.main) if scale > magnitudes.NEAR_LIMIT else None
+    return None
 
 
 def _estimate(op: Op, policy: Policy) -> Magnitude:
@@ -42,16 +54,20 @@ def _estimate(op: Op, policy: Policy) -> Magnitude:
     extreme = [part for part in parts if not part.is_ordinary]
     if not isinstance(op, Contraction):
         return max(extreme, default=Magnitude(), key=lambda part: part.scale)._replace(kind=Kind.PLAIN)
+    if not extreme and not isinstance(op, Attention) and (found := _after_table(op, policy)):
+        return found
     kind = Kind.FIXED if {part.kind for part in parts} == {Kind.FIXED} else Kind.PLAIN
     return Magnitude(math.prod(part.scale for part in extreme), kind, extreme[0].cause if extreme else "")
 
 
 def _overflows(tensor: Tensor, policy: Policy) -> bool:
-    return tensor in policy.overflowing or tensor.name in policy.large_tensors
+    return policy.all_large or tensor in policy.overflowing or tensor.name in policy.large_tensors
 
 
 def _was_seen_large(op: Op, policy: Policy) -> bool:
     """Only named tensors were measured as they are here. The others go by their node, and by what they read."""
+    if isinstance(op, Attention):  # Its nodes may hold a large mask, but its result is a mean of its values.
+        return _overflows(op.v, policy)
     if op.output.name and isinstance(op, LoopNest) and not op.is_view:
         return False
     if isinstance(op, LoopNest) and any(_overflows(tensor, policy) for tensor in op.inputs()):
@@ -62,7 +78,7 @@ def _was_seen_large(op: Op, policy: Policy) -> bool:
 def _choose_operand_type(op: Contraction, context: Context) -> DType:
     policy = context.precision
     pinned = _pinned(op, policy)
-    wanted = pinned or context.narrow or F32
+    wanted = pinned or (F32 if op in policy.exact else context.narrow or F32)
     if wanted is not F16:  # bfloat16 has the range of float32.
         return wanted
     if any(_overflows(tensor, policy) for tensor in op.operands()):
@@ -77,18 +93,6 @@ def _choose_operand_type(op: Contraction, context: Context) -> DType:
 def _sources(node: Scalar) -> list[Tensor]:
     """What a scalar reads, other than through a reduction."""
     return [n.detail.source for n in scalars.walk(node, into=lambda n: n.op != "reduce") if n.op == "load"]
-
-
-def _coordinates(ops: Sequence[Op]) -> set[Tensor]:
-    """The floats that end up as indices or wide integers, back to the heavy operations that made them."""
-    found: set[Tensor] = set()
-    for op in reversed(ops):
-        if isinstance(op, LoopNest) and op.output in found:
-            found.update(op.inputs())
-        for node in scalars.walk(*op.bodies()):
-            if node.op == "cast" and node.dtype.is_integer and node.dtype.bits > 8 and node.args[0].dtype.is_float:
-                found.update(load.detail.source for load in scalars.loads(node))
-    return found
 
 
 def _divisors(ops: Sequence[Op]) -> set[Tensor]:
@@ -122,7 +126,7 @@ def choose_storage(graph: Graph, context: Context) -> None:
     policy = context.precision
     if context.narrow is None and set(policy.pinned.values()) <= {F32}:
         return
-    wide = _coordinates(graph.ops) | _divisors(graph.ops)
+    wide = policy.wide | _divisors(graph.ops)
     for op in graph.ops:
         if op.outputs and not isinstance(op, Control):
             policy.magnitudes.update(dict.fromkeys(op.outputs, _estimate(op, policy)))
@@ -151,10 +155,6 @@ def choose_storage(graph: Graph, context: Context) -> None:
             chosen = _following(op, context)
         elif chosen is None and (context.narrow is not F16 or policy.magnitudes[tensor].is_ordinary):
             chosen = context.narrow
-        if (
-            chosen
-            and chosen is not F32
-            and not (tensor in wide or tensor.is_plain)
-            and not (chosen is F16 and _overflows(tensor, policy))
-        ):
+        is_wide = tensor in wide or tensor.is_plain or (chosen is F16 and _overflows(tensor, policy))
+        if chosen and chosen is not F32 and not is_wide:
             tensor.storage = chosen

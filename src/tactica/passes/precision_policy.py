@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from tactica.ir.dtypes import DType
-from tactica.ir.graph import Tensor
+from tactica.ir.graph import Op, Tensor
 
 from .magnitudes import Magnitude
 
@@ -15,10 +15,17 @@ class Policy:
     pinned: dict[str, DType] = field(default_factory=dict)
     """The type in which a node reads and stores float32 tensors, by its name."""
     large_tensors: frozenset[str] = frozenset()
-    """Those that the sample inputs took too near the limit of float16."""
+    """Those that real inputs took too near the limit of float16."""
     large_nodes: frozenset[str] = frozenset()
     """The nodes that made such a tensor, named or not."""
+    all_large: bool = False
 
+    wide: set[Tensor] = field(default_factory=set)
+    """Those that need the digits of float32."""
+    exact: set[Op] = field(default_factory=set)
+    """The contractions that read float32 with TF32 off, unless they are pinned."""
+    needed_by: dict[Tensor, str] = field(default_factory=dict)
+    """For a tensor in which any error would change the result, the node where that happens."""
     magnitudes: dict[Tensor, Magnitude] = field(default_factory=dict)
     overflowing: set[Tensor] = field(default_factory=set)
     widened: dict[str, str] = field(default_factory=dict)

@@ -57,7 +57,7 @@ class Context:
         return self._session.run(inputs, outputs, stream)
 
     def synchronize(self) -> None:
-        """Wait for the runs so far, and raise if one of them met an index out of range."""
+        """Wait for the runs so far, and raise if one met an index out of range or overflowed float16."""
         self._session.synchronize()
 
     def elapsed(self, work: Callable[[], object]) -> float:

@@ -125,7 +125,7 @@ class _Gemm(PreparedLaunch):
 class _CpuQueue(Queue):
     def __init__(self, device: CpuDevice) -> None:
         self._device = device
-        self.flag = np.zeros(1, np.int32)
+        self.flag = np.zeros(2, np.int32)
 
     def upload(self, address: int, array: np.ndarray[Any, Any]) -> None:
         ctypes.memmove(address, array.ctypes.data, array.nbytes)

@@ -111,7 +111,8 @@ class Queue(ABC):
 
     fence = Fence()
     flag: np.ndarray[Any, Any]
-    """One int32, in which a kernel leaves 1 + the number of the node whose index was out of range."""
+    """Two int32s. A kernel leaves in the first 1 + the number of the node whose index was out of range, and makes the
+    second nonzero if float16 overflowed."""
     capturing = False
     """Whether the caller is recording this work into a CUDA graph of its own."""
     timer_fault: str | None = None

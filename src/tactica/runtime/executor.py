@@ -22,6 +22,7 @@ from tactica.plan.plan import GENERIC, Block, Branch, Buffer, HostStep, ReadSize
 from . import host
 from .binding import Binding, Layout, Refused
 from .device import Array, Device, Memory, Queue
+from .faults import Overflowed
 from .loading import Loaded
 from .memory import Pool
 from .staging import StagingBuffer
@@ -94,14 +95,14 @@ class Executor:
 
     def weights_changed(self) -> None:
         """A binding holds results of the weights, so each is dropped. One that the caller captured is redone too."""
-        self._forget()
+        self.forget()
         if captured := [one for one in self._captured if isinstance(one, Binding)]:
             with self.queue.on(None):
                 for binding in captured:
                     binding.run_shape_steps()
                 self.queue.synchronize()
 
-    def _forget(self) -> None:
+    def forget(self) -> None:
         self._bindings.clear()
         self._latest_key = self._latest = None
         self._bound_steps = self._per_shape_bytes = 0
@@ -109,7 +110,7 @@ class Executor:
     def lend(self, memory: Memory) -> None:
         if self._bindings:
             self.queue.synchronize()
-        self._forget()
+        self.forget()
         self._arena = memory
 
     def temporary(self, shape: tuple[int, ...], dtype: DType) -> Array:
@@ -203,6 +204,8 @@ class Executor:
                 self._segment(item, run)
             elif isinstance(item, ReadSizes):
                 found = self.to_host(run.array(item.source)).reshape(-1).tolist()
+                if self.queue.flag[1]:  # Sizes that come from an overflow could be vast, or keep a loop from ending.
+                    raise Overflowed
                 pairs = zip(item.symbols, found, strict=True)
                 run.symbols.update((sizes.atom_of(s).args[0], value) for s, value in pairs if isinstance(s, Expr))
             elif isinstance(item, Branch):

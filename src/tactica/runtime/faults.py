@@ -6,21 +6,41 @@ from typing import Any
 
 import numpy as np
 
-from tactica.errors import ShapeError
+from tactica.errors import Error, ShapeError
 from tactica.plan.plan import Plan
+
+
+class Overflowed(Exception):
+    """Float16 overflowed in the present call, which can still be repeated."""
 
 
 class Faults:
     """The one reader of a queue's flag. It holds no device memory, so results may keep it after their context."""
 
     def __init__(self, flag: np.ndarray[Any, Any], plan: Plan | None = None) -> None:
-        self.flag, self.plan = flag.data, plan
-        """`plan` is that of the latest run, which gives the flag's numbers their meaning."""
+        self._words, self.flag = flag, flag.view(np.int64).data
+        """`flag` is both words in one, for a quick look."""
+        self.overflows, self.was_late = 0, False
+        """How many there have been, and whether one was found only after its call had returned."""
+        self.plan = plan
+        """That of the latest run, which gives the flag's numbers their meaning."""
 
-    def check(self) -> None:
-        """Raise what the runs that have ended reported, once."""
-        if blame := self.flag[0]:
-            self.flag[0] = 0
-            blamed = self.plan.blamed if self.plan else ()
-            node = blamed[blame - 1] if blame <= len(blamed) else "a node"
-            raise ShapeError(f"{node} was given an index that is out of range. Check the inputs that it comes from.")
+    def check(self, repeatable: bool = False) -> None:
+        """Raise what the runs that have ended reported, once. With `repeatable`, that is the present call alone."""
+        if not self.flag[0]:
+            return
+        (blame, overflowed), self.flag[0] = self._words.tolist(), 0
+        if overflowed:  # It comes first, since it may have made the bad index.
+            self.overflows += 1
+            if repeatable:
+                raise Overflowed
+            self.was_late = True
+            raise Error(
+                "float16 overflowed in a run that was not waited for, so the results since the last wait may be wrong. "
+                "Run those inputs again: this context now waits for each call, until one overflows and the engine is "
+                "rebuilt wider. Then capture any CUDA graph again. To avoid this, build with such inputs as "
+                "`sample_inputs`, or in bf16."
+            )
+        blamed = self.plan.blamed if self.plan else ()
+        node = blamed[blame - 1] if blame <= len(blamed) else "a node"
+        raise ShapeError(f"{node} was given an index that is out of range. Check the inputs that it comes from.")

@@ -19,7 +19,7 @@ from tactica.plan.plan import Buffer, Plan, Segment
 from . import host, memory
 from .binding import Binding, Layout
 from .device import Array, Device, Queue
-from .faults import Faults
+from .faults import Faults, Overflowed
 
 
 @dataclass(eq=False)
@@ -31,6 +31,8 @@ class Loaded:
     made_for: object = None
     """The call that it was compiled for, if it is a general plan."""
     host_functions: dict[int, host.HostFunction] = field(default_factory=dict)
+    overflowed: bool = False
+    """Whether float16 could not hold one of its constants, so that it must not run."""
 
 
 def _value(buffer: Buffer, plan: Plan, weights: Mapping[str, np.ndarray[Any, Any]]) -> np.ndarray[Any, Any]:
@@ -130,6 +132,10 @@ def _load(
     binding.program.run()
     device.preload(plan, queue)
     queue.synchronize()
-    Faults(queue.flag, plan).check()
-    shared.update((derivations[number], arrays[number]) for number in setup.results)
-    return Loaded(plan, {number: arrays[number] for number in plan.setup.results})
+    loaded = Loaded(plan, {number: arrays[number] for number in plan.setup.results})
+    try:
+        Faults(queue.flag, plan).check(repeatable=True)
+        shared.update((derivations[number], arrays[number]) for number in setup.results)
+    except Overflowed:
+        loaded.overflowed = True
+    return loaded

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable, Container, Iterator, Sequence
-from typing import TypeAlias, TypeVar
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
 
 from tactica.errors import ShapeError
 from tactica.ir import constraints
@@ -20,6 +20,9 @@ from .targets import Planned
 
 Compile: TypeAlias = Callable[[Contents, Profile, Example, str | None], Plan]
 """Compiles a general plan that holds for a call. It is also told why the tuned one does not."""
+Widen: TypeAlias = Callable[["PlanSet", Mapping[str, Any]], "PlanSet"]
+"""Given inputs that overflowed float16, gives the plans on which to repeat the call: the same set, once it has
+replaced their plans, or another for that call alone."""
 
 _T = TypeVar("_T")
 _MAX_GENERAL_PLANS = 64
@@ -38,18 +41,40 @@ class PlanSet:
     """For each profile, the tuned plan and then the general ones that calls have needed. Sessions share it."""
 
     def __init__(
-        self, contents: Contents, planned: Planned, ranges: Sequence[Profile], device: Device, compile: Compile
+        self,
+        contents: Contents,
+        planned: Planned,
+        ranges: Sequence[Profile],
+        device: Device,
+        compile: Compile,
+        widen: Widen | None = None,
     ) -> None:
-        self.contents, self.device, self._profiles, self._compile = contents, device, ranges, compile
+        self.device, self._profiles, self._compile, self._widen = device, ranges, compile, widen
         self.inputs, self.outputs = planned.signature
         self.shared: dict[str, Array] = {}
         """The constants on the device, by how each is derived from the weights."""
-        self.loaded = [[loading.load(p, contents.weights, device, self.shared)] if p else [] for p in planned.plans]
+        self.version = 0
+        """Grows when the plans are replaced, which tells each session to drop what it made for the old ones."""
         self.lock = threading.Lock()
         """Held while `loaded` changes. A thread that needs a session's lock too takes that first."""
         self.valued: tuple[int, ...] = ()
         """The positions of the inputs whose values may decide shapes. A general plan may add to them."""
+        self.replace(contents, planned)
+
+    def replace(self, contents: Contents, planned: Planned) -> None:
+        """Take other plans for the same weights. Runs in flight end on the old ones. The caller holds the lock."""
+        shared = dict(self.shared)
+        loaded = [[loading.load(p, contents.weights, self.device, shared)] if p else [] for p in planned.plans]
+        self.contents, self.planned, self.shared, self.loaded = contents, planned, shared, loaded
+        self.keep(lambda _: True)
         self._note_valued()
+        self.version += 1
+
+    def after_overflow(self, version: int, inputs: Mapping[str, Any]) -> PlanSet:
+        """The plans on which to repeat a call that overflowed on this version. Another thread may have widened it."""
+        assert self._widen is not None, "a plan in float32 reported an overflow"
+        with self.lock:
+            return self._widen(self, inputs) if version == self.version else self
 
     def __iter__(self) -> Iterator[Loaded]:
         return (one for own in self.loaded for one in own)
@@ -81,8 +106,9 @@ class PlanSet:
     def adopt(self, other: PlanSet) -> None:
         """Take the plans and weights of another build of the same model. The caller holds the lock."""
         self.contents, self.shared, self.loaded = other.contents, other.shared, other.loaded
-        self._compile = other._compile
+        self.planned, self._widen = other.planned, other._widen
         self._note_valued()
+        self.version += 1
 
     def _next(self, call: Example, failed: dict[Loaded, str]) -> Loaded:
         which = profiles.matching(self.inputs, self._profiles, call)

@@ -63,7 +63,9 @@ def refit(
                         target.address, target.owner = source.address, source.owner
                     else:
                         queue.copy(target.address, source.address, source.nbytes)
-            plans.contents = replace(old, weights=weights)
+            plans.contents = replace(plans.contents, weights=weights)
+            for one, again in packed.items():
+                one.overflowed = again.overflowed
             plans.keep(packed.__contains__)
             for session in paused:
                 session.weights_changed()

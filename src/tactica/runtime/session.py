@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tactica.errors import Error
+from tactica.errors import DeviceError, Error
 from tactica.ir.interface import Example
 
 from . import tensors
@@ -15,7 +15,7 @@ from .binding import Binding
 from .device import Array, Memory
 from .dlpack import DeviceArray
 from .executor import Executor, Run
-from .faults import Faults
+from .faults import Faults, Overflowed
 from .interop import Interop
 from .launch_cache import DirectCall, LaunchCache
 from .loading import Loaded
@@ -41,6 +41,10 @@ class Session:
         self._queue = self.executor.queue
         self._faults = Faults(self._queue.flag)
         self._flag = self._faults.flag
+        self._unchecked = False
+        """Whether a run was enqueued since the last wait."""
+        self._version, self._overflows = plans.version, 0
+        """The plans' and the faults', when it last dropped its bindings."""
         if not pooled and not plans.device.shares_host_memory:
             self._queue.fence.check = self._faults.check
         self._signature = tensors.Signature(plans.inputs, plans.outputs)
@@ -52,12 +56,16 @@ class Session:
         self._direct = LaunchCache()
 
     def run(
-        self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None, stream: int | None = None
+        self,
+        inputs: Mapping[str, Any],
+        outputs: Mapping[str, Any] | None = None,
+        stream: int | None = None,
+        wait: bool = False,
     ) -> dict[str, Any]:
         """See `Context.run`. Each line here and in `_launch` is a few percent of a repeated call's time on the host."""
         with self.lock:
-            if self._flag[0]:
-                self._faults.check()
+            if self._flag[0] or self._version != self.plans.version or self._faults.overflows:
+                wait |= self._catch_up()
             given, interop, queue = self._signature.ordered(inputs, outputs), self._interop, self._queue
             stream = interop.begin(stream, given)
             facts, addresses = interop.read_all(given) if self._direct else ((), ())
@@ -69,16 +77,54 @@ class Session:
                 results = self._launch(direct, addresses, outputs, stream or 0) if direct else None
                 if results is None:
                     with self.plans.device.current():
-                        results = self._execute(given, outputs or {}, stream or 0)
+                        results = self._execute(given, outputs or {}, stream or 0, wait and not queue.capturing)
+                elif wait and not queue.capturing:
+                    self._wait(in_call=True)
+                else:
+                    self._unchecked = True
                 if interop.has_met_own and outputs and (stream or interop.foreign):
                     interop.wrote(outputs.values())
                 return results
+            except Overflowed:
+                version = self._version
             finally:
                 try:
                     if interop.foreign:
                         interop.end()
                 finally:
                     queue.end()
+        return self._run_wider(version, inputs, outputs, stream)
+
+    def _run_wider(
+        self, version: int, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None, stream: int | None
+    ) -> dict[str, Any]:
+        try:
+            plans = self.plans.after_overflow(version, inputs)
+        except DeviceError as error:
+            raise DeviceError(f"float16 overflowed, and the engine cannot be rebuilt wider: {error}") from None
+        return (self if plans is self.plans else Session(plans, pooled=True)).run(inputs, outputs, stream, wait=True)
+
+    def _catch_up(self) -> bool:
+        """Raise what earlier runs left, and drop what is stale. Says whether an overflow has yet to be mended."""
+        faults, version = self._faults, self.plans.version
+        if self._flag[0] or self._version != version or self._overflows != faults.overflows:
+            self._wait(in_call=False)
+            self._selections.clear()
+            self._direct.clear()
+            self.executor.forget()  # What was computed once for a shape may be what overflowed.
+            if self._version != version or not faults.was_late:
+                faults.overflows, faults.was_late = 0, False
+            self._version, self._overflows = version, faults.overflows
+        return faults.was_late
+
+    def _wait(self, in_call: bool) -> None:
+        self._queue.synchronize()
+        self._check(in_call)
+
+    def _check(self, in_call: bool) -> None:
+        """An overflow can be mended only if no run but the present call's could have caused it."""
+        repeatable, self._unchecked = in_call and not self._unchecked, False
+        self._faults.check(repeatable)
 
     def run_steps(self, inputs: Mapping[str, Any], runner: Callable[[Binding], None]) -> None:
         """Make a run in which `runner` launches each segment's steps, so that it can time or look at each."""
@@ -91,8 +137,7 @@ class Session:
 
     def synchronize(self) -> None:
         with self.lock:
-            self._queue.synchronize()
-            self._faults.check()
+            self._wait(in_call=False)
 
     def lend(self, memory: Memory) -> None:
         """Use the caller's memory as the arena, for as long as it is large enough."""
@@ -133,7 +178,7 @@ class Session:
         binding.program.run()
         return results
 
-    def _execute(self, given: tuple[Any, ...], buffers: Mapping[str, Any], stream: int) -> dict[str, Any]:
+    def _execute(self, given: tuple[Any, ...], buffers: Mapping[str, Any], stream: int, wait: bool) -> dict[str, Any]:
         """Check a call's tensors, copy those that kernels cannot use where they lie, and walk its plan."""
         plans, interop = self.plans, self._interop
         borrowed = [self._inputs.borrow(value, spec) for value, spec in zip(given, plans.inputs, strict=False)]
@@ -142,6 +187,8 @@ class Session:
         interop.wait()
         try:
             run, results = self._walk(borrowed, outputs)
+            if buffers and (wait or outputs.waits) and not self._queue.capturing:
+                self._wait(in_call=True)  # A buffer may be an input's memory, which a repeat must find as it was.
             delivered = outputs.deliver(results)
         except BaseException as error:
             self._after_failure(error)
@@ -149,8 +196,12 @@ class Session:
         if outputs.waited:
             if not on_device and not buffers:
                 self._queue.note_idle()
-            self._faults.check()
-        elif on_device and not plans.valued and not self.executor.step_runner:
+            self._check(in_call=True)
+        elif wait:
+            self._wait(in_call=True)
+        else:
+            self._unchecked = True
+        if on_device and not outputs.waited and not plans.valued and not self.executor.step_runner:
             facts, addresses = interop.read_all(given)
             if facts:
                 self._direct.note(facts, addresses, run)
@@ -166,6 +217,8 @@ class Session:
 
         def attempt(loaded: Loaded) -> tuple[Run, list[Array]]:
             self.loaded, self._faults.plan, body = loaded, loaded.plan, loaded.plan.body
+            if loaded.overflowed:
+                raise Overflowed
             symbols = known if loaded is first else symbols_of(loaded.plan, call)
             arrays = [self._inputs.place(x, name, at in plans.valued) for at, (name, x) in enumerate(named.items())]
             outputs.avoid(arrays)
@@ -189,7 +242,7 @@ class Session:
         except Error:
             return
         try:
-            self._faults.check()
+            self._check(in_call=isinstance(error, Exception))
         except Error as fault:
             if isinstance(error, Exception):
                 raise fault from error

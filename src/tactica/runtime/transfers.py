@@ -120,6 +120,11 @@ class Outputs:
         if len(self._targets) > 1:
             self._refuse_overlaps()
 
+    @property
+    def waits(self) -> bool:
+        """Whether some result goes to the host."""
+        return self.waited or self._results is None or any(target.on_host for target in self._targets.values())
+
     def _borrow(self, value: Any, spec: TensorSpec) -> Array:
         if not tensors.is_on_gpu(value):
             return tensors.writable_on_host(value, spec)

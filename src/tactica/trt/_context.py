@@ -12,6 +12,7 @@ import numpy as np
 from tactica.errors import Error, ShapeError
 from tactica.ir.interface import Example, Profile
 from tactica.runtime import profiles
+from tactica.runtime.context import session_of
 from tactica.runtime.shape_inference import InferredShapes, ValuesNeeded
 from tactica.runtime.tensors import as_integers
 
@@ -309,11 +310,11 @@ class IExecutionContext(Sealed):
             self._ready = inputs, outputs
         return inputs, outputs
 
-    def _enqueue(self, stream: int) -> None:
+    def _enqueue(self, stream: int, wait: bool = False) -> None:
         inputs, outputs = self._ready or self._arguments(stream)
         if self.profiler is not None:
             self._time_layers(stream)
-        results = self._context.run(inputs, outputs, stream)
+        results = session_of(self._context).run(inputs, outputs, stream, wait)
         if self._ready is None:
             self._deliver(results, outputs, stream)
         if self._consumed_event and not self._space.is_host:
@@ -361,7 +362,8 @@ class IExecutionContext(Sealed):
     @reported(False)
     def execute_v2(self, bindings: Sequence[Any]) -> bool:
         self._take(bindings)
-        self._enqueue(0)  # The default stream, since callers pass tensors that are still being written on it.
+        # The default stream, since callers pass tensors that are still being written on it.
+        self._enqueue(0, wait=True)
         self._context.synchronize()
         return True
 

@@ -65,6 +65,9 @@ class _CpuEmitter(Emitter):
             return self.let("float", f"float_of_i64({self.value(node.args[0])})")
         return super()._computed(node)
 
+    def report_overflow(self, condition: str) -> None:
+        self.line(f"overflowed |= {condition};")  # A store to the flag would keep the loop from being vectorized.
+
     def accumulator_type(self, reduction: Scalar) -> str:
         kind, variables = reduction.detail
         is_long = (
@@ -129,6 +132,9 @@ def loop(spec: LoopSpec) -> Implementation:
     at = sizes.unflatten(task, list(map(specs.extent, outer)))
     body = spec.rewritten(rewrite.Rewriter(rewrite.binding(outer, at)))
     independent = not spec.serial and not any(node.op in ("checked", "reduce") for node in scalars.walk(*body.roots()))
+    watches = any(store.slot.watched for store in body.stores)
+    if watches:
+        emitter.line("i32 overflowed = 0;")
     if independent and not inner:
         emitter.line("#pragma GCC ivdep")
     with emitter.scope("for (i64 task = begin; task < end; ++task)"):
@@ -137,6 +143,8 @@ def loop(spec: LoopSpec) -> Implementation:
         with emitter.loops((*inner, *spec.serial), "" if spec.serial else "#pragma GCC ivdep"):
             for store in body.stores:
                 emitter.store(store, spec.combine)
+    if watches:
+        emitter.line("if (overflowed) flag[1] = 1;")
     tasks = specs.volume(outer) * spec.active * sizes.ge(specs.volume((*inner, *spec.serial)), 1)
     slots = [(repr(slot), slot) for slot in emitter.slots.values()]
     return _function(emitter, slots, tasks, specs.work_per_point(spec, outer))

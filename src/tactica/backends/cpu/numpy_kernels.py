@@ -36,6 +36,10 @@ def checked(value, extent, flag, blame):
         flag[0] = blame
     return np.where(valid, wrapped, 0)
 
+def watch(value, mask, flag):
+    if ((np.abs(value) >= 65504) & np.isfinite(value) & mask).any():
+        flag[1] = 1
+
 def store(array, address, value, mask, combine, *variables):
     address, value, mask, *_ = np.broadcast_arrays(address, value, mask, *variables)
     address, value = address[mask], value[mask].astype(array.dtype)
@@ -133,6 +137,8 @@ def loop(spec: LoopSpec) -> Implementation:
         place = f"b[{store.slot.index}]", writer.size(store.address)
         arguments = [*place, writer.names[store.value], writer.names[store.mask], _UFUNCS[spec.combine], *variables]
         writer.lines.append(f"store({', '.join(arguments)})")
+        if store.slot.watched:
+            writer.lines.append(f"watch({writer.names[store.value]}, {writer.names[store.mask]}, flag)")
     tasks = specs.volume(outer) * spec.active * sizes.ge(specs.volume(looped), 1)
     work = specs.work_per_point(spec, outer) // 4
     return _function("\n".join(writer.lines), specs.slots_of(spec), tuple(writer.parameters), tasks, work)

@@ -15,7 +15,7 @@ from tactica.backends.tactics import (
     KernelOptions,
     Source,
 )
-from tactica.ir.dtypes import BF16, E4M3FN, F16, I8, DType
+from tactica.ir.dtypes import DType
 
 from . import families, toolkit
 from .compiler import Compiler
@@ -41,16 +41,14 @@ class CudaBackend(Backend):
         used = (f"{tool.title} ({tool.package} {toolkit.version(name)})" for tool, name in tools)
         self.toolchain = ", ".join(["NVRTC {}.{}".format(*toolkit.nvrtc_version()), *used])
         if any(family.tensor_cores for family in usable):
-            self.eight_bit_types = (I8, E4M3FN) if target.has_fp8 else (I8,)
+            self.eight_bit_types = target.eight_bit_types
 
     @classmethod
     def for_device(cls, device: Any) -> CudaBackend:
         return cls(Target.of(device))
 
     def narrow_type(self, precision: str) -> DType | None:
-        if precision == "bf16" and self.target.capability < 80:
-            return None
-        return {"fp32": None, "tf32": None, "bf16": BF16}.get(precision, F16)
+        return self.target.narrow_type(precision)
 
     def loop(self, spec: LoopSpec, options: KernelOptions) -> Implementation:
         return self.generic(spec, options)

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from tactica.backends import c_operations as c
 from tactica.backends.c_emitter import Emitter
+from tactica.backends.overflow import infinity_means_overflow
 from tactica.backends.specs import TRUE, Slot, Store
 from tactica.backends.tactics import KernelOptions
 from tactica.ir import scalars, sizes
@@ -240,6 +241,15 @@ class CudaEmitter(Emitter):
                     each = 4 // slot.dtype.itemsize
                     words = [self._packed(run[at : at + each], slot.dtype) for at in range(0, len(run), each)]
                     self.line(f"*(Words<{len(words)}> *)({target}) = Words<{len(words)}>{{{{{', '.join(words)}}}}};")
+                if slot.watched:
+                    self.watch([value for _, value in items])
+
+    def watch(self, values: Sequence[Scalar]) -> None:
+        """Report if float16 cannot hold any of these. Give them in the order in which they were packed."""
+        names = self.values(values)
+        test = "infinite_halves" if infinity_means_overflow(values[0]) else "overflowing_halves"
+        tests = [f"{test}({a}, {b})" for a, b in zip(names[::2], names[1::2], strict=False)]
+        self.report_overflow(" | ".join(tests + [f"overflows_float16({names[-1]})"] * (len(names) % 2)))
 
     def _packed(self, values: Sequence[Scalar], dtype: DType) -> str:
         before = _NARROWINGS.get(dtype)

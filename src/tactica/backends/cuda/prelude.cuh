@@ -28,6 +28,24 @@ INLINE float nan_max(float a, float b) { return a > b || a != a ? a : b; }
 INLINE float nan_min(float a, float b) { return a < b || a != a ? a : b; }
 #endif
 
+// Tests for overflow, two float16s at a time. They have no branch, which would stall an epilogue at every store.
+INLINE unsigned halves_of_size(unsigned pair, unsigned size) {
+  unsigned found;
+  asm("{ .reg .b32 x; abs.f16x2 x, %1; set.eq.u32.f16x2 %0, x, %2; }" : "=r"(found) : "r"(pair), "r"(size * 0x10001u));
+  return found;
+}
+INLINE unsigned infinite_halves(float a, float b) { return halves_of_size(pair_float16(a, b), 0x7c00u); }
+// Rounding toward zero keeps an infinity, and gives 65504 for every finite float from there on.
+INLINE unsigned overflowing_halves(float a, float b) {
+  unsigned pair;
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rz.f16x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(a), "f"(b));
+#else
+  asm("{ .reg .b16 x, y; cvt.rz.f16.f32 x, %1; cvt.rz.f16.f32 y, %2; mov.b32 %0, {x, y}; }" : "=r"(pair) : "f"(a), "f"(b));
+#endif
+  return halves_of_size(pair, 0x7bffu);
+}
+
 // For results that are stored in 16 bits: their errors are about those of that rounding.
 INLINE float fast_exp(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x * 1.44269504f)); return y; }
 INLINE float fast_reciprocal(float x) { float y; asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }

@@ -74,10 +74,10 @@ class Stream(Queue):
         """The stream of the latest work, unless that is known to be done. A capture is no work."""
         self._is_open, self._outer_context = False, None
         pinned = Pinned(device, 64)
-        word: Any = (ctypes.c_int32 * 1).from_address(pinned.address)
+        word: Any = (ctypes.c_int32 * 2).from_address(pinned.address)
         word.owner = pinned  # The flag may outlive the queue.
         self.flag = np.frombuffer(memoryview(word), np.int32)
-        self.flag[0] = 0
+        self.flag[:] = 0
         self.flag_address = int(check(cu.cuMemHostGetDevicePointer(pinned.address, 0)))
         self.libraries: dict[str, Any] = {}
         """Handles that belong to this queue, by library."""

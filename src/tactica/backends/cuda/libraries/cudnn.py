@@ -45,6 +45,8 @@ def _whole(spec: GemmSpec) -> tuple[Strided, Strided] | None:
 
 
 def _applies(spec: GemmSpec) -> bool:
+    if spec.a.slot.dtype is F16 and spec.store.slot.dtype is not F16:
+        return False  # cuDNN stores float16, which would lose the range and the digits that the output is wide for.
     whole = _whole(spec) if len(spec.space) in (2, 3) and spec.a.slot.dtype in (F16, BF16, F32) else None
     return whole is not None and whole[0].strides[1] == 1 and _is_dense(whole[1].shape, whole[1].strides)
 
@@ -77,7 +79,7 @@ def _convolution(spec: GemmSpec, rank: int, guard: Shape, request: Request) -> I
     stages.parts.append(
         Implementation((PendingLaunch(launch),), (*guard, *aligned, *(sizes.ge(pad, 0) for pad in window.pads)))
     )
-    return stages.finish(y.load(spec.row, sizes.total(spec.batch) * spec.columns + spec.column))
+    return stages.finish(stages.loaded(y, spec.row, sizes.total(spec.batch) * spec.columns + spec.column))
 
 
 @CUDNN.offers(GemmSpec)

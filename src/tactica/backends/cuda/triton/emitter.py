@@ -13,7 +13,7 @@ from tactica.backends.cuda.emitter import Widths, allows_fast_math, exact_nodes
 from tactica.backends.specs import Slot, Store
 from tactica.backends.tactics import KernelOptions
 from tactica.ir import scalars, sizes
-from tactica.ir.dtypes import BOOL, F32, DType
+from tactica.ir.dtypes import BOOL, F16, F32, DType
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Atom, Size
 
@@ -58,6 +58,8 @@ class TritonEmitter:
         self.lines: list[str] = []
         self.slots: dict[int, Slot] = {}
         self.parameters: dict[tuple[str, Size], str] = {}
+        self.reports = False
+        """Whether it writes to `flag`."""
         self._fast, self._exact = allows_fast_math(options, output), exact_nodes(roots)
         self._names: ChainMap[Any, str] = ChainMap()
         self._masks: dict[Atom, str] = {}
@@ -187,3 +189,8 @@ class TritonEmitter:
         value = self.value(store.value)
         pointer = f"{self._pointer(store.slot, store.address)} + tl.zeros({shape}, tl.int32)"
         self.line(f"tl.store({pointer}, {value}, {' & '.join(filter(None, masks)) or None})")
+        if store.slot.watched:
+            self.reports, size = True, self.let(f"tl.abs({value}) + tl.zeros({shape}, tl.float32)")
+            finite = " & ".join([f"({size} < float('inf'))", *filter(None, masks)])
+            with self.scope(f"if tl.max({size}) >= {F16.largest}:"):
+                self.line(f"tl.store(flag + 1, 1, tl.max(tl.where({finite}, {size}, 0.0)) >= {F16.largest})")

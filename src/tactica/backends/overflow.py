@@ -1,0 +1,65 @@
+"""Which stores must watch for float16 overflow. Each emitter writes the test for a slot that is `watched`."""
+
+from __future__ import annotations
+
+import math
+
+from tactica.ir import scalars
+from tactica.ir.dtypes import F16, F32
+from tactica.ir.graph import Attention, LoopNest, Op, Tensor
+from tactica.ir.scalars import Scalar
+
+_BOUNDED = {"sigmoid", "tanh", "erf", "sin", "cos"}
+_NO_LARGER = {"cast", "neg", "abs", "max", "min"}
+_UNBOUNDED = {"div", "pow", "exp", "expm1", "log", "log1p", "tan", "sinh", "cosh", "atanh"}
+
+
+def _fits(value: Scalar, operand_fits: bool) -> bool:
+    """Whether its form alone shows that float16 holds it. Weights prove nothing, since a refit changes them."""
+    fitting: set[Scalar] = set()
+    for node in scalars.walk(value, into=lambda node: node.op != "load"):
+        if node.op == "const":
+            fits = abs(node.number) <= F16.largest or not math.isfinite(node.number)
+        elif node.op == "load":
+            fits = node.detail.source.stored_as is F16 or (node.dtype.bits <= 8 and not node.dtype.is_float)
+        elif node.op == "operand":
+            fits = operand_fits
+        elif node.op == "select":
+            fits = fitting.issuperset(node.args[1:])
+        else:
+            kind = node.detail.kind if node.op == "reduce" else node.op
+            fits = kind in _BOUNDED or (kind in _NO_LARGER and fitting.issuperset(node.args))
+        if fits:
+            fitting.add(node)
+    return value in fitting
+
+
+def may_overflow(op: Op, output: Tensor) -> bool:
+    """A tensor that is float16 in the model overflows there too, so only narrowed ones count."""
+    if output.dtype is not F32 or output.stored_as is not F16:
+        return False
+    if isinstance(op, Attention):  # Its result is a mean of its values.
+        return not _fits(op.epilogue, op.v.stored_as is F16)
+    return not (isinstance(op, LoopNest) and _fits(op.bodies()[op.outputs.index(output)], False))
+
+
+def infinity_means_overflow(value: Scalar) -> bool:
+    """Whether it is a GEMM's epilogue that meets no mask, and so is finite in float32 if the model's inputs are.
+
+    Testing the stored halves then costs half as much. The host sees through the alarm that an infinite input raises.
+    """
+    nodes = scalars.walk(value, into=lambda node: node.op != "load")
+
+    def may_be_infinite(node: Scalar) -> bool:
+        if node.op == "load":
+            return node.dtype.is_float and node.dtype is not F16 and not node.detail.source.fixed
+        if node.op == "const":
+            return not math.isfinite(node.number)
+        return node.op in _UNBOUNDED and not (node.op == "div" and node.args[1].number)
+
+    return any(node.op == "operand" for node in nodes) and not any(map(may_be_infinite, nodes))
+
+
+def watched_result(result: Scalar) -> Scalar:
+    """The same value, which a library has stored as float16. An infinity there is reported as an overflow."""
+    return scalars.node("watched", result.dtype, (result,))

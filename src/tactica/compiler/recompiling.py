@@ -1,0 +1,81 @@
+"""What an engine compiles while it runs: general plans, and wider ones after a float16 overflow."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from tactica.ir.interface import Example, Profile
+from tactica.plan.plan import Plan
+from tactica.plugins import registry
+from tactica.report import BuildReport
+from tactica.runtime.device import Device
+from tactica.runtime.engine_file import Contents
+from tactica.runtime.plans import PlanSet
+from tactica.runtime.session import Session
+from tactica.runtime.targets import Planned
+
+from .options import Options
+
+_log = logging.getLogger("tactica")
+
+
+def plan_set(contents: Contents, planned: Planned, device: Device, report: BuildReport | None) -> PlanSet:
+    """Plans that compile what their calls turn out to need. The report gains what they come to keep wide."""
+    profiles = Options.from_json(contents.options).profiles
+    general, widen = functools.partial(_general, device), functools.partial(_widen, report or BuildReport())
+    return PlanSet(contents, planned, profiles, device, general, widen)
+
+
+def _plan(contents: Contents, options: Options, device: Device, profile: Profile, call: Example | None) -> Plan:
+    from .pipeline import Pipeline
+    from .refit import recipe_of
+
+    registry.require(options.plugins, "to compile a plan for these inputs")
+    return Pipeline(recipe_of(contents), options, device, BuildReport(logs=False)).plan(profile, call)
+
+
+def _general(device: Device, contents: Contents, profile: Profile, call: Example, reason: str | None) -> Plan:
+    _log.warning("Compiling an untuned plan for these inputs.%s", f" In the tuned one, {reason}" if reason else "")
+    return _plan(contents, Options.from_json(contents.options), device, profile, call)
+
+
+def _in_fp32(plans: PlanSet, options: Options) -> PlanSet:
+    """The same model with nothing narrow and nothing fused, so that each tensor can be looked at."""
+    unfused = Options((Profile(),), "fp32", effort=0, plugins=options.plugins, fuse=False)
+
+    def general(contents: Contents, profile: Profile, call: Example, reason: str | None) -> Plan:
+        return _plan(contents, unfused, plans.device, profile, call)
+
+    return PlanSet(plans.contents, plans.planned._replace(plans=(None,)), unfused.profiles, plans.device, general)
+
+
+def _widen(report: BuildReport, plans: PlanSet, inputs: Mapping[str, Any]) -> PlanSet:
+    """Keep in float32 all that gets large on these inputs, so that one rebuild is enough. See `plans.Widen`."""
+    from .sampling import find_overflows
+
+    options = Options.from_json(plans.contents.options)
+    exact = _in_fp32(plans, options)
+    found = find_overflows(Session(exact, pooled=True), [inputs], None)
+    wider = found.added_to(options)
+    if wider != options:
+        lines = found.lines("in a run")
+    elif found.nonfinite_input or options.all_large:
+        _log.warning("This call is repeated in float32, which is slow, since it holds an infinity or NaN.")
+        return exact
+    else:
+        wider, lines = replace(options, all_large=True), ["every tensor, since the overflow could not be traced"]
+    _log.warning(
+        "Float16 overflowed, so the engine is being rebuilt with more kept in float32: %s. Save it to keep that.",
+        "; ".join(lines[:3]) + f"; and {len(lines) - 3} more" * (len(lines) > 3),
+    )
+    contents = replace(plans.contents, options=wider.to_json())
+    built = wider if plans.planned.tuned_on else replace(wider, effort=0)
+    pairs = zip(plans.planned.plans, options.profiles, strict=True)
+    again = tuple(old and _plan(contents, built, plans.device, profile, None) for old, profile in pairs)
+    plans.replace(contents, plans.planned._replace(plans=again))
+    report.kept_wide = list(dict.fromkeys((*report.kept_wide, *lines)))
+    return plans
