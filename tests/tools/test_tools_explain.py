@@ -8,6 +8,7 @@ import textwrap
 import tracemalloc
 from pathlib import Path
 
+import numpy as np
 import onnx
 import pytest
 from support import model
@@ -25,6 +26,10 @@ RUNNING = (
     "--minShapes='x':1x8 --optShapes='x':2x8 --maxShapes='x':4x8 --memPoolSize=workspace:16"
 )
 TOO_SMALL = "[W] [TRT] Skipping tactic 0 due to insufficient workspace: it needs 64 MiB"
+ASSUMED = (
+    "[W] Dynamic dimensions required for input: x, but no shapes were provided. Automatically overriding shape to: "
+)
+EMPTIED = "[E] Error Code 4: Miscellaneous (IShuffleLayer r: reshape of empty tensor to non-empty tensor.)"
 
 
 def log(*lines):
@@ -61,7 +66,24 @@ def chain():
         ("profile", "high", ["[E] Error[4]: Network has dynamic or shape inputs, but no optimization profile has been defined."]),
         ("unknown", "none", [NO_TACTIC]),
         ("unknown", "none", ["[W] Skipping tactic 0 due to exception something new", NO_TACTIC]),
-        ("unknown", "none", ["[E] Error[2]: Error Code 2: Internal Error (Assertion !mValueMapUndo failed. )"]),
+        ("unknown", "none", ["[E] Error[2]: Error Code 2: Internal Error (Assertion engine != nullptr failed. )"]),
+        ("tensorrt-bug", "low", ["[E] Error[2]: Error Code 2: Internal Error (Assertion !mValueMapUndo failed. )"]),
+        ("tensorrt-bug", "medium", ["[E] Skipping tactic 0x00 due to exception MyelinCheckException: CHECK(0) failed.", NO_TACTIC]),
+        ("profile", "medium", [ASSUMED + "1x3x1x1", EMPTIED]),
+        ("shape-mismatch", "high", [ASSUMED + "1x3x640x640", EMPTIED]),
+        ("unsupported-type", "high", ["[E] Error[3]: dq: only activation types allowed as input to this layer."]),
+        ("dynamic-shape", "high", ["[E] Error[4]: If_1_OutputLayer: IIfConditionalOutputLayer inputs must have the same shape."]),
+        ("dynamic-shape", "high", ["[E:onnxruntime:, session.cc:1] FAIL : TensorRT input: t has no shape specified."]),
+        ("quantization", "high", ["[E] Error Code 4: Internal Error (Calibration failure occurred with no scaling factors detected.)"]),
+        ("api-usage", "medium", ["[E] IExecutionContext::enqueueV3: Error Code 1: Cuda Runtime (invalid resource handle)"]),
+        ("invalid-model", "high", ["[E] [TRT] ERROR: Graph contains a cycle"]),
+        ("bad-file", "high", ["[E] [TRT] Failed to read weights from external file: m.onnx.data"]),
+        ("quantization", "low", ["[I] [TRT] Calibration completed in 15.6 seconds.", NO_TACTIC]),
+        ("unknown", "none", ["[I] [TRT] Calibration completed in 15.6 seconds.", "[E] Something else"]),
+        # No rule has these phrases.
+        ("unsupported-type", "low", ["[E] Error Code 4: Internal Error (/shape/dims_1: a Swirl cannot take Int64 here)"]),
+        ("shape-mismatch", "low", ["[E] [typeCheck.cpp::run::12] Error Code 4: (/int8/Cast_2: the ranks of its operands differ)"]),
+        ("unknown", "none", ["[W] The dimensions of the bias must be rounded", "[E] Something else"]),
     ],
 )  # fmt: skip
 def test_names_the_cause_and_how_sure_it_is(cause, confidence, lines):
@@ -69,6 +91,49 @@ def test_names_the_cause_and_how_sure_it_is(cause, confidence, lines):
     assert (found.cause, found.confidence) == (cause, confidence)
     assert found.failed and found.fixes
     assert found.evidence and all(one.text in log(*lines).splitlines()[one.line - 1] for one in found.evidence)
+
+
+@pytest.mark.parametrize(
+    ("last", "cause", "advice"),
+    [
+        ("AttributeError: type object 'tensorrt_bindings.tensorrt.BuilderFlag' has no attribute 'FP16'", "version-mismatch", "float16"),
+        ("AttributeError: 'tensorrt.tensorrt.ICudaEngine' object has no attribute 'num_bindings'", "version-mismatch", "num_io_tensors"),
+        ("AttributeError: module 'tensorrt' has no attribute 'UffParser'", "version-mismatch", "migration guide"),
+        ("ModuleNotFoundError: No module named 'tensorrt'", "platform", "Install TensorRT"),
+        ("KeyError: 'images'", "unknown", "--verbose"),
+    ],
+)  # fmt: skip
+def test_a_traceback_is_explained_by_its_exception_and_not_by_its_source_lines(last, cause, advice):
+    frames = '  File "a.py", line 3, in main\n    check(deserialize_cuda_engine(b), "out of memory")\n' * 9
+    found = tools.explain(f"Traceback (most recent call last):\n{frames}{last}\n")
+    assert (found.failed, found.cause, advice in found.fixes[0]) == ("The program raised an exception", cause, True)
+    assert (found.evidence[-1].line, found.evidence[-1].text) == (20, last)
+
+
+BRANCHES = "then_branch = t () => (float[?] a) { a = Squeeze(x, one) }, else_branch = e () => (float[?,?] b) { b = Identity(x) }"
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("y = Det(x)", "unsupported-op"),
+        ("t = Cast<to=2>(x)  y = Cast<to=1>(t)", "unsupported-type"),
+        ("y = DequantizeLinear(bias, scale)", "unsupported-type"),
+        ("y = Add(x, bias)", "unsupported-type"),
+        ("y = Add(x, missing)", "invalid-model"),
+        ("s = Shape<start=1>(x)  a = Min(s, one)  y = ReduceSum(x, a)", "dynamic-shape"),
+        (f"s = Shape<start=1>(x)  c = Equal(s, one)  y = If<{BRANCHES}>(c)", "dynamic-shape"),
+        ("y = Relu(x)", "unknown"),
+    ],
+)
+def test_the_model_shows_the_cause_of_a_message_that_is_new(body, cause):
+    weights = {"one": np.int64([1]), "bias": np.int32([3]), "scale": np.float32(1)}
+    made = model(f"(float[n,m] x) => (y) {{ {body} }}", weights)
+    next(node for node in made.graph.node if node.output[0] in "ty").name = "here"
+    found = tools.explain(log("[E] [TRT] Invalid Node - here", "[E] Something new happened"), made)
+    assert (found.cause, found.confidence) == (cause, "none" if cause == "unknown" else "medium")
+    known = tools.explain(log("[E] [TRT] Invalid Node - here", "[E] Cuda Runtime (out of memory)"), made)
+    assert known.cause == "workspace"
 
 
 def test_harmless_warnings_are_not_the_cause():

@@ -20,16 +20,18 @@ from tactica.onnx_model.graphs import TensorInfo
 from ..checking import profiles as profiling
 from ..sizing import typed
 from ..sizing.relations import Relations
-from . import clues, verdict
-from .clues import Strength
+from . import rules, verdict
 from .nodes import Finder
 from .records import records
+from .rules import Strength
 from .settings import Ranges, Settings, build_command
+from .suspects import Suspects
 from .verdict import Attempt, Evidence, Verdict
 
 _CONFIDENCE = {Strength.PROOF: "high", Strength.SIGN: "medium", Strength.HINT: "low"}
 _ASK_FOR_MORE = "Run it again with --verbose (in Python, trt.Logger.VERBOSE), and explain the whole log."
 _SHAPE_OUTSIDE = re.compile(r"(?:Supplied binding dimension|Set dimensions are) \[([\d, ]{1,200})\]")
+_NOT_THE_MODEL = ("TensorRT could not load", "The engine")
 _IN_TACTICA = {
     "version-mismatch": "tactica builds from the ONNX model, not from a TensorRT engine. Its engines load under every "
     "later release and on other GPUs.",
@@ -82,12 +84,12 @@ def _opened(log: Any) -> Iterator[tuple[IO[Any], str]]:
             raise Error(f"cannot read the log {os.fspath(log)!r}: {error.strerror}.") from None
 
 
-def _without_a_clue(attempt: Attempt) -> str:
+def _without_a_verdict(attempt: Attempt) -> str:
     if attempt.passed:
         return "The log ends in success."
     if not attempt.failed:
         return "The log holds no error of TensorRT's. It may be cut short, or the process may have been killed."
-    if attempt.failure == clues.NO_IMPLEMENTATION:
+    if attempt.failure == rules.NO_IMPLEMENTATION:
         return (
             "Every tactic for this layer failed, and the log does not say why. Too little workspace, dynamic shapes "
             "and driver faults all end in this same message."
@@ -97,20 +99,20 @@ def _without_a_clue(attempt: Attempt) -> str:
 
 def _from_log(attempt: Attempt, found: Verdict | None) -> Explanation:
     reasons = found.sighting.evidence if found else [attempt.first_error] if attempt.first_error else []
-    layer = next(filter(None, map(attempt.layers.get, (*clues.FAILURES.values(), None))), None)
+    layer = next(filter(None, map(attempt.layers.get, (*rules.FAILURES.values(), None))), None)
     failed = attempt.failure or "TensorRT reported an error" if attempt.failed else None
-    if failed == clues.NO_IMPLEMENTATION:
+    if failed == rules.NO_IMPLEMENTATION:
         failed = f"{failed} {layer or 'a layer'}"
     lines = {line.line: line for line in (*attempt.failures.get(attempt.failure or "", ())[:1], *reasons)}
     evidence = [lines[number] for number in sorted(lines)]
     if found is None:
         fixes = [] if attempt.passed else [_ASK_FOR_MORE]
-        return Explanation(failed, "unknown", "none", _without_a_clue(attempt), evidence, fixes, layer)
-    clue, is_thin = found.sighting.clue, found.strength is Strength.HINT
-    meaning = clue.meaning + " The evidence is thin, so take this as a guess." * (is_thin and clue.cause != "unknown")
-    fixes = [*clue.fixes, *[_ASK_FOR_MORE] * is_thin]
-    confidence = "none" if is_thin and clue.cause == "unknown" else _CONFIDENCE[found.strength]
-    return Explanation(failed, clue.cause, confidence, meaning, evidence, fixes, layer)
+        return Explanation(failed, "unknown", "none", _without_a_verdict(attempt), evidence, fixes, layer)
+    rule, is_thin = found.sighting.rule, found.strength is Strength.HINT
+    meaning = rule.meaning + " The evidence is thin, so take this as a guess." * (is_thin and rule.cause != "unknown")
+    fixes = [*rule.fixes, *[_ASK_FOR_MORE] * is_thin]
+    confidence = "none" if is_thin and rule.cause == "unknown" else _CONFIDENCE[found.strength]
+    return Explanation(failed, rule.cause, confidence, meaning, evidence, fixes, layer)
 
 
 def _note_refused_shape(result: Explanation) -> None:
@@ -131,15 +133,27 @@ def _deepstream_profiles(settings: Settings, graph: onnx.GraphProto) -> list[Ran
     return [ranges] if ranges else []
 
 
-def _objections(relations: Relations, profiles: list[Ranges]) -> Iterator[str]:
+def _objections(relations: Relations, profiles: list[Ranges]) -> Iterator[tuple[str, str]]:
+    """Each with its cause."""
     try:
         checked = [signature.checked_profile(relations.space.ports, ranges, None) for ranges in profiles]
     except ShapeError as error:
-        yield f"The log's profile does not suit this model: {error}"
+        yield "profile", f"The log's profile does not suit this model: {error}"
         return
     for found in profiling.verdicts(relations, checked):
         if not found.ok:
-            yield f"The log's {found.point} shapes do not suit this model: {found.objection}"
+            yield "shape-mismatch", f"The log's {found.point} shapes do not suit this model: {found.objection}"
+
+
+def _from_model(result: Explanation, cause: str, confidence: str, text: str, fix: str) -> None:
+    """A finding in the model takes the place of a guess, and of no cause. The first one stays."""
+    if not result.failed or result.confidence not in ("none", "low"):
+        return
+    if confidence == "low" and result.cause not in ("unknown", "tensorrt-bug"):
+        result.notes.append(text)
+        return
+    result.cause, result.confidence, result.fixes = cause, confidence, [fix, _ASK_FOR_MORE]
+    result.explanation = f"The log does not state the cause, but the model shows a likely one. {text}"
 
 
 def _with_model(result: Explanation, source: graphs.Source, settings: Settings) -> list[Ranges]:
@@ -158,10 +172,21 @@ def _with_model(result: Explanation, source: graphs.Source, settings: Settings) 
         result.notes.append(f"tactica cannot work out this model's shapes: {shapes.failure}")
     if relations := shapes.relations:
         result.relations = [relation.text for relation in relations.all()]
-        result.notes += _objections(relations, profiles)
+        for cause, text in _objections(relations, profiles):
+            result.notes.append(text)
+            _from_model(result, cause, "medium", text, "`tactica check model.onnx` proposes shapes that suit it.")
         if result.cause == "dynamic-shape" and result.confidence == "low" and not relations.space.origins:
             result.cause, result.confidence = "unknown", "none"
             result.explanation += " But this model's inputs have fixed shapes, so that guess does not fit."
+    if result.failed and not result.failed.startswith(_NOT_THE_MODEL):
+        suspects = Suspects(model, shapes)
+        if blamed := suspects.among(nodes):
+            _from_model(result, blamed[0].cause, "medium", *blamed[0][1:])
+        elif shapes.failure:
+            cause = "unsupported-type" if "type" in shapes.failure else "invalid-model"
+            _from_model(result, cause, "medium", shapes.failure[:1].upper() + shapes.failure[1:], "Export it again.")
+        elif anywhere := suspects.among(model.graph.node):
+            _from_model(result, anywhere[0].cause, "low", *anywhere[0][1:])
     return profiles
 
 
@@ -179,11 +204,15 @@ def explain(log: str | os.PathLike[str] | bytes | IO[Any], model: graphs.Source 
     result = _from_log(attempt, found)
     if earlier and attempt is last and (before := verdict.weigh(earlier)):
         line = before.sighting.evidence[0].line
-        if found and found.sighting.clue is clues.NO_MODEL and before.sighting.clue.cause != "unknown":
+        if (
+            found
+            and found.sighting.rule.cause == "bad-file"
+            and before.sighting.rule.cause not in ("unknown", "bad-file")
+        ):
             result = _from_log(earlier, before)
             result.notes.append(f"It could not build a new engine either (line {found.sighting.evidence[0].line}).")
-        elif before.sighting.clue is not clues.NO_MODEL:
-            result.notes.append(f"An earlier attempt failed at line {line}. {before.sighting.clue.meaning}")
+        elif before.sighting.rule.cause != "bad-file":
+            result.notes.append(f"An earlier attempt failed at line {line}. {before.sighting.rule.meaning}")
     settings, profiles = attempt.settings, attempt.settings.ranges()
     if model is not None:
         profiles = _with_model(result, model, settings)

@@ -43,12 +43,13 @@ _TYPOGRAPHY = {
 _STAMP = r"\[(?:\d\d/\d\d/\d{4}-)?\d\d:\d\d:\d\d\]"
 _BEFORE_STAMP = re.compile(rf"(?<=\S)\s*(?={_STAMP} ?\[|&&&& )")
 _LEVEL = re.compile(r"\[([VIWEF])\]|\b(VERBOSE|INFO|WARN|ERROR)")
-_OPENING = re.compile(rf"{_STAMP}|&&&&|\[TensorRT\]|\[TRT\]|\$ |Traceback|^Error\[")
+_OPENING = re.compile(rf"{_STAMP}|&&&&|\[TensorRT\]|\[TRT\]|\$ |Traceback|^Error\[|^[\w.]+(?:Error|Exception):")
+_FRAME = re.compile(r'\s*File ".*", line \d+')
 _ROUTINE = re.compile(r"\[[VI]\]|VERBOSE|INFO")
 _WORTH_READING = re.compile(
     r"kipping|orkspace|Model:|Precision:|build shape|ave engine:|oad engine:|RT version:|Device:|OptimizationLevel:|"
     r"timingCacheFile:|Engine built in|erialize cuda engine|Load new model|No importer|onfig file|"
-    r"create engine|Input filename"
+    r"create engine|Input filename|overriding shape|Calibration completed|Calibration Cache"
 )
 
 
@@ -127,7 +128,8 @@ def _cleaned(line: str) -> str:
             line = str(json.loads(line)["log"])
     if "\\[" in line:
         line = _MARKDOWN_ESCAPE.sub("", line)
-    line = _CONTROL.sub(" ", _COLOUR.sub("", line.rstrip("\r")).replace("\0", ""))
+    line = _COLOUR.sub("", line) if "[" in line else line
+    line = _CONTROL.sub(" ", line.rstrip("\r").replace("\0", ""))
     if ";" in line and ("&amp;" in line or "&gt;" in line or "&quot;" in line):
         line = html.unescape(line)
     if not line.isascii():
@@ -138,7 +140,12 @@ def _cleaned(line: str) -> str:
 def records(stream: IO[bytes] | IO[str], label: str) -> Iterator[Record]:
     """The messages that may matter. Routine ones, which are nearly all of a verbose log, are left out."""
     record: Record | None = None
+    in_frames = False
     for number, raw in _lines(stream, label):
+        # A traceback's frames show source code, whose words would pass for messages.
+        in_frames = bool(_FRAME.match(raw)) or (in_frames and raw.startswith("    "))
+        if in_frames:
+            continue
         if len(raw) < _OVERLAP and _ROUTINE.search(raw, 0, 64) and not _WORTH_READING.search(raw) and "[E]" not in raw:
             if record:
                 yield record

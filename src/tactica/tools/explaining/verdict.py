@@ -5,21 +5,23 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
-from . import clues
-from .clues import Clue, Phrases, Strength, squashed
+from . import rules
 from .nodes import layer_in
 from .records import Record
+from .rules import Phrases, Rule, Strength, squashed
 from .settings import Settings
 
-_CLUES = Phrases([(clue, clue.phrases) for clue in clues.CLUES])
-_FAILURES = Phrases([(what, phrases) for phrases, what in clues.FAILURES.items()])
-_RANKS = {what: rank for rank, what in enumerate(clues.FAILURES.values())}
-_TURNS = Phrases([("success", clues.SUCCESS), ("attempt", clues.NEW_ATTEMPT)])
-_VARYING = re.compile(r"^.{0,12}\d\d:\d\d:\d\d\]|0x\w+|\d{3,}")
-"""What no clue mentions. Without it most messages repeat, and are matched once."""
-_SAYS_ERROR = re.compile(r"Error Code|Error\[|Assertion.*failed|\wError:")
+_FAILURES = Phrases([(what, phrases) for phrases, what in rules.FAILURES.items()])
+_RANKS = {what: rank for rank, what in enumerate(rules.FAILURES.values())}
+_TURNS = Phrases([("success", rules.SUCCESS), ("attempt", rules.NEW_ATTEMPT)])
+_VARYING = re.compile(r"\d(?:\d:\d\d:\d\d\]|\d/\d\d/|\d\d+(?![\dx])|(?<=\b0)x\w+)")
+"""What no rule mentions. Without it most messages repeat, and are matched once."""
+_SAYS_ERROR = re.compile(
+    r"Error Code|Error\[|Assertion.*failed|Error:(?<=\wError:)|Exception:|RuntimeError|ERROR\]|\[E:|\[!\]"
+)
 _NEAR = 12
 """How many lines before a failure a mere warning may still be its cause."""
 _FAR = 400
@@ -35,7 +37,7 @@ class Evidence:
 
 @dataclass
 class Sighting:
-    clue: Clue
+    rule: Rule
     kind: str
     """"error", "tactic" for a reason to pass one over, or "warning"."""
     evidence: list[Evidence] = field(default_factory=list)
@@ -63,10 +65,20 @@ class Attempt:
         return min(self.failures, key=_RANKS.__getitem__, default=None)
 
 
+class _Matches(NamedTuple):
+    rule: Rule | None
+    failure: str | None
+    turn: str | None
+    """"attempt" where one starts, and "success" where one ends well."""
+    skips: bool
+    phrased: Rule | None
+    """The rule by phrases alone."""
+
+
 @functools.lru_cache(maxsize=1024)
-def _matches(text: str) -> tuple[Clue | None, str | None, str | None, bool]:
-    bare = squashed(text)
-    return _CLUES.find(bare), _FAILURES.find(bare), _TURNS.find(bare), "skippingtactic" in bare
+def _matches(text: str) -> _Matches:
+    bare, (phrased, rule) = squashed(text), rules.rule_for(text)
+    return _Matches(rule, _FAILURES.find(bare), _TURNS.find(bare), "skippingtactic" in bare, phrased)
 
 
 def _evidence(record: Record, at: int, found: object) -> Evidence:
@@ -85,9 +97,10 @@ def _around(text: str, at: int, found: object) -> str:
     return ("" if text.startswith(part) else "... ") + part + ("" if text.endswith(part) else " ...")
 
 
-def _note(attempt: Attempt, record: Record, text: str, clue: Clue | None, failure: str | None, skips: bool) -> None:
+def _note(attempt: Attempt, record: Record, text: str, matches: _Matches) -> None:
+    rule, failure, _, skips, phrased = matches
     is_error = not skips and (record.level == "E" or (not record.level and bool(failure or _SAYS_ERROR.search(text))))
-    if is_error and attempt.first_error is None:
+    if is_error and attempt.first_error is None and not text.startswith("Traceback"):
         attempt.first_error = Evidence(record.lines[0][0], text[:_LONGEST_TEXT])
     if (is_error or failure) and failure not in attempt.layers and (layer := layer_in(text)):
         attempt.layers[failure] = layer
@@ -95,18 +108,22 @@ def _note(attempt: Attempt, record: Record, text: str, clue: Clue | None, failur
         attempt.passed = False
         if len(kept := attempt.failures.setdefault(failure, [])) < _MOST_KEPT:
             kept.append(_evidence(record, 1, failure))
-    if clue is None:
+    # Words alone would make causes of harmless warnings, and of the messages that only say that something failed.
+    states_failure = failure and not _SAYS_ERROR.search(text)
+    if rule and not rule.explains and not skips and (not is_error or states_failure):
+        rule = phrased
+    if rule is None:
         return
-    if skips or (clue.about_tactic and record.level not in ("E", "")):
+    if skips or rule.background or (rule.about_tactic and record.level not in ("E", "")):
         kind = "tactic"
     else:
         kind = "error" if record.level in ("E", "") else "warning"
-    seen = attempt.sightings.setdefault((id(clue), kind), Sighting(clue, kind))
+    seen = attempt.sightings.setdefault((id(rule), kind), Sighting(rule, kind))
     seen.count += 1
     if kind != "error":  # The last reasons matter most, and the first errors.
         del seen.evidence[: 1 - _MOST_KEPT]
     if len(seen.evidence) < _MOST_KEPT:
-        seen.evidence.append(_evidence(record, 0, clue))
+        seen.evidence.append(_evidence(record, 0, rule))
 
 
 def scan(records: Iterable[Record]) -> tuple[Attempt, Attempt | None]:
@@ -114,14 +131,15 @@ def scan(records: Iterable[Record]) -> tuple[Attempt, Attempt | None]:
     attempt, earlier = Attempt(Settings()), None
     for record in records:
         text = record.text
-        clue, failure, turn, skips = _matches(_VARYING.sub("", text))
+        matches = _matches(_VARYING.sub("", text))
+        failure, turn = matches.failure, matches.turn
         if turn == "attempt":
             earlier = attempt if attempt.failed else earlier
             attempt = Attempt(Settings() if "RUNNING" in text else attempt.settings)
         elif turn == "success" and not failure:
             attempt = Attempt(attempt.settings, passed=True) if "PASSED" in text or not attempt.failed else attempt
         attempt.settings.read(text)
-        _note(attempt, record, text, clue, failure, skips)
+        _note(attempt, record, text, matches)
         if attempt.first_error:
             attempt.passed = False
     return attempt, earlier
@@ -135,28 +153,35 @@ class Verdict:
 
 def _last_reason(reasons: list[Sighting]) -> Sighting | None:
     """Why the last tactic was passed over. One reason is often told in several lines, the first the most exact."""
-    specific = [seen for seen in reasons if "sufficient workspace" not in seen.clue.phrases[0]] or reasons
+    specific = [seen for seen in reasons if not seen.rule.background] or reasons
     last = max((seen.evidence[-1].line for seen in specific), default=0)
     recent = (seen for seen in specific if seen.evidence[-1].line >= last - 1)
-    return min(recent, key=lambda seen: clues.CLUES.index(seen.clue), default=None)
+    return min(recent, key=lambda seen: rules.RULES.index(seen.rule), default=None)
 
 
 def weigh(attempt: Attempt) -> Verdict | None:
     """An error that states its cause comes first; then why the last tactic was skipped; then anything else."""
     by_kind: dict[str, list[Sighting]] = {"error": [], "tactic": [], "warning": []}
     for seen in attempt.sightings.values():
-        by_kind[seen.kind].append(seen)
-    error = min(by_kind["error"], key=lambda seen: (-seen.clue.strength, seen.evidence[0].line), default=None)
-    if error and error.clue.strength is Strength.PROOF:
+        by_kind[seen.kind] += [] if seen.rule.explains else [seen]
+    error = min(by_kind["error"], key=lambda seen: (-seen.rule.strength, seen.evidence[0].line), default=None)
+    for seen in attempt.sightings.values():
+        if error and seen.rule.explains == error.rule.cause:
+            return Verdict(replace(seen, evidence=[seen.evidence[-1], error.evidence[0]]), Strength.SIGN)
+    if error and error.rule.strength is Strength.PROOF:
         return Verdict(error, Strength.PROOF)
     failure, reason = attempt.failure, _last_reason(by_kind["tactic"])
-    if reason and failure == clues.NO_IMPLEMENTATION and not (error and reason.clue.cause == "unknown"):
+    if (
+        reason
+        and failure == rules.NO_IMPLEMENTATION
+        and not (error and (reason.rule.cause == "unknown" or reason.rule.background))
+    ):
         stale = attempt.failures[failure][0].line - reason.evidence[-1].line > _FAR
-        return Verdict(reason, Strength.HINT if stale else reason.clue.strength)
+        return Verdict(reason, Strength.HINT if stale else reason.rule.strength)
     if error:
-        return Verdict(error, error.clue.strength)
+        return Verdict(error, error.rule.strength)
     starts = [found[0].line for found in attempt.failures.values()]
     near = [s for s in by_kind["warning"] if not starts or any(0 <= n - s.evidence[-1].line <= _NEAR for n in starts)]
-    if warning := max(near, key=lambda seen: seen.clue.strength, default=None):
-        return Verdict(warning, min(warning.clue.strength, Strength.SIGN) if starts else Strength.HINT)
-    return Verdict(reason, Strength.HINT) if reason and not attempt.failed else None
+    if warning := max(near, key=lambda seen: seen.rule.strength, default=None):
+        return Verdict(warning, min(warning.rule.strength, Strength.SIGN) if starts else Strength.HINT)
+    return Verdict(reason, Strength.HINT) if reason and not (attempt.failed or reason.rule.background) else None
