@@ -1,9 +1,10 @@
-"""Text on its way in from users' files, and on its way out to their screens and shells."""
+"""Text: decoding the files of users, matching patterns, and writing sizes and commands for people."""
 
 from __future__ import annotations
 
 import shlex
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 # Left to choose among all code pages, the library takes one stray byte for a sign of a rare one.
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
@@ -32,6 +33,19 @@ def format_bytes(count: float) -> str:
 def format_dims(dims: Sequence[int | None] | None) -> str:
     """As `--shape` takes them, with ? for a dynamic one."""
     return "any shape" if dims is None else "x".join("?" if n is None else str(n) for n in dims) or "scalar"
+
+
+def compile_pattern(pattern: str) -> Any:
+    """ONNX names RE2's syntax, and RE2 takes linear time whatever the pattern."""
+    import re2
+
+    options = re2.Options()
+    options.log_errors = False
+    try:
+        return re2.compile(pattern.encode(), options)
+    except re2.error as error:
+        reason = error.args[0].decode(errors="replace") if isinstance(error.args[0], bytes) else error
+        raise ValueError(f"its pattern {pattern!r:.200} is not valid in RE2: {reason}") from None
 
 
 def shell_words(words: Iterable[str]) -> str:

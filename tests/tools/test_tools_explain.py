@@ -37,7 +37,7 @@ def log(*lines):
 
 
 WORKSPACE = log(RUNNING, "[I] [TRT] Local timing cache in use.", TOO_SMALL, NO_TACTIC, "[E] Building engine failed")
-COMMAND = "tactica build m.onnx --output m.plan --min x:1x8 --opt x:2x8 --max x:4x8 --precision fp16 --workspace 16M"
+COMMAND = "tactica build m.onnx --output m.tactica.engine --min x:1x8 --opt x:2x8 --max x:4x8 --precision fp16 --workspace 16M"
 
 
 def chain():
@@ -242,7 +242,7 @@ def test_the_command_that_it_gives_builds(cli, tmp_path, monkeypatch):
     monkeypatch.setattr("sys.stdin", io.TextIOWrapper(io.BytesIO(WORKSPACE.encode("utf-16"))))
     found = json.loads(cli("explain", "-", "my model; ls.onnx", "--json").out)
     assert cli(*shlex.split(found["command"])[1:], "--device", "cpu").status == 0
-    engine = tactica.load("m.plan", "cpu")
+    engine = tactica.load("m.tactica.engine", "cpu")
     assert (engine.precision, engine.profiles[0].shapes) == ("fp16", {"x": ((1, 8), (2, 8), (4, 8))})
 
 

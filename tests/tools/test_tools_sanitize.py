@@ -249,7 +249,7 @@ def test_external_weights_are_read_and_written_beside_the_result(cli, folder):
     wanted = reference(made, inputs)
     onnx.save(made, "big.onnx", save_as_external_data=True, location="out.onnx.data")
     weights = (folder / "out.onnx.data").read_bytes()
-    assert "would be lost" in cli("sanitize", "big.onnx", "-o", "out.onnx").err
+    assert "out.onnx.1.data" in cli("sanitize", "big.onnx", "-o", "out.onnx").out
     for _ in range(2):
         assert cli("sanitize", "big.onnx", "--save-external-data", "-o", "new.onnx").status == 0
     assert os.path.getsize("new.onnx.data") == len(weights)

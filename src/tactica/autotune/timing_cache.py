@@ -61,8 +61,8 @@ def _began_as_one(path: Path) -> bool:
 
 class TimingCache:
     def __init__(self, path: str | os.PathLike[str] | None, report: BuildReport) -> None:
-        self._path: Path | None = default_path() if path is None else Path(path)
-        self._report = report
+        self._path: Path | None = default_path() if path is None else Path(os.path.expanduser(path))
+        self._report, self._is_default = report, path is None
         self._new: dict[str, Times] = {}
         self._known: dict[str, Times] = {}
         try:
@@ -88,7 +88,7 @@ class TimingCache:
         if self._path is None or not self._new:
             return
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
+            self._path.parent.mkdir(0o700 if self._is_default else 0o777, parents=True, exist_ok=True)
             with locked(self._path):
                 merged: dict[str, Times] = {}
                 with contextlib.suppress(ValueError):

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import json
 import logging
@@ -10,7 +9,7 @@ import zlib
 from pathlib import Path
 
 from tactica.runtime import cache
-from tactica.runtime.files import cache_folder, replacing
+from tactica.runtime.files import cache_folder
 
 from .tactics import Compiled
 
@@ -21,35 +20,18 @@ def _path(key: object) -> Path:
 
 def find(key: object) -> Compiled | None:
     path = _path(key)
-    try:
-        head, _, blob = zlib.decompress(path.read_bytes()).partition(b"\n")
-        needs = json.loads(head)
-        found = Compiled(blob, shared=needs.get("shared"), threads=needs.get("threads"))
-    except OSError:
+    if (content := cache.read_entry(path)) is None:
         return None
+    try:
+        head, _, blob = zlib.decompress(content).partition(b"\n")
+        needs = json.loads(head)
+        return Compiled(blob, shared=needs.get("shared"), threads=needs.get("threads"))
     except (zlib.error, ValueError):
         logging.getLogger("tactica").warning("%s", cache.set_aside(path, "it is cut short or altered"))
         return None
-    cache.note_used(path)
-    return found
 
 
 def keep(key: object, compiled: Compiled) -> None:
     if compiled.error is None:
         head = json.dumps({} if compiled.shared is None else {"shared": compiled.shared, "threads": compiled.threads})
-        path, content = _path(key), zlib.compress(head.encode() + b"\n" + compiled.blob, 1)
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            with replacing(path) as file:
-                file.write(content)
-        except OSError as error:
-            _warn_once(str(cache_folder()), error.strerror)
-        else:
-            cache.note_added(len(content))
-
-
-@functools.cache
-def _warn_once(folder: str, reason: str | None) -> None:
-    logging.getLogger("tactica").warning(
-        "The cache %r cannot be written (%s), so each build compiles anew. TACTICA_CACHE names another.", folder, reason
-    )
+        cache.write_entry(_path(key), [zlib.compress(head.encode() + b"\n" + compiled.blob, 1)])

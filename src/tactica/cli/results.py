@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import os
@@ -12,25 +13,47 @@ from typing import Any
 import numpy as np
 
 import tactica
-from tactica.runtime.files import replacing
+from tactica.runtime import engine_file
+from tactica.runtime.files import is_among, replacing
 
 from .errors import UsageError
 
 _log = logging.getLogger("tactica")
 
 
-def check_target(path: str, sources: Iterable[str | None] = ()) -> None:
-    """Refuse a path that cannot be written, or whose writing would destroy one of `sources`."""
+def check_target(path: str, sources: Iterable[str | None] = (), like_trtexec: bool = False) -> None:
+    """Refuse a path that cannot be written, or whose writing would destroy one of `sources` or a model's weights.
+
+    Only a command that stands in for trtexec may replace an engine of TensorRT's.
+    """
     real = os.path.realpath(path)
     folder = os.path.dirname(real)
     if not path or os.path.isdir(real) or path.endswith(("/", os.sep)):
         raise UsageError(f"the output {path!r} names a folder. Give the name of a file.")
-    if any(source and os.path.realpath(source) == real for source in sources):
+    read = list(filter(None, sources))
+    if is_among(path, read):
         raise UsageError(f"the output {path!r} is also a file that this command reads. Choose another name.")
+    if os.path.isfile(real):
+        _check_replaceable(path, read, like_trtexec)
     if not os.path.isdir(folder):
         raise tactica.Error(f"cannot write {path!r}: there is no folder {os.path.dirname(path) or folder!r}.")
     if not os.access(real if os.path.exists(real) and not os.path.isfile(real) else folder, os.W_OK):
         raise tactica.Error(f"cannot write {path!r}: its folder is read-only. Choose another.")
+
+
+def _check_replaceable(path: str, sources: list[str], like_trtexec: bool) -> None:
+    from tactica.onnx_model import model_files
+
+    start = b""
+    with contextlib.suppress(OSError), open(path, "rb") as file:
+        start = file.read(len(engine_file.MAGIC))
+    if start.startswith((engine_file.MAGIC, b"\x93NUMPY", b"PK\x03\x04")):  # What earlier commands wrote
+        return
+    if start.startswith(engine_file.TENSORRT_MAGIC) and not like_trtexec:
+        raise UsageError(f"the output {path!r} is an engine of TensorRT's. Choose another name, or remove it first.")
+    owners = (source for source in sources if is_among(path, model_files.weight_files(source)))
+    if owner := next(owners, None) or model_files.owner_of(path):
+        raise UsageError(f"the output {path!r} holds the weights of {str(owner)!r}. Choose another name.")
 
 
 def flattened(outputs: Mapping[str, Any]) -> Iterator[tuple[str, np.ndarray[Any, Any]]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -10,8 +9,11 @@ from typing import Any
 import numpy as np
 
 from tactica.ir import dtypes
+from tactica.text import compile_pattern
 
 from . import Array, as_text, chooser
+
+_TURKIC_LOWER = str.maketrans("I\u0130", "\u0131i")
 
 
 def _each(function: Callable[[Any], Any], array: Array, dtype: Any = object) -> Array:
@@ -62,8 +64,8 @@ def concat(a: Array, b: Array) -> Array:
 
 
 def full_match(tensor: Array, *, pattern: str) -> Array:
-    matches = re.compile(pattern, re.ASCII).fullmatch  # RE2's classes, such as \w, are ASCII.
-    return _each(lambda text: matches(text) is not None, as_text(tensor), bool)
+    matches = compile_pattern(pattern).fullmatch
+    return _each(lambda text: matches(text.encode(errors="surrogateescape")) is not None, as_text(tensor), bool)
 
 
 def split(tensor: Array, *, delimiter: str, most: int) -> tuple[Array, Array]:
@@ -73,9 +75,17 @@ def split(tensor: Array, *, delimiter: str, most: int) -> tuple[Array, Array]:
     return padded.reshape(*tensor.shape, width), np.array(list(map(len, rows)), np.int64).reshape(tensor.shape)
 
 
-def normalize(tensor: Array, *, case: str, case_sensitive: bool, stopwords: Sequence[str]) -> Array:
-    key: Callable[[str], str] = str if case_sensitive else str.lower
-    change: Callable[[str], str] = str.lower if case == "LOWER" else str.upper if case == "UPPER" else str
+def normalize(tensor: Array, *, case: str, case_sensitive: bool, stopwords: Sequence[str], locale: str) -> Array:
+    is_turkic = locale.lower().replace("-", "_").partition(".")[0].partition("_")[0] in ("tr", "az")
+
+    def lower(word: str) -> str:
+        return (word.translate(_TURKIC_LOWER) if is_turkic else word).lower()
+
+    def upper(word: str) -> str:
+        return (word.replace("i", "\u0130") if is_turkic else word).upper()
+
+    key: Callable[[str], str] = str if case_sensitive else lower
+    change: Callable[[str], str] = lower if case == "LOWER" else upper if case == "UPPER" else str
     stops = set(map(key, stopwords))
     kept = [change(word) for word in as_text(tensor).flat if key(word) not in stops]
     return np.array(kept or [""], object).reshape(*tensor.shape[:-1], -1)

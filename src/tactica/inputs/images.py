@@ -161,6 +161,23 @@ def _is_extent(value: Any) -> bool:
     return isinstance(value, (int, np.integer)) and 0 < int(value) < 2**31
 
 
+def in_eight_bits(image: Image, opened: Image) -> Image:
+    """A deep gray image with its highest bits, as Pillow keeps of a deep color one. Its `convert` would clip.
+
+    `opened` is the image as it came from the file, with its format and tags.
+    """
+    from PIL.Image import fromarray
+    from PIL.TiffImagePlugin import BITSPERSAMPLE, PHOTOMETRIC_INTERPRETATION
+
+    if image.mode[0] not in "IF":
+        return image
+    if image.mode == "F" or (image.mode == "I" and opened.format == "TIFF"):
+        raise ValueError("it has signed or 32-bit samples, whose range is unknown. Save it in 16 bits, or as an array")
+    tags = getattr(opened, "tag_v2", {})
+    gray = (np.asarray(image) >> (tags.get(BITSPERSAMPLE, (16,))[0] - 8)).astype(np.uint8)
+    return fromarray(~gray if tags.get(PHOTOMETRIC_INTERPRETATION) == 0 else gray)  # 0 says that white is zero.
+
+
 def _decoded(path: Path, mode: str) -> Image:
     try:
         from PIL import Image, ImageOps
@@ -169,11 +186,7 @@ def _decoded(path: Path, mode: str) -> Image:
     try:
         with Image.open(path, formats=FORMATS) as opened:
             image = ImageOps.exif_transpose(opened) or opened  # A camera stores its photos unturned.
-            if image.mode.startswith("I;16") or (image.mode == "I" and opened.format != "TIFF"):
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))  # `convert` would clip at 255.
-            if image.mode in ("I", "F"):
-                raise Error(f"{str(path)!r} has 32-bit samples, whose range is unknown. Save the array as a .npy file.")
-            return image.convert(mode)
+            return in_eight_bits(image, opened).convert(mode)
     except Image.UnidentifiedImageError:
         raise Error(f"{str(path)!r} is not an image of a known format. Those are {', '.join(FORMATS)}.") from None
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:

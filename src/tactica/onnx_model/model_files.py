@@ -17,7 +17,7 @@ from google.protobuf.message import DecodeError
 from onnx import external_data_helper, numpy_helper
 
 from tactica.errors import Error, ModelError
-from tactica.runtime.files import replacing
+from tactica.runtime.files import AnyPath, is_among, replacing, sources_of, write_file
 
 from . import reader
 from .graphs import Source, nested, walk
@@ -41,7 +41,7 @@ class Beside:
     """How to keep weights outside the model's file."""
 
     name: str = ""
-    """The file's, in the model's folder. By default the model's name with ".data" added."""
+    """In the model's folder. By default the model's name with ".data" added, and a number if that is taken."""
     threshold: int = 1024
     one_file: bool = True
 
@@ -101,6 +101,36 @@ def _decode_names(model: onnx.ModelProto) -> None:
                 names[:] = list(map(text, names))
 
 
+def _location(tensor: onnx.TensorProto) -> str:
+    location = next((os.fsdecode(entry.value) for entry in tensor.external_data if entry.key == "location"), "")
+    return location.replace("\\", "/")
+
+
+def weight_files(path: AnyPath) -> list[Path]:
+    """The external data files that a model names. None if the file is no model."""
+    model = reader.skim(path)
+    locations = dict.fromkeys(map(_location, filter(is_external, tensors(model)))) if model else {}
+    folders = dict.fromkeys((Path(path).parent, Path(os.path.realpath(path)).parent))
+    return [folder / location for location in locations for folder in folders]
+
+
+def owner_of(path: AnyPath, besides: AnyPath | None = None) -> Path | None:
+    """A model that keeps weights in this file, among the .onnx files in its folder and in the one above."""
+    if not os.path.isfile(path):
+        return None
+    folder = Path(os.path.abspath(path)).parent
+    nearby = (model for place in dict.fromkeys((folder, folder.parent)) for model in _models_in(place))
+    others = (model for model in nearby if besides is None or not is_among(model, [besides]))
+    return next((model for model in others if is_among(path, weight_files(model))), None)
+
+
+def _models_in(folder: Path) -> list[Path]:
+    try:
+        return sorted(path for path in folder.iterdir() if ".onnx" in map(str.lower, path.suffixes))
+    except OSError:
+        return []
+
+
 def load(source: Source, weights_folder: str | os.PathLike[str] | None = None, weights: bool = True) -> Loaded:
     """Without `weights`, those in other files stay there."""
     model = _parsed(source)
@@ -111,26 +141,29 @@ def load(source: Source, weights_folder: str | os.PathLike[str] | None = None, w
         origin = Path(weights_folder, origin.name if origin else "model.onnx")
     stored = TensorReader(origin)
     for tensor in filter(is_external, tensors(model)):
-        location = next((str(entry.value) for entry in tensor.external_data if entry.key == "location"), "")
-        files += [origin.parent / location] if origin else []
+        files += [origin.parent / _location(tensor)] if origin else []
         if weights:
             tensor.CopyFrom(numpy_helper.from_array(stored.dense(tensor, tensor.name), tensor.name))
     return Loaded(model, tuple(dict.fromkeys(files)))
 
 
-def refuse_overwriting(target: str | os.PathLike[str], protected: Iterable[str | os.PathLike[str]]) -> None:
-    for path in protected:
-        with contextlib.suppress(OSError, ValueError):
-            if os.path.samefile(target, path):
-                raise Error(f"{os.fspath(target)!r} is an input, and would be lost. Write to another file.")
+def refuse_overwriting(target: AnyPath, protected: Iterable[AnyPath], besides: AnyPath | None = None) -> None:
+    """Refuse a file that is protected, or that holds the weights of a model other than `besides`."""
+    if is_among(target, protected):
+        raise Error(f"{os.fspath(target)!r} is an input, and would be lost. Write to another file.")
+    if owner := owner_of(target, besides):
+        raise Error(f"{os.fspath(target)!r} holds the weights of {str(owner)!r}. Write to another file.")
 
 
-def write_file(path: str | os.PathLike[str], content: bytes) -> None:
-    try:
-        with replacing(path) as file:
-            file.write(content)
-    except OSError as error:
-        raise Error(f"cannot write {os.fspath(path)!r}: {error.strerror}.") from None
+def _free_data_name(path: Path, protected: list[Path]) -> str:
+    """A name for a model's weights that replaces no file but those of the model that it replaces."""
+    own, present = weight_files(path), os.listdir(path.parent)
+
+    def is_free(name: str) -> bool:
+        taken = (path.parent / each for each in present if re.fullmatch(rf"{re.escape(name)}(\.[0-9]+)?", each))
+        return all(is_among(file, own) and not is_among(file, protected) and not owner_of(file, path) for file in taken)
+
+    return next(filter(is_free, (f"{path.name}{f'.{n}' if n else ''}.data" for n in itertools.count())))
 
 
 def is_too_large(model: onnx.ModelProto) -> bool:
@@ -140,28 +173,32 @@ def is_too_large(model: onnx.ModelProto) -> bool:
 def save(
     model: onnx.ModelProto, path: str | os.PathLike[str], beside: Beside | None = None, protected: Iterable[Path] = ()
 ) -> list[Path]:
-    """Gives the files written. None replaces an old one until all are whole, and none replaces a protected one."""
+    """Gives the files written. None replaces an old one until all are whole, and none replaces a protected one.
+
+    `protected` are the files that the model came from. Whoever cannot read them cannot read the new ones.
+    """
     path, protected = Path(path), list(protected)
     refuse_overwriting(path, protected)
+    sources = sources_of(protected)
     if beside is None and not is_too_large(model):
-        write_file(path, model.SerializeToString())
+        write_file(path, model.SerializeToString(), sources)
         return [path]
     beside = beside or Beside()
-    name = beside.name or path.name + ".data"
+    name = beside.name or (_free_data_name(path, protected) if path.parent.is_dir() else path.name + ".data")
     if Path(name).is_absolute() or ".." in Path(name).parts or path.parent / name == path:
         raise Error(f"the weights' file {name!r} must be a name of its own inside the model's folder.")
     bare = onnx.ModelProto()
     bare.CopyFrom(model)
     opened: dict[Path, BinaryIO] = {}
     try:
-        with replacing(path) as main, contextlib.ExitStack() as stack:
+        with replacing(path, sources) as main, contextlib.ExitStack() as stack:
             for tensor in tensors(bare):
                 if len(raw := tensor.raw_data) < max(beside.threshold, 1):
                     continue
                 location = name if beside.one_file else f"{name}.{len(opened)}"
                 if (target := path.parent / location) not in opened:
-                    refuse_overwriting(target, protected)
-                    opened[target] = stack.enter_context(replacing(target))
+                    refuse_overwriting(target, protected, besides=path)
+                    opened[target] = stack.enter_context(replacing(target, sources))
                 file = opened[target]
                 file.write(bytes(-file.tell() % _PAGE if len(raw) >= 256 * _PAGE else -file.tell() % 64))
                 external_data_helper.set_external_data(tensor, location, file.tell(), len(raw))

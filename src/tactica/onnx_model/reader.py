@@ -6,7 +6,7 @@ import math
 import mmap
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from google.protobuf.message import DecodeError
 from onnx import numpy_helper
 
 from tactica.errors import ModelError
+from tactica.runtime.files import Source, sources_of
 
 from . import file_kinds, graphs, wire
 from .stored_tensors import TensorReader, is_external
@@ -28,6 +29,8 @@ _Raw = Sequence[memoryview | None]
 class Recipe:
     model: onnx.ModelProto
     weights: dict[str, np.ndarray[Any, Any]]
+    sources: tuple[Source, ...] = ()
+    """The files that it was read from."""
 
 
 def read(
@@ -49,12 +52,22 @@ def read(
         raise ModelError(f"{label} has no graph with outputs, so there is nothing to compute. Export it again.")
     if not model.opset_import and model.ir_version not in (1, 2):
         raise ModelError(f"{label} names no opset. If it is a truncated file, download it again; else export it again.")
-    return _Separator(TensorReader(None if origin is None else Path(origin))).recipe(model, raw)
+    tensors = TensorReader(None if origin is None else Path(origin))
+    recipe = _Separator(tensors).recipe(model, raw)
+    return replace(recipe, sources=sources_of([] if origin is None else [origin, *tensors.files]))
 
 
 def from_parts(graph: bytes, weights: dict[str, np.ndarray[Any, Any]]) -> Recipe:
     """The recipe that an engine file holds."""
     return Recipe(wire.parse(memoryview(graph))[0], weights)
+
+
+def skim(path: str | os.PathLike[str]) -> onnx.ModelProto | None:
+    """A model without the data of its weights, which is quick at any size. None if the file is something else."""
+    try:
+        return _parse(_mapped(Path(path), ""), "")[0] if os.path.isfile(path) else None
+    except (ModelError, IndexError):
+        return None
 
 
 def _mapped(path: Path, label: str) -> memoryview:

@@ -43,6 +43,8 @@ def _from_bytes(tensor: TensorProto, dtype: DType, raw: _Array) -> _Array:
 class TensorReader:
     def __init__(self, model_path: Path | None) -> None:
         self._path = model_path
+        self.files: dict[Path, None] = {}
+        """The external files that it has read."""
         self._sparse_bytes = 0
         self._ranges: dict[tuple[str, int, int], _Array] = {}
 
@@ -130,6 +132,7 @@ class TensorReader:
         descriptor = os.open(target, os.O_RDONLY | _OPEN_FLAGS)
         facts = os.fstat(descriptor)
         if stat.S_ISREG(facts.st_mode) and facts.st_nlink <= 1:
+            self.files[target] = None
             return os.fdopen(descriptor, "rb")
         os.close(descriptor)
         if stat.S_ISREG(facts.st_mode):

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from tactica.errors import PluginError
 from tactica.plan.plan import HostStep, Plan, nested
+from tactica.text import shell_words
 
 from .definition import Plugin
 
@@ -128,7 +129,7 @@ def require(needed: Mapping[str, str], purpose: str, form: str | None = None) ->
         listed = ", ".join(f"{name} (from {needed[name]!r})" for name in names)
         raise PluginError(
             f"{purpose}, the engine needs plugins that are not loaded: {listed}. "
-            f"Pass `--plugin {needed[names[0]]}`, or import it first."
+            f"Pass `{shell_words(['--plugin', needed[names[0]]])}`, or import it first."
         )
 
 

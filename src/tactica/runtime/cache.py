@@ -11,6 +11,7 @@ import math
 import os
 import re
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
@@ -19,7 +20,7 @@ from tactica.errors import EngineFileError
 
 from . import engine_file
 from .engine_file import Contents
-from .files import ABANDONED_SECONDS, cache_folder
+from .files import ABANDONED_SECONDS, cache_folder, others_can_write, replacing, warn_once
 
 _log = logging.getLogger("tactica")
 KINDS = ("kernels", "plans", "timings")
@@ -73,9 +74,41 @@ def remove(entry: Entry) -> bool:
     return True
 
 
-def note_used(path: Path) -> None:
+def _is_safe(*paths: Path) -> bool:
+    if exposed := next(filter(others_can_write, paths), None):
+        warn_once(
+            f"Another user can write to {str(exposed)!r}, and so could put code there. It is not used as a cache. "
+            "Make it yours alone, or name another folder in TACTICA_CACHE."
+        )
+    return exposed is None
+
+
+def read_entry(path: Path) -> bytes | None:
+    """None if it is missing, or if another user could have written it."""
+    if not _is_safe(path.parent.parent, path.parent):
+        return None
+    try:
+        with path.open("rb") as file:
+            content = None if others_can_write(file.fileno()) else file.read()
+    except OSError:
+        return None
     with contextlib.suppress(OSError):
         os.utime(path)
+    return content
+
+
+def write_entry(path: Path, pieces: Iterable[bytes], mode: int = 0o644) -> None:
+    try:
+        path.parent.parent.mkdir(0o700, parents=True, exist_ok=True)  # Its kernels hold parts of models.
+        if _is_safe(path.parent.parent, path.parent):
+            path.parent.mkdir(0o755, exist_ok=True)
+            with replacing(path, mode=mode) as file:
+                note_added(sum(map(file.write, pieces)))
+    except OSError as error:
+        warn_once(
+            f"The cache {str(cache_folder())!r} cannot be written ({error.strerror}), so kernels and plans are made "
+            "anew each time. TACTICA_CACHE names another."
+        )
 
 
 def note_added(nbytes: int) -> None:
@@ -84,7 +117,7 @@ def note_added(nbytes: int) -> None:
 
 
 def trim_if_grown() -> None:
-    """Remove what has gone unused for longest, until the rest fits. Timings are small and dear, so they go last."""
+    """Remove what has gone unused for longest, until the rest fits. Timings go last, as the costliest to redo."""
     global _added
     if not _added or _added <= (most := limit()) // 64:
         return
@@ -110,22 +143,13 @@ def plan_path(fingerprint: str, device: str) -> Path:
 
 
 def read_plans(path: Path) -> Contents | None:
-    if not os.access(path, os.R_OK):
-        return None
     try:
-        found = engine_file.read(path)
+        return None if (content := read_entry(path)) is None else engine_file.read(content)
     except EngineFileError:
         _log.warning("%s", set_aside(path, "it is cut short or altered"))
         return None
-    note_used(path)
-    return found
 
 
 def keep_plans(path: Path, plans: Contents) -> None:
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        engine_file.write(path, plans)
-        note_added(path.stat().st_size)
-    except (OSError, EngineFileError) as error:
-        _log.warning("The new plan could not be cached, so the next load will build it again: %s", error)
+    write_entry(path, engine_file.pieces(plans), 0o600)  # A plan holds the weights that were compiled in.
     trim_if_grown()

@@ -10,7 +10,7 @@ import json
 import os
 import struct
 import zlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -18,9 +18,10 @@ import numpy as np
 from tactica.errors import EngineFileError
 from tactica.ir import dtypes
 
-from .files import remove_abandoned, replacing
+from .files import Source, is_among, remove_abandoned, replacing, sources_of
 
 MAGIC = b"TACTICA\x00"
+TENSORRT_MAGIC = (b"ftrt", b"ptrt")
 FORMAT_VERSION = 1
 _HEADER = struct.Struct("<8sIIQ")
 _ALIGNMENT = 64
@@ -37,6 +38,8 @@ class Contents:
     blobs: dict[str, bytes] = field(default_factory=dict)
     fingerprint: str = ""
     """A hash of the recipe, as it was read from a file."""
+    sources: tuple[Source, ...] = ()
+    """The files that its weights came from. They are not stored."""
 
 
 def _raw(array: np.ndarray[Any, Any]) -> Any:
@@ -50,14 +53,22 @@ def _reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
 
 
+def _holds_other_data(path: str | os.PathLike[str]) -> bool:
+    return os.path.isfile(path) and not is_engine(path)
+
+
 def write(target: str | os.PathLike[str], contents: Contents) -> None:
     if not isinstance(target, (str, os.PathLike)):
         raise EngineFileError(
             f"an engine is saved to a path, not a {type(target).__name__}. `to_bytes` gives its bytes."
         )
+    if is_among(target, (source.path for source in contents.sources)) and _holds_other_data(target):
+        raise EngineFileError(
+            f"{os.fspath(target)!r} is a file of the engine's model, and would be lost. Name another."
+        )
     try:
         remove_abandoned(target)
-        with replacing(target) as file:
+        with replacing(target, contents.sources) as file:
             for piece in pieces(contents):
                 file.write(piece)
             file.flush()
@@ -114,7 +125,7 @@ def read(source: str | os.PathLike[str] | bytes) -> Contents:
             data = _whole(file)
     except (OSError, ValueError) as error:
         raise EngineFileError(f"cannot read the engine {os.fspath(source)!r}: {_reason(error)}.") from None
-    return _parse(data, repr(os.fspath(source)))
+    return replace(_parse(data, repr(os.fspath(source))), sources=sources_of([source]))
 
 
 def _whole(file: BinaryIO) -> np.ndarray[Any, Any]:
@@ -127,7 +138,7 @@ def _whole(file: BinaryIO) -> np.ndarray[Any, Any]:
 
 
 def _what_it_is(start: bytes) -> str:
-    if start.startswith((b"ftrt", b"ptrt")):
+    if start.startswith(TENSORRT_MAGIC):
         return "It is a TensorRT plan. Build a tactica engine from the ONNX model that it was made from."
     if start.startswith(b"version https://git-lfs"):
         return "It is a Git LFS pointer. Fetch the file itself with `git lfs pull`."

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import shutil
 import uuid
 from pathlib import Path
@@ -67,6 +68,7 @@ def config(engine: Engine, settings: Settings) -> str:
 
 def write(path: Path, repository: Path, settings: Settings) -> Path:
     """Add the model to a repository, whole or not at all, and give its folder."""
+    repository = Path(os.path.expanduser(repository))
     folder = repository / settings.name
     if folder.exists():
         raise Error(f"{str(folder)!r} already exists. Remove it, or choose another --name.")
@@ -76,7 +78,7 @@ def write(path: Path, repository: Path, settings: Settings) -> Path:
         (draft / "1").mkdir(parents=True)
         (draft / "config.pbtxt").write_text(text)
         (draft / "1" / "model.py").write_text(_MODEL_PY)
-        shutil.copyfile(path, draft / "1" / ENGINE_FILE)
+        shutil.copy(path, draft / "1" / ENGINE_FILE)
         draft.rename(folder)
     except OSError as error:
         raise Error(f"cannot write {str(folder)!r}: {error.strerror}.") from None

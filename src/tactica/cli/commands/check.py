@@ -1,7 +1,6 @@
 """`tactica check`."""
 
 import os
-import shlex
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,7 +13,7 @@ from tactica.cli.errors import UsageError
 from tactica.cli.inputs import input_files, input_sets
 from tactica.cli.results import check_target, save_arrays
 from tactica.cli.shapes import parse_shapes
-from tactica.text import format_dims
+from tactica.text import format_dims, path_word, shell_words
 
 if TYPE_CHECKING:
     from tactica.tools.checking.report import Check
@@ -46,7 +45,7 @@ def _show(report: "Check", model: str) -> None:
     )
     findings.section("Shapes tested", lines)
     if report.proposed_profile:
-        findings.section("A profile that suits it", [shlex.join(profile_words(report.proposed_profile))])
+        findings.section("A profile that suits it", [shell_words(profile_words(report.proposed_profile))])
     if report.runs:
         device = f"a simulated {report.simulated}" if report.simulated else report.device
         findings.heading(f"tactica on {device} against {report.reference}, within {report.tolerance:.0e}")
@@ -60,21 +59,21 @@ def _show(report: "Check", model: str) -> None:
         findings.section("The first node that departs", [f"{found.node!r} ({found.operator}): {found.detail}"])
 
 
-def _write_reduced(report: "Check", target: str, flags: options.BuildFlags) -> dict[str, Any]:
+def _write_reduced(report: "Check", model: str, target: str, flags: options.BuildFlags) -> dict[str, Any]:
     from tactica.onnx_model import model_files
     from tactica.tools.explaining.settings import profile_words
 
     reduced, arrays = report.reduced, os.path.splitext(target)[0] + ".npz"
     assert reduced is not None
-    model_files.save(reduced.model, target)
+    model_files.save(reduced.model, target, protected=[Path(model), *model_files.weight_files(model)])
     save_arrays(arrays, reduced.inputs)
-    words = ["tactica", "check", target, "--run", *(["--input", arrays] if reduced.inputs else [])]
+    words = ["tactica", "check", path_word(target), "--run", *(["--input", arrays] if reduced.inputs else [])]
     words += [*profile_words(reduced.profile.shapes), *profile_words(reduced.profile.values, "-values")]
     given = {"precision": flags.precision, "workspace": flags.workspace, "effort": flags.effort}
     given |= {"simulate": report.simulated}
     given |= {"device": report.device, "reference": report.reference, "tolerance": f"{report.tolerance:g}"}
     words += [word for name, value in given.items() if value is not None for word in (f"--{name}", str(value))]
-    return {"model": target, "inputs": arrays, "command": shlex.join(words)}
+    return {"model": target, "inputs": arrays, "command": shell_words(words)}
 
 
 @options.with_flags
@@ -120,7 +119,9 @@ def check(
     if reduce:
         sources = [*map(str, model_files.load(model, weights=False).files), *input_files(inputs, ports), *flags.files()]
         check_target(target, sources)
-        check_target(os.path.splitext(target)[0] + ".npz", [*sources, target])
+        check_target(arrays := os.path.splitext(target)[0] + ".npz", [*sources, target])
+        if os.path.exists(arrays) and not os.path.exists(target):
+            raise UsageError(f"the inputs of {target!r} would replace {arrays!r}. Name another output with -o.")
     images: list[Path] = []
 
     def each_run() -> Iterator[dict[str, Any]]:
@@ -144,7 +145,7 @@ def check(
         )
     if images and not report.ok:
         report.notes.append(f"The last input was made from {', '.join(repr(str(image)) for image in images)}.")
-    written = _write_reduced(report, target, flags) if report.reduced else None
+    written = _write_reduced(report, model, target, flags) if report.reduced else None
     if as_json:
         document = findings.as_json(report)
         output.print_json(document | {"reduced": written and document["reduced"] | written})

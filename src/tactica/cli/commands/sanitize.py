@@ -14,6 +14,7 @@ from tactica.cli.errors import UsageError
 from tactica.cli.inputs import input_files, load_inputs
 from tactica.cli.results import check_target
 from tactica.cli.shapes import named_items, parse_dims, parse_size, unquoted
+from tactica.runtime.files import write_file
 
 if TYPE_CHECKING:
     from tactica.tools.sanitizing.pipeline import Sanitized
@@ -171,7 +172,7 @@ def sanitize(
     for note in result.notes:
         logger.warning("%s", note)
     if log_file is not None:
-        model_files.write_file(log_file, "".join(f"{line}\n" for line in _lines(result)).encode(errors="replace"))
+        write_file(log_file, "".join(f"{line}\n" for line in _lines(result)).encode(errors="replace"))
     if as_json:
         output.print_json(findings.as_json(result))
     elif not quiet and log_file is None:

@@ -9,12 +9,12 @@ import tactica
 from tactica import trt
 from tactica.cli.errors import UsageError
 from tactica.cli.shapes import Dims
+from tactica.runtime.files import write_file
 from tactica.text import format_dims
 from tactica.trt import _builder
 
 from . import specs
 from .log import Log
-from .reports import write_file
 from .settings import Settings
 
 _SWITCHES = {

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 import tactica
-from tactica.runtime.files import replacing
+from tactica.runtime.files import write_file
 from tactica.text import format_dims
 from tactica.tools.timing import Query
 from tactica.trt._enums import numpy_type
@@ -21,14 +21,6 @@ from .settings import Settings
 from .specs import TYPES
 
 _PROFILE_RUNS = 3
-
-
-def write_file(path: str, content: bytes) -> None:
-    try:
-        with replacing(path) as file:
-            file.write(content)
-    except OSError as error:
-        raise tactica.Error(f"cannot write {path!r}: {error.strerror}.") from None
 
 
 def write_json(path: str, rows: Sequence[Any]) -> None:

@@ -18,6 +18,7 @@ from tactica.cli.output import printable
 from tactica.inputs.arrays import Arrays, read_arrays
 from tactica.ir.interface import TensorSpec
 from tactica.runtime.discovery import open_device
+from tactica.runtime.files import write_file
 from tactica.text import format_dims
 from tactica.tools import timing
 from tactica.tools.samples import complete_inputs
@@ -136,7 +137,7 @@ class _Session:
             if "dumpLayerInfo" in self._flags:
                 self._say(["Layer Information:", tell(trt.LayerInformationFormat.ONELINE)])
             if "exportLayerInfo" in self._flags:
-                reports.write_file(self._paths["exportLayerInfo"], tell(trt.LayerInformationFormat.JSON).encode())
+                write_file(self._paths["exportLayerInfo"], tell(trt.LayerInformationFormat.JSON).encode())
 
     def _inputs(self, engine: tactica.Engine) -> Arrays:
         ports, chosen = {port.name: port for port in engine.inputs}, self._settings.profile

@@ -85,7 +85,8 @@ class Settings:
             if name in flags:
                 # A loaded engine may be saved in place, since the old file stays until the new one is whole.
                 spared = (name, "loadEngine" if name == "saveEngine" else "")
-                check_target(self.paths[name], [*inputs, *(p for n, p in self.paths.items() if n not in spared)])
+                others = [path for other, path in self.paths.items() if other not in spared]
+                check_target(self.paths[name], [*inputs, *others], like_trtexec=True)
 
     def echo(self) -> Iterator[str]:
         for heading, rows in self._rows().items():

@@ -1,4 +1,4 @@
-"""Random numbers. Each is a hash of its position and a key, which is the seed, or else is new on every run."""
+"""Random numbers. Each is a hash of its position and a key, which is new each time that its node runs."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import struct
 from collections.abc import Callable, Sequence
 
 from tactica.importer.builder import Builder
+from tactica.importer.objects import on_host
 from tactica.importer.registry import lowering
 from tactica.ir import graph, scalars, sizes
 from tactica.ir.dtypes import BOOL, F32, F64, I64, U32, U64, DType
@@ -35,23 +36,23 @@ if (lane == 0) {
 _TWISTER_STATE = 624
 _TWIST = """
 if (lane == 0) {
-  b0[0] = p1;
-  for (int at = 1; at < 624; ++at) b0[at] = 1812433253u * (b0[at - 1] ^ b0[at - 1] >> 30) + at;
+  b1[0] = (u32)b0[0];
+  for (int at = 1; at < 624; ++at) b1[at] = 1812433253u * (b1[at - 1] ^ b1[at - 1] >> 30) + at;
 }
 for (i64 first = 0; first < p0; first += 227) {
   SYNC();
   for (i64 at = first + lane; at < first + 227 && at < p0; at += LANES) {
-    u32 joined = (b0[at] & 0x80000000u) | (b0[at + 1] & 0x7fffffffu);
-    b0[at + 624] = b0[at + 397] ^ joined >> 1 ^ (joined & 1) * 0x9908b0dfu;
+    u32 joined = (b1[at] & 0x80000000u) | (b1[at + 1] & 0x7fffffffu);
+    b1[at + 624] = b1[at + 397] ^ joined >> 1 ^ (joined & 1) * 0x9908b0dfu;
   }
 }
 """
 _TWIST_IN_NUMPY = """
-b0[:624] = np.random.RandomState(p1).get_state()[1]
+b1[:624] = np.random.RandomState(int(b0[0]) % 2**32).get_state()[1]
 for first in range(0, p0, 227):
     at = np.arange(first, min(first + 227, p0))
-    joined = (b0[at] & 0x80000000) | (b0[at + 1] & 0x7FFFFFFF)
-    b0[at + 624] = b0[at + 397] ^ joined >> 1 ^ (joined & 1) * np.uint32(0x9908B0DF)
+    joined = (b1[at] & 0x80000000) | (b1[at + 1] & 0x7FFFFFFF)
+    b1[at + 624] = b1[at + 397] ^ joined >> 1 ^ (joined & 1) * np.uint32(0x9908B0DF)
 """
 
 
@@ -60,6 +61,11 @@ def _mixed(word: Scalar) -> Scalar:
     word = (word ^ apply("shr", word, 30)) * 0xBF58476D1CE4E5B9
     word = (word ^ apply("shr", word, 27)) * 0x94D049BB133111EB
     return word ^ apply("shr", word, 31)
+
+
+def _next_key(g: Builder, seed: int) -> Tensor:
+    """A seed starts a sequence of keys, in which the host keeps the node's place."""
+    return on_host(g, "seeds.next", [], Tensor(U64, (1,)), seed=seed % 2**64, node=g.node.name)[0]
 
 
 def _stream(g: Builder, seed: float | None) -> Callable[[Size, DType], Scalar]:
@@ -71,7 +77,7 @@ def _stream(g: Builder, seed: float | None) -> Callable[[Size, DType], Scalar]:
         )
         key = _mixed(g.add(new).output[0])
     else:
-        key = _mixed(scalars.const(int.from_bytes(struct.pack("<d", seed), "little"), U64))
+        key = _mixed(_next_key(g, int.from_bytes(struct.pack("<d", seed), "little"))[0])
 
     def fraction(position: Size, dtype: DType) -> Scalar:
         digits = 53 if dtype is F64 else 24
@@ -148,13 +154,13 @@ def multinomial(
 
 
 def _twisted(g: Builder, shape: Sequence[Size], seed: int) -> Tensor:
-    """NumPy's `RandomState(seed).uniform`, by which the standard's reference and its tests define a seeded mask."""
+    """NumPy's `RandomState(seed).uniform`, by which the standard's reference and its tests define the first mask."""
     count = 2 * sizes.product(shape)
     words = Tensor(U32, (_TWISTER_STATE + count,))
-    parameters = (count, seed % 2**32)
+    key = _next_key(g, seed)
     g.add(
         CustomKernel(
-            outputs=[words], arguments=[], parameters=parameters, tasks=1, source=_TWIST, python=_TWIST_IN_NUMPY
+            outputs=[words], arguments=[key], parameters=(count,), tasks=1, source=_TWIST, python=_TWIST_IN_NUMPY
         )
     )
 

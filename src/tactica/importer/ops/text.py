@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from tactica.importer.registry import lowering
 from tactica.ir import scalars
 from tactica.ir.dtypes import BOOL, F32, I64, OBJECT, U8
 from tactica.ir.graph import Tensor
+from tactica.text import compile_pattern
 
 from .attributes import check_among, check_rank
 
@@ -30,10 +30,7 @@ def string_concat(g: Builder, a: Tensor, b: Tensor) -> list[Tensor]:
 @lowering("RegexFullMatch", takes="strings", host="always")
 def regex_full_match(g: Builder, x: Tensor, *, pattern: str) -> list[Tensor]:
     _check_text(x)
-    try:
-        re.compile(pattern, re.ASCII)
-    except re.error as error:
-        raise ValueError(f"Python's `re` does not take its pattern {pattern!r}: {error}") from None
+    compile_pattern(pattern)
     return on_host(g, "strings.full_match", [x], Tensor(BOOL, x.shape), pattern=pattern)
 
 
@@ -58,7 +55,7 @@ def string_normalizer(
     check_rank(x, "input", 1, 2)
     check_among(case_change_action, "case_change_action", ("LOWER", "UPPER", "NONE"))
     rows = [g.same(extent, 1, "its number of rows and 1") for extent in x.shape[:-1]]
-    settings: dict[str, Any] = {"case": case_change_action, "case_sensitive": bool(is_case_sensitive)}
+    settings: dict[str, Any] = {"case": case_change_action, "case_sensitive": bool(is_case_sensitive), "locale": locale}
     return on_host(g, "strings.normalize", [x], unknown(g, OBJECT, (*rows, None)), stopwords=stopwords, **settings)
 
 

@@ -21,7 +21,8 @@ import tactica
 from tactica.backends.cpu.compiler import find_compiler
 from tactica.backends.cuda import toolkit
 from tactica.runtime import discovery
-from tactica.runtime.files import cache_folder
+from tactica.runtime.files import cache_folder, others_can_write
+from tactica.text import shell_words
 
 _SECONDS = 120
 _NO_GPU = "Engines run on the CPU, many times slower."
@@ -225,11 +226,14 @@ def _cpu_kernel() -> Finding:
 def _cache() -> Finding:
     folder = cache_folder()
     try:
-        folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(0o700, parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
     except OSError as error:
         cost, fix = "Every build compiles and times everything again.", "export TACTICA_CACHE=/a/writable/folder"
         return Finding("Cache", "broken", f"{folder}: {error.strerror}", cost, fix)
+    if others_can_write(folder):
+        cost, fix = "Every build compiles everything again.", shell_words(["chmod", "go-w", str(folder)])
+        return Finding("Cache", "broken", f"{folder}: another user can write to it", cost, fix)
     return Finding("Cache", "ok", str(folder))
 
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import os
 import re
-import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
+
+from tactica.text import path_word, shell_words
 
 Shapes: TypeAlias = dict[str, tuple[int, ...]]
 Ranges: TypeAlias = dict[str, tuple[tuple[int, ...], ...]]
@@ -152,9 +154,9 @@ def profile_words(ranges: Mapping[str, Sequence[Sequence[int]]], suffix: str = "
 def build_command(settings: Settings, model: str | None, profiles: list[Ranges]) -> str:
     flags = settings.flags
     model = model or flags.get("onnx") or "model.onnx"
-    words = ["tactica", "build", f"./{model}" if model.startswith("-") else model]
+    words = ["tactica", "build", path_word(model)]
     if output := flags.get("saveEngine"):
-        words += ["--output", output]
+        words += ["--output", os.path.splitext(output)[0] + ".tactica.engine"]  # TensorRT's own stays in use.
     words += [word for profile in profiles for word in profile_words(profile)]
     narrow = "fp16" if flags.keys() & {"fp16", "best", "int8"} else "bf16" if "bf16" in flags else None
     if precision := narrow or ("fp32" if "noTF32" in flags else None):
@@ -165,4 +167,4 @@ def build_command(settings: Settings, model: str | None, profiles: list[Ranges])
         words += ["--effort", level]
     if (ordinal := flags.get("device", "0")).isdecimal() and ordinal.strip("0"):
         words += ["--device", f"cuda:{ordinal}"]
-    return shlex.join(words)
+    return shell_words(words)

@@ -11,6 +11,7 @@ import tactica
 from tactica.engine import Engine
 from tactica.onnx_model import graphs, model_files
 from tactica.runtime.engine_file import MAGIC, is_engine
+from tactica.runtime.files import sources_of, write_file
 
 from . import engines, models, pages
 from .engines import EngineView
@@ -47,5 +48,5 @@ def inspect(
         found, files = models.view(loaded.model), loaded.files
     if html is not None:
         model_files.refuse_overwriting(html, files)
-        model_files.write_file(html, pages.page(found, path.name if path else found.kind).encode())
+        write_file(html, pages.page(found, path.name if path else found.kind).encode(), sources_of(files))
     return found
