@@ -6,7 +6,7 @@ import contextlib
 import os
 import threading
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -24,6 +24,7 @@ from tactica.runtime import engine_file, refitting, targets
 from tactica.runtime.context import Context
 from tactica.runtime.device import Device
 from tactica.runtime.engine_file import Contents
+from tactica.runtime.files import Source, sources_of
 from tactica.runtime.plans import PlanSet
 from tactica.runtime.session import Session
 from tactica.runtime.targets import Planned
@@ -40,6 +41,7 @@ class Engine:
         self._device, self._signature = device, planned.signature
         self._parsed = contents.options, Options.from_json(contents.options)
         self._plan_set = recompiling.plan_set(contents, planned, device, report)
+        self._sources = contents.sources
         self._idle: list[Session] = []
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._listing, self._refitting = threading.Lock(), threading.Lock()
@@ -172,6 +174,10 @@ class Engine:
                 self._rebuild(options, new)
             else:
                 refitting.refit(self._plan_set, new, self._paused())
+            if isinstance(weights, (str, os.PathLike)):
+                from tactica.onnx_model.model_files import weight_files
+
+                note_sources(self, sources_of([weights, *weight_files(weights)]))
 
     def _rebuild(self, options: Options, weights: Mapping[str, np.ndarray[Any, Any]], calibration: Any = None) -> None:
         """Become the engine that other options, or some other weights, give. The caller holds `_refitting`."""
@@ -203,7 +209,10 @@ class Engine:
             despite_interrupts(commit)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write it whole or not at all. Plans that it was loaded with for other devices are kept."""
+        """Write it whole or not at all. Plans that it was loaded with for other devices are kept.
+
+        Whoever cannot read the files that its weights came from cannot read this one.
+        """
         engine_file.write(path, self._stored())
 
     def to_bytes(self) -> bytes:
@@ -218,7 +227,12 @@ class Engine:
         old, others = self._contents, self._other_targets()
         blobs = {key: old.blobs[key] for entry in others for key in entry["blobs"]}
         own = targets.encode(Planned(self._signature, self._plans), self._device, blobs)
-        return Contents(old.graph, old.weights, old.options, [own, *others], blobs)
+        return Contents(old.graph, old.weights, old.options, [own, *others], blobs, sources=self._sources)
+
+
+def note_sources(engine: Engine, sources: Iterable[Source]) -> None:
+    """Say which files its weights came from, so that `save` replaces none and lets no more users read them."""
+    engine._sources = tuple(dict.fromkeys((*engine._sources, *sources)))
 
 
 def plans_of(engine: Engine) -> PlanSet:

@@ -85,3 +85,31 @@ def test_what_sanitize_writes_is_as_private_as_its_model(cli, private):
     os.chmod(private, 0o640)
     assert cli("sanitize", "m.onnx", "-o", "out.onnx", "--no-verify").status == 0
     assert [os.stat(name).st_mode & 0o777 for name in ("out.onnx", "out.onnx.data")] == [0o640] * 2
+
+
+@on_posix
+@pytest.mark.parametrize(
+    ("words", "private"),
+    [
+        (("build", "m.onnx", *CPU, "-o", "new.engine"), "m.onnx"),
+        (("build", "m.onnx", *CPU, "-o", "old.engine"), "m.bin"),
+        (("build", "--nvinfer", "c.txt", *CPU, "-o", "new.engine"), "m.onnx"),
+        (("refit", "old.engine", "m.onnx", *CPU, "-o", "old.engine"), "m.bin"),
+        (("refit", "old.engine", "m.onnx", *CPU, "-o", "new.engine"), "old.engine"),
+        (("exec", "--onnx=m.onnx", "--skipInference", "--saveEngine", "new.engine"), "m.onnx"),
+    ],
+)
+def test_an_engine_is_as_private_as_the_files_of_its_weights(cli, monkeypatch, words, private):
+    monkeypatch.setenv("TACTICA_TRT_DEVICE", "cpu")
+    assert os.stat("old.engine").st_mode & 0o777 == 0o644
+    os.chmod(private, 0o600)
+    assert cli(*words).status == 0
+    assert os.stat(words[-1]).st_mode & 0o777 == 0o600
+
+
+@pytest.mark.parametrize("name", ["m.onnx", "m.bin"])
+def test_saving_an_engine_never_replaces_its_model(name):
+    before = Path(name).read_bytes()
+    with pytest.raises(tactica.EngineFileError, match="would be lost"):
+        tactica.build("m.onnx", device="cpu").save(name)
+    assert Path(name).read_bytes() == before

@@ -41,6 +41,12 @@ def test_each_trip_of_a_loop_draws_anew(device, nodes):
     assert distinct([*engine.run(X)["z"], *engine.run(X)["z"]]) == 6
 
 
+def test_the_sequence_goes_on_from_one_profile_to_another(device):
+    made = model("(float[N] x) => (float[8] y) { y = RandomNormal<seed=1.0, shape=[8]>() }")
+    engine = tactica.build(made, [{"x": ((n,),) * 3} for n in (1, 2)], device, effort=0)
+    assert distinct(engine.run({"x": np.ones(n, "f")})["y"] for n in (1, 2, 1)) == 3
+
+
 def matcher(pattern):
     made = model('(string[N] x) => (bool[N] y) { y = RegexFullMatch<pattern="">(x) }', opset=20)
     made.graph.node[0].attribute[0].s = pattern.encode()

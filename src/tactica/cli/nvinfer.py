@@ -16,6 +16,7 @@ from tactica.compiler.batching import analyze_rows
 from tactica.ir.interface import Profile
 from tactica.onnx_model import reader
 from tactica.runtime.engine_file import is_engine
+from tactica.runtime.files import Source
 from tactica.text import format_dims
 from tactica.trt import _model
 
@@ -40,6 +41,7 @@ class Job:
     device: str
     keywords: dict[str, Any]
     """For `tactica.build`."""
+    sources: tuple[Source, ...]
 
 
 class _Raising(trt.ILogger):
@@ -182,7 +184,7 @@ def prepare(path: str, model: str | None, target: str | None, device: str, keywo
     if device == "auto" and (ordinal := config.number("gpu-id", 0)):
         device = f"cuda:{ordinal}"
     network = trt.Builder(_Raising()).create_network()
-    network._fill(_model.read(model, None))
+    network._fill(recipe := _model.read(model, None))
     target = _target(config, model, target, found["precision"])
     _set_output_types(network, config)
     if "profiles" in found:
@@ -195,4 +197,4 @@ def prepare(path: str, model: str | None, target: str | None, device: str, keywo
     _log.warning(
         "nvinfer cannot load a tactica engine. DeepStream runs one through nvinferserver: see docs/migrating.md."
     )
-    return Job(made, target, device, found)
+    return Job(made, target, device, found, recipe.sources)

@@ -30,7 +30,7 @@ class Dump:
             for number in itertools.count():
                 with contextlib.suppress(FileExistsError):
                     self._folder = self._parent / f"{architecture}-{number}"
-                    self._folder.mkdir()
+                    self._folder.mkdir(0o700)  # Kernels and graphs hold parts of the model.
                     break
             (self._folder / "kernels").mkdir()
 

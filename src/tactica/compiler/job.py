@@ -69,7 +69,8 @@ class Job:
     report: BuildReport = field(default_factory=BuildReport)
 
     def contents(self, options: Options) -> Contents:
-        return Contents(self.recipe.model.SerializeToString(deterministic=True), self.recipe.weights, options.to_json())
+        graph = self.recipe.model.SerializeToString(deterministic=True)
+        return Contents(graph, self.recipe.weights, options.to_json(), sources=self.recipe.sources)
 
     def engine(self, options: Options, device: Device, others: Sequence[Device] = ()) -> Engine:
         engine = self.engine_type(self.contents(options), self.plans(options, device), device, self.report)

@@ -253,7 +253,8 @@ class Executor:
     def _host_step(self, step: HostStep, run: Run) -> None:
         functions = run.loaded.host_functions
         if id(step) not in functions:
-            functions[id(step)] = host.resolve(step.function, step.payload)
+            work, function = repr((step.function, step.payload)), host.resolve(step.function, step.payload)
+            functions[id(step)] = run.loaded.prepared.setdefault(work, function)
         arguments = [self.to_host(run.array(buffer)) for buffer in step.arguments]
         try:
             results = functions[id(step)](*arguments)

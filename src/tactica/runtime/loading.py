@@ -31,6 +31,8 @@ class Loaded:
     made_for: object = None
     """The call that it was compiled for, if it is a general plan."""
     host_functions: dict[int, host.HostFunction] = field(default_factory=dict)
+    prepared: dict[str, host.HostFunction] = field(default_factory=dict)
+    """The host functions of all the engine's plans, by their work. A seed's sequence goes on from plan to plan."""
     overflowed: bool = False
     """Whether float16 could not hold one of its constants, so that it must not run."""
 

@@ -15,6 +15,7 @@ from . import loading, profiles
 from .binding import Unmet
 from .device import Array, Device
 from .engine_file import Contents
+from .host import HostFunction
 from .loading import Loaded
 from .targets import Planned
 
@@ -59,12 +60,18 @@ class PlanSet:
         """Held while `loaded` changes. A thread that needs a session's lock too takes that first."""
         self.valued: tuple[int, ...] = ()
         """The positions of the inputs whose values may decide shapes. A general plan may add to them."""
+        self._prepared: dict[str, HostFunction] = {}
         self.replace(contents, planned)
+
+    def _load(self, plan: Plan, contents: Contents, shared: dict[str, Array]) -> Loaded:
+        loaded = loading.load(plan, contents.weights, self.device, shared)
+        loaded.prepared = self._prepared
+        return loaded
 
     def replace(self, contents: Contents, planned: Planned) -> None:
         """Take other plans for the same weights. Runs in flight end on the old ones. The caller holds the lock."""
         shared = dict(self.shared)
-        loaded = [[loading.load(p, contents.weights, self.device, shared)] if p else [] for p in planned.plans]
+        loaded = [[self._load(p, contents, shared)] if p else [] for p in planned.plans]
         self.contents, self.planned, self.shared, self.loaded = contents, planned, shared, loaded
         self.keep(lambda _: True)
         self._note_valued()
@@ -106,7 +113,7 @@ class PlanSet:
     def adopt(self, other: PlanSet) -> None:
         """Take the plans and weights of another build of the same model. The caller holds the lock."""
         self.contents, self.shared, self.loaded = other.contents, other.shared, other.loaded
-        self.planned, self._widen = other.planned, other._widen
+        self.planned, self._widen, self._prepared = other.planned, other._widen, other._prepared
         self._note_valued()
         self.version += 1
 
@@ -126,7 +133,7 @@ class PlanSet:
 
     def _add_general(self, which: int, call: Example, reason: str | None) -> Loaded:
         plan = self._compile(self.contents, self._profiles[which], call, reason)
-        loaded = loading.load(plan, self.contents.weights, self.device, self.shared)
+        loaded = self._load(plan, self.contents, self.shared)
         loaded.made_for = call.shapes, dict(call.values)
         self.loaded[which] = [*self.loaded[which], loaded]
         general = [one for one in self.loaded[which] if one.made_for is not None]

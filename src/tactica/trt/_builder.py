@@ -11,6 +11,7 @@ from typing import Any
 
 import tactica
 from tactica.compiler.options import MAX_EFFORT
+from tactica.engine import note_sources
 from tactica.errors import Error
 from tactica.ir.interface import Range
 
@@ -142,6 +143,7 @@ def build(network: INetworkDefinition, config: IBuilderConfig, logger: ILogger, 
             progress=progress,
             **precision.keywords,
         )
+    note_sources(engine, network._recipe.sources if network._recipe else ())
     precision.finish(engine)
     if config.get_flag(BuilderFlag.ERROR_ON_TIMING_CACHE_MISS) and engine.report and engine.report.timed:
         raise Error(f"{engine.report.timed} times were not in the timing cache, and ERROR_ON_TIMING_CACHE_MISS is set.")

@@ -65,6 +65,10 @@ def build(
         check_target(path, [model, *flags.files(), *(plugins or ())])
     with output.progress(quiet) as progress:
         engine = tactica.build(source, device=device, progress=progress, dump=dump, **keywords)
+    if nvinfer is not None:
+        from tactica.engine import note_sources
+
+        note_sources(engine, job.sources)
     engine.save(path)
     assert engine.report is not None
     size = os.path.getsize(path)
