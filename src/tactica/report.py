@@ -24,6 +24,7 @@ class Cause(enum.Enum):
     GENERIC_KERNEL = enum.auto()
     UNTUNED = enum.auto()
     UNFUSED = enum.auto()
+    SLOW_STEP = enum.auto()
     HOST_STEP = enum.auto()
     MISSING_TOOL = enum.auto()
     TIMER = enum.auto()
@@ -68,6 +69,8 @@ class BuildReport:
     """Each tactic that failed, with its node and the reason."""
     fallbacks: list[Entry] = field(default_factory=list)
     """Whatever makes the engine slower than it could be, or the build less sure."""
+    slow_steps: list[Entry] = field(default_factory=list)
+    """Those that take over a tenth of a run on a GPU, at more than five times their floor."""
     kept_wide: list[str] = field(default_factory=list)
     """What float16 might not hold, and why, which therefore stays in float32."""
     targets: list[str] = field(default_factory=list)

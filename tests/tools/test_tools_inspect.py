@@ -143,6 +143,7 @@ def test_the_page_shows_steps_by_time_and_keeps_names_as_text(open_page):
     assert len({band.get_attribute("fill") for band in page.locator(".node .band").all()}) > 1
     page.locator(".box", has_text="Relu").click()
     assert MARKUP in page.text_content("#details")
+    assert " \u00d7 " in page.locator(".chosen").text_content()
     assert "of the whole" in page.inner_text("#details")
     assert (page.locator("img").count(), page.title()) == (0, "engine \u00b7 tactica")
     page.fill("#search", "SOFTMAX")

@@ -60,6 +60,7 @@ def show_report(engine: tactica.Engine) -> None:
         *(_rows("Kept wide", report.kept_wide, _MOST_LISTED) if report.kept_wide else ()),
         *(_rows("Calibration", str(report.calibration).splitlines()) if report.calibration else ()),
         *(_rows("Also for", [", ".join(report.targets)]) if report.targets else ()),
+        *(_rows("Slow steps", report.slow_steps, _MOST_LISTED) if report.slow_steps else ()),
         *_rows("Passed over", report.passed_over, _MOST_LISTED),
         *_rows("Fallbacks", report.fallbacks, _MOST_LISTED),
     ]

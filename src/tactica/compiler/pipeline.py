@@ -46,6 +46,7 @@ from .collector import collecting_rarely
 from .dump import Dump
 from .options import Options
 from .pins import Pins
+from .slow_steps import roofline, slow_steps
 
 _LONG_SCATTER = 10_000
 
@@ -246,8 +247,9 @@ class Pipeline:
         report, steps = self.report, plan.steps()
         report.nodes, report.steps = nodes, dict(Counter(step.kind for step in steps))
         report.fused_steps = sum(len(step.nodes) > 1 for step in steps)
-        taken = (next((c for c in step.tactics if all(opt.all(c.guard))), step.tactics[-1]) for step in steps)
-        report.tactics = dict(Counter(tactic.family for tactic in taken))
+        report.tactics = dict(Counter(step.tactic_at(opt).family for step in steps))
+        if plan.tuned_on and (limits := roofline(self.device, self.options.precision != "fp32")):
+            report.slow_steps += [entry for entry in slow_steps(plan, opt, limits) if entry not in report.slow_steps]
         weights = Layout(plan, plan.setup, opt)
         report.weight_bytes = max(report.weight_bytes, sum(map(weights.nbytes, plan.setup.results)))
         for segment in plan.segments()[1:]:

@@ -10,6 +10,7 @@ from tactica.ir.constraints import Constraint, Origin
 from tactica.ir.dtypes import DType
 from tactica.ir.interface import TensorSpec
 from tactica.ir.sizes import Shape, Size
+from tactica.ir.values import Values
 
 from .launches import Launch
 
@@ -63,6 +64,9 @@ class Step:
     """The bytes that it must move at the least."""
     written: int = 1
     """How many of its buffers, from the first, are its outputs."""
+
+    def tactic_at(self, point: Values) -> Tactic:
+        return next((tactic for tactic in self.tactics if all(point.all(tactic.guard))), self.tactics[-1])
 
 
 @dataclass(frozen=True, eq=False)

@@ -24,6 +24,12 @@ def _box(role: str, title: str, note: str, after: Iterable[int], details: Any, *
     return {"role": role, "title": title, "note": note, "after": sorted(set(after)), "details": shown, **more}
 
 
+def _shape(tensors: Sequence[TensorInfo]) -> str:
+    """Of the first, as a box shows it."""
+    shape = tensors[0].shape if tensors else None
+    return "" if shape is None else " \u00d7 ".join(map(str, shape)) or "scalar"
+
+
 def _port(role: str, tensor: TensorInfo, after: Iterable[int] = ()) -> dict[str, Any]:
     details = [(role.capitalize(), [tensor_text(tensor)])]
     return _box(role, tensor.name, "", after, details, rows=[[tensor.form, ""]], weight=None)
@@ -46,7 +52,8 @@ def _model_graph(view: ModelView) -> dict[str, Any]:
         after = [places[tensor.name] for tensor in node.inputs if tensor.name in places]
         places.update((tensor.name, len(boxes)) for tensor in node.outputs)
         note = format_bytes(held) if held >= 1024 else ""
-        boxes.append(_box("node", node.operator, note, after, details, rows=[["", node.name]], weight=held))
+        shown = {"rows": [["", node.name]], "shape": _shape(node.outputs)}
+        boxes.append(_box("node", node.operator, note, after, details, weight=held, **shown))
     boxes += [_port("output", t, [places[t.name]] if t.name in places else []) for t in view.outputs]
     return {
         "title": "model",
@@ -87,7 +94,8 @@ def _plan_graph(view: EngineView, title: str, plan: PlanView) -> dict[str, Any]:
         rows = [[view.operators.get(name, ""), name] for name in sorted(step.nodes, key=lambda n: order.get(n, 0))]
         details = _step_details(step, plan.ms, view.operators)
         name = " \u00b7 ".join(filter(None, (step.kind, step.precision)))
-        boxes.append(_box("node", name, note, after, details, rows=rows, weight=weight, name=step.name))
+        shown = {"rows": rows, "shape": _shape(step.outputs), "name": step.name}
+        boxes.append(_box("node", name, note, after, details, weight=weight, **shown))
     boxes += [_port("output", t, (first + at for at in plan.results.get(t.name, ()))) for t in view.outputs]
     in_steps = {name for step in plan.steps for name in step.nodes}
     return {

@@ -43,6 +43,7 @@ function prepare(graph) {
   for (const box of graph.boxes) {
     const hidden = box.rows.length - (MOST_ROWS - 1);
     box.shown = hidden > 1 ? [...box.rows.slice(0, MOST_ROWS - 1), [`and ${hidden} more`, ""]] : box.rows;
+    if (box.shape) box.shown = [...box.shown, [box.shape, ""]];
     box.width = box.name === undefined && box.role === "node" ? 170 : 240;
     box.height = HEAD + (box.shown.length && box.shown.length * ROW + 7);
     box.heat = most ? Math.sqrt((box.weight || 0) / most) : 0;
