@@ -73,7 +73,7 @@ def build(
     began, opened = time.perf_counter(), open_device(device if simulate is None else "cpu")
     others = other_devices(targets, opened)
     recipe = reader.read(model)
-    ports = signature.input_ports(recipe.model.graph)
+    ports = signature.input_specs(recipe.model.graph)
     listed = [profiles] if isinstance(profiles, Mapping) else profiles or [{}]
     if not isinstance(listed, Sequence) or isinstance(listed, str):
         raise ShapeError(f"`profiles` is a list of dicts from input name to (min, opt, max), not {profiles!r}.")

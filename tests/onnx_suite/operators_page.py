@@ -19,19 +19,17 @@ def own_operators():
     return {key for key in own if key[0] != "tactica.internal"}
 
 
-def row(domain, name):
-    if (domain, name) not in registry.LOWERINGS:
-        return f"| {name} | device, through ONNX's function for it |"
-    when = registry.HOSTED.get((domain, name))
-    return f"| {name} | {'device' if when is None else f'**host** {when}'} |"
-
-
-def _operator_tables():
-    expanded = (s for s in onnx.defs.get_all_schemas() if s.has_function or s.has_context_dependent_function)
-    keys = sorted(own_operators() | {(schema.domain, schema.name) for schema in expanded})
-    for domain, group in itertools.groupby(keys, lambda key: key[0]):
-        yield from (f"### {domain or 'ai.onnx'}", "", "| Operator | Runs on |", "|---|---|")
-        yield from (*itertools.starmap(row, group), "")
+def operator_tables():
+    """What runs on the host, and then the operators that are not standard. All the standard ones are there."""
+    hosted = sorted((when, name) for (_, name), when in registry.HOSTED.items() if (_, name) in own_operators())
+    yield from ("| Operators | When they run on the host |", "|---|---|")
+    for when, group in itertools.groupby(hosted, lambda pair: pair[0]):
+        yield f"| {', '.join(dict.fromkeys(name for _, name in group))} | {when[0].upper()}{when[1:]} |"
+    yield from ("", f"| Domain | Operators beyond those of onnx {onnx.__version__.rpartition('.')[0]} |", "|---|---|")
+    extra = sorted(key for key in own_operators() if not onnx.defs.has(key[1], key[0]))
+    for domain, group in itertools.groupby(extra, lambda key: key[0]):
+        yield f"| {f'`{domain}`' if domain else 'The default one'} | {', '.join(name for _, name in group)} |"
+    yield ""
 
 
 def _failure_table():
@@ -48,5 +46,5 @@ def _filled(page, label, lines):
 
 
 if __name__ == "__main__":
-    page = _filled(PAGE.read_text(), "operators", _operator_tables())
+    page = _filled(PAGE.read_text(), "operators", operator_tables())
     PAGE.write_text(_filled(page, "failures", _failure_table()))

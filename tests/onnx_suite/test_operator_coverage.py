@@ -38,7 +38,9 @@ def test_every_form_of_every_operator_is_known_with_all_its_attributes():
 
 def test_the_docs_list_every_operator_and_every_failure():
     page = operators_page.PAGE.read_text()
-    wanted = [*(operators_page.row(*key) for key in sorted(operators_page.own_operators())), *FAILURES, *GPU_FAILURES]
+    names = [name for domain, name in operators_page.own_operators() if not onnx.defs.has(name, domain)]
+    names += [text for (_, name), when in registry.HOSTED.items() if when for text in (name, when[1:])]
+    wanted = [*names, *FAILURES, *GPU_FAILURES]
     assert [text for text in wanted if text not in page] == [], "run python tests/onnx_suite/operators_page.py"
 
 

@@ -34,46 +34,50 @@ def _are_images(path: str) -> bool:
     return is_image(path) or os.path.isdir(os.path.expanduser(path))
 
 
-def input_files(specs: Iterable[str] | None, ports: Sequence[TensorSpec]) -> list[str]:
+def input_files(specs: Iterable[str] | None, tensor_specs: Sequence[TensorSpec]) -> list[str]:
     """The paths that `input_sets` reads."""
-    paths = (_split(unquoted(spec), [port.name for port in ports])[1] for spec in specs or ())
+    paths = (_split(unquoted(spec), [tensor_spec.name for tensor_spec in tensor_specs])[1] for spec in specs or ())
     return [str(file) for path in paths if path for file in tactica.Images(path).files()]
 
 
-def _typed(array: np.ndarray[Any, Any], port: TensorSpec) -> np.ndarray[Any, Any]:
+def _typed(array: np.ndarray[Any, Any], tensor_spec: TensorSpec) -> np.ndarray[Any, Any]:
     """Mends only what the file format cannot say. Any other wrong type is the engine's to refuse."""
-    wanted = port.dtype.numpy
+    wanted = tensor_spec.dtype.numpy
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
     if wanted.isbuiltin != 2:  # 2 marks the types that a library adds.
         return array
     if array.dtype.kind == "V" and array.dtype.names is None and array.itemsize == wanted.itemsize:
         return array.view(wanted)  # What numpy.save makes of bfloat16 and the like
     fits = array.dtype.kind in "iu" and np.array_equal(array.astype(wanted).astype(array.dtype), array)
-    return array.astype(wanted) if fits or (array.dtype.kind == "f" and port.dtype.is_float) else array
+    return array.astype(wanted) if fits or (array.dtype.kind == "f" and tensor_spec.dtype.is_float) else array
 
 
-def _only(ports: Sequence[TensorSpec], spec: str, everyone: Sequence[TensorSpec]) -> str:
-    if len(ports) != 1:
+def _only(tensor_specs: Sequence[TensorSpec], spec: str, everyone: Sequence[TensorSpec]) -> str:
+    if len(tensor_specs) != 1:
         remedy = f"Write {shell_words([f'NAME={spec}'])}. {listed_inputs(everyone)}"
         raise UsageError(f"--input {spec!r} does not say which input it is. {remedy}")
-    return ports[0].name
+    return tensor_specs[0].name
 
 
-def _arrays(spec: str, name: str | None, path: str, ports: Sequence[TensorSpec]) -> Arrays:
+def _arrays(spec: str, name: str | None, path: str, tensor_specs: Sequence[TensorSpec]) -> Arrays:
     found = read_arrays(path)
     if not isinstance(found, dict):
-        found = {name or _only(ports, spec, ports): found}
+        found = {name or _only(tensor_specs, spec, tensor_specs): found}
     elif name is not None:
         if name not in found and len(found) != 1:
             raise tactica.Error(f"{path!r} holds no array {name!r}, but {', '.join(map(repr, found)) or 'none'}.")
         found = {name: found[name] if name in found else next(iter(found.values()))}
-    check_names(found, ports, repr(path))
-    return {port.name: _typed(found[port.name], port) for port in ports if port.name in found}
+    check_names(found, tensor_specs, repr(path))
+    return {
+        tensor_spec.name: _typed(found[tensor_spec.name], tensor_spec)
+        for tensor_spec in tensor_specs
+        if tensor_spec.name in found
+    }
 
 
 def input_sets(
     specs: Iterable[str] | None,
-    ports: Sequence[TensorSpec],
+    tensor_specs: Sequence[TensorSpec],
     flags: ImageFlags | None = None,
     ranges: Mapping[str, Range] | None = None,
 ) -> Iterator[tuple[list[Path], Arrays]]:
@@ -82,20 +86,24 @@ def input_sets(
     Each spec is NAME=PATH, a .npz file of arrays by name, or a bare path where only one input could be meant.
     `ranges` are the profile's, which size the images.
     """
-    by_name, flags = {port.name: port for port in ports}, flags or ImageFlags()
+    by_name, flags = {tensor_spec.name: tensor_spec for tensor_spec in tensor_specs}, flags or ImageFlags()
     arrays: Arrays = {}
     images: dict[str, Any] = {}
     for spec in specs or ():
         name, path = _split(unquoted(spec), by_name)
         if not path:
             raise UsageError(f"--input {spec!r} names no file. Write NAME=FILE.npy, or FILE.npz.")
-        check_names([] if name is None else [name], ports, "--input")
+        check_names([] if name is None else [name], tensor_specs, "--input")
         found: dict[str, Any]
         if are_images := _are_images(path):
-            name = name or _only([port for port in ports if len(port.shape or ()) == 4] or ports, spec, ports)
+            name = name or _only(
+                [tensor_spec for tensor_spec in tensor_specs if len(tensor_spec.shape or ()) == 4] or tensor_specs,
+                spec,
+                tensor_specs,
+            )
             found = {name: flags.images(path)}
         else:
-            found = _arrays(spec, name, path, ports)
+            found = _arrays(spec, name, path, tensor_specs)
         if twice := [name for name in found if name in arrays or name in images]:
             raise UsageError(f"--input gives input {twice[0]!r} twice. Give it once; for several images, their folder.")
         (images if are_images else arrays).update(found)
@@ -110,9 +118,9 @@ def input_sets(
 
 def load_inputs(
     specs: Iterable[str] | None,
-    ports: Sequence[TensorSpec],
+    tensor_specs: Sequence[TensorSpec],
     flags: ImageFlags | None = None,
     ranges: Mapping[str, Range] | None = None,
 ) -> Arrays:
     """Those of the first run."""
-    return next(input_sets(specs, ports, flags, ranges))[1]
+    return next(input_sets(specs, tensor_specs, flags, ranges))[1]

@@ -14,7 +14,7 @@ import tactica
 from tactica import trt
 from tactica.compiler.batching import analyze_rows
 from tactica.ir.interface import Profile
-from tactica.onnx_model import reader
+from tactica.onnx_model import graphs, reader
 from tactica.runtime.engine_file import is_engine
 from tactica.runtime.files import Source
 from tactica.text import format_dims
@@ -131,7 +131,7 @@ def _batched(network: Any, config: Config) -> tuple[onnx.ModelProto, dict[str, A
     if least == batch and not fixed:
         return model, profile
     for value in model.graph.input:
-        _model._set_shape(value, (None, *profile[value.name][0][1:]))
+        graphs.set_shape(value, (None, *profile[value.name][0][1:]))
     dependence = analyze_rows(reader.read(model), [Profile(profile)], profile).dependence
     exported = f"the model was exported for a batch of {fixed}, and batch-size is {batch}"
     if dependence is None:

@@ -17,7 +17,7 @@ import typer
 import tactica
 from tactica.compiler.options import MAX_EFFORT, PRECISIONS
 from tactica.inputs.arrays import Arrays, read_arrays
-from tactica.runtime.engine_file import is_engine
+from tactica.runtime.engine_file import is_meant_as_engine
 from tactica.tools.samples import check_names, complete_inputs, guess_shapes
 
 from . import output
@@ -26,7 +26,6 @@ from .image_flags import ImageFlags
 from .inputs import load_inputs
 from .shapes import parse_profiles, parse_shape_sets, parse_size, unquoted
 
-_ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 _VALUE_OPTIONS = ("--min-values", "--opt-values", "--max-values")
 
 
@@ -216,33 +215,33 @@ def open_engine(
     path: str,
     device: str,
     flags: BuildFlags,
-    shape_specs: Sequence[str] | None = None,
-    input_specs: Sequence[str] | None = None,
+    shape_texts: Sequence[str] | None = None,
+    input_texts: Sequence[str] | None = None,
     seed: int = 0,
 ) -> tuple[tactica.Engine, list[Arrays]]:
     """The engine of a file that holds one or a model, and inputs for it at each set of shapes.
 
     A model is built for just the shapes of those inputs, where no profile says otherwise.
     """
-    keywords, shape_sets = flags.keywords(), parse_shape_sets(shape_specs)
-    if is_engine(path) or path.lower().endswith(_ENGINE_SUFFIXES):
+    keywords, shape_sets = flags.keywords(), parse_shape_sets(shape_texts)
+    if is_meant_as_engine(path):
         if given := flags.given():
             raise UsageError(f"{given[0]} is for building, but {path!r} is an engine. Leave it out, or give the model.")
         engine = tactica.load(path, device)
-        files = load_inputs(input_specs, engine.inputs, flags, engine.profiles[0].shapes)
+        files = load_inputs(input_texts, engine.inputs, flags, engine.profiles[0].shapes)
     else:
         from tactica.onnx_model import reader, signature
 
-        ports = signature.input_ports(reader.read(path).model.graph)
-        check_names(shape_sets[0], ports, "--shape")
+        specs = signature.input_specs(reader.read(path).model.graph)
+        check_names(shape_sets[0], specs, "--shape")
         asked, valued = keywords.get("profiles", [{}]), keywords.get("value_ranges", {})
-        check_names(asked[0], ports, "the profile")
-        files = load_inputs(input_specs, ports, flags, asked[0])
+        check_names(asked[0], specs, "the profile")
+        files = load_inputs(input_texts, specs, flags, asked[0])
         profiles = keywords["profiles"] = []
         for shapes in shape_sets:
             known = {name: three[1] for name, three in asked[0].items()}
             known |= shapes | {name: np.shape(array) for name, array in files.items()}
-            known |= guess_shapes([port for port in ports if port.name not in valued], known)
+            known |= guess_shapes([spec for spec in specs if spec.name not in valued], known)
             completed = ({name: (shape,) * 3 for name, shape in known.items()} | one for one in asked)
             profiles += [one for one in completed if one not in profiles]
         with output.progress() as progress:

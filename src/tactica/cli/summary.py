@@ -23,9 +23,9 @@ def _rows(label: str, lines: Sequence[str], most: int | None = None) -> Iterator
     return ((label if at == 0 else "", line) for at, line in enumerate(shown))
 
 
-def _ports(engine: tactica.Engine) -> Iterator[tuple[str, str]]:
-    for label, ports in (("Inputs", engine.inputs), ("Outputs", engine.outputs)):
-        yield from _rows(label, [f"{port.name}: {port.dtype} {format_dims(port.shape)}" for port in ports])
+def _specs(engine: tactica.Engine) -> Iterator[tuple[str, str]]:
+    for label, specs in (("Inputs", engine.inputs), ("Outputs", engine.outputs)):
+        yield from _rows(label, [f"{spec.name}: {spec.dtype} {format_dims(spec.shape)}" for spec in specs])
     for at, profile in enumerate(engine.profiles):
         groups = (("", profile.shapes), ("values of ", profile.values))
         lines = [
@@ -51,7 +51,7 @@ def show_report(engine: tactica.Engine) -> None:
     rows = [
         ("Device", device_line(engine, report.device)),
         ("Kernels", report.toolchain),
-        *_ports(engine),
+        *_specs(engine),
         ("Steps", f"{sum(report.steps.values())} from {report.nodes} nodes: {_counted(report.steps)}"),
         ("Fusions", f"{report.fused_steps} of the steps stand for several nodes"),
         ("Tactics", _counted(report.tactics)),

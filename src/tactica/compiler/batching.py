@@ -10,7 +10,7 @@ from tactica.importer.convert import convert
 from tactica.importer.symbols import NeedsExample
 from tactica.ir.interface import Profile, TensorSpec
 from tactica.onnx_model.reader import Recipe
-from tactica.onnx_model.signature import input_ports
+from tactica.onnx_model.signature import input_specs
 
 from .row_independence import why_rows_depend
 
@@ -25,7 +25,7 @@ class Rows:
 
 def analyze_rows(recipe: Recipe, profiles: Sequence[Profile], batched: Collection[str]) -> Rows:
     """`batched` names the inputs whose first axis is the batch. The result holds for all of the profiles."""
-    ports = [port for port in input_ports(recipe.model.graph) if port.name in batched]
+    ports = [port for port in input_specs(recipe.model.graph) if port.name in batched]
     found = [_analyze(recipe, _from_one_row(profile, ports), batched) for profile in profiles or [Profile()]]
     dependence = next((one.dependence for one in found if one.dependence), None)
     return Rows(dependence, frozenset().union(*(one.unbatched_outputs for one in found)))

@@ -114,7 +114,7 @@ class Job:
         cache.trim_if_grown()
         typed, graph = [plan.outputs for plan in plans if plan], self.recipe.model.graph
         outputs = tuple(map(_common, zip(*typed, strict=True))) if typed else signature.declared_outputs(graph)
-        return Planned((signature.input_ports(graph), outputs), tuple(plans))
+        return Planned((signature.input_specs(graph), outputs), tuple(plans))
 
     def plans_elsewhere(self, options: Options, device: Device) -> Planned:
         """Untuned, and with only its warnings added to the report."""

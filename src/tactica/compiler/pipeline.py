@@ -25,7 +25,7 @@ from tactica.ir.interface import Example, Profile, TensorSpec
 from tactica.ir.values import Values
 from tactica.ir.weights import Weight
 from tactica.onnx_model.reader import Recipe
-from tactica.onnx_model.signature import input_ports
+from tactica.onnx_model.signature import input_specs
 from tactica.passes.context import Context
 from tactica.passes.eight_bit import listed
 from tactica.passes.pipeline import optimize
@@ -138,7 +138,7 @@ class Pipeline:
         launches = (launch for own in tactics.values() for tactic in own for launch in tactic.launches)
         used = {launch.code for launch in launches if isinstance(launch, Kernel)}
         model = self.recipe.model.graph
-        given = zip(input_ports(model), graph.inputs, strict=True)
+        given = zip(input_specs(model), graph.inputs, strict=True)
         produced = zip(model.output, graph.outputs, strict=True)
         plan = Plan(
             tuple(assembler.buffers),

@@ -103,7 +103,7 @@ def convert(recipe: Recipe, profile: Profile, example: Example | None = None) ->
 def _convert(recipe: Recipe, symbols: Symbols) -> Imported:
     model = recipe.model
     functions, opsets = structure.functions_of(model), graphs.opsets_of(model.opset_import)
-    count, specs = structure.check(model, registry.is_known), signature.input_ports(model.graph)
+    count, specs = structure.check(model, registry.is_known), signature.input_specs(model.graph)
     while True:
         ir.restart_numbering()
         g = Builder(symbols)

@@ -13,7 +13,7 @@ from onnx import numpy_helper
 from tactica.errors import ModelError
 from tactica.ir.weights import same_values
 from tactica.onnx_model.reader import Recipe
-from tactica.onnx_model.signature import input_ports
+from tactica.onnx_model.signature import input_specs
 
 Array: TypeAlias = np.ndarray[Any, Any]
 
@@ -168,7 +168,7 @@ def matched_weights(old: Recipe, new: Recipe) -> dict[str, Array]:
 
     def facts(model: onnx.ModelProto) -> dict[str, Any]:
         return {
-            "inputs": sorted(f"{spec.name!r} {spec.dtype} {spec.dims}" for spec in input_ports(model.graph)),
+            "inputs": sorted(f"{spec.name!r} {spec.dtype} {spec.dims}" for spec in input_specs(model.graph)),
             "outputs": sorted(repr(value.name) for value in model.graph.output),
             "opsets": [str(entry.version) for entry in model.opset_import if entry.domain in ("", "ai.onnx")][:1],
         }

@@ -98,17 +98,17 @@ class Images:
             return paths
         raise Error(f"the folder {str(root)!r} holds no images, such as .jpg or .png files.")
 
-    def batches(self, port: TensorSpec, shapes: Range | None = None) -> Iterator[Batch]:
+    def batches(self, spec: TensorSpec, shapes: Range | None = None) -> Iterator[Batch]:
         """Each of the fewest images that the input takes. `shapes` is its range in the profile."""
-        form, files = self._form(port, shapes), self.files()
-        scale = self.scale or (1 / 255 if port.dtype.is_float else 1)
+        form, files = self._form(spec, shapes), self.files()
+        scale = self.scale or (1 / 255 if spec.dtype.is_float else 1)
         mean, std = (np.ravel(numbers).astype(np.float32) for numbers in (self.mean, self.std))
         if not {len(mean), len(std)} <= {1, form.channels}:
-            raise ShapeError(f"input {port.name!r} has {form.channels} channels. Give as many means and stds, or one.")
+            raise ShapeError(f"input {spec.name!r} has {form.channels} channels. Give as many means and stds, or one.")
         is_plain = scale == 1 and not mean.any() and (std == 1).all()
-        if not port.dtype.is_float and not (is_plain and port.dtype.is_integer and port.dtype.highest >= 255):
-            raise ShapeError(f"input {port.name!r} is {port.dtype}, which cannot hold these pixels, or their scaling.")
-        _log.info("Images for %r are %s, (pixel * %g - %s) / %s", port.name, form, scale, mean, std)
+        if not spec.dtype.is_float and not (is_plain and spec.dtype.is_integer and spec.dtype.highest >= 255):
+            raise ShapeError(f"input {spec.name!r} is {spec.dtype}, which cannot hold these pixels, or their scaling.")
+        _log.info("Images for %r are %s, (pixel * %g - %s) / %s", spec.name, form, scale, mean, std)
         for start in range(0, len(files), form.batch):
             group = files[start : start + form.batch]
             pixels = [self._pixels(path, form) for path in group]
@@ -117,24 +117,24 @@ class Images:
             batch = np.stack(pixels + pixels[-1:] * (form.batch - len(group)))
             batch = (batch * np.float32(scale) - mean) / std
             batch = batch.transpose(0, 3, 1, 2) if form.layout == "nchw" else batch
-            array = batch[0] if port.shape and len(port.shape) == 3 else batch
-            yield Batch(group, np.ascontiguousarray(array, port.dtype.numpy))
+            array = batch[0] if spec.shape and len(spec.shape) == 3 else batch
+            yield Batch(group, np.ascontiguousarray(array, spec.dtype.numpy))
 
-    def _form(self, port: TensorSpec, shapes: Range | None) -> _Form:
-        declared = (None,) * 4 if port.shape is None else port.shape
+    def _form(self, spec: TensorSpec, shapes: Range | None) -> _Form:
+        declared = (None,) * 4 if spec.shape is None else spec.shape
         if len(declared) not in (3, 4):
-            raise ShapeError(f"input {port.name!r} is {port.dims}, which is no image. That takes 3 or 4 dims.")
+            raise ShapeError(f"input {spec.name!r} is {spec.dims}, which is no image. That takes 3 or 4 dims.")
         dims = shapes[1] if shapes else declared
         count = 1 if len(dims) == 3 else (shapes[0] if shapes else declared)[0] or 1
         layouts = [name for name, axis in (("nchw", -3), ("nhwc", -1)) if dims[axis] in _MODES]
         if (layout := self.layout or (layouts[0] if len(layouts) == 1 else None)) is None:
-            raise ShapeError(f"input {port.name!r} is {port.dims}, which does not show its channels. Give the layout.")
+            raise ShapeError(f"input {spec.name!r} is {spec.dims}, which does not show its channels. Give the layout.")
         axes = (-3, -2, -1) if layout == "nchw" else (-1, -3, -2)
         channels, *size = (dims[axis] for axis in axes)
         if channels not in (None, *_MODES):
-            raise ShapeError(f"input {port.name!r} is {port.dims}, which as {layout} has {channels} channels.")
+            raise ShapeError(f"input {spec.name!r} is {spec.dims}, which as {layout} has {channels} channels.")
         if self.size and any(declared[axis] not in (None, n) for axis, n in zip(axes[1:], self.size, strict=True)):
-            raise ShapeError(f"input {port.name!r} is {port.dims}, so it cannot take images of size {self.size}.")
+            raise ShapeError(f"input {spec.name!r} is {spec.dims}, so it cannot take images of size {self.size}.")
         height, width = self.size or size
         return _Form(count, channels or 3, height, width, layout)
 

@@ -203,6 +203,10 @@ def declared_shape(value: onnx.ValueInfoProto) -> tuple[int | str, ...] | None:
     )
 
 
+def set_shape(value: onnx.ValueInfoProto, shape: Sequence[int | str | None] | None) -> None:
+    value.type.CopyFrom(onnx.helper.make_tensor_type_proto(value.type.tensor_type.elem_type, shape))
+
+
 def type_name(code: int) -> str:
     try:
         dtype = onnx.helper.tensor_dtype_to_np_dtype(code)

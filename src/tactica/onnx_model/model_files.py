@@ -10,7 +10,7 @@ import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import onnx
 from google.protobuf.message import DecodeError
@@ -79,26 +79,16 @@ def _parsed(source: Source) -> onnx.ModelProto:
 
 
 def _decode_names(model: onnx.ModelProto) -> None:
-    """Protobuf gives a name that is not UTF-8 as bytes."""
-
-    def text(name: str | bytes) -> str:
-        return name if isinstance(name, str) else name.decode(errors="backslashreplace")
-
-    def mend(items: Iterable[Any], *fields: str) -> None:
-        for item, field in itertools.product(items, fields):
-            if isinstance(name := getattr(item, field), bytes):
-                setattr(item, field, text(name))
-
-    mend([model], "producer_name", "producer_version")
-    mend([*model.opset_import], "domain")
+    reader.decode_names([model], "producer_name", "producer_version")
+    reader.decode_names(model.opset_import, "domain")
     for graph in nested(model.graph):
-        values = (*graph.input, *graph.output, *graph.value_info)
-        mend((*values, *graph.initializer, *(attribute for node in graph.node for attribute in node.attribute)), "name")
-        mend(graph.node, "name", "op_type", "domain")
-        mend((dim for value in values for dim in value.type.tensor_type.shape.dim), "dim_param")
-        for names in (group for node in graph.node for group in (node.input, node.output)):
-            if any(isinstance(name, bytes) for name in names):
-                names[:] = list(map(text, names))
+        values, attributes = (
+            (*graph.input, *graph.output, *graph.value_info),
+            (a for n in graph.node for a in n.attribute),
+        )
+        reader.decode_names((*values, *graph.initializer, *attributes), "name")
+        reader.decode_names(graph.node, "name", "op_type", "domain", "input", "output")
+        reader.decode_names((dim for value in values for dim in value.type.tensor_type.shape.dim), "dim_param")
 
 
 def _location(tensor: onnx.TensorProto) -> str:

@@ -109,7 +109,7 @@ def _text(name: str | bytes) -> str:
     return name if isinstance(name, str) else name.decode(errors="backslashreplace")
 
 
-def _decode_names(items: Iterable[Any], *fields: str) -> None:
+def decode_names(items: Iterable[Any], *fields: str) -> None:
     for item in items:
         for field in fields:
             value = getattr(item, field)
@@ -165,10 +165,10 @@ class _Separator:
         blocks = [block for node in nodes for block in graphs.subgraphs(node)]
         in_functions = [node for function in bare.functions for node in graphs.walk(function.node)]
         their_blocks = [block for node in in_functions for block in graphs.subgraphs(node)]
-        _decode_names((*nodes, *in_functions), "name", "op_type", "domain", "input", "output")
-        _decode_names(bare.functions, "name", "domain", "input", "output")
+        decode_names((*nodes, *in_functions), "name", "op_type", "domain", "input", "output")
+        decode_names(bare.functions, "name", "domain", "input", "output")
         declared = [v for g in (bare.graph, *blocks, *their_blocks) for v in (*g.input, *g.output, *g.initializer)]
-        _decode_names(declared, "name")
+        decode_names(declared, "name")
 
         self._taken = {*weights, *(value.name for value in declared), *(n for node in nodes for n in node.output)}
         for block in blocks:

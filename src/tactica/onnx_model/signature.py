@@ -26,7 +26,7 @@ def element_type(code: int) -> DType:
     return dtype
 
 
-def _port(value: onnx.ValueInfoProto) -> TensorSpec:
+def _spec(value: onnx.ValueInfoProto) -> TensorSpec:
     if value.type.WhichOneof("value") != "tensor_type":
         return TensorSpec(value.name, dtypes.OBJECT, None)
     tensor = value.type.tensor_type
@@ -36,14 +36,14 @@ def _port(value: onnx.ValueInfoProto) -> TensorSpec:
     return TensorSpec(value.name, dtype, dims if tensor.HasField("shape") else None)
 
 
-def input_ports(graph: onnx.GraphProto) -> tuple[TensorSpec, ...]:
-    ports = []
+def input_specs(graph: onnx.GraphProto) -> tuple[TensorSpec, ...]:
+    specs = []
     for value in graph.input:
         try:
-            ports.append(_port(value))
+            specs.append(_spec(value))
         except ValueError as error:
             raise ModelError(f"input {value.name!r}: {error}.") from None
-    return tuple(ports)
+    return tuple(specs)
 
 
 def declared_outputs(graph: onnx.GraphProto) -> tuple[TensorSpec, ...]:
@@ -51,7 +51,7 @@ def declared_outputs(graph: onnx.GraphProto) -> tuple[TensorSpec, ...]:
 
     def declared(value: onnx.ValueInfoProto) -> TensorSpec:
         try:
-            return _port(value) if value.type.WhichOneof("value") else unknown(value)
+            return _spec(value) if value.type.WhichOneof("value") else unknown(value)
         except ValueError:
             return unknown(value)
 
@@ -82,38 +82,38 @@ def _three(name: str, given: Any, what: str) -> Range:
     return low, best, high
 
 
-def _find(ports: Sequence[TensorSpec], name: str, what: str) -> TensorSpec:
-    for port in ports:
-        if port.name == name:
-            return port
-    listed = ", ".join(repr(port.name) for port in ports) or "none"
+def _find(specs: Sequence[TensorSpec], name: str, what: str) -> TensorSpec:
+    for spec in specs:
+        if spec.name == name:
+            return spec
+    listed = ", ".join(repr(spec.name) for spec in specs) or "none"
     raise ShapeError(f"the {what} names {name!r}, which is not an input of the model. Its inputs are: {listed}.")
 
 
 def checked_profile(
-    ports: Sequence[TensorSpec], shapes: Mapping[str, Any], values: Mapping[str, Any] | None
+    specs: Sequence[TensorSpec], shapes: Mapping[str, Any], values: Mapping[str, Any] | None
 ) -> Profile:
     """A user's profile, once it is known to fit the model's inputs."""
     if not isinstance(shapes, Mapping):
         raise ShapeError(f"a profile maps input names to (min, opt, max) shapes; {shapes!r} does not.")
     ranges = {}
     for name, given in shapes.items():
-        port = _find(ports, name, "profile")
+        spec = _find(specs, name, "profile")
         low, _, high = ranges[name] = _three(name, given, "profile")
         if min(low, default=0) < 0:
             raise ShapeError(f"the profile of input {name!r} has a negative size in its min, {format_shape(low)}.")
-        if port.shape is None:
+        if spec.shape is None:
             continue
-        if len(low) != len(port.shape):
+        if len(low) != len(spec.shape):
             raise ShapeError(
-                f"the profile of input {name!r} has {len(low)} dims, but the input has {len(port.shape)}: {port.dims}."
+                f"the profile of input {name!r} has {len(low)} dims, but the input has {len(spec.shape)}: {spec.dims}."
             )
-        for axis, (fixed, a, c) in enumerate(zip(port.shape, low, high, strict=True)):
+        for axis, (fixed, a, c) in enumerate(zip(spec.shape, low, high, strict=True)):
             if fixed is not None and not a == c == fixed:
                 raise ShapeError(
                     f"the profile of input {name!r} asks for {a} to {c} on axis {axis}, which the model fixes at "
                     f"{fixed}. Use {fixed}, or export the model again with that axis dynamic."
                 )
     for name in values or {}:
-        _find(ports, name, "value range")
+        _find(specs, name, "value range")
     return Profile(ranges, {name: _three(name, given, "value range") for name, given in (values or {}).items()})

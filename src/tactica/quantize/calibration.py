@@ -15,7 +15,7 @@ from tactica.errors import Error, ShapeError
 from tactica.ir.interface import Profile
 from tactica.onnx_model import graphs
 from tactica.onnx_model.reader import Recipe
-from tactica.onnx_model.signature import input_ports
+from tactica.onnx_model.signature import input_specs
 from tactica.report import BuildReport, Progress
 
 from . import cache, staleness
@@ -127,7 +127,7 @@ class Calibrator:
         is_int8 = self._precision == "int8"
         observers = {name: Observer(readers, settings, is_int8) for name, readers in self._readers.items()}
         probe, references, count = self._in_fp32(dataclasses.replace(self._recipe, model=model)), References(), 0
-        for label, sample in read_samples(settings.data, input_ports(model.graph), self._progress, profile):
+        for label, sample in read_samples(settings.data, input_specs(model.graph), self._progress, profile):
             try:
                 results = probe.run(sample)
             except ShapeError as error:

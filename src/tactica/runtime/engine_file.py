@@ -107,6 +107,11 @@ def pieces(contents: Contents) -> list[Any]:
     return [_HEADER.pack(MAGIC, FORMAT_VERSION, zlib.crc32(text), len(text)), text, *body]
 
 
+def is_meant_as_engine(path: str | os.PathLike[str]) -> bool:
+    """Also where it is missing, damaged or TensorRT's, so that the error speaks of an engine and not of a model."""
+    return is_engine(path) or os.fspath(path).lower().endswith((".engine", ".plan", ".trt"))
+
+
 def is_engine(path: str | os.PathLike[str]) -> bool:
     try:
         with open(path, "rb") as file:

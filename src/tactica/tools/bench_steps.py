@@ -85,7 +85,7 @@ def _one_node(operator: str, operands: Sequence[str], dtype: Any, shape: Sequenc
 
 
 def measured_flops(device: str, precision: str) -> float:
-    """The rate of a large matrix product, in the type that products have at this precision, or else in fp16."""
+    """The rate of a large GEMM, in the type that GEMMs have at this precision, or else in fp16."""
     side = 1024 if device == "cpu" else 4096
     precision = "fp32" if device == "cpu" else precision if precision in ("fp32", "tf32", "bf16") else "fp16"
     dtype = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}.get(precision, np.float32)

@@ -23,24 +23,24 @@ _log = logging.getLogger("tactica")
 _FEW = 8
 
 
-def check_names(names: Iterable[str], ports: Sequence[TensorSpec], source: str) -> None:
-    known = {port.name for port in ports}
+def check_names(names: Iterable[str], specs: Sequence[TensorSpec], source: str) -> None:
+    known = {spec.name for spec in specs}
     if unknown := [name for name in names if name not in known]:
-        raise ShapeError(f"{source} names {unknown[0]!r}, which is not an input. {listed_inputs(ports)}")
+        raise ShapeError(f"{source} names {unknown[0]!r}, which is not an input. {listed_inputs(specs)}")
 
 
-def listed_inputs(ports: Sequence[TensorSpec]) -> str:
-    listed = ", ".join(f"{port.name!r} ({port.dtype} {format_dims(port.shape)})" for port in ports)
+def listed_inputs(specs: Sequence[TensorSpec]) -> str:
+    listed = ", ".join(f"{spec.name!r} ({spec.dtype} {format_dims(spec.shape)})" for spec in specs)
     return f"The model's inputs are: {listed or 'none'}."
 
 
-def random_array(port: TensorSpec, shape: _Dims, seed: int = 0) -> _Array:
+def random_array(spec: TensorSpec, shape: _Dims, seed: int = 0) -> _Array:
     """Values that nearly any model takes. They depend on the seed and the input's name alone.
 
     Floats lie in [0, 1). Integers are 0 or 1, which suits indices and masks; a short list of them is all 1, since it
     is likely a count or a size.
     """
-    dtype, rng = port.dtype, np.random.default_rng([abs(seed), zlib.crc32(port.name.encode(errors="replace"))])
+    dtype, rng = spec.dtype, np.random.default_rng([abs(seed), zlib.crc32(spec.name.encode(errors="replace"))])
     try:
         if dtype.is_complex:
             return np.asarray(rng.random(shape) + 1j * rng.random(shape)).astype(dtype.numpy, copy=False)
@@ -53,37 +53,37 @@ def random_array(port: TensorSpec, shape: _Dims, seed: int = 0) -> _Array:
         high = 256 if dtype.name == "uint8" else 2
         return rng.integers(0, high, shape, np.uint8).astype(dtype.numpy, copy=False)
     except (MemoryError, ValueError):
-        raise ShapeError(f"input {port.name!r} at {format_dims(shape)} does not fit in memory.") from None
+        raise ShapeError(f"input {spec.name!r} at {format_dims(shape)} does not fit in memory.") from None
 
 
-def guess_shape(port: TensorSpec) -> _Dims:
+def guess_shape(spec: TensorSpec) -> _Dims:
     """A batch of one, and a usual size for each other dynamic dim."""
-    if port.shape is None:
-        raise ShapeError(f"the model does not say what shape input {port.name!r} has. Give its shape or a file.")
-    usual = 256 if len(port.shape) == 4 else 32 if len(port.shape) > 4 else 128
-    return tuple(n if n is not None else usual if axis else 1 for axis, n in enumerate(port.shape))
+    if spec.shape is None:
+        raise ShapeError(f"the model does not say what shape input {spec.name!r} has. Give its shape or a file.")
+    usual = 256 if len(spec.shape) == 4 else 32 if len(spec.shape) > 4 else 128
+    return tuple(n if n is not None else usual if axis else 1 for axis, n in enumerate(spec.shape))
 
 
-def guess_shapes(ports: Sequence[TensorSpec], known: Mapping[str, _Dims]) -> dict[str, _Dims]:
+def guess_shapes(specs: Sequence[TensorSpec], known: Mapping[str, _Dims]) -> dict[str, _Dims]:
     """For the dynamic inputs that `known` lacks. One declared like a known one, as a mask is, takes its shape."""
-    like = {port.shape: known[port.name] for port in reversed(ports) if port.name in known and port.shape}
+    like = {spec.shape: known[spec.name] for spec in reversed(specs) if spec.name in known and spec.shape}
     guesses = {}
-    for port in ports:
-        if port.name not in known and (port.shape is None or None in port.shape):
-            guesses[port.name] = like.get(port.shape or ()) or guess_shape(port)
+    for spec in specs:
+        if spec.name not in known and (spec.shape is None or None in spec.shape):
+            guesses[spec.name] = like.get(spec.shape or ()) or guess_shape(spec)
     if guesses:
         listed = ",".join(f"{name}:{format_dims(shape)}" for name, shape in guesses.items())
         _log.warning("Some dynamic inputs were given no shape, so these are used: %s", listed)
     return guesses
 
 
-def _holds(profile: Profile, shapes: Mapping[str, _Dims]) -> bool:
+def holds(profile: Profile, shapes: Mapping[str, _Dims]) -> bool:
     ranges = ((profile.shapes[name], shape) for name, shape in shapes.items() if name in profile.shapes)
     return all(a <= n <= c for (low, _, high), shape in ranges for a, n, c in zip(low, shape, high, strict=False))
 
 
 def complete_inputs(
-    ports: Sequence[TensorSpec],
+    specs: Sequence[TensorSpec],
     profiles: Sequence[Profile] = (),
     shapes: Mapping[str, _Dims] | None = None,
     given: Mapping[str, Any] | None = None,
@@ -91,30 +91,30 @@ def complete_inputs(
 ) -> dict[str, Any]:
     """`given`, with a random array for each input that it lacks: of its shape in `shapes`, or else at opt."""
     shapes, given = dict(shapes or {}), given or {}
-    check_names(shapes, ports, "the shape")
+    check_names(shapes, specs, "the shape")
     for name, array in given.items():
         if shapes.setdefault(name, np.shape(array)) != np.shape(array):
             raise ShapeError(
                 f"input {name!r} is {format_dims(np.shape(array))} in its file, but was asked for at "
                 f"{format_dims(shapes[name])}. Leave the shape out, or give another file."
             )
-    profile = next((p for p in profiles if _holds(p, shapes)), profiles[0] if profiles else None)
+    profile = next((p for p in profiles if holds(p, shapes)), profiles[0] if profiles else None)
     valued = profile.values if profile else {}
     shapes = {name: three[1] for name, three in (profile.shapes if profile else {}).items()} | shapes
-    shapes |= guess_shapes([port for port in ports if port.name not in valued], shapes)
+    shapes |= guess_shapes([spec for spec in specs if spec.name not in valued], shapes)
     inputs = {}
-    for port in ports:
-        name = port.name
+    for spec in specs:
+        name = spec.name
         if name in given:
             inputs[name] = given[name]
             continue
         shape = shapes.get(name)
         if name in valued:
-            values = np.array(valued[name][1], port.dtype.numpy)
-            shape = guess_shape(port) if shape is None and port.shape is not None else shape
+            values = np.array(valued[name][1], spec.dtype.numpy)
+            shape = guess_shape(spec) if shape is None and spec.shape is not None else shape
             inputs[name] = values.reshape(shape) if shape is not None and math.prod(shape) == values.size else values
             continue
-        inputs[name] = random_array(port, guess_shape(port) if shape is None else shape, seed)
+        inputs[name] = random_array(spec, guess_shape(spec) if shape is None else shape, seed)
     return inputs
 
 
@@ -136,22 +136,22 @@ def _contained(name: str, kind: onnx.TypeProto, seed: int) -> Any:
 
 def inputs_for(graph: onnx.GraphProto, call: Example, seed: int = 0) -> dict[str, Any]:
     """Random inputs of the call's shapes, but for those whose values it gives."""
-    from tactica.onnx_model.signature import input_ports
+    from tactica.onnx_model.signature import input_specs
 
     arrays = {}
-    for value, port in zip(graph.input, input_ports(graph), strict=True):
+    for value, spec in zip(graph.input, input_specs(graph), strict=True):
         if not value.type.HasField("tensor_type"):
-            arrays[port.name] = _contained(port.name, value.type, seed)
+            arrays[spec.name] = _contained(spec.name, value.type, seed)
             continue
-        if port.name not in call.shapes:
-            raise ShapeError(f"the shape of input {port.name!r} is unknown. Give that input.")
-        shape, values = call.shapes[port.name], call.values.get(port.name, ())
-        if values and len(values) == math.prod(shape) and not port.dtype.is_complex:
+        if spec.name not in call.shapes:
+            raise ShapeError(f"the shape of input {spec.name!r} is unknown. Give that input.")
+        shape, values = call.shapes[spec.name], call.values.get(spec.name, ())
+        if values and len(values) == math.prod(shape) and not spec.dtype.is_complex:
             numbers = np.array(values, np.int64)
-            numbers = numbers.view(np.float64) if port.dtype.is_float else numbers
-            arrays[port.name] = numbers.astype(port.dtype.numpy).reshape(shape)
+            numbers = numbers.view(np.float64) if spec.dtype.is_float else numbers
+            arrays[spec.name] = numbers.astype(spec.dtype.numpy).reshape(shape)
         else:
-            arrays[port.name] = random_array(port, shape, seed)
+            arrays[spec.name] = random_array(spec, shape, seed)
     return arrays
 
 

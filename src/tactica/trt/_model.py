@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +16,7 @@ from tactica.importer.convert import convert
 from tactica.importer.registry import LOWERINGS
 from tactica.importer.symbols import NeedsExample
 from tactica.ir.interface import Profile
-from tactica.onnx_model import reader, signature
+from tactica.onnx_model import graphs, reader, signature
 from tactica.onnx_model.reader import Recipe
 
 from ._enums import is_shape_type
@@ -65,7 +65,7 @@ def analyze(recipe: Recipe) -> tuple[dict[str, Facts], set[str]]:
     tactica.load_plugins()
     graph = recipe.model.graph
     facts = {name: Facts(array.dtype, array.shape) for name, array in recipe.weights.items()}
-    inputs = {port.name: Facts(port.dtype.numpy, port.shape) for port in signature.input_ports(graph)}
+    inputs = {port.name: Facts(port.dtype.numpy, port.shape) for port in signature.input_specs(graph)}
     try:
         imported = convert(recipe, Profile())
     except NeedsExample:
@@ -83,7 +83,7 @@ def reshaped(recipe: Recipe, shapes: Mapping[str, Shape], outputs: Iterable[str]
     model.CopyFrom(recipe.model)
     for value in model.graph.input:
         if value.name in shapes:
-            _set_shape(value, shapes[value.name])
+            graphs.set_shape(value, shapes[value.name])
     declared = {value.name: value for value in recipe.model.graph.output}
     del model.graph.output[:]
     for name in outputs:
@@ -100,20 +100,8 @@ def whole(recipe: Recipe) -> onnx.ModelProto:
     return model
 
 
-def _set_shape(value: onnx.ValueInfoProto, shape: Shape) -> None:
-    value.type.CopyFrom(onnx.helper.make_tensor_type_proto(value.type.tensor_type.elem_type, shape))
-
-
-def _graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
-    yield graph
-    for node in graph.node:
-        for attribute in node.attribute:
-            if attribute.HasField("g"):
-                yield from _graphs(attribute.g)
-
-
 def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
-    for nested in _graphs(graph):
+    for nested in graphs.nested(graph):
         for value in (*nested.input, *nested.output, *nested.initializer):
             value.name = names.get(value.name, value.name)
         for node in nested.node:

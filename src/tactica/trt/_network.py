@@ -224,7 +224,7 @@ class INetworkDefinition(Sealed):
 
     def _check_profiles(self, profiles: list[tuple[dict[str, Range], dict[str, Range]]]) -> None:
         """Each has ranges of shapes and of values."""
-        ports = signature.input_ports(self._to_onnx().graph)
+        ports = signature.input_specs(self._to_onnx().graph)
         for shapes, values in profiles:
             signature.checked_profile(ports, shapes, values)
 

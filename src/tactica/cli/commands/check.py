@@ -114,10 +114,10 @@ def check(
         )
     if tolerance is not None and not 0 <= tolerance < float("inf"):
         raise UsageError(f"--tolerance {tolerance} is not a number of 0 or more.")
-    ports = signature.input_ports(reader.read(model).model.graph) if inputs else ()
+    specs = signature.input_specs(reader.read(model).model.graph) if inputs else ()
     target = written_to or after_reduce or os.path.splitext(model)[0] + ".reduced.onnx"
     if reduce:
-        sources = [*map(str, model_files.load(model, weights=False).files), *input_files(inputs, ports), *flags.files()]
+        sources = [*map(str, model_files.load(model, weights=False).files), *input_files(inputs, specs), *flags.files()]
         check_target(target, sources)
         check_target(arrays := os.path.splitext(target)[0] + ".npz", [*sources, target])
         if os.path.exists(arrays) and not os.path.exists(target):
@@ -125,7 +125,7 @@ def check(
     images: list[Path] = []
 
     def each_run() -> Iterator[dict[str, Any]]:
-        for files, arrays in input_sets(inputs, ports, flags, keywords.get("profiles", [{}])[0]):
+        for files, arrays in input_sets(inputs, specs, flags, keywords.get("profiles", [{}])[0]):
             images[:] = files
             yield arrays
 

@@ -68,7 +68,7 @@ def _show_plan(title: str, plan: "PlanView", everything: bool) -> None:
             time_text(step.ms),
             "?" if step.output_bytes is None else format_bytes(step.output_bytes),
             step.tactic,
-            some([f"{rival.tactic} ({time_text(rival.ms)})" for rival in step.beaten], 1),
+            some([f"{candidate.tactic} ({time_text(candidate.ms)})" for candidate in step.beaten], 1),
             some(list(step.nodes), _MOST_NODES),
         )
         for at, step in enumerate(plan.steps)
@@ -98,17 +98,17 @@ def inspect(
     from tactica.tools.inspecting.models import ModelView
     from tactica.tools.inspecting.wording import facts
 
-    ports: Any = ()
+    specs: Any = ()
     if inputs:
         if not engine_file.is_engine(path) or not measure:
             raise UsageError("--input is for timing an engine's steps. Leave it out.")
-        ports = signature.input_ports(reader.from_parts(engine_file.read(path).graph, {}).model.graph)
+        specs = signature.input_specs(reader.from_parts(engine_file.read(path).graph, {}).model.graph)
     html = path + ".html" if html == "" else html
     if html is not None and os.path.exists(path):
         if engine_file.is_engine(html) or html.lower().endswith(".onnx"):
             raise tactica.Error(f"{html!r} is a model or an engine, and the page would replace it. Name a .html file.")
-        check_target(html, [path, *input_files(inputs, ports)])
-    view = tools.inspect(path, html, measure=measure, inputs=load_inputs(inputs, ports), device=device)
+        check_target(html, [path, *input_files(inputs, specs)])
+    view = tools.inspect(path, html, measure=measure, inputs=load_inputs(inputs, specs), device=device)
     if as_json:
         output.print_json(findings.as_json(view))
         return

@@ -106,10 +106,10 @@ def run(
         rows = max((len(array) for array in inputs.values() if array.ndim == 4), default=1) if images else 1
         if random:
             inputs = complete_inputs(engine.inputs, engine.profiles, wanted, inputs, seed)
-        if port := next((port for port in engine.inputs if port.name not in inputs), None):
+        if spec := next((spec for spec in engine.inputs if spec.name not in inputs), None):
             raise tactica.ShapeError(
-                f"input {port.name!r} ({port.dtype} {format_dims(port.shape)}) is missing. "
-                f"Give it with {shell_words(['--input', f'{port.name}=FILE.npy'])}, or use --random."
+                f"input {spec.name!r} ({spec.dtype} {format_dims(spec.shape)}) is missing. "
+                f"Give it with {shell_words(['--input', f'{spec.name}=FILE.npy'])}, or use --random."
             )
         for image, outputs in _by_image(images, rows, engine.run(inputs)):
             results.append({"image": image and str(image), "outputs": [_described(*pair) for pair in outputs.items()]})

@@ -138,8 +138,8 @@ def sanitize(
         raise UsageError(f"{_OVERRIDE[0]} names an input more than once. Give each one shape.")
     external = model_files.Beside(beside or "", parse_size(threshold, "--external-data-size-threshold"), not many_files)
     graph = model_files.load(model, weights=False).model.graph if inputs else None
-    ports = signature.input_ports(type(graph)(input=graphs.real_inputs(graph))) if graph else ()
-    sources = [model, *input_files(inputs, ports)]
+    tensor_specs = signature.input_specs(type(graph)(input=graphs.real_inputs(graph))) if graph else ()
+    sources = [model, *input_files(inputs, tensor_specs)]
     check_target(target, sources)
     if log_file is not None:
         check_target(log_file, [*sources, target, *map(str, model_files.load(model, folder, weights=False).files)])
@@ -160,7 +160,7 @@ def sanitize(
         passes=passes,
         fp16=fp16,
         verify=verify,
-        inputs=load_inputs(inputs, ports),
+        inputs=load_inputs(inputs, tensor_specs),
         weights_folder=folder,
         external_weights=None if beside is None else external,
         largest_fold=parse_size(largest, "--fold-size-threshold"),

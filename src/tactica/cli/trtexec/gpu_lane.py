@@ -44,7 +44,7 @@ class GpuLane:
         self._device.activate()
         flag = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
         self._streams = [self._owned(cu.cuStreamCreate(flag), cu.cuStreamDestroy) for _ in range(3)]
-        on_host = {port.name for port in _native.valued_inputs(engine)}
+        on_host = {spec.name for spec in _native.valued_inputs(engine)}
         self._sources = {name: self._buffer(array) for name, array in inputs.items() if name not in on_host}
         self._results = {name: self._buffer(array) for name, array in outputs.items()}
         sources, results = ({name: one.tensor for name, one in side.items()} for side in (self._sources, self._results))

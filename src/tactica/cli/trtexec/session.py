@@ -37,9 +37,9 @@ _BUILD_FAILED = (
 )
 
 
-def _read_raw(path: str, port: TensorSpec, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
-    path, dtype = os.path.expanduser(path), port.dtype.numpy
-    wanted = f"input {port.name!r} is {port.dtype} {format_dims(shape)}"
+def _read_raw(path: str, tensor_spec: TensorSpec, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
+    path, dtype = os.path.expanduser(path), tensor_spec.dtype.numpy
+    wanted = f"input {tensor_spec.name!r} is {tensor_spec.dtype} {format_dims(shape)}"
     try:
         content = np.fromfile(path, np.uint8)
     except OSError as error:
@@ -140,26 +140,30 @@ class _Session:
                 write_file(self._paths["exportLayerInfo"], tell(trt.LayerInformationFormat.JSON).encode())
 
     def _inputs(self, engine: tactica.Engine) -> Arrays:
-        ports, chosen = {port.name: port for port in engine.inputs}, self._settings.profile
+        tensor_specs, chosen = {tensor_spec.name: tensor_spec for tensor_spec in engine.inputs}, self._settings.profile
         if chosen >= len(engine.profiles):
             raise UsageError(f"--useProfile is {chosen}, but the engine has {len(engine.profiles)}, numbered from 0.")
-        if unfit := [port.name for port in (*engine.inputs, *engine.outputs) if port.dtype.kind in _UNFIT_KINDS]:
+        if unfit := [
+            tensor_spec.name
+            for tensor_spec in (*engine.inputs, *engine.outputs)
+            if tensor_spec.dtype.kind in _UNFIT_KINDS
+        ]:
             raise tactica.Error(f"{unfit[0]!r} is not a tensor of real numbers. Time this engine with `tactica bench`.")
-        shapes = specs.matched(self._settings.shapes, ports, "shapes", "input tensor")
+        shapes = specs.matched(self._settings.shapes, tensor_specs, "shapes", "input tensor")
         given: Arrays = {}
         for name in _native.shape_tensors(engine):
             own = _native.value_range(engine, name, chosen)
             if (values := shapes.pop(name, own[1] if own else None)) is not None:
-                given[name] = np.array(values, ports[name].dtype.numpy)
-                if ports[name].shape == () and len(values) == 1:
+                given[name] = np.array(values, tensor_specs[name].dtype.numpy)
+                if tensor_specs[name].shape == () and len(values) == 1:
                     given[name] = given[name].reshape(())
         if negative := [name for name, shape in shapes.items() if min(shape, default=0) < 0]:
             raise UsageError(f"--shapes gives input {negative[0]!r} a negative size. Give the real size.")
         inputs = complete_inputs(engine.inputs, engine.profiles[chosen : chosen + 1], shapes, given)
-        files = specs.files(self._flags.get("loadInputs"), ports)
-        for name, port in ports.items():
+        files = specs.files(self._flags.get("loadInputs"), tensor_specs)
+        for name, tensor_spec in tensor_specs.items():
             if name in files:
-                inputs[name] = _read_raw(files[name], port, inputs[name].shape)
+                inputs[name] = _read_raw(files[name], tensor_spec, inputs[name].shape)
             source = f"values loaded from {files[name]}" if name in files else "given values" if name in given else ""
             self._log.info(f"Using {source or 'random values'} for input {name}")
             self._log.info(f"Input binding for {name} with dimensions {format_dims(inputs[name].shape)} is created.")

@@ -52,7 +52,7 @@ def at_point(profile: Profile, at: int) -> Example:
 
 def _fault(space: Space, call: Example) -> str | None:
     """Asks the importer about just this call, so that nothing is assumed."""
-    example = example_of(space.ports, call.shapes, call.values)
+    example = example_of(space.specs, call.shapes, call.values)
     try:
         imported = convert(space.recipe, Profile(), example)
     except ModelError as error:
@@ -80,11 +80,11 @@ def verdicts(relations: Relations, profiles: Sequence[Profile]) -> Iterator[Verd
 
 def proposal(space: Space) -> dict[str, Range] | None:
     """For the dynamic inputs: valid shapes from small to four times the usual, with a batch of 1 to 8."""
-    dynamic = [port for port in space.ports if port.dtype.kind != "object" and None in (port.shape or [None])]
+    dynamic = [spec for spec in space.specs if spec.dtype.kind != "object" and None in (spec.shape or [None])]
     usual = space.near({})
     if not dynamic or usual is None:
         return None
-    images = any(len(port.shape or ()) >= 4 for port in dynamic)
+    images = any(len(spec.shape or ()) >= 4 for spec in dynamic)
     least, most = space.scaled(1, 1 / 4 if images else 0), space.scaled(8, 4) or space.scaled(1, 4)
     low, best, high = (space.call_at(point or usual).shapes for point in (least, usual, most))
 
@@ -92,4 +92,4 @@ def proposal(space: Space) -> dict[str, Range] | None:
         return all(x <= y for name in a for x, y in zip(a[name], b[name], strict=True))
 
     low, high = low if ordered(low, best) else best, high if ordered(best, high) else best
-    return {port.name: (low[port.name], best[port.name], high[port.name]) for port in dynamic}
+    return {spec.name: (low[spec.name], best[spec.name], high[spec.name]) for spec in dynamic}

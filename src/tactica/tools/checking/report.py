@@ -140,13 +140,13 @@ def _comparable(report: Check, model: onnx.ModelProto) -> onnx.ModelProto:
 
 
 def _calls(
-    space: Space | None, ports: Sequence[TensorSpec], given: Example, listed: Sequence[Profile]
+    space: Space | None, specs: Sequence[TensorSpec], given: Example, listed: Sequence[Profile]
 ) -> Iterator[Any]:
     """Each call to try, with the profile to build for."""
     for profile in listed or [Profile()]:
         points = [given] if given.shapes else [profiling.at_point(profile, at) for at in (1, 0, 2)]
         if space is None:
-            whole = (example_of(ports, point.shapes) for point in points)
+            whole = (example_of(specs, point.shapes) for point in points)
             yield from ((Example(call.shapes, {}), profile) for call in whole)
             continue
         yield from ((profiling.completed(space, point)[1], profile) for point in points)
@@ -156,13 +156,8 @@ def _calls(
 
 def _holding(listed: Sequence[Profile], given: Example) -> Sequence[Profile]:
     """The one profile that given inputs would run under."""
-    for profile in listed:
-        ranges = ((profile.shapes[name], shape) for name, shape in given.shapes.items() if name in profile.shapes)
-        inside = (
-            len(s) == len(low) and all(map(lambda a, n, c: a <= n <= c, low, s, high)) for (low, _, high), s in ranges
-        )
-        if all(inside):
-            return [profile]
+    if found := [profile for profile in listed if samples.holds(profile, given.shapes)]:
+        return found[:1]
     raise ShapeError("the inputs' shapes lie outside the profile. Widen it, or give other inputs.")
 
 
@@ -239,15 +234,15 @@ def check(
     given = samples.call_of(inputs)
     given.shapes.update({name: tuple(shape) for name, shape in (shapes or {}).items() if name not in inputs})
     try:
-        ports = signature.input_ports(recipe.model.graph)
+        specs = signature.input_specs(recipe.model.graph)
         asked = [profiles] if isinstance(profiles, Mapping) else profiles or ([{}] if value_ranges else [])
-        listed = [signature.checked_profile(ports, shapes, value_ranges) for shapes in asked]
-        if unknown := [name for name in (*given.shapes, *inputs) if name not in {port.name for port in ports}]:
-            raise ShapeError(f"{unknown[0]!r} is not an input. They are: {', '.join(repr(p.name) for p in ports)}.")
-        if reason := misfit([port for port in ports if port.name in given.shapes], given):
+        listed = [signature.checked_profile(specs, shapes, value_ranges) for shapes in asked]
+        if unknown := [name for name in (*given.shapes, *inputs) if name not in {spec.name for spec in specs}]:
+            raise ShapeError(f"{unknown[0]!r} is not an input. They are: {', '.join(repr(p.name) for p in specs)}.")
+        if reason := misfit([spec for spec in specs if spec.name in given.shapes], given):
             raise ShapeError(reason)
         first = given if given.shapes or not listed else profiling.at_point(listed[0], 1)
-        example_of(ports, first.shapes)
+        example_of(specs, first.shapes)
         graphs.in_order(whole.graph.node, graphs.output_names(whole))
     except (ModelError, ShapeError) as error:
         report.problems.append(str(error))
@@ -279,7 +274,7 @@ def check(
         def cases(arrays: Mapping[str, Any]) -> Iterator[Case]:
             own = samples.call_of(arrays)
             asked = Example(given.shapes | own.shapes, own.values)
-            calls = list(_calls(space, ports, asked, _holding(listed, asked) if listed and asked.shapes else listed))
+            calls = list(_calls(space, specs, asked, _holding(listed, asked) if listed and asked.shapes else listed))
             for at, (call, profile) in enumerate(calls):
                 if (call, profile) not in calls[:at]:
                     yield Case(steady, {**samples.inputs_for(recipe.model.graph, call, seed), **arrays}, profile)

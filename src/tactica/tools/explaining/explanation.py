@@ -136,7 +136,7 @@ def _deepstream_profiles(settings: Settings, graph: onnx.GraphProto) -> list[Ran
 def _objections(relations: Relations, profiles: list[Ranges]) -> Iterator[tuple[str, str]]:
     """Each with its cause."""
     try:
-        checked = [signature.checked_profile(relations.space.ports, ranges, None) for ranges in profiles]
+        checked = [signature.checked_profile(relations.space.specs, ranges, None) for ranges in profiles]
     except ShapeError as error:
         yield "profile", f"The log's profile does not suit this model: {error}"
         return

@@ -31,7 +31,7 @@ from .. import samples
 from ..checking.profiles import at_point, completed
 from ..sizing.space import Space
 
-_HEAVY = ("matmul", "conv", "attention")
+_CONTRACTIONS = ("matmul", "conv", "attention")
 _SHORT_TYPES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float8_e4m3fn": "fp8"}
 
 
@@ -105,9 +105,9 @@ class EngineView:
     notes: list[str]
 
 
-def _port(port: TensorSpec) -> TensorInfo:
-    shape = None if port.shape is None else tuple("?" if extent is None else extent for extent in port.shape)
-    return TensorInfo(port.name, port.dtype.name, shape)
+def _spec(spec: TensorSpec) -> TensorInfo:
+    shape = None if spec.shape is None else tuple("?" if extent is None else extent for extent in spec.shape)
+    return TensorInfo(spec.name, spec.dtype.name, shape)
 
 
 class _Walk:
@@ -153,10 +153,14 @@ class _Walk:
 
     def _precision(self, step: plan.Step) -> str:
         types = [self._plan.buffers[buffer].dtype for buffer in step.buffers]
-        heavy = step.kind in _HEAVY
-        numbers = [t for t in types if t.is_float or (heavy and t.name == "int8")] if heavy or types[0].is_float else []
+        contracts = step.kind in _CONTRACTIONS
+        numbers = (
+            [t for t in types if t.is_float or (contracts and t.name == "int8")]
+            if contracts or types[0].is_float
+            else []
+        )
         name = min(numbers or types[:1], key=lambda dtype: dtype.bits).name
-        return "tf32" if heavy and self._tf32 and name == "float32" else _SHORT_TYPES.get(name, name)
+        return "tf32" if contracts and self._tf32 and name == "float32" else _SHORT_TYPES.get(name, name)
 
     def _kernel(self, step: plan.Step, when: str) -> None:
         made = self._add(step.kind, step.nodes, when, step.buffers[step.written :], step.buffers[: step.written])
@@ -213,14 +217,14 @@ def _plan_view(number: int, compiled: Plan, call: Example, tf32: bool) -> PlanVi
     )
 
 
-def _calls(recipe: reader.Recipe, ports: Sequence[TensorSpec], profiles: Sequence[Profile]) -> Iterator[Example]:
+def _calls(recipe: reader.Recipe, specs: Sequence[TensorSpec], profiles: Sequence[Profile]) -> Iterator[Example]:
     """At each profile's opt, with what it leaves open chosen to suit the model."""
     for profile in profiles:
         given = at_point(profile, 1)
-        fixed = {p.name: tuple(filter(None, p.shape)) for p in ports if p.shape is not None and None not in p.shape}
+        fixed = {p.name: tuple(filter(None, p.shape)) for p in specs if p.shape is not None and None not in p.shape}
         call = Example({**fixed, **given.shapes}, given.values)
-        few = any(port.dtype.is_integer and math.prod(call.shapes.get(port.name, ())) <= 8 for port in ports)
-        if len(call.shapes) < len(ports) or few:
+        few = any(spec.dtype.is_integer and math.prod(call.shapes.get(spec.name, ())) <= 8 for spec in specs)
+        if len(call.shapes) < len(specs) or few:
             with contextlib.suppress(Error, NeedsExample):
                 call = completed(Space(recipe, given.shapes, given.values), given)[1]
         yield call
@@ -253,8 +257,8 @@ def view(source: str | os.PathLike[str] | bytes, measure: bool, inputs: Mapping[
     contents = engine_file.read(source)
     options, recipe = Options.from_json(contents.options), reader.from_parts(contents.graph, contents.weights)
     graph = recipe.model.graph
-    ports = signature.input_ports(graph), signature.declared_outputs(graph)
-    calls = list(_calls(recipe, ports[0], options.profiles))
+    specs = signature.input_specs(graph), signature.declared_outputs(graph)
+    calls = list(_calls(recipe, specs[0], options.profiles))
     given = samples.call_of(inputs)
     calls = [Example(call.shapes | given.shapes, call.values | given.values) for call in calls]
 
@@ -269,7 +273,7 @@ def view(source: str | os.PathLike[str] | bytes, measure: bool, inputs: Mapping[
         if entry["format"] != PLAN_FORMAT:
             notes.append(f"The plan for {name} is of another version of tactica. Loading the engine builds a new one.")
             continue
-        ports, plans = codec.decode(entry["plans"], contents.blobs)
+        specs, plans = codec.decode(entry["plans"], contents.blobs)
         tf32 = options.precision != "fp32" and name.startswith("sm_") and name != "sm_75"
         target.plans = [_plan_view(at, one, calls[at], tf32) for at, one in enumerate(plans) if one]
         if len(target.plans) < len(plans):
@@ -284,8 +288,8 @@ def view(source: str | os.PathLike[str] | bytes, measure: bool, inputs: Mapping[
         len(source) if isinstance(source, bytes) else os.path.getsize(source),
         options.precision,
         options.workspace,
-        list(map(_port, ports[0])),
-        list(map(_port, ports[1])),
+        list(map(_spec, specs[0])),
+        list(map(_spec, specs[1])),
         list(options.profiles),
         targets,
         {graphs.label(node): graphs.operator(node) for node in graphs.walk(graph.node)},

@@ -10,14 +10,12 @@ from typing import Any
 import tactica
 from tactica.engine import Engine
 from tactica.onnx_model import graphs, model_files
-from tactica.runtime.engine_file import MAGIC, is_engine
+from tactica.runtime.engine_file import MAGIC, is_meant_as_engine
 from tactica.runtime.files import sources_of, write_file
 
 from . import engines, models, pages
 from .engines import EngineView
 from .models import ModelView
-
-_ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
 
 
 def inspect(
@@ -39,7 +37,7 @@ def inspect(
     path = Path(content) if isinstance(content, (str, os.PathLike)) else None
     found: ModelView | EngineView
     files: tuple[Path, ...]
-    if path and (is_engine(path) or path.suffix.lower() in _ENGINE_SUFFIXES):
+    if path and is_meant_as_engine(path):
         found, files = engines.view(path, measure, inputs or {}, device), (path,)
     elif isinstance(content, bytes) and content.startswith(MAGIC):
         found, files = engines.view(content, measure, inputs or {}, device), ()

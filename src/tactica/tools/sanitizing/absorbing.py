@@ -1,4 +1,4 @@
-"""Rules that move a node's work into the convolution or product beside it. They may change the last bits."""
+"""Rules that move a node's work into the Conv or MatMul beside it. They may change the last bits."""
 
 from __future__ import annotations
 
@@ -78,14 +78,14 @@ def padding_into_convolution(editor: Editor, node: Node) -> Result:
 
 
 def into_gemm(editor: Editor, node: Node) -> Result:
-    """A product of two matrices, and a bias."""
+    """A MatMul of two matrices, and a bias."""
     if node.op_type != "Add" or editor.opset < 7:
         return None
     facts = editor.facts
     for source, bias in (node.inputs, node.inputs[::-1]):
-        product, dtype = editor.producer(source, "MatMul", only_use=True), facts.dtype(source)
-        if product and dtype and dtype.is_float and is_constant(bias):
-            are_matrices = all(len(facts.shape(value) or ()) == 2 for value in product.inputs)
+        matmul, dtype = editor.producer(source, "MatMul", only_use=True), facts.dtype(source)
+        if matmul and dtype and dtype.is_float and is_constant(bias):
+            are_matrices = all(len(facts.shape(value) or ()) == 2 for value in matmul.inputs)
             if are_matrices and facts.shape(source) == facts.shape(node.outputs[0]):
-                return rewrite(node, "Gemm", [*product.inputs, bias])
+                return rewrite(node, "Gemm", [*matmul.inputs, bias])
     return None

@@ -53,7 +53,7 @@ def _proved(model: onnx.ModelProto | None, call: Example) -> Facts:
     recipe = reader.read(model)
     shapes = {**call.shapes, **dict.fromkeys(unranked, ())}
     # With an example, the importer takes no two dims to be equal, and allows each to be 0.
-    imported = convert(recipe, Profile(), example_of(signature.input_ports(recipe.model.graph), shapes, call.values))
+    imported = convert(recipe, Profile(), example_of(signature.input_specs(recipe.model.graph), shapes, call.values))
     ops = (op for graph in imported.graph.nested() for op in graph.ops)
     if doubts := [op.constraint.node for op in ops if isinstance(op, Require) and op.constraint.assumed]:
         # A rank or an axis was taken from the example, so nothing after that node is proved.

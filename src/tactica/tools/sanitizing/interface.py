@@ -20,11 +20,6 @@ Meanings = Mapping[str, tuple[int | str, ...]]
 """The formula of each dim of each input and output, where sizes that meet in a broadcast are equal."""
 
 
-def _set_shape(value: onnx.ValueInfoProto, dims: Dims) -> None:
-    shape = helper.make_tensor_type_proto(value.type.tensor_type.elem_type, list(dims)).tensor_type.shape
-    value.type.tensor_type.shape.CopyFrom(shape)
-
-
 def override_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Dims]) -> None:
     """An empty name stands for the only input."""
     inputs = {value.name: value for value in graph.input}
@@ -37,7 +32,7 @@ def override_inputs(graph: onnx.GraphProto, shapes: Mapping[str, Dims]) -> None:
             raise ShapeError(f"input {value.name!r} has {len(old)} dims, {list(old)}, but is given {list(dims)}.")
         if any(isinstance(dim, int) and not (dim == -1 or 0 < dim < 2**63) for dim in dims):
             raise ShapeError(f"input {value.name!r} is given {list(dims)}. A dim is a positive number, a name or -1.")
-        _set_shape(value, [None if dim == -1 else dim for dim in dims])
+        graphs.set_shape(value, [None if dim == -1 else dim for dim in dims])
     for value in (*graph.value_info, *graph.output) if shapes else ():
         for dim in value.type.tensor_type.shape.dim:
             dim.ClearField("dim_value")

@@ -233,9 +233,9 @@ def sanitize(
 
     verifier = None
     if verify:
-        ports = signature.input_ports(original.graph)
+        specs = signature.input_specs(original.graph)
         with contextlib.suppress(NeedsExample):
-            study.calls = study.calls or [Example(example_of(ports, samples.call_of(inputs).shapes).shapes, {})]
+            study.calls = study.calls or [Example(example_of(specs, samples.call_of(inputs).shapes).shapes, {})]
         calls = [samples.inputs_for(original.graph, call, seed) for seed, call in enumerate(study.calls)]
         verifier = Verifier(original, [call | inputs if at == 0 else call for at, call in enumerate(calls)])
 

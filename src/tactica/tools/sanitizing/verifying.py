@@ -34,7 +34,7 @@ def _runner(model: onnx.ModelProto, runtime: str) -> comparing.Runner:
     if runtime != "tactica":
         return comparing.runner(model, runtime)
     engine = api.build(model, device="cpu", precision="fp32", effort=0)
-    return lambda inputs: engine.run({port.name: inputs[port.name] for port in engine.inputs})
+    return lambda inputs: engine.run({spec.name: inputs[spec.name] for spec in engine.inputs})
 
 
 def _ends(model: onnx.ModelProto) -> dict[Any, str]:

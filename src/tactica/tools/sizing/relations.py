@@ -143,7 +143,7 @@ class Relations:
         space = self.space
         inputs = {space.origins[name].input for name in names}
         broadcast = any(other.assumed and other.node == need.node for other in space.needs)
-        return Relation(text, tuple(p.name for p in space.ports if p.name in inputs), need.node, broadcast)
+        return Relation(text, tuple(p.name for p in space.specs if p.name in inputs), need.node, broadcast)
 
     def _equations(self) -> Iterator[tuple[Relation, list[Size]]]:
         space = self.space
@@ -207,10 +207,10 @@ class Relations:
             words = _pattern(valid, self._limit(name)) if valid.any() else "a size that the search did not find"
             if words is not None:
                 groups.setdefault((space.origins[name].input, words), []).append(name)
-        for (port, words), names in groups.items():
+        for (spec, words), names in groups.items():
             own, base = self._own[names[0]], self._base or space.usual
             strictest = min(own, key=lambda need: self._scan(base, names[0], [need]).sum())
-            text = f"`{port}` must be {words} on {_axes([space.origins[name].position for name in names])}"
+            text = f"`{spec}` must be {words} on {_axes([space.origins[name].position for name in names])}"
             tests = [self._over_free(need.condition) for name in names for need in self._own[name]]
             yield self._relation(text, names, strictest), [test for test in tests if test is not None]
 

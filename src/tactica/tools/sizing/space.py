@@ -76,22 +76,22 @@ class Points:
         return self._known[atom]
 
 
-def usual_shape(port: TensorSpec) -> tuple[int, ...]:
+def usual_shape(spec: TensorSpec) -> tuple[int, ...]:
     """A guess for an input whose rank is known."""
-    rank = len(port.shape or ())
+    rank = len(spec.shape or ())
     usual = 256 if rank == 4 else 32 if rank > 4 else 128
-    return tuple(n or (usual if axis or rank == 1 else 1) for axis, n in enumerate(port.shape or ()))
+    return tuple(n or (usual if axis or rank == 1 else 1) for axis, n in enumerate(spec.shape or ()))
 
 
-def example_of(ports: Sequence[TensorSpec], shapes: Shapes, values: Shapes | None = None) -> Example:
+def example_of(specs: Sequence[TensorSpec], shapes: Shapes, values: Shapes | None = None) -> Example:
     """A call with these shapes and values, and guesses for the rest."""
-    if unranked := [p.name for p in ports if p.shape is None and p.dtype.kind != "object" and p.name not in shapes]:
+    if unranked := [p.name for p in specs if p.shape is None and p.dtype.kind != "object" and p.name not in shapes]:
         raise NeedsExample(f"the model does not record the rank of input {unranked[0]!r}")
-    whole = {port.name: shapes.get(port.name, usual_shape(port)) for port in ports}
+    whole = {spec.name: shapes.get(spec.name, usual_shape(spec)) for spec in specs}
     ones = {
-        port.name: (_ONE_AS_FLOAT_BITS if port.dtype.is_float else 1,) * count
-        for port in ports
-        if (count := math.prod(whole[port.name])) <= MAX_VALUES
+        spec.name: (_ONE_AS_FLOAT_BITS if spec.dtype.is_float else 1,) * count
+        for spec in specs
+        if (count := math.prod(whole[spec.name])) <= MAX_VALUES
     }
     return Example(whole, {**ones, **(values or {})})
 
@@ -114,20 +114,20 @@ class Space:
 
     def __init__(self, recipe: Recipe, shapes: Shapes | None = None, values: Shapes | None = None) -> None:
         self.recipe = recipe
-        self.ports = signature.input_ports(recipe.model.graph)
+        self.specs = signature.input_specs(recipe.model.graph)
         self.caveat: str | None = None
         """Why what it says may hold only for some calls."""
         try:
             self.imported = convert(recipe, Profile())
         except NeedsExample as reason:
-            self.imported = convert(recipe, Profile(), example_of(self.ports, shapes or {}, values))
+            self.imported = convert(recipe, Profile(), example_of(self.specs, shapes or {}, values))
             self.caveat = str(reason)
         self.origins = self.imported.symbols.origins
         self.needs = needs_of(self.imported)
         self.tied = dict(self.imported.symbols.aliases)
         for need in self.needs:
             self._tie(need.condition)
-        floats = {port.name for port in self.ports if port.dtype.is_float}
+        floats = {spec.name for spec in self.specs if spec.dtype.is_float}
         self.fixed = {name for name, origin in self.origins.items() if origin.is_value and origin.input in floats}
         """Float values, which a search leaves alone."""
         self.usual = {name: self.imported.symbols.hints[name] for name in self.origins if name not in self.tied}
