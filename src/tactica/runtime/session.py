@@ -79,7 +79,8 @@ class Session:
                     with self.plans.device.current():
                         results = self._execute(given, outputs or {}, stream or 0, wait and not queue.capturing)
                 elif wait and not queue.capturing:
-                    self._wait(in_call=True)
+                    with self.plans.device.current():
+                        self._wait(in_call=True)
                 else:
                     self._unchecked = True
                 if interop.has_met_own and outputs and (stream or interop.foreign):
