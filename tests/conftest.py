@@ -1,6 +1,7 @@
 import os
 from types import SimpleNamespace
 
+import emulator
 import pytest
 
 from tactica.cli.main import main
@@ -13,6 +14,12 @@ pipeline.verify_each_pass = True
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="the device of the tests that run on any: cpu or cuda")
+    parser.addoption("--emulate", type=emulator.Machine.named, help="run CUDA on the CPU, as a card such as sm_90")
+
+
+def pytest_configure(config):
+    if (machine := config.getoption("--emulate")) and not emulator.is_active():
+        emulator.activate(machine)
 
 
 def pytest_collection_modifyitems(items):
