@@ -27,6 +27,7 @@ INDEPENDENT = [
     "y = Transpose<perm=[1,0,2]>(u)",
     "c = Concat<axis=0>(x, x)  m = MatMul(c, w)  a, b = Split<axis=0, num_outputs=2>(m)  y = Add(a, b)",
     f"{ROW_NUMBERS}  o = Mul(r, s3)  f = Reshape(x, tokens)  y = Gather(f, o)",
+    "e = Slice(x, z, z, one)  f = Flatten(e)  g = Flatten(x)  y = Concat<axis=1>(f, g)",
     "i = ArgMax<axis=1>(x)  y = GatherElements<axis=1>(x, i)",
     "i = ArgMax<axis=1>(x)  m = ReduceMin(x, one)  y = ScatterElements<axis=1>(x, i, m)",
     "t = Transpose<perm=[1,0,2]>(x)  a, h = LSTM<hidden_size=4>(t, gates, loops)  y = Squeeze(h, z)",

@@ -77,7 +77,7 @@ def turn_on(device: Device) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if not device.shares_host_memory:
             with contextlib.suppress(OSError):
-                cache_folder().mkdir(parents=True, exist_ok=True)
+                cache_folder().mkdir(0o700, parents=True, exist_ok=True)
                 stack.enter_context(locked(cache_folder() / f"gpu{device.ordinal}"))
         yield
 

@@ -25,19 +25,19 @@ class Rows:
 
 def analyze_rows(recipe: Recipe, profiles: Sequence[Profile], batched: Collection[str]) -> Rows:
     """`batched` names the inputs whose first axis is the batch. The result holds for all of the profiles."""
-    ports = [port for port in input_specs(recipe.model.graph) if port.name in batched]
-    found = [_analyze(recipe, _from_one_row(profile, ports), batched) for profile in profiles or [Profile()]]
+    specs = [spec for spec in input_specs(recipe.model.graph) if spec.name in batched]
+    found = [_analyze(recipe, _from_one_row(profile, specs), batched) for profile in profiles or [Profile()]]
     dependence = next((one.dependence for one in found if one.dependence), None)
     return Rows(dependence, frozenset().union(*(one.unbatched_outputs for one in found)))
 
 
-def _from_one_row(profile: Profile, ports: Sequence[TensorSpec]) -> Profile:
+def _from_one_row(profile: Profile, specs: Sequence[TensorSpec]) -> Profile:
     """The proof compares a batch with a lone row, so the range must hold both."""
     shapes = dict(profile.shapes)
-    for port in ports:
-        if port.name in shapes and shapes[port.name][0] and (port.shape is None or port.shape[0] is None):
-            low, best, high = shapes[port.name]
-            shapes[port.name] = (1, *low[1:]), (2, *best[1:]), (max(high[0], 2), *high[1:])
+    for spec in specs:
+        if spec.name in shapes and shapes[spec.name][0] and (spec.shape is None or spec.shape[0] is None):
+            low, best, high = shapes[spec.name]
+            shapes[spec.name] = (1, *low[1:]), (2, *best[1:]), (max(high[0], 2), *high[1:])
     return replace(profile, shapes=shapes)
 
 

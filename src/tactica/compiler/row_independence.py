@@ -279,10 +279,10 @@ class _Prover:
                 inners += joined
         for axis, extent in enumerate(shape):
             each = extent // self._rows
-            if each * self._rows != extent or self._vary((each, *shape[:axis], *shape[axis + 1 :])):
+            if each == 0 or each * self._rows != extent or self._vary((each, *shape[:axis], *shape[axis + 1 :])):
                 continue
             for inner in dict.fromkeys((each, *inners, 1)):
-                if (outer := each // inner) * inner == each:
+                if (outer := sizes.floordiv(each, inner)) * inner == each:
                     yield _Layout(axis, outer, inner)
 
     def _holds(self, formula: _Formula, layout: _Layout) -> bool:

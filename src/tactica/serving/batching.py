@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from tactica import Engine, Error, ShapeError
 from tactica.compiler.batching import Rows, analyze_rows
 from tactica.compiler.refit import recipe_of
 from tactica.engine import plans_of
+from tactica.ir.interface import Profile, TensorSpec
 
 from .tensors import Tensors
 
@@ -29,15 +29,15 @@ class Result:
     """How many requests the run held."""
 
 
-def has_batch_axis(port: Any) -> bool:
-    return port.shape is None or port.shape[:1] == (None,)
+def has_batch_axis(spec: TensorSpec) -> bool:
+    return spec.shape is None or spec.shape[:1] == (None,)
 
 
 def rows_of(engine: Engine, batched: Sequence[str]) -> Rows:
     return analyze_rows(recipe_of(plans_of(engine).contents), engine.profiles, batched)
 
 
-def holds_rows_like(profile: Any, shapes: Mapping[str, tuple[int, ...]]) -> bool:
+def holds_rows_like(profile: Profile, shapes: Mapping[str, tuple[int, ...]]) -> bool:
     """Whether the shapes are within the profile on every axis but the first."""
     ranges = ((shapes[name], low, high) for name, (low, _, high) in profile.shapes.items() if name in shapes)
     return all(
@@ -46,7 +46,7 @@ def holds_rows_like(profile: Any, shapes: Mapping[str, tuple[int, ...]]) -> bool
     )
 
 
-def row_range(profile: Any, names: Sequence[str]) -> tuple[int, int | None]:
+def row_range(profile: Profile, names: Sequence[str]) -> tuple[int, int | None]:
     """The fewest and the most rows that a profile allows in all of these inputs. None is no limit."""
     ranges = [profile.shapes[name] for name in names if name in profile.shapes and profile.shapes[name][0]]
     return max([1, *(low[0] for low, _, _ in ranges)]), min((high[0] for _, _, high in ranges), default=None)
@@ -79,9 +79,9 @@ class BatchRunner(Runner):
 
     def __init__(self, engine: Engine, max_rows: int | None = None) -> None:
         super().__init__(engine)
-        self._batched = [port.name for port in engine.inputs if has_batch_axis(port)]
+        self._batched = [spec.name for spec in engine.inputs if has_batch_axis(spec)]
         if not self._batched:
-            found = ", ".join(f"{port.name!r} is {port.dims}" for port in engine.inputs) or "it has no inputs"
+            found = ", ".join(f"{spec.name!r} is {spec.dims}" for spec in engine.inputs) or "it has no inputs"
             raise Error(
                 f"batching needs an input with a dynamic first axis, but {found}. "
                 "Export the model with a dynamic batch size, or serve it without --batch."
@@ -93,7 +93,7 @@ class BatchRunner(Runner):
                 f"the engine's profile ends at a batch of {largest}, too few for batches of {max(max_rows or 0, 2)}. "
                 "Build it with a larger max on the first axis."
             )
-        if fixed := [port for port in engine.outputs if not has_batch_axis(port)]:
+        if fixed := [spec for spec in engine.outputs if not has_batch_axis(spec)]:
             raise Error(
                 f"output {fixed[0].name!r} is {fixed[0].dims} whatever the batch, so it cannot be split among "
                 "requests. Serve this model without --batch."
@@ -115,7 +115,7 @@ class BatchRunner(Runner):
 
     def _kind(self, request: Tensors) -> tuple[Hashable, int] | None:
         """What requests must have in common to be joined, and the most rows that they may make up."""
-        if request.keys() != {port.name for port in self.engine.inputs}:
+        if request.keys() != {spec.name for spec in self.engine.inputs}:
             return None
         shapes = {name: request[name].shape for name in self._batched}
         rows = {shape[0] if shape else 0 for shape in shapes.values()}

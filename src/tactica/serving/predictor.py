@@ -34,16 +34,16 @@ class Predictor:
                 raise tactica.Error(f"`engine` is a path, bytes or their ray.put, not a {type(engine).__name__}.")
             engine = ray.get(engine)
         self._engine = tactica.load(engine, device)
-        names = [port.name for port in self._engine.inputs]
+        names = [spec.name for spec in self._engine.inputs]
         if unknown := [name for name in columns or {} if name not in names]:
             raise ShapeError(f"{unknown[0]!r} in `columns` is not an input of the model. Its inputs are {names}.")
-        if rowless := [port.name for port in self._engine.inputs if port.shape == ()]:
+        if rowless := [spec.name for spec in self._engine.inputs if spec.shape == ()]:
             raise ShapeError(f"input {rowless[0]!r} is a scalar, so it has no axis for rows. Make it a constant.")
         if not names:
             raise ShapeError("the model has no inputs, so there is nothing to give rows to.")
         self._columns = {name: (columns or {}).get(name, name) for name in names}
         self._rows = rows_of(self._engine, names)
-        if self._rows.dependence and not any(port.shape and port.shape[0] for port in self._engine.inputs):
+        if self._rows.dependence and not any(spec.shape and spec.shape[0] for spec in self._engine.inputs):
             _log.warning("Rows run one by one: %s.", self._rows.dependence)
 
     def __call__(self, batch: Mapping[str, Tensor]) -> Tensors:
@@ -52,7 +52,7 @@ class Predictor:
             raise ShapeError(f"there is no column {missing[0]!r}, only {list(batch)}. Map inputs with `columns`.")
         inputs = {name: np.asarray(batch[column]) for name, column in self._columns.items()}
         others = {column: batch[column] for column in batch if column not in self._columns.values()}
-        if taken := [port.name for port in self._engine.outputs if port.name in others]:
+        if taken := [spec.name for spec in self._engine.outputs if spec.name in others]:
             raise ShapeError(f"output {taken[0]!r} would replace the column of that name. Rename or drop the column.")
         counts = {name: len(column) for name, column in inputs.items()}
         if len(set(counts.values())) > 1:
@@ -69,7 +69,7 @@ class Predictor:
         alike: dict[tuple[tuple[int, ...], ...], list[int]] = {}
         for row in range(count):
             alike.setdefault(tuple(np.shape(column[row]) for column in inputs.values()), []).append(row)
-        outputs: dict[str, dict[int, Tensor]] = {port.name: {} for port in self._engine.outputs}
+        outputs: dict[str, dict[int, Tensor]] = {spec.name: {} for spec in self._engine.outputs}
         for rows in alike.values():
             stacked = {name: np.stack(list(column[rows])) for name, column in inputs.items()}
             for name, output in self._run(stacked, len(rows)).items():
@@ -78,7 +78,7 @@ class Predictor:
 
     def _row_range(self, inputs: Tensors, count: int) -> tuple[int, int]:
         engine, shapes = self._engine, {name: column.shape for name, column in inputs.items()}
-        if fixed := next((port.shape[0] for port in engine.inputs if port.shape and port.shape[0]), None):
+        if fixed := next((spec.shape[0] for spec in engine.inputs if spec.shape and spec.shape[0]), None):
             return fixed, fixed
         ranges = [row_range(profile, list(shapes)) for profile in engine.profiles if holds_rows_like(profile, shapes)]
         # Where no profile holds them, the engine says why.
@@ -93,7 +93,7 @@ class Predictor:
                     "batch from 1, or call engine.run in a class of your own."
                 )
             most = 1
-        pieces: dict[str, list[Tensor]] = {port.name: [] for port in self._engine.outputs}
+        pieces: dict[str, list[Tensor]] = {spec.name: [] for spec in self._engine.outputs}
         for start in range(0, count, most):
             rows = min(most, count - start)
             # A piece below the profile's min is filled up with its last row.

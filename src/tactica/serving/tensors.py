@@ -12,6 +12,7 @@ import ml_dtypes
 import numpy as np
 
 from tactica import Engine, Error, ShapeError
+from tactica.ir.interface import TensorSpec
 
 Tensor: TypeAlias = np.ndarray[Any, Any]
 Tensors: TypeAlias = dict[str, Tensor]
@@ -47,9 +48,9 @@ class Signature:
     outputs: tuple[Slot, ...]
 
 
-def _largest(engine: Engine, port: Any) -> tuple[int, ...] | None:
-    shapes = [
-        profile.shapes[port.name][2] if port.name in profile.shapes else port.shape for profile in engine.profiles
+def _largest(engine: Engine, spec: TensorSpec) -> tuple[int, ...] | None:
+    shapes: list[Any] = [
+        profile.shapes[spec.name][2] if spec.name in profile.shapes else spec.shape for profile in engine.profiles
     ]
     if any(shape is None or None in shape for shape in shapes) or len(set(map(len, shapes))) != 1:
         return None
@@ -57,16 +58,16 @@ def _largest(engine: Engine, port: Any) -> tuple[int, ...] | None:
 
 
 def signature_of(engine: Engine) -> Signature:
-    def slot(port: Any, role: str) -> Slot:
-        datatype = DATATYPES.get(port.dtype.numpy)
-        if datatype is None or (datatype == "BYTES" and port.shape is None):
-            found = "is a sequence, a map or an optional" if datatype else f"is {port.dtype}"
+    def slot(spec: TensorSpec, role: str) -> Slot:
+        datatype = DATATYPES.get(spec.dtype.numpy)
+        if datatype is None or (datatype == "BYTES" and spec.shape is None):
+            found = "is a sequence, a map or an optional" if datatype else f"is {spec.dtype}"
             raise Error(
-                f"{role} {port.name!r} {found}, which the inference protocol cannot carry. "
+                f"{role} {spec.name!r} {found}, which the inference protocol cannot carry. "
                 f"Change the model so that it is a tensor of one of these types: {', '.join(DTYPES)}."
             )
-        shape = None if port.shape is None else tuple(-1 if size is None else size for size in port.shape)
-        return Slot(port.name, datatype, shape, _largest(engine, port) if role == "input" else None)
+        shape = None if spec.shape is None else tuple(-1 if size is None else size for size in spec.shape)
+        return Slot(spec.name, datatype, shape, _largest(engine, spec) if role == "input" else None)
 
     return Signature(tuple(slot(p, "input") for p in engine.inputs), tuple(slot(p, "output") for p in engine.outputs))
 

@@ -42,14 +42,14 @@ class TritonModel:
 
     def _inputs(self, request: Any) -> Tensors:
         inputs = {}
-        for port in self._runner.engine.inputs:
-            tensor = self._triton.get_input_tensor_by_name(request, port.name).as_numpy()
+        for spec in self._runner.engine.inputs:
+            tensor = self._triton.get_input_tensor_by_name(request, spec.name).as_numpy()
             if tensor.dtype == object:
-                texts = [tensors.text_of(raw, port.name) for raw in tensor.flat]
+                texts = [tensors.text_of(raw, spec.name) for raw in tensor.flat]
                 tensor = np.array(texts, object).reshape(tensor.shape)
             # Triton has no scalars, so config.pbtxt gives them an axis of size 1.
-            is_scalar = port.shape is not None and len(port.shape) == self._batch_axes
-            inputs[port.name] = tensor.reshape(tensor.shape[:-1]) if is_scalar else tensor
+            is_scalar = spec.shape is not None and len(spec.shape) == self._batch_axes
+            inputs[spec.name] = tensor.reshape(tensor.shape[:-1]) if is_scalar else tensor
         return inputs
 
     def _response(self, result: Result) -> Any:

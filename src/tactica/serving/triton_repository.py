@@ -47,7 +47,7 @@ def config(engine: Engine, settings: Settings) -> str:
     signature, rows = signature_of(engine), 0
     if settings.batch:
         rows = BatchRunner(engine, settings.max_batch).max_rows
-        if fixed := [port for port in engine.inputs if not has_batch_axis(port)]:
+        if fixed := [spec for spec in engine.inputs if not has_batch_axis(spec)]:
             raise Error(
                 f"Triton batches every input, but {fixed[0].name!r} is {fixed[0].dims}, with no dynamic first axis. "
                 "Leave out --batch."
