@@ -185,6 +185,7 @@ def captured(context, inputs, outputs):
         ok(cu.cuStreamSynchronize(stream))
         return outputs
 
+    replay.inputs = inputs  # The graph holds only their addresses.
     return replay
 
 

@@ -82,7 +82,8 @@ class GraphProgram(Program):
 
     def _graph_of(self, launches: Sequence[PreparedLaunch]) -> Graph | None:
         try:
-            return Graph(self._queue, launches, self._movable)
+            with self._queue.device.current():
+                return Graph(self._queue, launches, self._movable)
         except DeviceError as error:
             _log.warning("Kernels are launched one by one, which costs the host more, since %s", error)
             return None

@@ -72,7 +72,8 @@ class CudaQueue(Stream):
             check(cu.cuMemcpyDtoDAsync(target, source, nbytes, self.stream), "a copy")
 
     def batched_copy(self, spans: Sequence[tuple[int, int]]) -> PreparedLaunch:
-        return Kernel(self, batched_copy.kernel(spans), batched_copy.source(len(spans)))
+        with self.device.current():
+            return Kernel(self, batched_copy.kernel(spans), batched_copy.source(len(spans)))
 
     def prepare(self, launch: Launch[int], blobs: Mapping[str, bytes]) -> PreparedLaunch:
         if isinstance(launch, CudaKernel):

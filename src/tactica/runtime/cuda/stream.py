@@ -171,7 +171,9 @@ class Stream(Queue):
         kept.append((event, owners))
         for stream in waiting:
             check(cu.cuStreamWaitEvent(stream, event, 0), "ordering streams")
-        if len(kept) > _MAX_KEPT_RUNS:
-            check(cu.cuEventSynchronize(kept[0][0]), "a run")
-        while len(kept) > 1 and not cu.cuEventQuery(kept[0][0])[0]:
-            self._spare_events.append(kept.popleft()[0])
+        if len(kept) > 1:
+            with self.device.current():
+                if len(kept) > _MAX_KEPT_RUNS:
+                    check(cu.cuEventSynchronize(kept[0][0]), "a run")
+                while len(kept) > 1 and not cu.cuEventQuery(kept[0][0])[0]:
+                    self._spare_events.append(kept.popleft()[0])
