@@ -23,15 +23,19 @@ from unittest import mock
 
 import numpy as np
 import onnx
-from fuzz_graph import session
+from fuzz_graph import INFINITE_RUN, session
 from fuzz_steps import RUNS, random_graph
 
 import tactica
 from tactica.backends.cpu import backend as cpu
 from tactica.backends.cpu import numpy_kernels
+from tactica.passes import pipeline
 
-_TOLERANCES = {"fp32": 1e-4, "fp16": 2e-2}
-_SEEDS_PER_WORKER = 50
+_TOLERANCES = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 16e-2}
+"""Relative to a value's `scale`. TF32 has the digits of float16, and bfloat16 three bits fewer."""
+SEEDS_PER_C_BUILD = 16
+"""The others run their loops in NumPy, which checks each address and takes a fifth of the time."""
+_SEEDS_PER_WORKER = 500
 _SECONDS_PER_GRAPH = 900
 _BOUNDS_CHECKS = """
 def inside(array, address, mask):
@@ -68,9 +72,9 @@ class Way:
     @classmethod
     def of(cls, seed):
         rng = random.Random(f"way {seed}")
-        profile, precision = rng.choice(["none", "tight", "wide"]), rng.choice(["fp32", "fp32", "fp16"])
+        profile, precision = rng.choice(["none", "tight", "wide"]), rng.choices(list(_TOLERANCES), [6, 1, 3, 1])[0]
         workspace, simulates = rng.choice([None, None, 0]), rng.random() < 0.5 or precision != "fp32"
-        return cls(profile, precision, workspace, "sm_90" if simulates else None, rng.random() < 0.4)
+        return cls(profile, precision, workspace, "sm_90" if simulates else None, seed % SEEDS_PER_C_BUILD != 0)
 
     def applied(self):
         return in_checked_numpy() if self.numpy else contextlib.nullcontext()
@@ -86,10 +90,13 @@ class Way:
         return [ranges]
 
 
-def difference(have, want, allowed):
+def difference(have, want, allowed, settled=True):
+    """Unless the value is `settled`, only its finite elements count."""
     if (have.shape, have.dtype) != (want.shape, want.dtype):
         return f"is {have.dtype}{list(have.shape)}, not {want.dtype}{list(want.shape)}"
-    wrong = ~np.isclose(have, want, rtol=0, atol=allowed) if want.dtype.kind == "f" else have != want
+    wrong = have != want
+    if want.dtype.kind == "f":
+        wrong = ~np.isclose(have, want, rtol=0, atol=allowed) & (settled | np.isfinite(want))
     if wrong.any():
         where = tuple(np.argwhere(wrong)[0].tolist())
         return f"differs in {wrong.sum()} of {wrong.size} elements: at {where} it is {have[where]}, not {want[where]}"
@@ -112,7 +119,9 @@ def fault(graph, outputs, way, device, effort):
                     return f"run {run} changed its inputs"
                 for value in outputs:
                     have, allowed = results[value.name], _TOLERANCES[way.precision] * value.scale
-                    found = difference(have, value.arrays[run], allowed)
+                    if run == INFINITE_RUN and not value.known:
+                        continue
+                    found = difference(have, value.arrays[run], allowed, value.settled or run != INFINITE_RUN)
                     if found and not _onnxruntime_agrees(model, given, value.name, have, allowed):
                         return f"in run {run}, {value.name} {found}"
     except Exception as error:
@@ -141,7 +150,7 @@ def check(seed, device="cpu", effort=0):
 
 def show(seed, device, effort):
     (graph, outputs), way = generated(seed), Way.of(seed)
-    for fewer in ([value] for value in graph.pool[1:]):
+    for fewer in ([value] for value in graph.inner):
         if fault(graph, fewer, way, device, effort):
             outputs = fewer
             break
@@ -193,6 +202,7 @@ def main():
     parser.add_argument("--worker", action="store_true", help="check in this process, and print a JSON line a graph")
     options = parser.parse_args()
     logging.getLogger("tactica").setLevel(logging.ERROR)
+    pipeline.verify_each_pass = True
     seeds = range(options.seed, options.seed + options.graphs)
     with tempfile.TemporaryDirectory(prefix="tactica-fuzz-") as cache:
         os.environ.setdefault("TACTICA_CACHE", cache)

@@ -13,11 +13,13 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
 OPSET = 18
+INFINITE_RUN = 2
+"""The run whose inputs may hold infinities."""
 MAX_ELEMENTS, MAX_RANK, MAX_MAGNITUDE = 60_000, 6, 60
 # ONNX's reference is slow at these, or wrong.
 BY_ONNXRUNTIME = {
     "Conv", "ConvTranspose", "MaxPool", "AveragePool", "Resize", "If", "Loop", "Scan", "GatherElements", "Slice",
-    "TopK",
+    "TopK", "GridSample", "InstanceNormalization",
 }  # fmt: skip
 # These round nothing, so that a comparison of their results has one right answer at any precision.
 EXACT = {
@@ -39,6 +41,10 @@ class Value:
     exact: bool = True
     scale: float = 1
     """The largest magnitude on the way to it, which its rounding errors are proportional to."""
+    known: bool = True
+    """Whether its finite elements in `INFINITE_RUN` are the only right ones. Runtimes differ in what NaN leads to."""
+    settled: bool = True
+    """Whether that holds for its other elements too."""
 
     @property
     def dtype(self):
@@ -80,6 +86,30 @@ def pruned(nodes, outputs):
     return kept[::-1], needed
 
 
+def _pads_with_zero_taps(node, sources):
+    """Whether it is a stem whose window `passes.channels` widens, so that an infinity beside the window gives NaN."""
+    given = {attribute.name: attribute.ints for attribute in node.attribute}
+    if node.op_type != "Conv" or not any(np.mod(given["kernel_shape"], given["strides"])):
+        return False
+    return next(iter(sources[0].arrays.values())).shape[1] < 8
+
+
+def _follow_infinities(node, inputs, sources, value):
+    """Say how far the oracle's result in `INFINITE_RUN` binds."""
+    value.known = value.settled = all(source.settled for source in sources)
+    if any(
+        source.dtype.kind == "f" and not np.isfinite(source.arrays.get(INFINITE_RUN, 0)).all() for source in sources
+    ):
+        is_cast = node.op_type == "Cast" and value.dtype.kind != "f"
+        value.known &= not (is_cast or node.op_type in ("If", "Loop", "Scan") or _pads_with_zero_taps(node, inputs))
+        # A factor that rounding takes across zero turns an infinity into the other one, or into NaN.
+        is_rounded = node.op_type not in (*EXACT, "Add", "Sub") and sum(not source.exact for source in sources) > 0
+        is_finite = value.dtype.kind != "f" or np.isfinite(value.arrays.get(INFINITE_RUN, 0)).all()
+        value.settled = value.known and (is_finite or not is_rounded)
+    if value.dtype.kind == "f" and np.isnan(value.arrays.get(INFINITE_RUN, 0)).any():
+        value.settled = False
+
+
 class Graph:
     """A dim is an int, or a dict that gives its size in each run."""
 
@@ -90,6 +120,9 @@ class Graph:
         self.known = dict(parent.known) if parent else {}
         self.pool = list(parent.pool) if parent else []
         """The results of whole steps, which later steps take."""
+        self.inner = []
+        """The results of single nodes, which a fusion may expect nobody else to want."""
+        self.has_infinities = parent.has_infinities if parent else False
         self._numbers = parent._numbers if parent else itertools.count()
         self._noise = np.random.default_rng(rng.getrandbits(32))
 
@@ -121,6 +154,10 @@ class Graph:
             if np.prod(shape) > MAX_ELEMENTS:
                 raise Invalid
             arrays[run] = fill(like, shape) if fill else self.noise(shape)
+        if not fill and self.has_infinities and arrays[INFINITE_RUN].size and self.chance(0.7):
+            count = arrays[INFINITE_RUN].size  # Padding is often clamped to the first element or the last.
+            where = self.rng.choice([0, count - 1, self.rng.randrange(count)])
+            arrays[INFINITE_RUN].flat[where] = self.rng.choice([np.inf, -np.inf])
         made = self.value(arrays, "x")
         self.top.known[made.name] = made
         self.top.inputs.append(made)
@@ -145,9 +182,12 @@ class Graph:
         return made
 
     def operand(self, dims, gain=1):
-        """A weight where the dims are fixed, mostly, and otherwise a new input."""
+        """A weight where the dims are fixed, mostly, and otherwise a new input. Weights are at times shared."""
         gain = np.float32(2 ** np.round(np.log2(gain)))
         if all(isinstance(dim, int) for dim in dims) and self.chance(0.85):
+            alike = [self.top.known[w.name] for w in self.top.weights if (w.dims, w.data_type) == (dims, w.FLOAT)]
+            if dims and alike and self.chance(0.4):
+                return self.rng.choice(alike)
             return self.constant(self.noise(dims) * gain)
         return self.input(dims, lambda _, shape: np.asarray(self.noise(shape) * gain))
 
@@ -166,13 +206,19 @@ class Graph:
             if value.dtype.kind != "f":
                 value.exact = True
             elif not any_magnitude:
-                peaks = [float(np.abs(array).max(initial=0)) for array in arrays.values()]
+                bounded = (
+                    a[np.isfinite(a)] if self.has_infinities and r == INFINITE_RUN else a for r, a in arrays.items()
+                )
+                peaks = [float(np.abs(array).max(initial=0)) for array in bounded]
                 if not all(peak <= MAX_MAGNITUDE for peak in peaks):
                     raise Invalid
                 value.scale = max(peaks)
             value.scale = max([1, value.scale, *(source.scale for source in sources)])
+            if self.has_infinities:
+                _follow_infinities(node, inputs, sources, value)
             results.append(value)
         self.nodes.append(node)
+        self.inner += [] if any_magnitude else results
         self.known.update((value.name, value) for value in results)
         return results if outputs > 1 else results[0]
 

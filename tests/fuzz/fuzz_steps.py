@@ -40,7 +40,9 @@ def any_dim(g):
 
 
 def pick(g, fits=lambda value: True):
-    """Mostly a recent one, so that chains form."""
+    """Mostly a recent one, so that chains form, and at times one from inside a step."""
+    if g.chance(0.1) and (inner := [x for x in g.inner[-12:] if x.dtype == np.float32 and fits(x)]):
+        return g.rng.choice(inner)
     found = [value for value in g.pool if fits(value)]
     need(found)
     return found[-1] if g.chance(0.6) else g.rng.choice(found)
@@ -89,6 +91,20 @@ def partner(g, x):
     return g.operand(dims[g.rng.randint(0, len(dims)) * g.chance(0.4) :])
 
 
+def viewed(g, x):
+    """At times, the same shape read backward, in steps, or from one repeated slice."""
+    if not x.rank or g.chance(0.75):
+        return x
+    axis = g.rng.choice([0, any_axis(g, x)])
+    match g.rng.choice(["reversed", "reversed", "strided", "broadcast"]):
+        case "reversed":
+            return g("Slice", x, g.ints([-1]), g.ints([-_END]), g.ints([axis]), g.ints([-1]))
+        case "strided":
+            twice = unary(g, g("Concat", x, g("Neg", x), axis=axis))
+            return g("Slice", twice, g.ints([g.rng.randrange(2)]), g.ints([_END]), g.ints([axis]), g.ints([2]))
+    return g("Expand", g("Slice", x, g.ints([0]), g.ints([1]), g.ints([axis])), g("Shape", x))
+
+
 def exact(g, x):
     return x if x.exact else g.input(g.shape(x))
 
@@ -114,6 +130,19 @@ def select(g, x):
     if g.chance(0.3):
         test = g(g.rng.choice(["And", "Or", "Xor"]), g("Not", test), g("Greater", left, g.number(0.25)))
     return g("Mul", x, g("Cast", test, to=TensorProto.FLOAT)) if g.chance(0.3) else g("Where", test, x, partner(g, x))
+
+
+@step(2)
+def find_maximum(g, x):
+    """Whichever element it is after rounding, one of them equals the maximum."""
+    axes, half = g.ints([any_axis(g, x)]), g("Cast", x, to=TensorProto.FLOAT16)
+    values = g("Mul", half, g("Abs", half)) if g.chance(0.5) else x
+    peak = g("ReduceMax", values, axes)
+    found = g("ReduceMax", g("Cast", g("Equal", values, peak), to=TensorProto.FLOAT), axes)
+    del g.inner[-7:]  # Ties and float16 leave no one right value for these.
+    if values is x and g.chance(0.6):
+        g.pool.append(linear(g, peak, any_dim(g)))
+    return g("Mul", x, found)
 
 
 @step(2)
@@ -159,11 +188,20 @@ def reshape(g, x):
     return g("Reshape", x, vector(g, parts))
 
 
+def squeezed(g, x, axis):
+    """At times as PyTorch exports it for a dynamic dim, which leaves the axis unless its size is 1."""
+    if g.chance(0.5):
+        return g("Squeeze", x, g.ints([axis]))
+    yes, no = Graph(g.rng, g.runs, g), Graph(g.rng, g.runs, g)
+    blocks = {"then_branch": yes.block([], [yes("Squeeze", x, yes.ints([axis]))]), "else_branch": no.block([], [x])}
+    return g("If", g("Equal", g("Shape", x, start=axis, end=axis + 1), g.ints([1])), **blocks)
+
+
 @step(3)
 def change_rank(g, x):
     ones = [axis for axis, dim in enumerate(g.shape(x)) if dim == 1]
     if ones and g.chance(0.6):
-        return g("Squeeze", x, g.ints([g.rng.choice(ones)]))
+        return squeezed(g, x, g.rng.choice(ones))
     return g("Unsqueeze", x, g.ints([g.rng.randint(-x.rank - 1, x.rank)]))
 
 
@@ -217,6 +255,13 @@ def concat(g, x):
     return g("Concat", *g.rng.sample(pieces, len(pieces)), axis=axis)
 
 
+@step(2)
+def roll(g, x):
+    axes, shift = g.ints([any_axis(g, x)]), g.ints([g.rng.choice([-3, -1, 1, 2])])
+    tail, head = g("Slice", x, shift, g.ints([_END]), axes), g("Slice", x, g.ints([0]), shift, axes)
+    return g("Concat", tail, head, axis=int(axes.arrays[g.runs[0]][0]))
+
+
 @step(3)
 def pad(g, x):
     mode, least = g.rng.choice(["constant", "constant", "edge", "reflect"]), [min(each(dim)) for dim in g.shape(x)]
@@ -226,7 +271,7 @@ def pad(g, x):
 
 
 def indices_into(g, dim, dims):
-    need(min(each(dim)))
+    need(all(at(dim, run) or not all(at(n, run) for n in dims) for run in g.runs))
     if all(isinstance(n, int) for n in dims) and g.chance(0.4):
         return g.ints(g.below(min(each(dim)), dims, negative=True))
     return g.input(dims, lambda run, shape: g.below(at(dim, run), shape, negative=True))
@@ -234,11 +279,16 @@ def indices_into(g, dim, dims):
 
 @step(4)
 def gather(g, x):
-    axis, dims = any_axis(g, x), g.shape(x)
+    dims = g.shape(x)
+    axis = g.rng.choice([axis for axis, dim in enumerate(dims) if 0 in each(dim)] or [any_axis(g, x)])
     along = dims[axis]
     match g.rng.choice(["Gather", "Gather", "GatherElements", "ArgMax", "ScatterElements"]):
         case "Gather":
-            return g("Gather", x, indices_into(g, along, [any_dim(g) for _ in range(g.rng.randint(0, 2))]), axis=axis)
+            counts = [any_dim(g) for _ in range(g.rng.randint(0, 2))] if min(each(along)) else [along]
+            picked = g("Gather", x, indices_into(g, along, counts), axis=axis)
+            if counts and g.chance(0.3 if min(each(along)) else 0.8):  # As detections are padded to a fixed number.
+                return g("Pad", picked, g.ints([0, 2]), None, g.ints([axis % x.rank]))
+            return picked
         case "ArgMax":
             return g("GatherElements", x, g("ArgMax", exact(g, x), axis=axis), axis=axis)
         case "GatherElements":
@@ -309,33 +359,41 @@ def normalize(g, x):
 
 
 def linear(g, x, width):
-    depth = g.shape(x)[-1]
-    gain = max(*each(depth), 1) ** -0.5
+    k = g.shape(x)[-1]
+    gain = max(*each(k), 1) ** -0.5
     if x.rank == 2 and g.chance(0.4):
-        return g("Gemm", x, g.operand([width, depth], gain), g.operand([width]), transB=1, beta=0.5)
-    y = g("MatMul", x, g.operand([depth, width], gain))
+        return g("Gemm", x, g.operand([width, k], gain), g.operand([width]), transB=1, beta=0.5)
+    y = g("MatMul", x, viewed(g, g.operand([k, width], gain)))
     return g("Add", *g.rng.sample([y, g.operand([width])], 2)) if g.chance(0.7) else y
 
 
 @step(9)
-def product(g, x):
+def matmul(g, x):
     need(x.rank)
-    dims = g.shape(x)
-    match g.rng.choice(["linear", "linear", "siblings", "batched", "left", "itself"]):
+    x, dims = viewed(g, x), g.shape(x)
+    match g.rng.choice(["linear", "linear", "shared input", "gated", "batched", "left", "itself"]):
+        case "gated":
+            width = g.rng.choice([4, 8, 16, 32])
+            if g.chance(0.5):
+                gate, value = linear(g, x, width), linear(g, x, width)
+            else:
+                gate, value = g("Split", linear(g, x, 2 * width), axis=-1, num_outputs=2, outputs=2)
+            return g("Mul", g("Mul", gate, g("Sigmoid", gate)) if g.chance(0.5) else unary(g, gate), value)
         case "linear":
             return linear(g, x, any_dim(g))
-        case "siblings":
+        case "shared input":
             results = [linear(g, x, g.rng.choice([8, 8, 16])) for _ in range(g.rng.randint(2, 3))]
             g.pool += results[1:]
             return g("Concat", *results, axis=-1) if g.chance(0.3) else results[0]
         case "batched":
             batch = [1 if g.chance(0.3) else dim for dim in dims[:-2]]
-            return g("MatMul", x, g.operand([*batch, dims[-1], any_dim(g)] if g.chance(0.8) else dims[-1:], 0.25))
+            other = g.operand([*batch, dims[-1], any_dim(g)] if g.chance(0.8) else dims[-1:], 0.25)
+            return g("MatMul", x, viewed(g, other))
         case "left":
             return g("MatMul", g.operand([any_dim(g), dims[-2:][0]][g.chance(0.2) :], 0.25), x)
     need(x.rank > 1)
     other = pick(g, lambda value: value.rank > 1 and g.shape(value)[-1] == dims[-1])
-    return g("MatMul", g("Mul", x, g.number(0.125)), swapped(g, other))
+    return g("MatMul", g("Mul", x, g.number(0.125)), swapped(g, viewed(g, other)))
 
 
 def swapped(g, x):
@@ -374,7 +432,7 @@ def attention(g, x):
         return g("Transpose", g("Reshape", y, vector(g, [*sizes_of(g, t)[:-1], heads, width]), allowzero=1), perm=order)
 
     shared = min(heads, 1) if g.chance(0.2) else heads
-    q, k, v = projected(x, heads), projected(source, shared), projected(source, shared)
+    q, k, v = (viewed(g, projected(*given)) for given in ((x, heads), (source, shared), (source, shared)))
     if early := g.chance(0.4):
         q, k = g("Mul", q, g.number(width**-0.25)), g("Div", k, g.number(width**0.25))
     scores = g("MatMul", q, swapped(g, k))
@@ -412,13 +470,20 @@ def convolved(g, x, geometry, op="Conv"):
     filters = groups * g.rng.choice([1, 2, 3, 8, 8, 16] if groups < 3 else [1, 1, 2])
     dims = [filters, channels // groups] if op == "Conv" else [channels, filters // groups]
     weights = g.operand([*dims, *taps], (channels // groups * math.prod(taps)) ** -0.5)
-    return g(op, x, weights, *([g.operand([filters])] if g.chance(0.6) else []), group=groups, **geometry)
+    return g(
+        op,
+        viewed(g, x),
+        viewed(g, weights),
+        *([g.operand([filters])] if g.chance(0.6) else []),
+        group=groups,
+        **geometry,
+    )
 
 
 @step(14)
 def convolution(g, x):
     geometry = window(g, x, 5 if g.chance(0.2) else 3)
-    if g.chance(0.12) and "pads" in geometry:
+    if g.chance(0.2) and "pads" in geometry:
         return convolved(g, x, geometry, "ConvTranspose")
     y = convolved(g, x, geometry)
     if g.chance(0.25):
@@ -433,7 +498,13 @@ def convolution(g, x):
 @step(4)
 def resample(g, x):
     geometry = window(g, x)
-    match g.rng.choice(["MaxPool", "AveragePool", "GlobalAveragePool", "Resize"]):
+    match g.rng.choice(["MaxPool", "AveragePool", "GlobalAveragePool", "Resize", "Resize", "GridSample"]):
+        case "GridSample":
+            need(x.rank == 4)
+            x = g.input(g.shape(x)) if g.has_infinities else x
+            grid = g.operand([g.shape(x)[0], any_dim(g), any_dim(g), 2])
+            padding = g.rng.choice(["zeros", "zeros", "border"])
+            return g("GridSample", x, grid, padding_mode=padding, align_corners=g.rng.randrange(2))
         case "MaxPool":
             return g("MaxPool", x, **geometry)
         case "AveragePool":
@@ -445,10 +516,13 @@ def resample(g, x):
     scales = g.constant([1, 1, *(g.rng.choice([1, 2, 2, 4]) for _ in range(x.rank - 2))], np.float32)
     if g.chance(0.5):
         return g("Resize", x, None, scales, mode="linear")
-    return g("Resize", x, None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    y = g("Resize", x, None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
+    return convolved(g, y, window(g, y)) if g.chance(0.4) else y
 
 
 def condition(g, x):
+    if g.chance(0.6) and (ones := [dim for dim in g.shape(x) if not isinstance(dim, int) and 1 in each(dim)]):
+        return g.input([], lambda run, _: np.array(ones[0][run] == 1))  # Its branch need suit no other size.
     match g.rng.choice(["input", "size", "data"]):
         case "input":
             return g.input([], lambda run, _: np.array(run % 2 == 0))
@@ -463,6 +537,8 @@ def branch(g, x):
     test, blocks, count = condition(g, x), [], g.rng.randint(1, 2)
     for taken in (True, False):
         inner = Graph(g.rng, [run for run in g.runs if test.arrays[run] == taken] or g.runs, g)
+        if ones := [axis for axis, dim in enumerate(inner.shape(x)) if dim == 1 != g.shape(x)[axis]]:
+            inner.pool.append(inner("Unsqueeze", transpose(inner, squeezed(inner, x, ones[0])), inner.ints(ones[:1])))
         grow(inner, g.rng.randint(0, 3))
         blocks.append(inner.block([], [pick(inner, lambda value: value.rank == x.rank) for _ in range(count)]))
     results = g("If", test, then_branch=blocks[0], else_branch=blocks[1], outputs=count)
@@ -527,8 +603,11 @@ def random_graph(seed):
     for _ in range(3):
         multiple, most = rng.choice([1, 1, 1, 2, 4]), rng.choice([3, 6, 9, 12, 12, 40])
         g.dims.append({run: multiple * rng.randint(1 if run else 2, max(most // multiple, 3)) for run in RUNS})
-    if g.chance(0.2):
+    if g.chance(0.3):
         rng.choice(g.dims)[RUNS[-1]] = 0
+    if g.chance(0.3):
+        rng.choice(g.dims)[RUNS[1]] = 1
+    g.has_infinities = g.chance(0.3)
     while not g.pool:
         dims = [any_dim(g) for _ in range(rng.choice([1, 2, 2, 3, 3, 3, 4, 4, 4, 5]))]
         if len(dims) > 2 and g.chance(0.6):
@@ -538,4 +617,9 @@ def random_graph(seed):
             g.pool.append(g.input(dims))
     grow(g, rng.randint(2, 10))
     read = set().union(*map(reads, pruned(g.nodes, g.pool)[0]))
-    return g, [value for value in dict.fromkeys(g.pool[1:]) if value.name not in read or g.chance(0.08)]
+    outputs = [value for value in g.pool[1:] if value.name not in read or g.chance(0.08)]
+    share = rng.choice([0, 0, 0.05, 0.3])
+    inner = [
+        value for value in g.inner if value.name in read and g.chance(share if value.dtype.kind == "f" else share / 5)
+    ]
+    return g, list(dict.fromkeys(outputs + inner))

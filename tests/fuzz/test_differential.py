@@ -8,7 +8,7 @@ from tactica.backends import c_operations
 from tactica.ir import sizes
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(80))
 def test_a_random_graph_is_right_at_every_shape(seed, device):
     assert differential.check(seed, device) is None
 
@@ -28,4 +28,5 @@ def test_a_read_outside_a_tensor_is_noticed(monkeypatch):
 
 def test_a_wrong_answer_is_noticed(monkeypatch):
     monkeypatch.setitem(c_operations._INFIX, "add", "-")
-    assert any("differs in" in (differential.check(seed) or "") for seed in range(10))
+    in_c = (differential.SEEDS_PER_C_BUILD * k for k in range(10))
+    assert any("differs in" in (differential.check(seed) or "") for seed in in_c)

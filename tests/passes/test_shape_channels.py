@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 from optimizing import CARD, ON_CARD, optimized
 from support import check, model, noise
@@ -25,3 +26,10 @@ def test_a_strided_stem_gets_a_stride_of_one():
 def test_channels_stay_as_they_are_without_tensor_cores():
     (conv,) = optimized(convolution(3, 5)).contractions()
     assert conv.views["b"].shape == (5, 3, 3, 3)
+
+
+@pytest.mark.xfail(strict=True, reason="the unfolded window has zero taps, and zero times infinity is NaN")
+def test_an_infinity_reaches_only_its_own_outputs_of_a_stem():
+    x = noise(1, 3, 9, 9)
+    x[0, 0, 4, 4] = np.inf
+    check(convolution(3, 8, 3, 2), {"x": x}, **ON_CARD)
