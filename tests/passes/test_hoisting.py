@@ -1,4 +1,4 @@
-from optimizing import kinds, optimized
+from optimizing import kinds, ops, optimized
 from support import check, model, noise
 
 from tactica.ir.graph import Phase
@@ -21,3 +21,13 @@ def test_work_on_shapes_alone_is_done_once_for_each_shape():
 
 def test_an_output_is_written_by_every_run():
     assert kinds(optimized(model("() => (y) { y = Exp(w) }", {"w": noise(99)}))) == ["LoopNest"]
+
+
+def test_work_done_ahead_comes_first_so_that_a_reader_can_move_up():
+    text = """(float[M,32] x) => (float[M,32] y) {
+        n = LayerNormalization(x, g)  p = MatMul(n, w)
+        c = Shape(x)  f = Cast<to=1>(c)  e = Sin(f)  s = ReduceSum(e)
+        a = Add(n, s)  q = MatMul(a, w)  y = Add(p, q) }"""
+    made = model(text, {"g": noise(32), "w": noise(32, 32)})
+    assert [len(op.outputs) for op in ops(optimized(made))] == [2, 1, 1]
+    check(made, {"x": noise(3, 32)})

@@ -28,7 +28,10 @@ def _uses_symbols(op: Op) -> bool:
 
 
 def assign_phases(graph: Graph, outermost: bool) -> None:
-    """Work on weights alone is done at load, and work on shapes alone once for each shape."""
+    """Work on weights alone is done at load, and work on shapes alone once for each shape.
+
+    The graph is put in that order, so a pass may move an operation up without a thought for what is computed ahead.
+    """
     by_shape = outermost and not any(isinstance(op, Control) for op in graph.ops)
     placed = [tensor for op in graph.ops for tensor in op.outputs if tensor.place]
     each_run = {*graph.outputs, *placed, *(tensor.whole for tensor in placed)}
@@ -46,3 +49,4 @@ def assign_phases(graph: Graph, outermost: bool) -> None:
                 phase = Phase.RUN
         for tensor in op.outputs:
             tensor.phase = phase
+    graph.ops = sorted(graph.ops, key=lambda op: op.output.phase if op.outputs else Phase.RUN)

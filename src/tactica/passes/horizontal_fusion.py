@@ -95,7 +95,5 @@ def fuse_horizontally(graph: Graph, context: Context) -> None:
     for group in (members[:_MAX_MEMBERS] for members in groups.values() if len(members) > 1):
         additions[group[0].op], views = _merge(group)
         replaced.update(views)
-    # The merged GEMM stands where its first member did, so all work on weights moves ahead of that.
-    graph.ops = sorted(graph.ops, key=lambda op: not op.outputs or op.output.phase is not Phase.WEIGHTS)
     graph.insert_before(additions)
     graph.replace({op: [view] for op, view in replaced.items()})
