@@ -11,6 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import tactica
+from benchmarks.layer_choices import choices_of
 
 TEXT_MODELS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
@@ -124,7 +125,7 @@ def main() -> int:
         whole = (got * wanted).sum() / np.linalg.norm(got) / np.linalg.norm(wanted)
         figures = f"{len(report.kept_in_16_bits)} | {report.eight_bit_share:.1%} | {whole:.4f} | {each.min():.4f}"
         print(f"| {name} | {figures} | {seconds:.0f} |", flush=True)
-        print(f"{name}: {report}. In 16 bits: {report.kept_in_16_bits}", file=sys.stderr)
+        print(f"{name}: {report}. Choices: {choices_of(list(report.ranges), report.cache)}", file=sys.stderr)
         holds &= whole >= WANTED_COSINE
     return 0 if holds else 1
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import math
 import os
 import platform
 import subprocess
@@ -18,6 +19,7 @@ import torch
 
 from benchmarks import measure, models
 from benchmarks.export import export
+from benchmarks.layer_choices import with_choices
 from benchmarks.runners import EngineCall, Peer, applies, build_engine
 from benchmarks.startup import measure_in_new_process
 from benchmarks.turns import Record, Worker, cores, file_lock
@@ -151,12 +153,24 @@ class SpeedWorker(Worker):
             runner.call()
             self.check("tactica", runner)
 
+    def imposed(self, build: Callable[..., tuple[Any, float]], samples: list[Any], choices: str) -> Any:
+        """This model's own int8 ranges, with a trained model's choices."""
+        import tactica
+
+        job = self.job | {"build_options": {"effort": 0}}
+        report = build("int8", calibration=tactica.Calibration(samples, max_error=math.inf), job=job)[
+            0
+        ].report.calibration
+        return tactica.Calibration(cache=with_choices(list(report.ranges), report.cache, choices))
+
     def measure_variants(self, build: Callable[..., tuple[Any, float]]) -> None:
         for name in self.job["variants"]:
             variant, result = VARIANTS[name], self.record.setdefault("variant_results", {}).setdefault(name, {})
             with self.attempt(f"building and timing {name}", result):
                 samples = [{key: x.cpu().numpy() for key, x in zip(self.model.inputs, self.inputs, strict=True)}]
                 options = {"calibration": samples} if variant.precision else {}
+                if variant.choices:
+                    options = {"calibration": self.imposed(build, samples, variant.choices)}
                 with mock.patch.dict(os.environ, TACTICA_DISABLE=variant.disabled):
                     engine, _ = build(variant.precision or self.precision, **options)
                 runner = EngineCall(engine.context(), self.model, self.inputs, self.reference)

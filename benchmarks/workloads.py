@@ -156,6 +156,7 @@ class Variant:
     workloads: tuple[str, ...]
     disabled: str = ""  # for TACTICA_DISABLE
     precision: str | None = None
+    choices: str = ""  # what `quantized_accuracy` prints for the trained model; see `layer_choices`
 
 
 _WITH_HAND_FUSED = tuple(work.name for work in CORE[:6])
@@ -163,5 +164,8 @@ VARIANTS = {
     "no-triton": Variant("No Triton", tuple(work.name for work in ALL), "triton"),
     "no-hopper": Variant("No Triton, no Hopper kernels", _WITH_HAND_FUSED, "triton,hopper"),
     "int8": Variant("INT8", ("resnet50-b32",), precision="int8"),
+    "int8-vit": Variant(
+        "INT8", ("vit_b16-b1", "vit_b16-b32"), "", "int8", "8ss8sss8sss8s8sss8sss8sss8sss8s8s8s8s888s8sss8ss8"
+    ),
     "fp8": Variant("FP8", ("bert_base-b32",), precision="fp8"),
 }

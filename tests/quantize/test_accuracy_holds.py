@@ -87,6 +87,18 @@ def test_samples_outside_the_profile_are_compared_too():
     assert engine.report.calibration.kept_in_16_bits == ["layer4"]
 
 
+def test_more_layers_are_kept_if_the_engine_errs_more_than_the_search_did(monkeypatch):
+    run = tactica.Engine.run
+
+    def with_a_bias(engine, inputs):
+        results = run(engine, inputs)
+        return {"y": results["y"] * np.float32(1.098)} if engine.precision == "int8" else results
+
+    monkeypatch.setattr(tactica.Engine, "run", with_a_bias)
+    report = int8(chain(), [X]).report.calibration
+    assert len(report.kept_in_16_bits) > 1 and report.relative_error["y"] <= 0.1
+
+
 def test_a_bound_that_16_bits_cannot_keep_fails_with_the_figures():
     with pytest.raises(tactica.Error, match=r"no layer in int8, 'y' has a relative error of 0\.000\d+ \(cosine"):
         int8(two_layers(), tactica.Calibration([X], max_error=1e-5), simulate="sm_90")
@@ -127,6 +139,32 @@ def test_a_one_sided_activation_uses_all_the_levels(device, lowest):
     assert not any("in floats" in line for line in engine.report.fallbacks)
     assert abs(engine.run({"x": x})["y"] - x).max() < x.max() / 230 / 2
     assert int8(made, tactica.Calibration(cache=engine.report.calibration.cache), **where)._options == engine._options
+
+
+@pytest.mark.parametrize(
+    ("precision", "on_a_card", "nodes", "bad"),
+    [
+        ("int8", False, "y = Conv(x, w)", [np.nan]),
+        ("int8", True, "y = Conv(x, w)", [np.nan, np.inf]),
+        ("fp8", True, "y = Conv(x, w)", [np.nan, np.inf]),
+        ("int8", True, "h = Conv(x, eye) r = Sqrt(h) y = Conv(r, w)", [-1]),
+        ("int8", True, "p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x) y = Conv(p, w)", [np.inf]),
+    ],
+)
+def test_nan_and_infinity_do_not_become_numbers(device, precision, on_a_card, nodes, bad):
+    weights = {"w": noise(16, 16, 1, 1), "eye": np.eye(16, dtype=np.float32)[..., None, None]}
+    made, x = model(f"(float[2,16,4,4] x) => (float[2,16,?,?] y) {{ {nodes} }}", weights), abs(noise(2, 16, 4, 4))
+    where = {} if not on_a_card else {"simulate": "sm_90"} if device == "cpu" else {"device": device}
+    engine = int8(made, tactica.Calibration(ranges=dict.fromkeys("xrp", 4)), precision=precision, **where)
+    before, stored = engine.run({"x": x}), engine.to_bytes()
+    for value in bad:
+        spoiled = x.copy()
+        spoiled[0, 3, 0, 0] = value
+        got, wanted = engine.run({"x": spoiled})["y"], reference(made, {"x": spoiled})["y"]
+        assert not np.isfinite(wanted).all()
+        np.testing.assert_array_equal(np.isfinite(got), np.isfinite(wanted))
+    assert_close(engine.run({"x": x}), before, 0)
+    assert engine.to_bytes() == stored
 
 
 def test_new_data_comes_before_the_cache_and_replaces_it(tmp_path):

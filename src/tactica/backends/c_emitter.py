@@ -14,6 +14,7 @@ from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Atom, Monomial, Shape, Size
 
 from . import c_operations as c
+from .overflow import quantizer_inputs
 from .specs import TRUE, Slot, Store
 
 _MAX_UNROLLED_TRIPS = 7
@@ -266,6 +267,10 @@ class Emitter:
         self.reports = True
         self.line(f"if (const i32 found = {condition}) flag[1] = found;")
 
+    def watch_quantizers(self, values: Sequence[Scalar]) -> None:
+        if names := self.values([steps for value in values for steps in quantizer_inputs(value)]):
+            self.report_overflow(" | ".join(f"!(fabsf({name}) <= 3.4e38f)" for name in names))
+
     def store(self, store: Store, combine: str | None = None) -> None:
         value, mask = self.values([store.value, store.mask])
         dtype, target = store.slot.dtype, f"{self.buffer(store.slot)}[{self.size(store.address)}]"
@@ -276,3 +281,4 @@ class Emitter:
             self.line(f"{target} = {c.encoded(dtype, value)};")
             if store.slot.watched:
                 self.report_overflow(f"overflows_float16({value})")
+            self.watch_quantizers([store.value])

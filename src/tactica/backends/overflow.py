@@ -1,4 +1,4 @@
-"""Which stores must watch for float16 overflow. Each emitter writes the test for a slot that is `watched`."""
+"""Which stores must watch for a value that float16 or int8 cannot hold. Each emitter writes the tests."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from tactica.ir.scalars import Scalar
 
 _BOUNDED = {"sigmoid", "tanh", "erf", "sin", "cos"}
 _NO_LARGER = {"cast", "neg", "abs", "max", "min"}
+_KEEPS_FINITE = {*_BOUNDED, *_NO_LARGER, "add", "sub", "mul", "select"}
 _UNBOUNDED = {"div", "pow", "exp", "expm1", "log", "log1p", "tan", "sinh", "cosh", "atanh"}
 
 
@@ -58,6 +59,29 @@ def infinity_means_overflow(value: Scalar) -> bool:
         return node.op in _UNBOUNDED and not (node.op == "div" and node.args[1].number)
 
     return any(node.op == "operand" for node in nodes) and not any(map(may_be_infinite, nodes))
+
+
+def _may_be_nonfinite(node: Scalar) -> bool:
+    if node.op == "load":
+        return not node.detail.source.fixed
+    if node.op == "const":
+        return not math.isfinite(node.number)
+    return node.op not in _KEEPS_FINITE and not (node.op == "div" and node.args[1].number)
+
+
+def quantizer_inputs(value: Scalar) -> list[Scalar]:
+    """The floats in a stored value that a calibrated int8 quantizer would turn from NaN or infinity into a number.
+
+    Most epilogues of int8 GEMMs have none, since all that they read is integers and weights.
+    """
+    found = []
+    for node in scalars.walk(value, into=lambda node: node.op not in ("load", "reduce")):
+        if node.op == "select" and node.args[0].op == "eq" and node.args[2].number == 0:
+            steps = node.args[0].args[0]
+            if node.args[0].args[1] is steps and node.args[1] is scalars.clamp(steps, -128, 127):
+                parts = scalars.walk(steps, into=lambda part: part.dtype.is_float and part.op != "load")
+                found += [steps] * any(_may_be_nonfinite(part) for part in parts if part.dtype.is_float)
+    return found
 
 
 def watched_result(result: Scalar) -> Scalar:

@@ -63,7 +63,7 @@ def _widen(report: BuildReport, plans: PlanSet, inputs: Mapping[str, Any]) -> Pl
     wider = found.added_to(options)
     if wider != options:
         lines = found.lines("in a run")
-    elif found.nonfinite_input or options.all_large:
+    elif found.nonfinite_input or options.all_large or (found.nonfinite and options.ranges):  # int8 has no NaN.
         _log.warning("This call is repeated in float32, which is slow, since it holds an infinity or NaN.")
         return exact
     else:

@@ -34,6 +34,8 @@ class Overflows:
     peaks: dict[tuple[str, tuple[str, ...]], float] = field(default_factory=dict)
     """By a tensor's name, which is empty for one inside a node, and the nodes that made it."""
     nonfinite_input: bool = False
+    nonfinite: bool = False
+    """Whether any tensor at all holds an infinity or NaN."""
 
     def added_to(self, options: Options) -> Options:
         tensors = {*options.large_tensors, *(name for name, _ in self.peaks if name)}
@@ -75,7 +77,9 @@ class _Watcher:
                     array = Array(binding.address(bound, slot), binding.values.all(buffer.shape), buffer.dtype, None)
                     values = self._session.executor.to_host(array)
                     self._note(buffer.name, self._makers[plan].get(number, ()), values)
-                    self.found.nonfinite_input |= number in plan.body.inputs and not np.isfinite(values).all()
+                    if not np.isfinite(values).all():
+                        self.found.nonfinite = True
+                        self.found.nonfinite_input |= number in plan.body.inputs
                 seen.add(number)
                 if number in loaded.constants:
                     self._constants.add((plan, number))

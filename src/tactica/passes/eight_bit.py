@@ -14,7 +14,7 @@ from tactica.ir.sizes import Shape, Size
 
 from .context import Context
 
-DEPTH_MULTIPLE = 16
+K_MULTIPLE = 16
 """Tuned kernels read K in pieces of 16 bytes."""
 _STORED = (I8, U8, E4M3FN)
 _MAX_K = 2**31 // 255 // 128
@@ -135,8 +135,8 @@ def _obstacle(op: MatMul | Conv, a: _Factors, b: _Factors, context: Context) -> 
         return f"this device has no {a.quantized.dtype} kernels"
     if b.zero is not _NO_SHIFT:
         return "their weights have zero points"
-    if not sizes.divisible(k_extents[0], DEPTH_MULTIPLE):
-        return f"their depth is no multiple of {DEPTH_MULTIPLE}"
+    if not sizes.divisible(k_extents[0], K_MULTIPLE):
+        return f"their K is no multiple of {K_MULTIPLE}"
     return "their sums could overflow int32" if sizes.hi(sizes.product(k_extents)) > _MAX_K else None
 
 
@@ -194,7 +194,7 @@ def multiply_in_eight_bits(graph: Graph, context: Context) -> None:
             else:
                 additions[op] = _convert(op, a, b)
     for reason, names in refused.items():
-        context.notes.append(f"These quantized products are computed in floats, since {reason}: {listed(names)}.")
+        context.notes.append(f"These quantized layers are computed in floats, since {reason}: {listed(names)}.")
     if additions:
         _inline_dequantizers(graph)
         graph.insert_before(additions)

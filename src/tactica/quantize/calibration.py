@@ -27,12 +27,10 @@ from .samples import read_samples
 from .sensitivity import Search, random_tensors
 from .settings import Calibration, CalibrationReport, Quantization
 
-_AIMS = (0.9, 0.6, 0.3, -1)
-"""The shares of `max_error` that the search aims at, in turn.
-
-The search computes in fp32, and must leave room for what 16-bit storage adds. No error is below the last aim, which
-therefore keeps every layer in 16 bits.
-"""
+_MARGIN = 0.9
+"""The search computes in fp32, so it aims this far below what the real engine may err."""
+_MAX_BUILDS = 5
+"""The last of them keeps every layer in 16 bits."""
 _QUANTIZING = ("Quant", "Dequant", "DynamicQuant", "QLinear", "MatMulInteger", "ConvInteger", "MatMulNBits")
 
 
@@ -84,13 +82,13 @@ class Calibrator:
         self._report = CalibrationReport(method, ranges, 0 if ranges.keys() <= {*(settings.ranges or ())} else samples)
         self._layers = [layer for layer in layers if ranges.get(layer.activation) and not is_pinned(layer.label)]
         self._search: Search | None = None
-        self._aims = iter(_AIMS)
+        self._aim, self._builds = float(settings.max_error), 0
         self._simulated: dict[str, Distance] = {}
         if self._layers and self._references and self._references[0].expected:
             flops = {name: self._flops(readers) for name, readers in by_activation(self._layers).items()}
             dtype = EIGHT_BIT[precision]
             self._search = Search(recipe, self._layers, self.quantization, dtype, self._references, flops, progress)
-            self._choose()
+            self._choose(_MARGIN)
         self._store()
 
     def _refuse_unless_quantized(self) -> None:
@@ -155,10 +153,11 @@ class Calibrator:
     def _flops(self, layers: list[Layer]) -> float:
         return sum(layer.flops_per_element * self._elements.get(layer.activation, 0) for layer in layers)
 
-    def _choose(self) -> None:
-        """Keep enough layers in 16 bits for the next aim."""
+    def _choose(self, factor: float) -> None:
+        """Lower the aim by a factor, and keep enough layers in 16 bits to reach it."""
         assert self._search is not None
-        limit = next(self._aims) * self._settings.max_error
+        self._aim, self._builds = self._aim * factor, self._builds + 1
+        limit = self._aim if self._builds < _MAX_BUILDS else -math.inf
         kept, self._simulated = self._search.choose(limit, self._in_fp32)
         in_order = tuple(name for name in self._readers if name in kept)
         self.quantization = dataclasses.replace(self.quantization, unquantized=in_order)
@@ -197,9 +196,8 @@ class Calibrator:
                     f"{distances[name].error:.2g} (cosine {distances[name].cosine:.4f}) against fp32, and max_error is "
                     f"{most:g}. So fp16 does not suit this model: pin its sensitive nodes to fp32, or build in tf32."
                 )
-            failed = self.quantization
-            while self.quantization == failed:
-                self._choose()
+            self._aim = min(self._aim, largest_error(self._simulated))
+            self._choose(_MARGIN * most / largest_error(distances))
             self._store()
             return False
         build.calibration = report

@@ -13,7 +13,7 @@ from tactica.ir import dtypes
 from tactica.ir.dtypes import BF16, F16, F32
 from tactica.onnx_model import graphs
 from tactica.onnx_model.reader import Recipe
-from tactica.passes.eight_bit import DEPTH_MULTIPLE
+from tactica.passes.eight_bit import K_MULTIPLE
 
 _QUANTIZABLE = (F32, F16, BF16)
 _MAX_NODES_AFTER_WEIGHT = 8
@@ -75,7 +75,7 @@ def find_layers(recipe: Recipe) -> list[Layer]:
         if weight.ndim < 2 or (weight.ndim > 2) != is_conv or not weight.size:
             continue
         channels, groups = weight.shape[1 - filter_axis], attributes.get("group", 1)
-        if channels % DEPTH_MULTIPLE == 0:
+        if channels % K_MULTIPLE == 0:
             axis = None if groups != 1 else 1 if is_conv else 0 if attributes.get("transA") else -1
             flops = 2 * weight.size / max(channels * groups * math.prod(attributes.get("strides", ())), 1)
             layers.append(Layer(position, graphs.label(node), node.input[0], name, weight, filter_axis, axis, flops))

@@ -71,12 +71,12 @@ class _Inserter:
         self._before.setdefault(layer.position, []).append(node)
         return outputs
 
-    def _activation(self, source: str, layer: Layer, smoothing: Mapping[str, Any]) -> Sequence[str]:
+    def _activation(self, source: str, layer: Layer, smoothing: Mapping[str, Any], **more: Any) -> Sequence[str]:
         """`source` takes the ranges of the layer's own activation."""
         axis = {"channel_axis": layer.channel_axis} if smoothing else {}
         peak = float(self._quantization.ranges[layer.activation])
         zero = self._quantization.zero_points.get(layer.activation, 0)
-        return self._add("QuantizeActivation", source, 2, layer, peak=peak, zero=zero, **smoothing, **axis)
+        return self._add("QuantizeActivation", source, 2, layer, peak=peak, zero=zero, **smoothing, **axis, **more)
 
     def _quantize(self, name: str, readers: list[Layer], smoothing: Mapping[str, Any]) -> str:
         """Quantize the operands of one activation's layers, and give the name of its dequantized value."""
@@ -108,7 +108,8 @@ class _Inserter:
                 name = node.output[0]
                 if name in convolved and name not in read and node.input[0] not in groups:
                     layer = groups[name][0]._replace(position=position)
-                    node.input[0] = self._activation(node.input[0], layer, smoothing[name])[1]
+                    # Inside the pool's reduction, a NaN would go unnoticed.
+                    node.input[0] = self._activation(node.input[0], layer, smoothing[name], stored=1)[1]
         nodes = [new for position, node in enumerate(graph.node) for new in (*self._before.get(position, ()), node)]
         graph.CopyFrom(helper.make_graph(nodes, graph.name, graph.input, graph.output))
         self._model.opset_import.append(helper.make_opsetid(INTERNAL, 1))

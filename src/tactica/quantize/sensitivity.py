@@ -72,6 +72,9 @@ class Search:
         return self._trials[key]
 
     def _holds(self, unquantized: Collection[str], limit: float) -> bool:
+        # Independent errors add as squares. That estimate is smooth, where a trial may pass by luck.
+        if math.hypot(*(harm for name, harm in self.harm.items() if name not in unquantized)) > limit:
+            return False
         return all(largest_error(self._trial(unquantized, reference)) <= limit for reference in self._references)
 
     def _measure_harm(self) -> None:
@@ -89,7 +92,7 @@ class Search:
             return []
         if not self.harm:
             self._measure_harm()
-        # Independent errors add as squares, so this order removes the most error for each FLOP given up.
+        # This order removes the most squared error for each FLOP given up.
         ranked = sorted(self.harm, key=lambda name: -self.harm[name] / math.sqrt(max(self._flops[name], 1)))
         count = bisect.bisect_left(range(len(ranked)), True, key=lambda n: self._holds(ranked[:n], limit))
         # The last one taken may do more than was needed, and let the least harmful of the others go back.

@@ -36,7 +36,8 @@ class Faults:
                 raise Overflowed
             self.was_late = True
             raise Error(
-                "float16 overflowed in a run that was not waited for, so the results since the last wait may be wrong. "
+                "float16 overflowed in a run that was not waited for, or an int8 layer met NaN or an infinity, so the "
+                "results since the last wait may be wrong. "
                 "Run those inputs again: this context now waits for each call, until one overflows and the engine is "
                 "rebuilt wider. Then capture any CUDA graph again. To avoid this, build with such inputs as "
                 "`sample_inputs`, or in bf16."

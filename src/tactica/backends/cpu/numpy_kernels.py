@@ -7,6 +7,7 @@ from collections.abc import Iterable
 
 from tactica.backends import specs
 from tactica.backends.c_emitter import by_varying_factor
+from tactica.backends.overflow import quantizer_inputs
 from tactica.backends.specs import CustomSpec, LoopSpec, Slot
 from tactica.backends.tactics import NAME, Implementation, PendingLaunch, Source
 from tactica.ir import rewrite, scalars, sizes
@@ -38,6 +39,10 @@ def checked(value, extent, flag, blame):
 
 def watch(value, mask, flag):
     if ((np.abs(value) >= 65504) & np.isfinite(value) & mask).any():
+        flag[1] = 1
+
+def watch_finite(value, mask, flag):
+    if (~np.isfinite(value) & mask).any():
         flag[1] = 1
 
 def store(array, address, value, mask, combine, *variables):
@@ -139,6 +144,8 @@ def loop(spec: LoopSpec) -> Implementation:
         writer.lines.append(f"store({', '.join(arguments)})")
         if store.slot.watched:
             writer.lines.append(f"watch({writer.names[store.value]}, {writer.names[store.mask]}, flag)")
+        for steps in quantizer_inputs(store.value):
+            writer.lines.append(f"watch_finite({writer.names[steps]}, {writer.names[store.mask]}, flag)")
     tasks = specs.volume(outer) * spec.active * sizes.ge(specs.volume(looped), 1)
     work = specs.work_per_point(spec, outer) // 4
     return _function("\n".join(writer.lines), specs.slots_of(spec), tuple(writer.parameters), tasks, work)

@@ -141,7 +141,9 @@ def _levels(g: Builder, x: Tensor, peaks: Tensor, dtype: DType, zero: int = 0) -
 
     def level(value: Scalar, factor: Scalar) -> Scalar:
         steps = value.to(F32) * abs(factor)  # The absolute value tells the passes that it keeps values in order.
-        return quantized(steps + zero if zero else steps, scalars.const(0, I32), dtype, nan_is_zero=True)
+        # fp8 would saturate an infinity, so that becomes NaN. For int8, see `backends.overflow.quantizer_inputs`.
+        steps = steps + steps * 0 if dtype.is_float else steps + zero
+        return quantized(steps, scalars.const(0, I32), dtype, nan_is_zero=True)
 
     return g.map(level, x, inverse)
 
@@ -163,6 +165,7 @@ def quantize_activation(
     zero: int = 0,
     smoothing: Sequence[float] = (1.0,),
     channel_axis: int = -1,
+    stored: int = 0,
 ) -> list[Tensor]:
     """A Q/DQ pair whose highest level stands for `peak` times the channel's smoothing factor.
 
@@ -171,6 +174,7 @@ def quantize_activation(
     """
     whole, own = _along(g, [peak], x, 0), _along(g, [peak * factor for factor in smoothing], x, channel_axis)
     levels = _levels(g, x, own, element_type(to), zero)
+    levels.is_stored = bool(stored)
     smoothed = _dequantized(g, levels, whole, x, enabled, zero)
     return [smoothed, _dequantized(g, levels, own, x, enabled, zero) if smoothing[1:] else smoothed]
 
