@@ -16,6 +16,8 @@ from functools import partial
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
 
+os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # Or an import may start the driver, which a fork cannot inherit.
+
 import torch
 
 import tactica
