@@ -40,11 +40,15 @@ def product(rows, depth, columns, tail="y = Gelu(s)"):
     return Case(text, weights, tuple({"x": (m, depth), "r": (m, columns)} for m in rows))
 
 
-def convolution(shapes, filters, attributes=""):
+def convolution(shapes, filters, attributes="", inner=False):
+    """With `inner` another convolution follows, so that the result is stored channels last."""
     dims = ",".join(["N", str(shapes[0][1]), *"DHW"[5 - len(shapes[0]) :]])
     text = f"(float[{dims}] x) => (float[{','.join('?' * len(filters))}] y) "
-    text += f"{{ t = Tanh(x) c = Conv {attributes} (t, w, b) s = Sigmoid(c) y = Mul(c, s) }}"
+    text += f"{{ t = Tanh(x) c = Conv {attributes} (t, w, b) s = Sigmoid(c) "
+    text += "m = Mul(c, s) y = Conv(m, mix) }" if inner else "y = Mul(c, s) }"
     weights = {"w": noise(*filters) / np.float32(np.prod(filters[1:]) ** 0.5), "b": noise(filters[0])}
+    if inner:
+        weights["mix"] = noise(8, filters[0], *[1] * (len(filters) - 2)) / np.float32(filters[0] ** 0.5)
     return Case(text, weights, tuple({"x": shape} for shape in shapes))
 
 
@@ -71,7 +75,13 @@ def causal(runs, hidden, head=64, mask="z = Where(seen, s, hidden)"):
         r = Range(past, keys, one) rows = Unsqueeze(r, last) columns = Range(zero, keys, one)
         seen = LessOrEqual(columns, rows) {mask} a = Softmax(z) y = MatMul(a, v) }}"""
     weights = {"c": np.float32(head**-0.5), "hidden": np.float32(hidden), "last": np.array([1])}
-    weights |= {"zero": np.int64(0), "one": np.int64(1), "two": np.int64(2), "rare": np.float32(2.5)}
+    weights |= {
+        "zero": np.int64(0),
+        "one": np.int64(1),
+        "two": np.int64(2),
+        "rare": np.float32(2.5),
+        "span": np.int64(200),
+    }
     shapes = tuple(
         {"q": (b, 3, queries, head), "k": (b, 3, keys, head), "v": (b, 3, keys, head), "m": (b, 1, 1, keys)}
         for b, queries, keys in runs
@@ -105,6 +115,9 @@ CASES = {
     "conv-pointwise-strided": convolution([(2, 128, 14, 14), (3, 128, 7, 9)], (64, 128, 1, 1), "<strides=[2,2]>"),
     "conv-grouped": convolution([(2, 64, 12, 12), (1, 64, 5, 7)], (64, 32, 3, 3), "<pads=[1,1,1,1], group=2>"),
     "conv-depthwise": convolution([(2, 48, 20, 20), (1, 48, 7, 5)], (48, 1, 5, 5), "<pads=[2,2,2,2], group=48>"),
+    "conv-depthwise-wide": convolution(
+        [(2, 96, 14, 15), (1, 96, 9, 2)], (96, 1, 7, 7), "<pads=[3,3,3,3], group=96>", inner=True
+    ),
     "conv-1d": convolution([(2, 16, 300), (1, 16, 11)], (32, 16, 5), "<pads=[4,0], dilations=[2]>"),
     "conv-3d": convolution([(1, 16, 6, 9, 10), (2, 16, 3, 4, 5)], (16, 16, 3, 3, 3), "<pads=[1,1,1,1,1,1]>"),
     "attention-64": attention([(2, 197, 197), (1, 5, 1)], 64),
@@ -119,6 +132,56 @@ CASES = {
         np.finfo(np.float32).min,
         128,
         "kept = Greater(m, rare) both = And(seen, kept) z = Where(both, s, hidden)",
+    ),
+    "attention-window": causal(
+        [(1, 600, 600), (2, 70, 333)],
+        -np.inf,
+        mask="far = Sub(rows, columns) near = Less(far, span) both = And(seen, near) z = Where(both, s, hidden)",
+    ),
+    "attention-long-biased": attention([(1, 200, 520), (1, 65, 257)], 64, "full"),
+    "product-gated": Case(
+        """(float[M,96] x) => (float[M,128] y) {
+            p = MatMul(x, w) b = Add(p, c) u, v = Split<axis=1, num_outputs=2>(b) g = Gelu(v) y = Mul(u, g) }""",
+        {"w": noise(96, 256) / np.float32(10), "c": noise(256)},
+        ({"x": (150, 96)}, {"x": (3, 96)}),
+    ),
+    "conv-upsampled": Case(
+        """(float[N,16,H,W] x) => (float[N,32,?,?] y) {
+            t = Tanh(x) u = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(t, , s)
+            c = Conv<pads=[1,1,1,1]>(u, w, b) y = Relu(c) }""",
+        {"w": noise(32, 16, 3, 3) / np.float32(12), "b": noise(32), "s": np.float32([1, 1, 2, 2])},
+        ({"x": (2, 16, 17, 19)}, {"x": (1, 16, 1, 2)}),
+    ),
+    "conv-depthwise-strided": convolution(
+        [(2, 80, 31, 22), (1, 80, 3, 4)], (80, 1, 3, 3), "<pads=[0,1,0,1], strides=[2,2], group=80>", inner=True
+    ),
+    "conv-narrow-groups": convolution(
+        [(2, 32, 13, 9), (1, 32, 2, 5)], (32, 4, 3, 3), "<pads=[1,1,1,1], group=8>", inner=True
+    ),
+    "pool": loop(
+        """(float[N,16,H,W] x) => (float[N,16,?,?] y) {
+            c = Conv(x, w) p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(c)
+            a = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1], strides=[2,2]>(p) y = Conv(a, w) }""",
+        [(2, 16, 23, 30), (1, 16, 3, 2)],
+        w=noise(16, 16, 1, 1) / np.float32(4),
+    ),
+    "group-norm": loop(
+        """(float[N,40,H,W] x) => (float[N,40,H,W] y) {
+            c = Conv(x, w, b) s = Shape(c) g = Reshape(c, groups) n = InstanceNormalization(g, gain, shift)
+            r = Reshape(n, s) y = Conv(r, w) }""",
+        [(2, 40, 37, 41), (1, 40, 3, 1)],
+        w=noise(40, 40, 1, 1) / np.float32(6),
+        b=noise(40) * 3,
+        groups=np.array([0, 4, -1]),
+        gain=noise(4),
+        shift=noise(4, seed=1),
+    ),
+    "sum-then-norm": loop(
+        "(float[M,96] x) => (float[M,96] y) "
+        "{ t = Tanh(x) s = Add(t, x) n = LayerNormalization(s, g) p = MatMul(n, w) y = Add(p, s) }",
+        [(130, 96), (3, 96)],
+        g=noise(96),
+        w=noise(96, 96) / np.float32(10),
     ),
     "layer-norm": loop(
         "(float[M,768] x) => (float[M,768] y) { y = LayerNormalization(x, g, b) }",

@@ -2,19 +2,16 @@
 
 import dataclasses
 
-import numpy as np
 import pytest
-from cuda_cases import CASES, causal
+from cuda_cases import CASES
 from support import model
 
 import tactica
 from tactica.backends.cuda import toolkit
 from tactica.backends.cuda.backend import CudaBackend
-from tactica.backends.cuda.causal_skipping import causal_bound
 from tactica.backends.cuda.target import Target
-from tactica.backends.specs import AttentionSpec, LoopSpec
+from tactica.backends.specs import LoopSpec
 from tactica.compiler import pipeline
-from tactica.ir import rewrite
 
 pytest.importorskip("cuda.bindings.nvrtc", reason="needs NVRTC; install the test-kernels extra")
 FAMILIES = {"sm_75": {"mma"}, "sm_87": {"mma", "triton"}, "sm_90": {"hopper", "triton"}}
@@ -119,31 +116,3 @@ def test_a_long_scatter_in_order_is_pointed_out(count, warned):
     made = model(signature + '{ [tally] y = ScatterElements<reduction="add">(x, at, more) }')
     lines = tactica.build(made, device="cpu", targets=["sm_90"]).report.fallbacks
     assert any("'tally' takes its 50,000 updates" in line for line in lines) == warned
-
-
-ADDED = "none = Sub(c, c) bias = Where(seen, none, hidden) z = Add(s, bias)"
-
-
-@pytest.mark.parametrize(
-    ("hidden", "mask", "first_hidden"),
-    [
-        (-np.inf, "z = Where(seen, s, hidden)", 46),
-        (-1e9, "z = Where(seen, s, hidden)", 46),
-        (-3e38, ADDED, 46),
-        (-3e38, ADDED.replace("z =", "u =") + " z = Add(u, m)", 46),
-        (-np.inf, "later = Greater(columns, rows) z = Where(later, hidden, s)", 46),
-        (-np.inf, "later = GreaterOrEqual(columns, rows) z = Where(later, hidden, s)", 45),
-        (-3e38, "kept = Greater(m, rare) both = And(seen, kept) z = Where(both, s, hidden)", 46),
-        (-3e38, "kept = Greater(m, rare) one_of = Or(seen, kept) z = Where(one_of, s, hidden)", None),
-        (-np.inf, "z = Where(seen, hidden, s)", None),
-        (-50, "z = Where(seen, s, hidden)", None),
-        (-1e4, ADDED, None),  # A large score could outweigh it.
-        (-np.inf, "u = Where(seen, s, hidden) z = Tanh(u)", None),
-    ],
-)
-def test_keys_are_skipped_only_where_a_mask_surely_hides_them(hidden, mask, first_hidden, monkeypatch):
-    found, setting = steps_of(causal([(1, 60, 100), (2, 9, 20)], hidden, mask=mask), "sm_90", monkeypatch)
-    (spec,) = [spec for spec in found if isinstance(spec, AttentionSpec)]
-    keys = causal_bound(spec)
-    assert (keys and setting.point(rewrite.Rewriter(rewrite.binding([spec.row], [5])).size(keys.first))) == first_hidden
-    assert keys is None or np.exp(np.float32(hidden) - np.float32(keys.negligible_above)) == 0

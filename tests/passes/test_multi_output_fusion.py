@@ -2,7 +2,8 @@
 
 import numpy as np
 import pytest
-from support import assert_close, model, noise, reference
+from optimizing import kinds, ops, optimized
+from support import assert_close, check, model, noise, reference
 
 import tactica
 
@@ -34,3 +35,21 @@ def test_a_loop_that_needs_a_later_result_stays_behind_it(device):
 def test_a_loop_that_reads_other_elements_keeps_its_own_kernel(device):
     text = f"{NORM} f = Slice(n, last, first, last, last) a = Tanh(f) p = MatMul(n, w) q = MatMul(a, w) y = Add(p, q)"
     assert steps_of(text, device) == [("loop", 1), ("loop", 1), ("matmul", 1), ("matmul", 1)]
+
+
+def test_a_group_norm_finds_both_statistics_in_one_step(device):
+    body = "c = Conv(x, w) n = GroupNormalization<num_groups=4>(c, g, g) y = Conv(n, w)"
+    made = model(
+        f"(float[N,16,H,5] x) => (float[N,16,H,5] y) {{ {body} }}", {"w": noise(16, 16, 1, 1), "g": noise(16)}, 21
+    )
+    graph = optimized(made)
+    assert kinds(graph) == ["LoopNest", "Conv", "LoopNest", "LoopNest", "Conv"]
+    assert [tensor.shape[1:] for tensor in ops(graph)[2].outputs] == [(4, 1, 1, 1)] * 2
+    check(made, {"x": noise(2, 16, 7, 5)}, device=device)
+
+
+def test_a_norm_stores_the_residual_sum_that_it_reads(device):
+    body = "t = Tanh(x) s = Add(t, x) n = LayerNormalization(s, g) p = MatMul(n, w) y = Add(p, s)"
+    made = model(f"(float[N,16] x) => (float[N,16] y) {{ {body} }}", {"w": noise(16, 16), "g": noise(16)})
+    assert kinds(optimized(made)) == ["LoopNest", "MatMul"]
+    check(made, {"x": noise(3, 16)}, device=device)

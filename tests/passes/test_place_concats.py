@@ -18,3 +18,15 @@ def test_convolutions_write_straight_into_their_concatenation(device):
 
 def test_pieces_that_would_be_misaligned_are_copied():
     assert "Join" not in kinds(optimized(joined(5)))
+
+
+def test_the_growing_concatenations_of_a_dense_block_share_one_buffer(device):
+    body = """a = Conv(x, u) b = Conv(a, u) ab = Concat<axis=1>(a, b) c = Conv(ab, v) abc = Concat<axis=1>(a, b, c)
+        d = Conv(abc, w) abcd = Concat<axis=1>(abc, d) y = Conv(abcd, last)"""
+    weights = {name: noise(8, width, 1, 1) for name, width in {"u": 8, "v": 16, "w": 24, "last": 32}.items()}
+    made = model(f"(float[N,8,6,6] x) => (float[N,8,6,6] y) {{ {body} }}", weights)
+    graph = optimized(made)
+    *convs, last = graph.contractions()
+    assert kinds(graph).count("LoopNest") == 1
+    assert [(op.output.whole, op.output.place.start) for op in convs] == [(last.a, start) for start in (0, 8, 16, 24)]
+    check(made, {"x": noise(2, 8, 6, 6)}, device=device)

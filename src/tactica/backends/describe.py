@@ -7,11 +7,13 @@ from dataclasses import dataclass, replace
 
 from tactica.ir import graph as ir
 from tactica.ir import rewrite, scalars, sizes
+from tactica.ir.dtypes import BOOL
 from tactica.ir.graph import (
     Attention,
     Contraction,
     Conv,
     CustomKernel,
+    KeyRanges,
     LoopNest,
     MatMul,
     Op,
@@ -25,6 +27,7 @@ from tactica.ir.sizes import Atom, Shape, Size
 from tactica.ir.values import Values
 
 from . import specs
+from .loop_order import in_memory_order
 from .overflow import may_overflow
 from .specs import AttentionSpec, CustomSpec, GemmSpec, LoopSpec, Slot, Spec, Store, Strided
 
@@ -101,7 +104,8 @@ class _Describer:
         rewriter = self._rewriter(rewrite.binding([op.variables[axis] for axis in order], variables))
         stored = enumerate(((op.variables, op.body), *op.extra_outputs))
         store, *extra_outputs = (self._store(rewriter, at, value, position) for position, (at, value) in stored)
-        return LoopSpec(variables, store, active=_active(op.output.shape), extra_outputs=tuple(extra_outputs))
+        spec = LoopSpec(variables, store, active=_active(op.output.shape), extra_outputs=tuple(extra_outputs))
+        return in_memory_order(spec, self._hint)
 
     def scatter(self, op: Scatter) -> LoopSpec:
         own = specs.moving(op.parallel), specs.moving(op.serial)
@@ -124,10 +128,12 @@ class _Describer:
         return Strided(self._slot(tensor), offset, view.shape[len(batch) :], form[1])
 
     def _epilogue(self, op: Contraction, point: Sequence[Size]) -> Store:
-        return self._store(self._rewriter(rewrite.binding(op.variables, point)), op.store_at, op.epilogue)
+        rewriter = self._rewriter(rewrite.binding(op.variables, point))
+        mask = scalars.of_size(rewriter.size(op.store_mask), BOOL)
+        return replace(self._store(rewriter, op.store_at, op.epilogue), mask=mask)
 
-    def _generic(self, op: Contraction, variables: Shape, point: Shape, result: Scalar) -> LoopSpec:
-        store = self._epilogue(op, point).with_result(result)
+    def _generic(self, op: Contraction, variables: Shape, point: Shape, *results: Scalar) -> LoopSpec:
+        store = self._epilogue(op, point).with_result(*results)
         moving = specs.moving(variables)
         if form := sizes.linear(store.address, moving):
             strides = dict(zip(moving, map(self._hint, form[1]), strict=True))
@@ -138,12 +144,14 @@ class _Describer:
         batch = _named("g", op.shape[:-2])
         a, b = self._operand(op, "a", batch), self._operand(op, "b", batch)
         row, column, k = sizes.index("m", op.shape[-2]), sizes.index("n", op.shape[-1]), sizes.index("k", a.shape[1])
-        point = (*batch, row, column)
-        term = _times(op, a.load(row, k), b.load(column, k))
-        generic = self._generic(op, point, point, _reduce("add", (k,), a.shape[1:], term))
-        store = self._epilogue(op, point)
+        step = 2 if op.is_paired else 1
+        stored = sizes.index("n", op.shape[-1] // step)
+        terms = (_times(op, a.load(row, k), b.load(stored * step + odd, k)) for odd in range(step))
+        results = [_reduce("add", (k,), a.shape[1:], term) for term in terms]
+        generic = self._generic(op, (*batch, row, stored), (*batch, row, stored * step), *results)
+        store, (rows, columns) = self._epilogue(op, (*batch, row, column)), op.shape[-2:]
         return GemmSpec(
-            specs.moving(batch), row, column, op.shape[-2], op.shape[-1], a, b, _NO_WINDOW, (), store, generic
+            specs.moving(batch), row, column, rows, columns, a, b, _NO_WINDOW, (), store, generic, op.is_paired
         )
 
     def conv(self, op: Conv) -> GemmSpec:
@@ -172,7 +180,8 @@ class _Describer:
         q, k, v = (self._operand(op, name, batch) for name in "qkv")
         row, column, key = sizes.index("m", op.shape[-2]), sizes.index("n", op.shape[-1]), sizes.index("j", k.shape[0])
         point = (*batch, row, column)
-        score = self._rewriter(rewrite.binding((*op.variables, op.key), (*point, key))).scalar(op.score)
+        rewriter = self._rewriter(rewrite.binding((*op.variables, op.key), (*point, key)))
+        score, ranges = rewriter.scalar(op.score), op.key_ranges and KeyRanges(*map(rewriter.scalar, op.key_ranges))
         store = self._epilogue(op, point)
 
         feature = sizes.index("k", q.shape[1])
@@ -181,7 +190,9 @@ class _Describer:
         weight = scalars.apply("exp", scored - scalars.reduce("max", [key], scored))
         result = normalized(scalars.reduce("add", [key], weight * v.load(key, column)), weight, key, op.zero_nans)
         generic = self._generic(op, point, point, result)
-        return AttentionSpec(specs.moving(batch), row, column, key, q, k, v, score, op.zero_nans, store, generic)
+        return AttentionSpec(
+            specs.moving(batch), row, column, key, q, k, v, score, op.zero_nans, store, generic, op.scale, ranges
+        )
 
 
 def normalized(weighted: Scalar, weight: Scalar, key: Size, zero_nans: bool) -> Scalar:

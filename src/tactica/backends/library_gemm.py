@@ -83,7 +83,12 @@ class Stages:
 
     def finish(self, result: Scalar | None) -> Implementation:
         spec = self._spec
-        if result is not None:
+        if result is not None and isinstance(spec, GemmSpec) and spec.is_paired:
+            pair = sizes.index("pair", spec.columns // 2)
+            results = (rewrite.substitute(result, [spec.column], [2 * pair + odd]) for odd in range(2))
+            store = spec.store.rewritten(rewrite.Rewriter(rewrite.binding([spec.column], [2 * pair])))
+            self.add_loop(specs.moving((*spec.batch, spec.row, pair)), store.with_result(*results))
+        elif result is not None:
             self.add_loop(specs.moving((*spec.batch, spec.row, spec.column)), spec.store.with_result(result))
         rendered = joined(self.parts, tuple(self._scratch))
         return replace(rendered, guard=(*rendered.guard, *nonempty(spec)))
@@ -99,6 +104,8 @@ def nonempty(spec: GemmSpec | AttentionSpec) -> Shape:
 def direct_target(spec: GemmSpec, dtype: DType) -> Strided | None:
     """The output as a row-major matrix, if the result goes there unchanged."""
     form = sizes.linear(spec.store.address, (spec.row, spec.column))
+    if spec.store.mask is not specs.TRUE or spec.is_paired:
+        return None
     if spec.store.value.op != "operand" or spec.store.slot.dtype is not dtype or form is None or form[1][1] != 1:
         return None
     usable = spec.rows != 1 and not spec.store.slot.watched

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import BOOL, DType
-from tactica.ir.graph import Window
+from tactica.ir.graph import KeyRanges, Window
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 
@@ -46,11 +46,11 @@ class Store:
     def rewritten(self, rewriter: rewrite.Rewriter) -> Store:
         return Store(self.slot, rewriter.size(self.address), rewriter.scalar(self.value), rewriter.scalar(self.mask))
 
-    def with_result(self, result: Scalar) -> Store:
-        """An epilogue, applied to a given result."""
+    def with_result(self, result: Scalar, odd: Scalar | None = None) -> Store:
+        """An epilogue, applied to a given result, and in a paired GEMM also to the next column's."""
         holes = [node for node in scalars.walk(self.value) if node.op == "operand"]
-        value = rewrite.Rewriter(replace={hole: result.to(hole.dtype) for hole in holes}).scalar(self.value)
-        return replace(self, value=value)
+        filled = {hole: (odd if odd is not None and hole.detail == "odd" else result).to(hole.dtype) for hole in holes}
+        return replace(self, value=rewrite.Rewriter(replace=filled).scalar(self.value))
 
     def roots(self) -> list[Scalar]:
         return [self.value, self.mask, *scalars.embedded(self.address)]
@@ -132,6 +132,8 @@ class GemmSpec:
     """The output's."""
     store: Store
     generic: LoopSpec
+    is_paired: bool = False
+    """See `ir.graph.MatMul`."""
 
     @property
     def depth(self) -> Size:
@@ -163,6 +165,8 @@ class AttentionSpec:
     zero_nans: bool
     store: Store
     generic: LoopSpec
+    scale: float | None = None
+    key_ranges: KeyRanges | None = None
 
     def scored(self, product: Scalar) -> Scalar:
         return replace(self.store, value=self.score).with_result(product).value

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -281,6 +281,8 @@ class Contraction(Op):
     shape: Shape
     variables: Shape = ()
     store_at: Shape = ()
+    store_mask: Size = 1
+    """The condition under which a point is stored at all."""
     epilogue: Scalar = field(init=False)
     views: dict[str, View] = field(default_factory=dict)
     """How it sees each operand, once `prepare_operands` has replaced those by the stored tensors behind them."""
@@ -314,6 +316,8 @@ class MatMul(Contraction):
 
     a: Tensor
     b: Tensor
+    is_paired: bool = False
+    """Whether it stores only at even columns, where the epilogue also has the next one's result, as `odd`."""
 
 
 @dataclass(frozen=True)
@@ -339,6 +343,21 @@ class Conv(Contraction):
     groups: int = 1
 
 
+QUERY_GROUP = 64
+
+
+class KeyRanges(NamedTuple):
+    """For a query, the same all through each QUERY_GROUP of them.
+
+    Its scores are -inf outside `begin` to `end`, and `scale` times the product from `plain_begin` to `plain_end`.
+    """
+
+    begin: Scalar
+    end: Scalar
+    plain_begin: Scalar
+    plain_end: Scalar
+
+
 @dataclass(eq=False, kw_only=True)
 class Attention(Contraction):
     """result[*batch, i, d] = sum over j of softmax_j(score) * v[*batch, j, d]
@@ -353,13 +372,19 @@ class Attention(Contraction):
     score: Scalar
     zero_nans: bool
     """Whether a row with no finite score gives zeros, not NaN."""
+    scale: float | None = None
+    """The positive number that `score` is the product times: at every key, or with `key_ranges` at the plain ones."""
+    key_ranges: KeyRanges | None = None
+    """What `score` implies for a kernel that skips keys."""
     operand_names = ("q", "k", "v")
 
     def bodies(self) -> list[Scalar]:
-        return [self.epilogue, self.score]
+        return [self.epilogue, self.score, *(self.key_ranges or ())]
 
     def map_bodies(self, change: Callable[[Scalar], Scalar]) -> None:
         self.epilogue, self.score = change(self.epilogue), change(self.score)
+        if self.key_ranges:
+            self.key_ranges = KeyRanges(*map(change, self.key_ranges))
 
 
 @dataclass(eq=False, kw_only=True)

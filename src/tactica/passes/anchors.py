@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 
-from tactica.ir import reshape, scalars, sizes
+from tactica.ir import index_maps, reshape, scalars, sizes
 from tactica.ir.graph import Contraction, Graph, LoopNest, Tensor
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
@@ -31,7 +31,18 @@ def loop_point(loop: LoopNest, load: Scalar, at: Sequence[Size]) -> Shape | None
         point = reshape.inverse(loop.variables, shape, position, sizes.flatten([at[axis] for axis in order], permuted))
         if point is not None:
             return point
-    return None
+    inverse = index_maps.invert(loop.variables, indices, at)
+    return inverse and inverse[0]
+
+
+def cropped_point(loop: LoopNest, load: Scalar, at: Sequence[Size]) -> tuple[Shape, Size] | None:
+    """Like `loop_point` for a loop that may leave elements out, with the condition that it reads this one."""
+    if (point := loop_point(loop, load, at)) is not None:
+        return point, 1
+    _, indices, mask = load.detail
+    # An axis that may be empty, and is never longer than 1, has no variable to test.
+    vanishes = any(sizes.hi(extent) <= 1 and extent != 1 for extent in loop.output.shape)
+    return None if mask != 1 or load.children or vanishes else index_maps.invert(loop.variables, indices, at)
 
 
 def find_anchors(graph: Graph) -> dict[Tensor, Contraction]:
@@ -46,9 +57,9 @@ def find_anchors(graph: Graph) -> dict[Tensor, Contraction]:
         latest.update(dict.fromkeys(op.outputs, newest))
         if isinstance(op, LoopNest) and newest >= 0 and not op.body.reduces:
             loads = [load for load in scalars.loads(op.body) if latest.get(load.detail.source) == newest]
-            if all(
-                load.detail.source in anchors and loop_point(op, load, load.detail.indices) is not None
-                for load in loads
-            ):
+            # Where several loops each read a part of a result, it is stored whole, so none is its epilogue.
+            is_alone = len(loads) == 1 and len(loads[0].detail.source.users) == 1
+            find = cropped_point if is_alone else loop_point
+            if all(load.detail.source in anchors and find(op, load, load.detail.indices) is not None for load in loads):
                 anchors[op.output] = anchors[loads[0].detail.source]
     return anchors

@@ -14,6 +14,8 @@ from .context import Context
 
 MAX_HEAD_SIZE = 256
 _MAX_NODES = 200
+_MAX_PRODUCTS = 4
+"""With relative positions, several MatMuls meet in a score. One is QK, and the others make its bias."""
 _CHEAP_IN_SCORES = {
     "const",
     "size",
@@ -34,14 +36,15 @@ _CHEAP_IN_SCORES = {
 
 class _Matcher:
     def __init__(self, graph: Graph) -> None:
-        self._position = {op: position for position, op in enumerate(graph.ops)}
-        self._latest: dict[Tensor, MatMul] = {}
-        """The latest MatMul that each tensor comes from through loops alone."""
+        position = {op: position for position, op in enumerate(graph.ops)}
+        self._products: dict[Tensor, list[MatMul]] = {}
+        """The last few MatMuls that each tensor comes from through loops alone, the latest first."""
         for op in graph.ops:
             if isinstance(op, MatMul):
-                self._latest[op.output] = op
-            elif isinstance(op, LoopNest) and (products := [self._latest[t] for t in op.inputs() if t in self._latest]):
-                self._latest[op.output] = max(products, key=self._position.__getitem__)
+                self._products[op.output] = [op]
+            elif isinstance(op, LoopNest):
+                found = {product for tensor in op.inputs() for product in self._products.get(tensor, ())}
+                self._products[op.output] = sorted(found, key=position.__getitem__, reverse=True)[:_MAX_PRODUCTS]
         self._after_softmax: set[Tensor] = set()
         for op in graph.ops:
             if isinstance(op, LoopNest) and (
@@ -80,17 +83,22 @@ class _Matcher:
         if not isinstance(softmax, LoopNest) or softmax.softmax is None or weights.detail.mask != 1:
             return None
         (scores, axis), at = softmax.softmax, weights.detail.indices
-        first = self._latest.get(scores)
         others = [index for position, index in enumerate(at) if position != axis]
-        if first is None or at[axis] != key or scores.shape[axis] != sizes.extent_of(key) or _depend(others, [key]):
+        if at[axis] != key or scores.shape[axis] != sizes.extent_of(key) or _depend(others, [key]):
             return None
-        score = self._expanded(scores[at], lambda loop: self._latest.get(loop.output) is first)
-        products = [load for load in scalars.loads(score) if self._latest.get(load.detail.source) is first]
-        if len(products) != 1 or products[0].detail.source is not first.output or products[0].detail.mask != 1:
+        for first in self._products.get(scores, ()):
+            known = len(self._nodes)
+            score = self._expanded(scores[at], lambda loop: first in self._products.get(loop.output, ()))  # noqa: B023
+            products = [load for load in scalars.loads(score) if first in self._products.get(load.detail.source, ())]
+            if len(products) == 1 and products[0].detail.source is first.output and products[0].detail.mask == 1:
+                outer = products[0].detail.indices[:-2]
+                if products[0].detail.indices[-2:] == (query, key) and not _depend(outer, [query, key]):
+                    break
+            del self._nodes[known:]
+        else:
             return None
-        *outer, row, column = products[0].detail.indices
         heads = first.a.shape[-1], second.shape[-1]
-        if (row, column) != (query, key) or _depend(outer, [query, key]) or products[0].children:
+        if products[0].children:
             return None
         if not all(isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE for size in heads):
             return None
@@ -140,16 +148,22 @@ class _Matcher:
         replacements = {}
         for part in dict.fromkeys(arg for node in scalars.walk(score) if node in with_product for arg in node.args):
             if part not in with_product and part.varying:
-                whole = self._expanded(part, lambda loop: loop.output not in self._latest)
-                square = [node for node in scalars.walk(whole) if _depend([query], [node]) and _depend([key], [node])]
-                if all(node.op in _CHEAP_IN_SCORES and node.op != "load" for node in square):
-                    replacements[part] = self._stored_narrowly(whole, set(square), [*batch, query, key])
+                whole = self._expanded(part, lambda loop: not self._products.get(loop.output))
+                # What stays in the kernel is the cheap work that has as many indices as the whole has.
+                for axes in ([query, key], [query, key, *(axis for axis in batch if _depend([axis], [whole]))]):
+                    kept = {node for node in scalars.walk(whole) if all(_depend([axis], [node]) for axis in axes)}
+                    if all(node.op in _CHEAP_IN_SCORES and node.op != "load" for node in kept):
+                        replacements[part] = self._stored_narrowly(whole, kept, [*batch, query, key])
+                        break
+                else:
+                    if any(_depend([axis], [part]) and not _depend([axis], [whole]) for axis in batch):
+                        replacements[part] = self._stored_narrowly(whole, set(), [*batch, query, key])
         return rewrite.Rewriter(replace=replacements).scalar(score)
 
-    def _stored_narrowly(self, whole: Scalar, square: set[Scalar], variables: list[Size]) -> Scalar:
+    def _stored_narrowly(self, whole: Scalar, kept: set[Scalar], variables: list[Size]) -> Scalar:
         replacements = {}
-        for part in [arg for node in scalars.walk(whole) if node in square for arg in node.args] if square else [whole]:
-            if part not in square and part not in replacements and scalars.loads(part):
+        for part in [arg for node in scalars.walk(whole) if node in kept for arg in node.args] if kept else [whole]:
+            if part not in kept and part not in replacements and scalars.loads(part):
                 used = [variable for variable in variables if _depend([variable], [part])]
                 shape = tuple(map(sizes.extent_of, used))
                 replacements[part] = self._loop(shape, lambda *i: rewrite.substitute(part, used, i))[used]  # noqa: B023

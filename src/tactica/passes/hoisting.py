@@ -39,13 +39,14 @@ def assign_phases(graph: Graph, outermost: bool) -> None:
     most = max(_MAX_FOLDED_ELEMENTS, _MAX_GROWTH * max(weights, default=0))
     for op in graph.ops:
         phase = Phase.RUN
-        # An index out of range must be reported by every run that meets it.
-        checks = any(body.checks for body in op.bodies())
-        if isinstance(op, (LoopNest, Contraction)) and not checks and each_run.isdisjoint(op.outputs):
+        if isinstance(op, (LoopNest, Contraction)) and each_run.isdisjoint(op.outputs):
             phase = max((tensor.phase for tensor in op.inputs()), default=Phase.WEIGHTS)
             if phase is not Phase.RUN and (phase is Phase.SHAPE or _uses_symbols(op)):
                 phase = Phase.SHAPE if by_shape else Phase.RUN
             elif phase is Phase.WEIGHTS and _is_vast(op, most):
+                phase = Phase.RUN
+            # An index out of range must be reported by the load, or else by every run that meets it.
+            if any(body.checks for body in op.bodies()) and not (outermost and phase is Phase.WEIGHTS):
                 phase = Phase.RUN
         for tensor in op.outputs:
             tensor.phase = phase

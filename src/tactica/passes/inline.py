@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tactica.ir import rewrite, scalars, sizes
@@ -114,10 +114,10 @@ class _Inliner:
         if earlier and (tensor.phase is Phase.WEIGHTS or cost > _TRIVIAL):
             return False
         anchor = self._anchors.get(tensor)
-        if anchor is not None:
+        if anchor is not None and not self._has_stored_source(loop, anchor):
             only = next(iter(kernels)).op
             return len(kernels) == 1 and isinstance(only, LoopNest) and self._anchors.get(only.output) is anchor
-        if len(loads) == 1 and cost <= _TRIVIAL and tensor not in self._row_lengths:
+        if (len(loads) == 1 or self._is_centring(loads, uses)) and cost <= _TRIVIAL and tensor not in self._row_lengths:
             return True
         (kernel, *others), reads = kernels, _distinct([load for _, load in uses])
         if others or isinstance(kernel.op, Contraction):
@@ -139,6 +139,23 @@ class _Inliner:
             and passes < _MAX_ROW_PASSES
             and (len(reads) - passes <= 1 or cost <= _CHEAP // len(reads))
         )
+
+    def _is_centring(self, loads: list[Scalar], uses: Iterable[tuple[_Kernel, Scalar]]) -> bool:
+        """Whether it shifts a tensor by a statistic on the way to the next statistic, as a variance needs."""
+        if len(loads) != 2 or any(not isinstance(kernel.op, LoopNest) for kernel, _ in uses):
+            return False
+        small, large = sorted((load.detail.source for load in loads), key=lambda tensor: self._hint(tensor.numel))
+        is_broadcast = small in self._row_lengths and self._hint(small.numel) < self._hint(large.numel)
+        return is_broadcast and any(self._in_reduction(kernel.op, load) for kernel, load in uses)
+
+    def _has_stored_source(self, loop: LoopNest, anchor: Contraction) -> bool:
+        """Whether what it reads of the anchor's result is stored for others, so that it is no epilogue after all."""
+
+        def is_epilogue(op: Op) -> bool:
+            return isinstance(op, LoopNest) and self._anchors.get(op.output) is anchor
+
+        sources = (tensor for tensor in loop.inputs() if self._anchors.get(tensor) is anchor)
+        return all(source.is_stored or not all(map(is_epilogue, source.users)) for source in sources)
 
     @staticmethod
     def _points(op: Op) -> tuple[Size, ...]:
@@ -174,7 +191,9 @@ def _row_lengths(graph: Graph) -> dict[Tensor, Size]:
         if isinstance(op, LoopNest):
             nodes = scalars.walk(op.body)
             own = [sizes.product(map(sizes.extent_of, node.detail.variables)) for node in nodes if node.op == "reduce"]
-            inherited = [lengths[t] for t in op.inputs() if t in lengths and t.numel == op.output.numel]
+            # What several loops read is stored, so nothing is left of its reduction for them.
+            sources = (t for t in op.inputs() if t in lengths and len(t.users) == 1)
+            inherited = [lengths[t] for t in sources if t.numel == op.output.numel]
             if own or inherited:
                 lengths[op.output] = (own or inherited)[-1]
     return lengths

@@ -38,8 +38,20 @@ def _inherited(loop: LoopNest, context: Context) -> int | None:
     largest = max(
         loads, key=lambda load: (context.hint(load.detail.source.numel), load.detail.source.inner_axis is not None)
     )
-    address = largest.detail.source.address(largest.detail.indices)
-    return next((axis for axis, v in reversed(list(enumerate(loop.variables))) if _steps_by_one(address, v)), None)
+    source, indices, _ = largest.detail
+    address, axes = source.address(indices), list(enumerate(loop.variables))[::-1]
+    by_one = (axis for axis, variable in axes if _steps_by_one(address, variable))
+    # A channel shuffle has no axis that steps by one, but still has one that stays within the contiguous run.
+    within = (axis for axis, v in axes if v != 0 and sizes.free(v) <= sizes.free(indices[source.axis_order[-1]]))
+    return next(by_one, None if source.inner_axis is None else next(within, None))
+
+
+def _lay_biases_along_keys(op: Attention) -> None:
+    for load in scalars.loads(op.score):
+        source, indices, _ = load.detail
+        axes = [axis for axis, index in enumerate(indices) if _steps_by_one(index, op.key)]
+        if axes and not source.is_plain and source.inner_axis is None and source.rank > 1:
+            source.inner_axis, source.is_stored = axes[-1], True
 
 
 def choose_layouts(graph: Graph, context: Context) -> None:
@@ -57,6 +69,9 @@ def choose_layouts(graph: Graph, context: Context) -> None:
                 and (isinstance(reader, (Conv, Attention)) or operand is reader.operands()[0])
             ):
                 source.inner_axis = axes[-1]
+    for op in graph.ops:
+        if isinstance(op, Attention):
+            _lay_biases_along_keys(op)
     for op in graph.ops:
         if isinstance(op, (LoopNest, Conv)) and not op.output.is_plain and op.output.inner_axis is None:
             axis = 1 if isinstance(op, Conv) else _inherited(op, context)

@@ -9,12 +9,14 @@ from tactica.ir.graph import Graph
 from tactica.ir.verifier import verify
 
 from .attention import recognize_attention
+from .attention_masks import find_key_ranges, fold_uniform_masks
 from .channels import shape_channels
 from .concat import place_concats
 from .context import Context
 from .digits import keep_digits
 from .eight_bit import multiply_in_eight_bits
 from .epilogues import fuse_epilogues
+from .gated_epilogues import fuse_gates
 from .graph_io import isolate_graph_io
 from .hoisting import assign_phases
 from .horizontal_fusion import fuse_horizontally
@@ -23,19 +25,25 @@ from .layout import choose_layouts
 from .multi_output_fusion import fuse_multi_output
 from .operands import prepare_operands
 from .precision import choose_storage
+from .rolls import recognize_rolls
 from .scales import fold_scales
 from .simplify import compose_views, remove_dead
 from .slice_pushdown import push_down_slices
+from .upsampling import fold_upsampling
 
 Pass: TypeAlias = Callable[[Graph, Context], None]
 Observer: TypeAlias = Callable[[str, Graph], None]
 
 ALGEBRA: list[Pass] = [
+    recognize_rolls,
+    fold_uniform_masks,
     recognize_attention,
     shape_channels,
     push_down_slices,
     fuse_horizontally,
     multiply_in_eight_bits,
+    fold_upsampling,  # After eight bits, whose weights cannot be summed.
+    find_key_ranges,  # After all that rewrites a score.
 ]
 """These change what is computed, and know nothing of memory."""
 MEMORY: list[Pass] = [
@@ -48,10 +56,11 @@ MEMORY: list[Pass] = [
     inline_loops,
     fuse_epilogues,
     fold_scales,
+    fuse_gates,
     fuse_multi_output,
 ]
 """These decide what is stored, and how. Their copies are deliberate, so views are no longer composed."""
-_FUSING = {push_down_slices, place_concats, fuse_epilogues, fold_scales, fuse_multi_output}
+_FUSING = {fuse_gates, fold_upsampling, push_down_slices, place_concats, fuse_epilogues, fold_scales, fuse_multi_output}
 """Left out of a build that must not fuse."""
 
 verify_each_pass = False

@@ -150,8 +150,41 @@ class CudaEmitter(Emitter):
         self.exact: frozenset[Scalar] = frozenset()
         self._bytes: dict[str, str] = {}
         """The arguments of `float_of_byte` for each int8 that was loaded as part of a word, by its own text."""
+        self.threads = self.exchange_bytes = 0
+        """The block's threads and the size of its array `shared`, in a kernel that reduces across threads."""
         self.members: list[tuple[str, str, Scalar]] | None = None
         """While it is a list, loads are assigned to members of a struct, listed here as (type, name, first load)."""
+
+    def values(self, roots: Sequence[Scalar]) -> list[str]:
+        while self.exchange_bytes and (ready := self._ready_exchanges(roots)):
+            super().values([node.args[0] for node in ready])
+            for detail, dtype in dict.fromkeys((node.detail, node.dtype) for node in ready):
+                self._exchange([node for node in ready if (node.detail, node.dtype) == (detail, dtype)])
+        return super().values(roots)
+
+    def _ready_exchanges(self, roots: Sequence[Scalar]) -> list[Scalar]:
+        """The reductions across threads that are still to be done, and wait for no other."""
+        waiting, ready = set[Scalar](), []
+        for node in filter(self._is_new, scalars.walk(*roots, into=self._is_new)):
+            if not waiting.isdisjoint(node.children):
+                waiting.add(node)
+            elif node.op == "across_threads":
+                waiting.add(node)
+                ready.append(node)
+        return ready
+
+    def _exchange(self, nodes: list[Scalar]) -> None:
+        """As many as shared memory holds go together, since each exchange costs two barriers."""
+        (kind, count, stride), dtype = nodes[0].detail, nodes[0].dtype
+        held = c.value_type(dtype)
+        combine = f"[]({held} a, {held} b) -> {held} {{ return {self.combined(kind, dtype, 'a', 'b')}; }}"
+        most = self.exchange_bytes // (self.threads // 32 * min(stride, 32) * dtype.compute.itemsize)
+        for start in range(0, len(nodes), most):
+            group, name = nodes[start : start + most], self.fresh()
+            self.line(f"{held} {name}[] = {{{', '.join(f'({held}){self._names[node.args[0]]}' for node in group)}}};")
+            self.line(f"across_threads<{count}, {stride}>({name}, shared, {combine});")
+            for at, node in enumerate(group):
+                self.remember(node, f"{name}[{at}]")
 
     def unroll_pragma(self, trips: int) -> str:
         return f"#pragma unroll {trips}"
@@ -170,11 +203,6 @@ class CudaEmitter(Emitter):
         return super().division(atom)
 
     def operation(self, node: Scalar, args: Sequence[str]) -> str:
-        if node.op == "across_threads":
-            kind, count, stride = node.detail
-            held = c.value_type(node.dtype)
-            combine = f"[]({held} a, {held} b) -> {held} {{ return {self.combined(kind, node.dtype, 'a', 'b')}; }}"
-            return f"across_threads<{count}, {stride}>({args[0]}, shared, {combine})"
         if node.dtype.compute is F32:
             if node.op in ("max", "min"):
                 return self.combined(node.op, F32, *args)

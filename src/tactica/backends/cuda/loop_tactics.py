@@ -9,7 +9,7 @@ from tactica.backends import specs
 from tactica.backends.specs import AttentionSpec, CustomSpec, GemmSpec, LoopSpec
 from tactica.backends.tactics import Candidate, Implementation
 
-from . import loops, split_reduction
+from . import loops, split_reduction, stencils
 from .families import CUDA, Request, first, generic_for
 from .schedules import schedules
 
@@ -40,12 +40,19 @@ def _scheduled(spec: LoopSpec, request: Request) -> Iterator[Candidate]:
         yield Candidate("cuda", str(schedule), partial(loops.render, spec, schedule, request.target, request.options))
 
 
+def _strips(spec: LoopSpec, request: Request) -> Iterator[Candidate]:
+    for strip in stencils.strips(spec, request.target, request.options)[: request.count(_SCHEDULES)]:
+        yield Candidate("cuda", str(strip), partial(stencils.render, spec, strip, request.target, request.options))
+
+
 @CUDA.offers(LoopSpec)
 def _other_schedules(spec: LoopSpec, request: Request) -> Iterator[Candidate]:
     if any(slot.dtype.is_complex for slot in specs.slots_of(spec)):
         return  # The tuner compares only real numbers.
-    if parts := split_reduction.parts_for(spec, request.target, request.options):
-        yield Candidate("cuda", f"split{parts}", partial(split_reduction.render, spec, parts, request.loop))
+    for chunk in split_reduction.chunk_sizes(spec, request.target, request.options):
+        render = partial(split_reduction.render, spec, chunk, request.options.point, request.loop)
+        yield Candidate("cuda", f"split chunk{chunk}", render)
+    yield from _strips(spec, request)
     yield from first(_scheduled(spec, request), request.count(_SCHEDULES))[1:]  # The first is the generic kernel's.
 
 
@@ -62,7 +69,20 @@ def is_depthwise(spec: GemmSpec | AttentionSpec, request: Request) -> bool:
 def _thin_gemms(spec: GemmSpec, request: Request) -> list[Candidate]:
     rows, depth = request.options.point.all((spec.rows, spec.depth))
     is_thin = has_narrow_groups(spec, request) or depth < _NARROW_GROUP or (rows < _FEW_ROWS and request.options.effort)
-    return first(_scheduled(spec.generic, request), request.count(_SCHEDULES) if is_thin else 0)
+    strips = list(_strips(spec.generic, request)) if is_depthwise(spec, request) else []
+    count = min(request.count(_SCHEDULES), 2) if strips else request.count(_SCHEDULES)
+    return strips + first(_scheduled(spec.generic, request), count if is_thin else 0)
+
+
+@CUDA.offers(GemmSpec, order=90)
+def _nearly_thin_gemms(spec: GemmSpec, request: Request) -> list[Candidate]:
+    """Where the tensor cores are the likelier to win, but would be mostly idle."""
+    rows, columns = request.options.point.all((spec.rows, spec.columns))
+    if request.has("cuda") or request.options.effort < 2:
+        return []
+    if spec.space and spec.batch and columns == _NARROW_GROUP:
+        return first(_strips(spec.generic, request), 2)
+    return first(_scheduled(spec.generic, request), 2 if rows <= 2 * _FEW_ROWS else 0)
 
 
 @CUDA.offers(GemmSpec, order=100)

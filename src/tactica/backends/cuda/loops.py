@@ -22,7 +22,9 @@ from .target import Target
 NATIVE_LANES = 256
 _MAX_HELD = 32
 """The most elements of a row that a thread keeps in registers."""
+MAX_HELD_ROWS = 8
 _WARP = 32
+_EXCHANGE_BYTES = 8 << 10
 _STREAM_BYTES = 128 << 20
 """A loop this long gains more from a full L1 cache, where loads in flight wait, than from overlapping others."""
 
@@ -72,7 +74,7 @@ class _Team:
         length, team = specs.volume(variables), self._schedule.team
         lanes = self.lanes if sizes.divisible(length, self.lanes) else 1
         trips = sizes.ceildiv(length // lanes, team)
-        held = sizes.hi(trips) * lanes <= (_MAX_HELD if self._schedule.by_rows else 4)
+        held = sizes.hi(trips) * lanes <= (_MAX_HELD if self._schedule.by_rows else MAX_HELD_ROWS)
         turns = list(range(max(sizes.hi(trips), 1))) if held else [sizes.index(name, trips)]
         starts = [turn * team + self.member for turn in turns]
         elements = [
@@ -102,7 +104,7 @@ def _tree(kind: str, terms: list[Scalar]) -> Scalar:
     return scalars.apply(kind, _tree(kind, terms[:half]), _tree(kind, terms[half:])) if half else terms[0]
 
 
-def _kernel(
+def kernel(
     label: str, emitter: CudaEmitter, options: KernelOptions, target: Target, grid: Size, threads: int
 ) -> Implementation:
     declared, arguments = emitter.signature()
@@ -114,7 +116,7 @@ def _kernel(
     return Implementation((PendingLaunch(launch, source),), emitter.guard)
 
 
-def _begin(emitter: CudaEmitter, stores: Sequence[Store], early: bool = True) -> None:
+def begin(emitter: CudaEmitter, stores: Sequence[Store], early: bool = True) -> None:
     roots = [root for store in stores for root in store.roots()]
     emitter.keep_exact(roots)
     if early:
@@ -123,9 +125,9 @@ def _begin(emitter: CudaEmitter, stores: Sequence[Store], early: bool = True) ->
     emitter.line("let_next_start();")
 
 
-def _thread(count: Size, schedule: Schedule, emitter: CudaEmitter) -> Size:
-    thread, kind = sizes.index("thread", count), emitter.index_type(count + schedule.threads)
-    emitter.line(f"const {kind} thread = ({kind})blockIdx.x * {schedule.threads} + threadIdx.x;")
+def thread_index(count: Size, threads: int, emitter: CudaEmitter) -> Size:
+    thread, kind = sizes.index("thread", count), emitter.index_type(count + threads)
+    emitter.line(f"const {kind} thread = ({kind})blockIdx.x * {threads} + threadIdx.x;")
     emitter.line(f"if (thread >= {emitter.size(count)}) return;")
     emitter.define(thread, "thread")
     return thread
@@ -133,9 +135,9 @@ def _thread(count: Size, schedule: Schedule, emitter: CudaEmitter) -> Size:
 
 def _pointwise(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Size:
     count, lanes = specs.volume(spec.variables) // schedule.lanes, schedule.lanes
-    thread = _thread(count, schedule, emitter)
+    thread = thread_index(count, schedule.threads, emitter)
     stores = _stores_of_run(spec, spec.variables, thread, lanes)
-    _begin(emitter, stores, early=not spec.serial)
+    begin(emitter, stores, early=not spec.serial)
     if spec.serial or spec.combine:
         with emitter.loops(spec.serial):
             emitter.store(stores[0], spec.combine)
@@ -157,7 +159,9 @@ def _tiled(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Size:
     grid = list(extents)
     grid[axis], grid[-1] = map(sizes.ceildiv, counts, spans)
     count = sizes.product((*grid, *spans))
-    *position, row, column, down, across = sizes.unflatten(_thread(count, schedule, emitter), (*grid, *warps, *in_warp))
+    *position, row, column, down, across = sizes.unflatten(
+        thread_index(count, schedule.threads, emitter), (*grid, *warps, *in_warp)
+    )
     down, across = row * in_warp[0] + down, column * in_warp[1] + across
     for at, within, span, length in zip((axis, -1), (down, across), spans, counts, strict=True):
         run = position[at] * span + within
@@ -172,7 +176,7 @@ def _tiled(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Size:
         mask = sizes.lt(point[axis], extents[axis])
         here = spec.rewritten(rewrite.Rewriter(rewrite.binding(spec.variables, point), mask=mask))
         stores += [replace(store, mask=store.mask & scalars.of_size(mask, BOOL)) for store in here.stores]
-    _begin(emitter, stores)
+    begin(emitter, stores)
     emitter.stores(stores)
     return sizes.ceildiv(count, schedule.threads)
 
@@ -183,7 +187,9 @@ def _teamed(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Size:
     count = specs.volume(rows) // lanes
     row, kind = sizes.index("row", count), emitter.index_type(count + teams)
     own, member = (f"/ {schedule.team}", f"% {schedule.team}") if schedule.by_rows else (f"% {teams}", f"/ {teams}")
-    emitter.line(f"__shared__ u64 shared[{schedule.threads}];")
+    emitter.exchange_bytes = max(8 * schedule.threads, _EXCHANGE_BYTES if lanes > 1 else 0)
+    emitter.threads = schedule.threads
+    emitter.line(f"__shared__ __align__(16) u8 shared[{emitter.exchange_bytes}];")
     emitter.line(
         f"const {kind} wanted = ({kind})blockIdx.x * {teams} + threadIdx.x {own}, member = threadIdx.x {member};"
     )
@@ -199,7 +205,7 @@ def _teamed(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Size:
         for store in stores
         for at, mask in elements
     ]
-    _begin(emitter, stores, early=not looped)
+    begin(emitter, stores, early=not looped)
     if looped:
         emitter.values(list(shared.values()))
         emitter.hoist([store.value for store in stores], looped)
@@ -213,7 +219,7 @@ def render(spec: LoopSpec, schedule: Schedule, target: Target, options: KernelOp
     write = _teamed if schedule.team > 1 else _pointwise if schedule.axis is None else _tiled
     blocks = write(spec, schedule, emitter)
     grid = blocks * spec.active * sizes.ge(specs.volume((*spec.variables, *spec.serial)), 1)
-    return _kernel(str(schedule).partition(" ")[0], emitter, options, target, grid, schedule.threads)
+    return kernel(str(schedule).partition(" ")[0], emitter, options, target, grid, schedule.threads)
 
 
 def native(spec: CustomSpec, target: Target, options: KernelOptions) -> Implementation:

@@ -7,13 +7,14 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
+from tactica.backends import c_operations as c
 from tactica.backends import specs
-from tactica.backends.cuda.causal_skipping import causal_bound
 from tactica.backends.cuda.emitter import CudaEmitter
-from tactica.backends.specs import AttentionSpec, GemmSpec
+from tactica.backends.specs import AttentionSpec, GemmSpec, Store
 from tactica.backends.tactics import Source
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import F32, DType
+from tactica.ir.graph import QUERY_GROUP
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 from tactica.plan.launches import Argument
@@ -82,15 +83,15 @@ def write_epilogue(
     width = lanes if sizes.divisible(columns, lanes) else 1
     units = [sizes.index(f"unit{part}", columns // width) for part in range(lanes // width)]
     store = spec.store.rewritten(unbatched)
-    stores = [
-        [
-            store.rewritten(rewrite.Rewriter(rewrite.binding([spec.column], [unit * width + lane]))).with_result(
-                scalars.operand(f"result[{part * width + lane}]", result)
-            )
-            for lane in range(width)
-        ]
-        for part, unit in enumerate(units)
-    ]
+
+    def store_of(part: int, lane: int) -> Store:
+        here = store.rewritten(rewrite.Rewriter(rewrite.binding([spec.column], [units[part] * width + lane])))
+        return here.with_result(
+            *(scalars.operand(f"result[{part * width + lane + odd}]", result) for odd in range(step))
+        )
+
+    step = 2 if isinstance(spec, GemmSpec) and spec.is_paired else 1
+    stores = [[store_of(part, lane) for lane in range(0, width, step)] for part in range(len(units))]
     roots = [root for part in stores for one in part for root in one.roots()]
     ragged_columns = not sizes.divisible(columns, tile[1])
     positions = [f"(column * {len(units)} + {part})" for part in range(len(units))]
@@ -149,21 +150,30 @@ def _write_score(emitter: CudaEmitter, spec: AttentionSpec, tile_rows: int, tile
     two_step_struct(emitter, "Score", roots, place, "float *scores", finish)
 
 
-def _write_causal_bound(emitter: CudaEmitter, spec: AttentionSpec, rows: int) -> dict[str, object]:
-    """The function that gives the first key which is hidden from all of a tile's rows."""
-    hidden, length = causal_bound(spec), spec.k.shape[0]
-    top = sizes.index("top", spec.q.shape[0])
-    with function(emitter, "int first_masked_key(int row", {"row": top}):
-        first = rewrite.Rewriter(rewrite.binding([spec.row], [top + rows - 1])).size(hidden.first) if hidden else length
-        emitter.line(f"return (i32){emitter.size(sizes.clamp(first, 0, length))};")
-    return {"IS_CAUSAL": hidden is not None, "NEGLIGIBLE_ABOVE": f"({hidden.negligible_above if hidden else 0:e}f)"}
+def _write_key_ranges(emitter: CudaEmitter, spec: AttentionSpec) -> None:
+    flat, unbatched = specs.flat_batch(spec.batch)
+    emitter.line("struct KeyRanges { int begin, end, plain_begin, plain_end; };")
+    with function(emitter, "KeyRanges key_ranges(int batch, int row", {"batch": flat}):
+        emitter.define(spec.row, clamped(emitter, "row", spec.q.shape[0], True))
+        emitter.line(f"return {{{', '.join(emitter.values(list(map(unbatched.scalar, spec.key_ranges or ()))))}}};")
+
+
+def is_causal(spec: GemmSpec | AttentionSpec) -> bool:
+    """Whether the keys that a query visits depend on its position, so that later queries likely take longer."""
+    return isinstance(spec, AttentionSpec) and any(sizes.free(spec.row) & end.free for end in spec.key_ranges or ())
 
 
 def write_softmax(emitter: CudaEmitter, spec: AttentionSpec, rows: int, keys: int, columns: int) -> dict[str, object]:
     """Writes what softmax.cuh calls, for tiles of this size, and gives its constants."""
     _write_score(emitter, spec, rows, keys)
     write_epilogue(emitter, spec, F32, 8, (rows, columns))
-    return _write_causal_bound(emitter, spec, rows) | {
+    _write_key_ranges(emitter, spec)
+    return {
+        "HAS_RANGES": spec.key_ranges is not None,
+        "RANGES_ARE_FIXED": all(load.detail.source.fixed for load in scalars.loads(*spec.key_ranges or ())),
+        "QUERY_GROUP": QUERY_GROUP,
+        "HAS_SCALE": spec.scale is not None,
+        "SCALE": c.literal(spec.scale or 1.0, F32),
         "KEYS": keys,
         "ZERO_NANS": spec.zero_nans,
         "PAIR": f"pair_{spec.q.slot.dtype.name}",
@@ -171,15 +181,22 @@ def write_softmax(emitter: CudaEmitter, spec: AttentionSpec, rows: int, keys: in
     }
 
 
-def write_locate(emitter: CudaEmitter, spec: GemmSpec | AttentionSpec, rows: int, columns: int) -> Size:
-    """The function that gives a block its one tile. Returns the number of tiles."""
+def write_locate(
+    emitter: CudaEmitter, spec: GemmSpec | AttentionSpec, rows: int, columns: int, alternating: bool = False
+) -> Size:
+    """The function that gives the tile at each position. Returns the number of tiles.
+
+    Under a causal mask the last rows take longest. They start first, or are `alternating` with the first rows.
+    """
     grid = (specs.volume(spec.batch), *map(sizes.ceildiv, _result_shape(spec), (rows, columns)))
     position = sizes.index("position", sizes.product(grid))
     emitter.line("struct Tile { int batch, row, column; };")
     with function(emitter, "Tile locate(int position", {"position": position}):
         place = list(sizes.unflatten(position, grid))
-        if isinstance(spec, AttentionSpec) and causal_bound(spec):
-            place[1] = grid[1] - 1 - place[1]  # The last rows take longest, so they start first.
+        if alternating:
+            place[1] = sizes.choose(place[1] % 2, place[1] // 2, grid[1] - 1 - place[1] // 2)
+        elif is_causal(spec):
+            place[1] = grid[1] - 1 - place[1]
         batch, row, column = map(emitter.size, place)
         emitter.line(f"return {{(i32){batch}, (i32){row} * {rows}, (i32){column} * {columns}}};")
     return sizes.product(grid)

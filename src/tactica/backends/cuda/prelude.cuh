@@ -74,20 +74,24 @@ INLINE void let_next_start() {
 #endif
 }
 
-// Combines x over each team of COUNT threads that lie STRIDE apart. Every thread of the block must call it.
-template <int COUNT, int STRIDE, class T, class Combine> INLINE T across_threads(T x, void *shared, Combine combine) {
-  constexpr int SPAN = COUNT * STRIDE, STEP = STRIDE > 32 ? STRIDE : 32;
+// Combines each x over each team of COUNT threads that lie STRIDE apart. Every thread of the block must call it.
+template <int COUNT, int STRIDE, int N, class T, class Combine> INLINE void across_threads(T (&x)[N], void *shared, Combine combine) {
+  constexpr int SPAN = COUNT * STRIDE, STEP = STRIDE > 32 ? STRIDE : 32, DISTINCT = STRIDE < 32 ? STRIDE : 32;
 #pragma unroll
-  for (int apart = STRIDE; apart < 32 && apart < SPAN; apart *= 2) x = combine(x, (T)__shfl_xor_sync(~0u, x + 0, apart));
+  for (int apart = STRIDE; apart < 32 && apart < SPAN; apart *= 2)
+#pragma unroll
+    for (int i = 0; i < N; ++i) x[i] = combine(x[i], (T)__shfl_xor_sync(~0u, x[i] + 0, apart));
   if (SPAN > STEP) {
-    T *parts = (T *)shared;
+    T *parts = (T *)shared + threadIdx.x % DISTINCT * N;
     __syncthreads();
-    parts[threadIdx.x] = x;
-    __syncthreads();
-    parts += threadIdx.x / SPAN * SPAN + threadIdx.x % STEP;
-    x = parts[0];
 #pragma unroll
-    for (int at = STEP; at < SPAN; at += STEP) x = combine(x, parts[at]);
+    for (int i = 0; i < N; ++i)
+      if (threadIdx.x % 32 < DISTINCT) parts[threadIdx.x / 32 * DISTINCT * N + i] = x[i];
+    __syncthreads();
+    parts += (threadIdx.x / SPAN * SPAN + threadIdx.x % STEP) / 32 * DISTINCT * N;
+#pragma unroll
+    for (int warp = 0; warp < SPAN / 32; warp += STEP / 32)
+#pragma unroll
+      for (int i = 0; i < N; ++i) x[i] = warp ? combine(x[i], parts[warp * DISTINCT * N + i]) : parts[i];
   }
-  return x;
 }

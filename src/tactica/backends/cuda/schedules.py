@@ -8,11 +8,10 @@ from tactica.backends import specs
 from tactica.backends.specs import LoopSpec
 from tactica.backends.tactics import KernelOptions
 from tactica.ir import scalars, sizes
-from tactica.ir.dtypes import F32
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 
-from .loops import Schedule
+from .loops import MAX_HELD_ROWS, Schedule
 from .target import Target
 
 _MAX_UNROLLED_NODES = 2500
@@ -21,6 +20,7 @@ _MAX_PIXEL_NODES = 8000
 _SHORT_AXIS = 32
 _SHORT_REDUCTION = 32
 _VECTOR_BYTES = 16
+_SHARED_ROWS = 4
 
 
 def _power_of_two(at_least: float, low: int, high: int) -> int:
@@ -70,7 +70,10 @@ def pointwise_schedules(spec: LoopSpec, target: Target, options: KernelOptions) 
                 ][:1]:
                     others.append(Schedule(lanes, threads(extent * lanes), axis=axis, depth=extent))
                 found.append(Schedule(1, threads(extent), axis=axis, depth=extent))
-    first = [*likely[:2], *_transposing(spec, options), plain[0]]
+    sharing = _sharing_columns(spec, plain[0].lanes)
+    fills = total // (plain[0].lanes * _SHARED_ROWS) >= 256 * target.processors
+    first = [*likely[:2], *_transposing(spec, options), *(sharing if fills else ()), plain[0], *sharing]
+    first += _gathering_across(spec)
     return list(dict.fromkeys([*first, *others[:2], *plain[1:], *likely[2:], *others[2:]]))
 
 
@@ -78,6 +81,27 @@ def _compound_atoms(node: Scalar) -> Iterator[sizes.Atom]:
     return (
         atom for size in scalars.own_sizes(node) for atom in sizes.atoms(size) if atom.kind not in ("index", "data")
     )
+
+
+def _sharing_columns(spec: LoopSpec, lanes: int) -> list[Schedule]:
+    """For a loop that reads several values for each column, such as a norm's scales: a thread's rows share them."""
+    if len(spec.variables) < 2 or not sizes.divisible(specs.extent(spec.variables[-1]), lanes):
+        return []
+    row, column = (sizes.atom_of(variable) for variable in spec.variables[-2:])
+    shared = sum(column in load.free and row not in load.free for load in scalars.loads(*spec.roots()))
+    is_small = lanes * _SHARED_ROWS * len(scalars.walk(*spec.roots())) <= _MAX_UNROLLED_NODES
+    return [Schedule(lanes, 128, axis=len(spec.variables) - 2, depth=_SHARED_ROWS)] if shared > 1 and is_small else []
+
+
+def _gathering_across(spec: LoopSpec) -> list[Schedule]:
+    """For a gather whose indices lie along another variable than the output: a warp takes a patch, not a line."""
+    for gather in (load for load in scalars.loads(spec.store.value) if load.children):
+        for indices in scalars.loads(*gather.children):
+            form = sizes.linear(indices.detail.indices[0], spec.variables)
+            if form and 1 in form[1][:-1] and form[1][-1] not in (0, 1):
+                lanes = _lane_counts(spec, specs.extent(spec.variables[-1]), 2)[0]
+                return [Schedule(lanes, 256, axis=form[1].index(1), weave=weave, patch=2) for weave in (8, 4)]
+    return []
 
 
 def _transposing(spec: LoopSpec, options: KernelOptions) -> list[Schedule]:
@@ -122,8 +146,12 @@ def schedules(spec: LoopSpec, target: Target, options: KernelOptions) -> Iterato
     rows, across = specs.rows_and_across(spec)
     count, full = max(value(specs.volume(rows)), 1), 256 * target.processors
 
+    narrowest = min((load.detail.source.dtype.itemsize for load in scalars.loads(longest)), default=4)
     by_rows = []
-    for lanes in _lane_counts(spec, length, 4 if spec.store.slot.dtype is F32 and not across else 8)[:2]:
+    run = specs.extent(longest.detail.variables[-1])
+    for lanes in _lane_counts(
+        spec, run if sizes.divisible(run, 2) else length, 4 if narrowest > 2 and not across else 8
+    )[:2]:
         vectors = value(length) / lanes
         # With few rows, each gets as many threads as it can use. With many, one warp or so needs no barriers.
         usual = vectors if count * vectors < 2 * full else vectors / max(24 // lanes, 1)
@@ -131,13 +159,15 @@ def schedules(spec: LoopSpec, target: Target, options: KernelOptions) -> Iterato
             by_rows.append(Schedule(lanes, max(team, 128 if count * team >= full else 32), team, by_rows=True))
     by_columns = []
     if not across:
-        narrowest = min((load.detail.source.dtype.itemsize for load in scalars.loads(longest)), default=4)
         for lanes in _lane_counts(spec, specs.volume(rows), 8 if narrowest < 4 and 4 * count >= full else 4)[:2]:
             for width in (8, 32):
-                team = _power_of_two(min(value(length) / 2, 4 * full * lanes / count), 2, 1024 // width)
+                # A reduction that reads its elements twice is fastest where a team's registers hold them all.
+                least = value(length) / MAX_HELD_ROWS if len(reductions) > 1 else 0
+                wish = min(value(length) / 2, 4 * full * lanes / count)
+                team = _power_of_two(least if 0 < least <= 32 and 4 * count >= full else wish, 2, 1024 // width)
                 by_columns.append(Schedule(lanes, max(team * width, 32), team))
     if not is_contiguous(longest) and not across:
-        short = value(length) <= _SHORT_REDUCTION or count >= 4 * full
+        short = value(length) <= _SHORT_REDUCTION or (count >= 4 * full and len(reductions) == 1)
         yield from (*pointwise, *by_columns) if short else (*by_columns, *pointwise[:1], *by_rows[:1])
     elif value(length) <= _SHORT_REDUCTION // (4 if across else 1) and sizes.hi(length) <= 4096:
         yield from (*pointwise[:3], *by_rows)

@@ -4,69 +4,116 @@ INLINE float choose(int condition, float a, float b) {
   asm("{ .reg .pred p; setp.ne.s32 p, %1, 0; selp.f32 %0, %2, %3, p; }" : "=f"(chosen) : "r"(condition), "f"(a), "f"(b));
   return chosen;
 }
+INLINE float fast_exp2(float x) { float y; asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x)); return y; }
 
-// A warp's running softmax over 16 queries, in the tensor cores' layout: a thread has two rows, and two of every eight
-// columns. The weighted sums are PIECES pieces of COLUMNS columns.
-template <int PIECES, int COLUMNS> struct Softmax {
-  float sums[PIECES][COLUMNS / 2] = {}, peaks[2], totals[2] = {};
+// The keys that a tile of ROWS queries must visit: whole tiles of keys, and at least one.
+struct KeySpan { int begin, end; };
+template <int ROWS> INLINE KeySpan key_span(Tile tile, PARAMETERS) {
+  if (!HAS_RANGES) return {0, KEY_COUNT};
+  int begin = KEY_COUNT - 1, end = 0;
+#pragma unroll
+  for (int row = 0; row < ROWS; row += QUERY_GROUP) {
+    const KeyRanges ranges = key_ranges(tile.batch, tile.row + row, ARGUMENTS);
+    begin = min(begin, ranges.begin), end = max(end, ranges.end);
+  }
+  begin = begin / KEYS * KEYS;
+  return {begin, max(end, begin + 1)};
+}
+
+// Flash attention's online softmax for a warp's 16 queries, in the tensor cores' layout: a thread has two rows, and two
+// of every eight columns. `output` holds the PV product so far.
+template <int COLUMNS> struct Softmax {
+  // A row's peak moves only when a score passes it by this much, so that `output` is seldom rescaled.
+  static constexpr float SLACK = 5.5f;
+  // Beyond this, scaling and subtracting in one FMA would lose digits. A mask may be close to the largest float.
+  static constexpr float LARGE = 512;
+  static constexpr float LOG2_E = 1.44269504f;
+  float output[COLUMNS / 2] = {}, peaks[2], totals[2] = {}, decays[2];
   int batch, top, quad;
+  KeyRanges ranges;
   Score inputs[KEYS / 4];
 
   INLINE static float lowest() { return float_of_bits(0xff800000u); }
-  INLINE Softmax(int batch, int first_row) : batch(batch), top(first_row + threadIdx.x % 32 / 4), quad(threadIdx.x % 4) {
+  INLINE Softmax(int batch, int first_row, PARAMETERS)
+      : batch(batch), top(first_row + threadIdx.x % 32 / 4), quad(threadIdx.x % 4), ranges(key_ranges(batch, first_row, ARGUMENTS)) {
     peaks[0] = peaks[1] = lowest();
   }
 
-  INLINE void load(int start, PARAMETERS) {
-#pragma unroll
-    for (int pair = 0; pair < KEYS / 4; ++pair)
-      inputs[pair].load(batch, top + pair % 2 * 8, start / 2 + pair / 2 * 4 + quad, ARGUMENTS);
+  INLINE void load(int pair, int start, PARAMETERS) {
+    inputs[pair].load(batch, top + pair % 2 * 8, start / 2 + pair / 2 * 4 + quad, ARGUMENTS);
   }
 
-  // Whether the keys from `start` on can change nothing in the block. All of its threads must ask.
-  INLINE bool is_complete(int start, int first_masked) const {
-    return IS_CAUSAL && start >= first_masked && __syncthreads_and(fminf(peaks[0], peaks[1]) > NEGLIGIBLE_ABOVE);
-  }
-
-  // Turns products into packed weights, and scales the sums so far to match them.
-  INLINE void update(float (&scores)[KEYS / 2], int (&weights)[KEYS / 4], int start, PARAMETERS) {
+  // Starts the loads of a bias, where every tile has one.
+  INLINE void prefetch(int start, PARAMETERS) {
 #pragma unroll
     for (int pair = 0; pair < KEYS / 4; ++pair)
-      inputs[pair].finish(scores + 2 * pair, batch, top + pair % 2 * 8, start / 2 + pair / 2 * 4 + quad, ARGUMENTS);
+      if (!HAS_SCALE) load(pair, start, ARGUMENTS);
+  }
+
+  // Turns products into weights. `rescale` must follow before they are multiplied by V.
+  INLINE void exponentiate(float (&scores)[KEYS / 2], int start, PARAMETERS) {
+    float scale = SCALE;
+    if (!HAS_SCALE || (HAS_RANGES && (start < ranges.plain_begin || min(start + KEYS, KEY_COUNT) > ranges.plain_end))) {
+      scale = 1;
+#pragma unroll
+      for (int pair = 0; pair < KEYS / 4; ++pair) {
+        if (HAS_SCALE) load(pair, start, ARGUMENTS);
+        inputs[pair].finish(scores + 2 * pair, batch, top + pair % 2 * 8, start / 2 + pair / 2 * 4 + quad, ARGUMENTS);
+      }
+    }
     if (KEY_COUNT % KEYS && start + KEYS > KEY_COUNT) {
 #pragma unroll
       for (int i = 0; i < KEYS / 2; ++i)
         if (i / 4 * 8 + i % 2 >= KEY_COUNT - start - 2 * quad) scores[i] = lowest();
     }
+    float shifts[2];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
-      float even = peaks[row], odd = lowest();
+      float even = scores[2 * row], odd = scores[2 * row + 1];
 #pragma unroll
-      for (int i = 2 * row; i < KEYS / 2; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-      float peak = fmaxf(even, odd);
+      for (int i = 2 * row + 4; i < KEYS / 2; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+      float peak = exact_mulf(fmaxf(even, odd), scale);
       peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 1));
       peak = fmaxf(peak, __shfl_xor_sync(~0u, peak, 2));
-      // The peak is subtracted before anything is scaled, since a mask may be close to the largest float.
-      const float shift = peak == lowest() ? 0 : peak, decay = fast_exp(peaks[row] - shift);
-      peaks[row] = peak, even = totals[row] * decay, odd = 0;
+      const bool moves = peak > peaks[row] + SLACK;
+      decays[row] = choose(moves, fast_exp(peaks[row] - peak), 1);
+      peaks[row] = choose(moves, peak, peaks[row]);
+      shifts[row] = choose(peaks[row] == lowest(), 0, peaks[row]);
+    }
+    if (__builtin_expect(__any_sync(~0u, fmaxf(fabsf(shifts[0]), fabsf(shifts[1])) > LARGE), 0)) {
+#pragma unroll
+      for (int i = 0; i < KEYS / 2; ++i) scores[i] = exact_mulf(scores[i], scale) - shifts[i / 2 % 2];
+      scale = 1, shifts[0] = shifts[1] = 0;
+    }
+    scale *= LOG2_E;
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      const float offset = -LOG2_E * shifts[row];
+      float even = totals[row] * decays[row], odd = 0;
 #pragma unroll
       for (int i = 2 * row; i < KEYS / 2; i += 4) {
-        even += scores[i] = fast_exp(scores[i] - shift);
-        odd += scores[i + 1] = fast_exp(scores[i + 1] - shift);
+        even += scores[i] = fast_exp2(fmaf(scores[i], scale, offset));
+        odd += scores[i + 1] = fast_exp2(fmaf(scores[i + 1], scale, offset));
       }
       totals[row] = even + odd;
-#pragma unroll
-      for (int piece = 0; piece < PIECES; ++piece)
-#pragma unroll
-        for (int i = 2 * row; i < COLUMNS / 2; i += 4) sums[piece][i] *= decay, sums[piece][i + 1] *= decay;
     }
+  }
+
+  INLINE void rescale() {
+    if (__any_sync(~0u, fminf(decays[0], decays[1]) < 1)) {
+#pragma unroll
+      for (int i = 0; i < COLUMNS / 2; ++i) output[i] *= decays[i / 2 % 2];
+    }
+  }
+
+  INLINE static void pack(const float (&scores)[KEYS / 2], int (&weights)[KEYS / 4]) {
 #pragma unroll
     for (int pair = 0; pair < KEYS / 4; ++pair) weights[pair] = PAIR(scores[2 * pair], scores[2 * pair + 1]);
   }
 
   // Every shuffle comes before the first store, whose branch the compiler might otherwise copy them into.
   INLINE void store(PARAMETERS) {
-    constexpr int GROUPS = PIECES * COLUMNS / 32;
+    constexpr int GROUPS = COLUMNS / 32;
     float results[2][GROUPS][8];
 #pragma unroll
     for (int row = 0; row < 2; ++row) {
@@ -78,7 +125,7 @@ template <int PIECES, int COLUMNS> struct Softmax {
         float *result = results[row][group];
 #pragma unroll
         for (int i = 0; i < 8; ++i) {
-          const float sum = sums[group * 32 / COLUMNS][group * 16 % (COLUMNS / 2) + i / 2 * 4 + 2 * row + i % 2];
+          const float sum = output[group * 16 + i / 2 * 4 + 2 * row + i % 2];
           result[i] = ZERO_NANS ? choose(total > 0, sum * scale, 0) : sum * scale;
         }
         // Four threads trade pairs until each has eight neighbouring columns.

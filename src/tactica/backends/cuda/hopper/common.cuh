@@ -44,10 +44,11 @@ template <int LENGTH> struct Ring {
   INLINE void skip(u32 count) { stage += count, parity ^= stage / LENGTH & 1, stage %= LENGTH; }
 };
 
-// Describes swizzled rows of BYTES in shared memory to the tensor cores.
-template <int BYTES> INLINE u64 operand_at(u32 address) {
+// Describes swizzled rows of BYTES in shared memory to the tensor cores. An operand that lies across its K may be
+// several swizzle atoms wide, APART bytes from each other.
+template <int BYTES, int APART = 16> INLINE u64 operand_at(u32 address) {
   constexpr u64 MODE = BYTES == 128 ? 1 : BYTES == 64 ? 2 : 3;
-  return MODE << 62 | (u64)(BYTES / 2) << 32 | 1u << 16 | (address & 0x3ffff) >> 4;
+  return MODE << 62 | (u64)(BYTES / 2) << 32 | (u32)(APART / 16) << 16 | (address & 0x3ffff) >> 4;
 }
 INLINE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }

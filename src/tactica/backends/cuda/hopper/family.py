@@ -36,4 +36,4 @@ def _gemms(spec: GemmSpec, request: Request) -> Iterator[Candidate]:
 @HOPPER.offers(AttentionSpec)
 def _attentions(spec: AttentionSpec, request: Request) -> Iterator[Candidate]:
     for tiling in attention.tilings(spec, request.target, request.options)[: request.count(AS_FAVOURITE)]:
-        yield Candidate("hopper", str(tiling), partial(attention.render, spec, tiling, request.options))
+        yield Candidate("hopper", str(tiling), partial(attention.render, spec, tiling, request.target, request.options))

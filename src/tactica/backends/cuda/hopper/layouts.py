@@ -119,7 +119,7 @@ class Operands:
         """What the epilogue loads for one unit in each of a thread's rows."""
         spec, total = self.spec, 0
         for load in scalars.loads(*spec.store.roots()):
-            across = -(-self.lanes * load.detail.source.dtype.itemsize // 4)
+            across = -(-(self.lanes >> spec.is_paired) * load.detail.source.dtype.itemsize // 4)
             down = 2 * tiling.blocks if sizes.free(spec.row) & load.free else 1
             total += down * (across if sizes.free(spec.column) & load.free else 1)
         return total
@@ -165,7 +165,7 @@ def operands(spec: GemmSpec, options: KernelOptions) -> list[Operands]:
         return []
     if spec.space and not sizes.divisible(b.shape[1] * dtype.itemsize, 16):
         return []
-    widest = min(16 // spec.store.slot.dtype.itemsize, 16)
+    widest = min((16 << spec.is_paired) // spec.store.slot.dtype.itemsize, 16)
     lanes = next((n for n in (16, 8, 4) if n <= widest and sizes.divisible(spec.columns, 4 * n)), 2)
     found = [Operands(spec, a_map, b_map, row_bytes, 2 if b_map.outer else lanes)]
     if (

@@ -25,13 +25,13 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
   wait_for_previous();
   let_next_start();
   copy_rows<TILE_ROWS, DEPTH_CHUNKS>(q, [&](int row, int chunk) { return origin_q(tile.batch, tile.row + row, chunk, ARGUMENTS); });
-  copy_keys(0);
+  const KeySpan span = key_span<TILE_ROWS>(tile, ARGUMENTS);
+  copy_keys(span.begin);
 
-  Softmax<1, WIDTH_CHUNKS * 8> softmax(tile.batch, tile.row + warp * 16);
-  const int first_masked = first_masked_key(tile.row, ARGUMENTS);
+  Softmax<WIDTH_CHUNKS * 8> softmax(tile.batch, tile.row + warp * 16, ARGUMENTS);
 #pragma unroll 1
-  for (int start = 0; start < KEY_COUNT && !softmax.is_complete(start, first_masked); start += KEYS) {
-    softmax.load(start, ARGUMENTS);
+  for (int start = span.begin; start < span.end; start += KEYS) {
+    softmax.prefetch(start, ARGUMENTS);
     wait_copies<0>();
     copy_rows<KEYS, WIDTH_CHUNKS>(v, [&](int row, int chunk) { return origin_v(tile.batch, start + row, chunk, ARGUMENTS); });
     float scores[KEYS / 2] = {};
@@ -46,9 +46,11 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
       }
     }
     int weights[KEYS / 4];
-    softmax.update(scores, weights, start, ARGUMENTS);
+    softmax.exponentiate(scores, start, ARGUMENTS);
+    if (start != span.begin) softmax.rescale();
+    softmax.pack(scores, weights);
     wait_copies<0>();
-    if (start + KEYS < KEY_COUNT) copy_keys(start + KEYS);
+    if (start + KEYS < span.end) copy_keys(start + KEYS);
 #pragma unroll
     for (int step = 0; step < KEYS / 16; ++step) {
       const int *own = weights + 4 * step;
@@ -56,11 +58,10 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
 #pragma unroll
       for (int at = 0; at < WIDTH_CHUNKS; at += 2) {
         const Chunk values = transposed_fragments(v + 16 * step * WIDTH_CHUNKS + swizzled<WIDTH_CHUNKS>(lane % 16, at + lane / 16));
-        multiply(softmax.sums[0] + 4 * at, rows, values.w[0], values.w[1]);
-        multiply(softmax.sums[0] + 4 * at + 4, rows, values.w[2], values.w[3]);
+        multiply(softmax.output + 4 * at, rows, values.w[0], values.w[1]);
+        multiply(softmax.output + 4 * at + 4, rows, values.w[2], values.w[3]);
       }
     }
   }
-  if (IS_CAUSAL) wait_copies<0>();  // The next keys may be on their way.
   softmax.store(ARGUMENTS);
 }

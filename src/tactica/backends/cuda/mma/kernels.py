@@ -97,7 +97,7 @@ def _write_origin(
 
 
 def _lanes(spec: GemmSpec, warp_columns: int) -> int:
-    widest = _CHUNK_BYTES // spec.store.slot.dtype.itemsize
+    widest = (_CHUNK_BYTES << spec.is_paired) // spec.store.slot.dtype.itemsize
     fitting = (
         n for n in (16, 8, 4) if n <= widest and warp_columns % (4 * n) == 0 and sizes.divisible(spec.columns, n)
     )

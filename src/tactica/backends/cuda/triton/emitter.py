@@ -10,7 +10,7 @@ from typing import Any
 
 from tactica.backends.c_emitter import by_varying_factor
 from tactica.backends.cuda.emitter import Widths, allows_fast_math, exact_nodes
-from tactica.backends.specs import Slot, Store
+from tactica.backends.specs import TRUE, Slot, Store
 from tactica.backends.tactics import KernelOptions
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BOOL, F16, F32, DType
@@ -187,6 +187,7 @@ class TritonEmitter:
 
     def store(self, store: Store, shape: str, masks: list[str | None]) -> None:
         value = self.value(store.value)
+        masks = masks if store.mask is TRUE else [*masks, self.value(store.mask)]
         pointer = f"{self._pointer(store.slot, store.address)} + tl.zeros({shape}, tl.int32)"
         self.line(f"tl.store({pointer}, {value}, {' & '.join(filter(None, masks)) or None})")
         if store.slot.watched:

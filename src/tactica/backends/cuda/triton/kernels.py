@@ -44,7 +44,7 @@ def gemm_tilings(spec: GemmSpec, target: Target, options: KernelOptions) -> list
     dtype = spec.a.slot.dtype
     if dtype not in (F16, BF16, F32, I8, *([E4M3FN] if target.has_fp8 else [])) or spec.b.slot.dtype is not dtype:
         return []
-    if not can_write(*spec.store.roots()) or spec.store.slot.dtype.name not in TYPES:
+    if spec.is_paired or not can_write(*spec.store.roots()) or spec.store.slot.dtype.name not in TYPES:
         return []
     rows, columns, channels, batches = options.point.all(
         (spec.rows, spec.columns, spec.b.shape[1], specs.volume(spec.batch))

@@ -1,0 +1,41 @@
+"""Makes each reduction walk memory in order, whatever the layout of the tensor and the reshapes in between."""
+
+from __future__ import annotations
+
+from tactica.ir import index_maps, rewrite, scalars, sizes
+from tactica.ir.scalars import Scalar
+from tactica.ir.values import Values
+
+from .specs import LoopSpec
+
+
+def main_load(reduction: Scalar, hint: Values) -> Scalar | None:
+    """Of the loads that move with a reduction, that of the largest tensor."""
+    own = frozenset().union(*map(sizes.free, reduction.detail.variables))
+    moving = (x for x in scalars.loads(reduction) if any(atom.kind == "index" for atom in own & x.free))
+    return max(moving, key=lambda load: hint(load.detail.source.count), default=None)
+
+
+def _ordered(reduction: Scalar, hint: Values) -> Scalar:
+    (kind, variables), load = reduction.detail, main_load(reduction, hint)
+    if load is None or load.children:
+        return reduction
+    split = index_maps.split_variables(variables, load.detail.indices)
+    form = sizes.linear(split.indices[0], split.variables)
+    if form is None:
+        return reduction
+    strides = dict(zip(split.variables, hint.all(form[1]), strict=True))
+    order = tuple(sorted(split.variables, key=lambda variable: -abs(strides[variable])))
+    if order == variables:
+        return reduction
+    return scalars.reduce(kind, order, rewrite.substitute(reduction.args[0], variables, split.values))
+
+
+def in_memory_order(spec: LoopSpec, hint: Values) -> LoopSpec:
+    changed: dict[Scalar, Scalar] = {}
+    for node in scalars.walk(*spec.roots(), into=lambda node: node.reduces):
+        if node.op == "reduce":
+            current = rewrite.Rewriter(replace=changed).scalar(node) if changed else node
+            if (ordered := _ordered(current, hint)) is not node:
+                changed[node] = ordered
+    return spec.rewritten(rewrite.Rewriter(replace=changed)) if changed else spec
