@@ -49,7 +49,7 @@ def test_describes_a_model_that_cannot_be_built():
 
 def test_describes_an_engines_steps_and_the_tactics_that_lost(cli, tmp_path, monkeypatch, device):
     def twice(*arguments, own=CpuBackend.candidates):  # The CPU has one fast tactic for each step.
-        return [replace(one, name=one.name + suffix) for one in own(*arguments) for suffix in ("", " again")]
+        return [replace(one, settings=one.settings + suffix) for one in own(*arguments) for suffix in ("", " again")]
 
     monkeypatch.setattr(CpuBackend, "candidates", twice)
     tactica.build(network(), [PROFILE], device, "fp32", effort=2).save(path := tmp_path / "m.engine")

@@ -226,7 +226,7 @@ def test_takes_polygraphys_flags(cli, folder, flags, shape):
     [
         ("", 2, "--output"),
         ("-o m.onnx", 2, "also a file that this command reads"),
-        ("-o link.onnx", 1, "would be lost"),
+        ("-o link.onnx", 2, "also a file that this command reads"),
         ("-o out.onnx --save-external-data m.onnx --external-data-size-threshold 1", 1, "would be lost"),
         ("-o out.onnx --override-input-shapes q:[1]", 1, "inputs are: 'x'"),
         ("-o out.onnx --override-input-shapes x:[1,2]", 1, "has 3 dims"),
