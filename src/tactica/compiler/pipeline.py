@@ -123,6 +123,8 @@ class Pipeline:
             context.notes.append("This card has no bfloat16 arithmetic, so float32 is used. Build in fp16 for speed.")
         optimize(graph, context, dump.graph if dump else None)
         self._report_passes(context)
+        if backend.tensor_cores and options.precision != "fp32":
+            self._report_exact(policy)
         described = _describe_all(graph, points.opt)
         if not self.device.shares_host_memory:
             self._report_long_scatters(described, points.opt)
@@ -188,6 +190,20 @@ class Pipeline:
             report.fall_back(
                 f"Float32 is used for {node!r}{f' and {len(widened) - 1} more GEMMs' * (len(widened) > 1)}, since "
                 f"float16 may not hold the values from {cause!r}. If it does, pin those nodes to fp16."
+            )
+
+    def _report_exact(self, policy: Policy) -> None:
+        slow = {
+            op.main: cause for op, cause in policy.exact.items() if cause and policy.pinned.keys().isdisjoint(op.nodes)
+        }
+        lines = (
+            f"node {node!r} leads to {cause!r}, which needs all of float32's digits" for node, cause in slow.items()
+        )
+        self.report.kept_wide = list(dict.fromkeys((*self.report.kept_wide, *lines)))
+        if slow:
+            self.report.fall_back(
+                f"These nodes run in float32 without TF32, since any error in them would change the result of "
+                f"{next(iter(slow.values()))!r}: {listed(list(slow)[::-1])}. If that may change, pin them to fp16."
             )
 
     def _report_long_scatters(self, described: Mapping[Op, Described], opt: Values) -> None:

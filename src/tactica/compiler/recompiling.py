@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from tactica.ir.dtypes import F16
 from tactica.ir.interface import Example, Profile
 from tactica.plan.plan import Plan
 from tactica.plugins import registry
@@ -62,7 +63,8 @@ def _widen(report: BuildReport, plans: PlanSet, inputs: Mapping[str, Any]) -> Pl
     found = find_overflows(Session(exact, pooled=True), [inputs], None)
     wider = found.added_to(options)
     if wider != options:
-        lines = found.lines("in a run")
+        narrow = {buffer.name for one in plans for buffer in one.plan.buffers if buffer.dtype is F16 and buffer.name}
+        lines = found.lines("in a run", narrow)
     elif found.nonfinite_input or options.all_large or (found.nonfinite and options.ranges):  # int8 has no NaN.
         _log.warning("This call is repeated in float32, which is slow, since it holds an infinity or NaN.")
         return exact

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -42,14 +42,14 @@ class Overflows:
         nodes = {*options.large_nodes, *(node for _, nodes in self.peaks for node in nodes)}
         return replace(options, large_tensors=tuple(sorted(tensors)), large_nodes=tuple(sorted(nodes)))
 
-    def lines(self, where: str) -> list[str]:
-        """In the order of the run, but with masks last, since those are wide anyway."""
+    def lines(self, where: str, narrow: Container[str] = ()) -> list[str]:
+        """Those of the `narrow` tensors come first, and masks last, since they are wide anyway."""
 
         def what(name: str, nodes: tuple[str, ...]) -> str:
             made = f" of node {nodes[0]!r}" if nodes else ""
             return f"tensor {name!r}{made}" if name else f"a tensor{made}"
 
-        ordered = sorted(self.peaks.items(), key=lambda item: item[1] > _MASK)
+        ordered = sorted(self.peaks.items(), key=lambda item: (item[0][0] not in narrow, item[1] > _MASK))
         return [f"{what(*key)} reaches {peak:.3g} {where}" for key, peak in ordered]
 
 

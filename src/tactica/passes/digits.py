@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from tactica.ir import scalars, sizes
-from tactica.ir.dtypes import BOOL, F32
+from tactica.ir.dtypes import BOOL, F32, I8, U8
 from tactica.ir.graph import (
     Attention,
     Contraction,
@@ -119,6 +119,15 @@ def _summed_into_phases(ops: Sequence[Op], angles: set[Tensor]) -> Iterator[tupl
             yield from ((source, op.main) for source in op.inputs() if source.dtype.is_float)
 
 
+def _quantized_by_their_range(ops: Sequence[Op]) -> Iterator[tuple[Tensor, str]]:
+    """The inputs of dynamic quantizers. An error in a tensor's peak moves its scale, and so each of its levels."""
+    for op in ops:
+        if isinstance(op, LoopNest) and op.output.dtype in (I8, U8) and op.output.phase is Phase.RUN:
+            floats = [source for source in _sources(op.body) if source.dtype.is_float and source.phase is Phase.RUN]
+            if any(source.producer and source.numel == 1 != op.output.numel for source in floats):
+                yield from ((source, op.main) for source in floats)
+
+
 def _is_shallow(op: Contraction, context: Context) -> bool:
     depth = op.b.shape[1:] if isinstance(op, Conv) else op.operands()[0].shape[-1:]
     return not isinstance(op, Attention) and context.hint(sizes.product(depth)) <= _SHALLOW
@@ -155,6 +164,7 @@ def keep_digits(graph: Graph, context: Context) -> None:
     # Where any error at all changes the result, everything that leads there is exact.
     causes = {tensor: node for tensor, node in policy.needed_by.items() if tensor in graph.outputs}
     causes.update(_deciding_sizes(ops))
+    causes.update(_quantized_by_their_range(ops))
     causes.update(_summed_into_phases(ops, _feeding(ops, angles, LoopNest)))
     for op in reversed(ops) if causes else ():
         if cause := next((causes[tensor] for tensor in op.outputs if tensor in causes), None):
@@ -170,6 +180,6 @@ def keep_digits(graph: Graph, context: Context) -> None:
         elif isinstance(op, Contraction) and op.operands()[0].dtype is F32:
             is_cheap = op.output.phase is not Phase.RUN or not counted.isdisjoint(op.operands())
             if is_cheap or op.output in causes or (op.output in needed and _is_shallow(op, context)):
-                policy.exact.add(op)
+                policy.exact[op] = causes.get(op.output) if op.output.phase is Phase.RUN else None
                 needed.update(op.operands())
     policy.wide |= needed

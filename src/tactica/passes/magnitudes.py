@@ -163,6 +163,13 @@ def _limited(node: Scalar, parts: list[Magnitude]) -> Magnitude:
     return Magnitude(scale, kind)
 
 
+def _beside_a_suspect(terms: list[Magnitude]) -> Magnitude | None:
+    """An activation plus what a formula might make large cannot vanish, and a run would notice its overflow."""
+    low, high = sorted(terms, key=lambda term: term.scale)
+    is_suspect = high.scale == math.inf and high.kind is Kind.PLAIN
+    return low if is_suspect and low.kind is Kind.PLAIN and low.scale and low.is_ordinary else None
+
+
 def _of_node(node: Scalar, parts: list[Magnitude], tested: set[Scalar]) -> Magnitude:
     op, kind = node.op, _kind(parts)
     if op == "const":
@@ -189,6 +196,8 @@ def _of_node(node: Scalar, parts: list[Magnitude], tested: set[Scalar]) -> Magni
         return Magnitude(math.sqrt(parts[0].scale), parts[0].kind)
     if op in _EXPLODING:
         return Magnitude(1.0 if kind is Kind.FIXED or _never_positive(node.args[0], tested) else math.inf, kind)
+    if op in ("add", "sub") and (sure := _beside_a_suspect(parts)):
+        return sure
     if op == "select":
         parts = parts[1:]
         kind = _kind(parts) if kind is not Kind.PLAIN or _kind(parts) is not Kind.FIXED else Kind.PLAIN

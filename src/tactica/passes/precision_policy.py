@@ -22,8 +22,8 @@ class Policy:
 
     wide: set[Tensor] = field(default_factory=set)
     """Those that need the digits of float32."""
-    exact: set[Op] = field(default_factory=set)
-    """The contractions that read float32 with TF32 off, unless they are pinned."""
+    exact: dict[Op, str | None] = field(default_factory=dict)
+    """The contractions that read float32 with TF32 off unless pinned. Where that costs time, the node that needs it."""
     needed_by: dict[Tensor, str] = field(default_factory=dict)
     """For a tensor in which any error would change the result, the node where that happens."""
     magnitudes: dict[Tensor, Magnitude] = field(default_factory=dict)
