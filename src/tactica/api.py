@@ -13,13 +13,13 @@ from tactica.compiler.job import Job, other_devices
 from tactica.compiler.options import Options
 from tactica.compiler.pins import checked_pins
 from tactica.engine import Engine
-from tactica.errors import DeviceError, EngineFileError, Error, ShapeError
+from tactica.errors import EngineFileError, Error, ShapeError
 from tactica.plugins import registry
 from tactica.report import Progress
 from tactica.runtime import cache, engine_file
 from tactica.runtime import targets as stored_targets
 from tactica.runtime.device import Device
-from tactica.runtime.discovery import open_device
+from tactica.runtime.discovery import device_for, open_device
 from tactica.runtime.engine_file import Contents
 from tactica.runtime.targets import Planned, Unusable
 
@@ -68,9 +68,7 @@ def build(
     from tactica.onnx_model import reader, signature
     from tactica.plugins.usage import used_by
 
-    if simulate is not None and device not in ("auto", "cpu"):
-        raise DeviceError(f"a card is simulated on the CPU, not on {device!r}. Leave out the device, or `simulate`.")
-    began, opened = time.perf_counter(), open_device(device if simulate is None else "cpu")
+    began, opened = time.perf_counter(), device_for(device, simulate)
     others = other_devices(targets, opened)
     recipe = reader.read(model)
     ports = signature.input_specs(recipe.model.graph)
@@ -89,7 +87,7 @@ def build(
     return engine
 
 
-def _options_of(contents: Contents) -> Options:
+def options_of(contents: Contents) -> Options:
     try:
         return Options.from_json(contents.options)
     except Error as error:
@@ -124,7 +122,7 @@ def load(
     """
     began, opened = time.perf_counter(), open_device(device)
     contents = engine_file.read(path)
-    options = _options_of(contents)
+    options = options_of(contents)
     try:
         planned = _usable(contents, options, opened, tune)
     except Unusable as reason:

@@ -11,6 +11,7 @@ import numpy as np
 
 import tactica
 from tactica.inputs.arrays import Arrays, read_arrays
+from tactica.inputs.folders import files_in
 from tactica.inputs.images import is_image
 from tactica.ir.interface import Range, TensorSpec
 from tactica.text import shell_words
@@ -114,6 +115,29 @@ def input_sets(
         raise UsageError(f"{' and '.join(map(repr, images))} are given {counts} images. Give each input as many.")
     for batches in zip(*(one.batches(by_name[n], (ranges or {}).get(n)) for n, one in images.items()), strict=False):
         yield batches[0].files, arrays | {name: batch.array for name, batch in zip(images, batches, strict=True)}
+
+
+def array_files(path: str) -> list[Path]:
+    """The .npz and .npy files of a folder, at any depth. A file, or a folder of images, has none."""
+    folder = Path(path).expanduser()
+    return [file for file in files_in(folder) if file.suffix.lower() in (".npz", ".npy")] if folder.is_dir() else []
+
+
+def each_file(
+    specs: Iterable[str] | None, tensor_specs: Sequence[TensorSpec]
+) -> Iterator[tuple[Path | None, list[str]]]:
+    """The specs of each run, where a folder of arrays gives a run for each file, with the first such file."""
+    specs, names = list(specs or ()), [tensor_spec.name for tensor_spec in tensor_specs]
+    parts = {at: _split(unquoted(spec), names) for at, spec in enumerate(specs)}
+    folders = {at: files for at, (_, path) in parts.items() if path and (files := array_files(path))}
+    if len(set(counts := list(map(len, folders.values())))) > 1:
+        raise UsageError(f"the folders of --input hold {counts} files. Give each input as many.")
+    if not folders:
+        yield None, specs
+    for together in zip(*folders.values(), strict=True):
+        for at, file in zip(folders, together, strict=True):
+            specs[at] = str(file) if parts[at][0] is None else f"{parts[at][0]}={file}"
+        yield together[0], specs
 
 
 def load_inputs(

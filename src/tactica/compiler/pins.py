@@ -28,31 +28,34 @@ def checked_pins(given: Any) -> tuple[tuple[str, str], ...]:
     return pairs
 
 
-def _with_callers(node: str) -> Iterator[str]:
+def with_callers(node: str) -> Iterator[str]:
     """A node inside a function is named after its caller and a slash, and a pin of that one holds for it."""
     while node:
         yield node
         node = node.rpartition("/")[0]
 
 
-def _matches(pattern: str, node: str) -> bool:
-    return any(name == pattern or fnmatchcase(name, pattern) for name in _with_callers(node))
-
-
 class Pins:
     def __init__(self, pairs: Sequence[tuple[str, str]]) -> None:
         self._pins: Mapping[str, str] = dict(pairs)
+        self._position = {key: at for at, key in enumerate(self._pins)}
+        self._patterns = [key for key in self._pins if not set("*?[").isdisjoint(key)]
+
+    def _matching(self, node: str) -> Iterator[str]:
+        for name in with_callers(node):
+            yield from [name] * (name in self._pins)
+            yield from (pattern for pattern in self._patterns if fnmatchcase(name, pattern))
 
     def of(self, node: str) -> str | None:
-        """A node's own name counts first, and then the last pattern that matches."""
-        matching = (self._pins[pattern] for pattern in reversed(list(self._pins)) if _matches(pattern, node))
-        return self._pins.get(node) or next(matching, None)
+        """A node's own name counts first, and then the last key that matches."""
+        last = max(self._matching(node), key=self._position.__getitem__, default="")
+        return self._pins.get(node) or self._pins.get(last)
 
     def refuse_idle(self, nodes: Collection[str]) -> None:
-        for pattern in self._pins:
-            if not any(_matches(pattern, node) for node in nodes):
-                near = difflib.get_close_matches(pattern, nodes) or sorted(nodes)[:3]
-                raise Error(
-                    f"the pin {pattern!r} matches no node. The model has nodes such as {', '.join(map(repr, near))}; "
-                    "in a pattern, * stands for any text."
-                )
+        used = {key for node in nodes for key in self._matching(node)}
+        for key in (key for key in self._pins if key not in used):
+            near = difflib.get_close_matches(key, nodes) or sorted(nodes)[:3]
+            raise Error(
+                f"the pin {key!r} matches no node. The model has nodes such as {', '.join(map(repr, near))}; "
+                "in a pattern, * stands for any text."
+            )

@@ -65,3 +65,10 @@ def open_device(name: str) -> Device:
     if match is None:
         raise DeviceError(f"unknown device {name!r}. Use 'auto', 'cpu', 'cuda' or 'cuda:N'.")
     return _cuda(int(match[1] or 0))
+
+
+def device_for(name: str, simulate: str | None) -> Device:
+    """A card is simulated on the CPU."""
+    if simulate is not None and name not in ("auto", "cpu"):
+        raise DeviceError(f"a card is simulated on the CPU, not on {name!r}. Leave out the device, or `simulate`.")
+    return open_device(name if simulate is None else "cpu")

@@ -156,6 +156,15 @@ def random_outputs(model: onnx.ModelProto) -> set[str]:
     return graphs.downstream(nodes, lambda node: graphs.is_random(node) or node.op_type in calls)
 
 
+def comparable(model: onnx.ModelProto, notes: list[str]) -> onnx.ModelProto:
+    """`without_noise`, adding to the notes what that means for a comparison."""
+    if (steady := without_noise(model)) is not model:
+        notes.append("Random noise is replaced by a fixed number, so that the results can be compared.")
+    if skipped := sorted(random_outputs(steady) & set(graphs.output_names(model))):
+        notes.append(f"These outputs are random, and are not compared: {', '.join(map(repr, skipped))}.")
+    return steady
+
+
 def default_tolerance(model: onnx.ModelProto, precision: str) -> float:
     """For the coarser of the precision and the model's own types."""
     codes = {tensor.data_type for tensor in model.graph.initializer}

@@ -1,7 +1,7 @@
 """`tactica check`."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -10,13 +10,16 @@ import typer
 from tactica import tools
 from tactica.cli import findings, options, output
 from tactica.cli.errors import UsageError
-from tactica.cli.inputs import input_files, input_sets
+from tactica.cli.inputs import array_files, each_file, input_files, input_sets
 from tactica.cli.results import check_target, save_arrays
 from tactica.cli.shapes import parse_shapes
+from tactica.inputs.arrays import read_arrays
+from tactica.ir.interface import TensorSpec
+from tactica.runtime import engine_file
 from tactica.text import format_dims, path_word, shell_words
 
 if TYPE_CHECKING:
-    from tactica.tools.checking.report import Check
+    from tactica.tools.checking.results import Check
 
 
 def register(app: typer.Typer) -> None:
@@ -57,6 +60,18 @@ def _show(report: "Check", model: str) -> None:
     findings.section("Problems", report.problems, "bold red", "- ")
     if found := report.departure:
         findings.section("The first node that departs", [f"{found.node!r} ({found.operator}): {found.detail}"])
+    if report.pins:
+        words = [word for node, precision in report.pins.items() for word in ("--pin", f"{node}={precision}")]
+        findings.section("Building it again with this cures it", [shell_words(words)])
+
+
+def _saved_outputs(path: str, names: list[str]) -> Iterator[dict[str, Any]]:
+    """A folder's files go with the inputs' in the order of their names."""
+    for file in array_files(path) or [Path(path)]:
+        found = read_arrays(file)
+        if not isinstance(found, dict) and len(names) != 1:
+            raise UsageError(f"{str(file)!r} does not name its output. Write it with numpy.savez(file, NAME=array).")
+        yield found if isinstance(found, dict) else {names[0]: found}
 
 
 def _write_reduced(report: "Check", model: str, target: str, flags: options.BuildFlags) -> dict[str, Any]:
@@ -79,12 +94,16 @@ def _write_reduced(report: "Check", model: str, target: str, flags: options.Buil
 @options.with_flags
 def check(
     flags: options.BuildFlags,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or an engine.")],
     after_reduce: Annotated[str | None, typer.Argument(metavar="", hidden=True)] = None,
     shapes: Annotated[
         options.Texts, typer.Option("--shape", metavar="SHAPES", help="The shapes of one call to test, and to run.")
     ] = None,
     inputs: options.Input = None,
+    expected: Annotated[
+        str | None,
+        typer.Option(metavar="PATH", help="For an engine: its right outputs as a .npz file, or a folder of them."),
+    ] = None,
     run: Annotated[bool, typer.Option("--run", help="Compare tactica's results with a reference's.")] = False,
     reduce: Annotated[
         bool, typer.Option("--reduce", help="Run, and write the smallest model that still shows a fault.")
@@ -103,8 +122,11 @@ def check(
 ) -> None:
     """Validate a model, state what it needs of its inputs, and test a profile or tactica's results.
 
-    Here the precision is fp32 unless it is given.
+    Here the precision is fp32 unless it is given. An engine is compared with its own model in fp32, and if it
+    departs, the pins that cure it are printed.
     """
+    from tactica.api import options_of
+    from tactica.compiler.refit import recipe_of
     from tactica.onnx_model import model_files, reader, signature
 
     keywords, given = flags.keywords(), parse_shapes(shapes)
@@ -114,7 +136,16 @@ def check(
         )
     if tolerance is not None and not 0 <= tolerance < float("inf"):
         raise UsageError(f"--tolerance {tolerance} is not a number of 0 or more.")
-    specs = signature.input_specs(reader.read(model).model.graph) if inputs else ()
+    specs: Sequence[TensorSpec] = ()
+    ranges, outputs = keywords.get("profiles", [{}])[0], []
+    if engine_file.is_meant_as_engine(model):
+        if idle := [flag for flag in (*flags.given(), *["--reduce"] * reduce) if flag != "--simulate"]:
+            raise UsageError(f"{idle[0]} is for a model, but {model!r} is an engine. Leave it out, or give the model.")
+        contents = engine_file.read(model)
+        graph, ranges = recipe_of(contents).model.graph, options_of(contents).profiles[0].shapes
+        specs, outputs = signature.input_specs(graph), [value.name for value in graph.output]
+    elif inputs:
+        specs = signature.input_specs(reader.read(model).model.graph)
     target = written_to or after_reduce or os.path.splitext(model)[0] + ".reduced.onnx"
     if reduce:
         sources = [*map(str, model_files.load(model, weights=False).files), *input_files(inputs, specs), *flags.files()]
@@ -122,18 +153,20 @@ def check(
         check_target(arrays := os.path.splitext(target)[0] + ".npz", [*sources, target])
         if os.path.exists(arrays) and not os.path.exists(target):
             raise UsageError(f"the inputs of {target!r} would replace {arrays!r}. Name another output with -o.")
-    images: list[Path] = []
+    sources_of_runs: list[list[Path]] = []
 
     def each_run() -> Iterator[dict[str, Any]]:
-        for files, arrays in input_sets(inputs, specs, flags, keywords.get("profiles", [{}])[0]):
-            images[:] = files
-            yield arrays
+        for file, texts in each_file(inputs, specs):
+            for images, arrays in input_sets(texts, specs, flags, ranges):
+                sources_of_runs.append([file, *images] if file else images)
+                yield arrays
 
     with output.progress() as progress:
         report = tools.check(
             model,
             shapes=given,
             inputs=each_run(),
+            expected=None if expected is None else _saved_outputs(expected, outputs),
             run=run,
             reduce=reduce,
             device=device,
@@ -143,8 +176,11 @@ def check(
             progress=progress,
             **keywords,
         )
-    if images and not report.ok:
-        report.notes.append(f"The last input was made from {', '.join(repr(str(image)) for image in images)}.")
+    # A model's check stops at its first fault, and an engine's has one run for each input.
+    first = next((at for at, one in enumerate(report.runs) if not one.ok), -1) if outputs else -1
+    if not report.ok and sources_of_runs and (files := sources_of_runs[first]):
+        which = "first input that departs" if outputs else "last input"
+        report.notes.append(f"The {which} was made from {', '.join(repr(str(file)) for file in files)}.")
     written = _write_reduced(report, model, target, flags) if report.reduced else None
     if as_json:
         document = findings.as_json(report)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import itertools
+import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import onnx
@@ -14,60 +14,23 @@ from tactica.compiler.options import Options
 from tactica.errors import Error, ModelError, ShapeError
 from tactica.importer.symbols import NeedsExample
 from tactica.ir.graph import Tensor
-from tactica.ir.interface import Example, Profile, Range, TensorSpec
+from tactica.ir.interface import Example, Profile, TensorSpec
 from tactica.onnx_model import graphs, model_files, reader, signature
 from tactica.onnx_model.graphs import TensorInfo
 from tactica.report import Progress
-from tactica.runtime.discovery import open_device
+from tactica.runtime.discovery import device_for
+from tactica.runtime.engine_file import is_meant_as_engine
 from tactica.runtime.profiles import misfit
 
 from .. import comparing, samples
-from ..comparing import Difference
-from ..sizing.relations import Relation, Relations
+from ..sizing.relations import Relations
 from ..sizing.space import Space, example_of
 from ..sizing.typed import is_plain
 from . import profiles as profiling
-from .narrowing import Departure, Narrowing
-from .profiles import Verdict
+from .engines import check_engine
+from .narrowing import Narrowing
+from .results import SIMULATED_CARD, Check, Reduced, Run
 from .trials import Case, Trials
-
-_SIMULATED_CARD = "sm_90"
-
-
-@dataclass(frozen=True)
-class Run:
-    shapes: dict[str, tuple[int, ...]]
-    ok: bool
-    outputs: tuple[Difference, ...]
-    failure: str | None
-
-
-@dataclass(frozen=True)
-class Reduced:
-    nodes: tuple[str, ...]
-    detail: str
-    profile: Profile
-    model: onnx.ModelProto = field(repr=False)
-    inputs: Mapping[str, Any] = field(repr=False)
-
-
-@dataclass
-class Check:
-    ok: bool = False
-    problems: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    inputs: list[TensorInfo] = field(default_factory=list)
-    outputs: list[TensorInfo] = field(default_factory=list)
-    relations: list[Relation] = field(default_factory=list)
-    profiles: list[Verdict] = field(default_factory=list)
-    proposed_profile: dict[str, Range] | None = None
-    device: str | None = None
-    simulated: str | None = None
-    reference: str | None = None
-    tolerance: float | None = None
-    runs: list[Run] = field(default_factory=list)
-    departure: Departure | None = None
-    reduced: Reduced | None = None
 
 
 def _objection(model: onnx.ModelProto) -> Iterator[str]:
@@ -129,14 +92,6 @@ def _test_shapes(report: Check, relations: Relations, listed: Sequence[Profile],
         report.proposed_profile = profiling.proposal(relations.space)
     if not report.profiles and relations.space.near({}) is None:
         report.notes.append("No sizes were found that suit the model. Give some, to see what stands against them.")
-
-
-def _comparable(report: Check, model: onnx.ModelProto) -> onnx.ModelProto:
-    if (steady := comparing.without_noise(model)) is not model:
-        report.notes.append("Random noise is replaced by a fixed number, so that the results can be compared.")
-    if skipped := sorted(comparing.random_outputs(steady) & set(graphs.output_names(model))):
-        report.notes.append(f"These outputs are random, and are not compared: {', '.join(map(repr, skipped))}.")
-    return steady
 
 
 def _calls(
@@ -201,6 +156,7 @@ def check(
     value_ranges: Mapping[str, Any] | None = None,
     shapes: Mapping[str, Sequence[int]] | None = None,
     inputs: Mapping[str, Any] | Iterable[Mapping[str, Any]] | None = None,
+    expected: Mapping[str, Any] | Iterable[Mapping[str, Any]] | None = None,
     run: bool = False,
     reduce: bool = False,
     device: str = "auto",
@@ -213,6 +169,9 @@ def check(
 ) -> Check:
     """Validate a model, and say what it needs of its inputs. Only a file that cannot be read raises.
 
+    Given an engine file, compare it on `inputs` with its own model in fp32, or with the `expected` outputs of each.
+    If a narrow type makes it depart, the result has the `pins` that cure it.
+
     profiles, value_ranges  as for `tactica.build`. Each min, opt and max is tested; without any, one is proposed.
     shapes, inputs          one call to test, and to run: shapes for random inputs, and arrays, by name.
                             `inputs` may also be an iterable of such dicts, of which `run` tries each.
@@ -222,6 +181,16 @@ def check(
     options                 more keywords for `tactica.build`
     """
     tactica.load_plugins()
+    if isinstance(model, (str, os.PathLike)) and is_meant_as_engine(model):
+        simulate = options.pop("simulate", None)
+        if profiles or value_ranges or reduce or options or (precision, reference) != ("fp32", "auto"):
+            raise Error("an engine is checked as it was built. For other settings, give the model.")
+        sets = [inputs or {}] if inputs is None or isinstance(inputs, Mapping) else inputs
+        sized = {name: tuple(shape) for name, shape in (shapes or {}).items()}
+        saved = [expected] if isinstance(expected, Mapping) else expected
+        return check_engine(model, sets, saved, sized, device, simulate, tolerance, seed, progress)
+    if expected is not None:
+        raise Error("expected outputs are for checking an engine. Build one from the model first.")
     whole = model_files.load(model).model
     recipe, references = reader.read(whole), _references(reference)
     later = iter([inputs] if isinstance(inputs, Mapping) else inputs or ())
@@ -262,14 +231,14 @@ def check(
         _test_shapes(report, relations, listed, given)
 
     if (run or reduce) and all(found.ok for found in report.profiles):
-        report.device = open_device("cpu" if options.get("simulate") and device == "auto" else device).name
+        report.device = device_for(device, options.get("simulate")).name
         is_narrow = {precision, *dict(options.get("pins") or {}).values()} != {"fp32"}
         if report.device == "cpu" and is_narrow:  # The CPU alone would run float32, and say nothing of this precision.
-            options.setdefault("simulate", _SIMULATED_CARD)
+            options.setdefault("simulate", SIMULATED_CARD)
         report.simulated = options.get("simulate")
         tolerance = comparing.default_tolerance(whole, precision) if tolerance is None else tolerance
         trials = Trials(references, tolerance, {"device": report.device, "precision": precision, **options})
-        steady = _comparable(report, whole)
+        steady = comparing.comparable(whole, report.notes)
 
         def cases(arrays: Mapping[str, Any]) -> Iterator[Case]:
             own = samples.call_of(arrays)

@@ -59,7 +59,7 @@ class Outcome:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The first build has said it all, and there are dozens more."""
     logger, mute = logging.getLogger("tactica"), lambda record: False
     logger.addFilter(mute)
@@ -133,7 +133,7 @@ class Trials:
         """The outcome of a part of the model, if it has the same kind of fault."""
         if case is None or not case.model.graph.output:
             return None
-        with _quiet(), contextlib.suppress(Refused):
+        with quiet(), contextlib.suppress(Refused):
             outcome = self._outcome(case, self.values(case), self._for_part(case))
             return outcome if outcome.kind == kind else None
         return None
