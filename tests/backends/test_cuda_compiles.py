@@ -108,11 +108,3 @@ def test_empty_products_are_planned_quietly(card, precision, shapes, body):
     made = model(f"(float[{shapes[0]}] a, float[{shapes[1]}] b) => (float[{rank}] y) {{ {result} = {body} }}")
     report = tactica.build(made, device="cpu", precision=precision, targets=[card]).report
     assert not [line for line in report.fallbacks if "generic" in line or "Passed over" in line]
-
-
-@pytest.mark.parametrize(("count", "warned"), [(100, False), (50_000, True)])
-def test_a_long_scatter_in_order_is_pointed_out(count, warned):
-    signature = f"(float[64] x, int64[{count}] at, float[{count}] more) => (float[64] y)"
-    made = model(signature + '{ [tally] y = ScatterElements<reduction="add">(x, at, more) }')
-    lines = tactica.build(made, device="cpu", targets=["sm_90"]).report.fallbacks
-    assert any("'tally' takes its 50,000 updates" in line for line in lines) == warned

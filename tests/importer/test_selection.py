@@ -1,8 +1,5 @@
 """Operators that sort, scan or pick, at sizes that take each of their paths."""
 
-import platform
-
-import lanes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -11,12 +8,10 @@ from support import assert_close, check, model, noise
 import tactica
 
 
-@pytest.fixture(params=["compiled", "numpy", *["lanes"] * (platform.libc_ver()[0] == "glibc")])
+@pytest.fixture(params=["compiled", "numpy"])
 def device(request, device, monkeypatch):
     if request.param == "numpy":
         monkeypatch.setenv("CC", "false")
-    if request.param == "lanes":
-        lanes.emulate(monkeypatch)
     return device if request.param == "compiled" else "cpu"
 
 
@@ -112,8 +107,8 @@ def test_suppression_keeps_any_number_of_boxes(centered, device):
     check(made, *runs, device=device)
 
 
-@pytest.mark.parametrize("reduction", ["add", "mul", "max", "min"])
-def test_scatters_combine_repeated_indices(reduction, device):
+@pytest.mark.parametrize("reduction", ["none", "add", "mul", "max", "min"])
+def test_scatters_take_repeated_indices_in_order(reduction, device):
     made = model(f"""(float[r,3] x, int64[n,3] i, int64[n,1] j, float[n,3] u) => (float[r,3] y, float[r,3] z) {{
         y = ScatterElements<reduction="{reduction}">(x, i, u)
         z = ScatterND<reduction="{reduction}">(x, j, u) }}""")

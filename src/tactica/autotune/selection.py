@@ -12,7 +12,7 @@ from pathlib import Path
 
 from tactica import backends
 from tactica.backends import specs
-from tactica.backends.specs import CustomSpec, LoopSpec, Spec
+from tactica.backends.specs import LoopSpec, PrimitiveSpec, Spec
 from tactica.backends.tactics import Backend, Candidate, Implementation, KernelOptions
 from tactica.backends.worker import WorkerLost
 from tactica.ir import scalars, sizes
@@ -25,7 +25,7 @@ from tactica.plan.symbols import symbols_in
 from tactica.report import BuildReport, Cause, Progress, counter
 from tactica.runtime.device import Device
 
-from . import tuner
+from . import seeded_inputs, tuner
 from .kernels import Kernels
 from .points import Points
 from .timing_cache import TimingCache
@@ -73,8 +73,17 @@ def _templates_hash() -> str:
 
 
 def _output_kinds(spec: Spec) -> list[tuple[DType, bool]]:
-    assert not isinstance(spec, CustomSpec)
+    if isinstance(spec, PrimitiveSpec):
+        return [(slot.dtype, False) for slot in spec.outputs]
     return [(store.slot.dtype, tuner.is_quantized(store)) for store in specs.as_loop(spec).stores]
+
+
+def _generic_competes(spec: Spec) -> bool:
+    """A generic loop is a fair candidate. Any other generic kernel is only the reference and the last resort.
+
+    So is a serial loop, which could win at a small shape and then be taken at all the larger ones.
+    """
+    return isinstance(spec, LoopSpec) and not spec.serial
 
 
 def _calls_library(made: Implementation) -> bool:
@@ -185,8 +194,7 @@ class Selector:
     # Timing
 
     def _names(self, job: Job, tuning: _Tuning) -> list[str]:
-        # A generic loop is a fair candidate. A generic GEMM is only the reference.
-        return [*tuning.candidates, *([GENERIC] if isinstance(job.spec, LoopSpec) else [])]
+        return [*tuning.candidates, *([GENERIC] if _generic_competes(job.spec) else [])]
 
     def _time(self, tunings: list[tuple[Job, _Tuning]]) -> None:
         missing = [(job, c, [name for name in self._names(job, c) if name not in c.times]) for job, c in tunings]
@@ -223,17 +231,21 @@ class Selector:
 
     def _problem(self, job: Job, point: Values) -> Problem:
         spec = job.spec
-        assert not isinstance(spec, CustomSpec)
         found = {slot.index: (slot.dtype, point(slot.count), slot.fixed) for slot in specs.slots_of(spec)}
-        loop = specs.as_loop(spec)
-        reads_output = bool(loop.combine) or any(x.detail.source.index == 0 for x in scalars.loads(*loop.roots()))
-        lengths = (Values({tuner.LENGTH: point(store.slot.count)}) for store in loop.stores)
+        if isinstance(spec, PrimitiveSpec):
+            outputs, reads_output = spec.outputs, False
+        else:
+            loop = specs.as_loop(spec)
+            outputs = tuple(store.slot for store in loop.stores)
+            reads_output = bool(loop.combine) or any(x.detail.source.index == 0 for x in scalars.loads(*loop.roots()))
+        lengths = (Values({tuner.LENGTH: point(slot.count)}) for slot in outputs)
         return Problem(
             tuple(found.get(index, (found[0][0], 0, False)) for index in range(max(found) + 1)),
             reads_output,
             self._sized(self._generic(job), point),
             tuple(map(self._sized, map(self._comparisons.__getitem__, _output_kinds(spec)), lengths)),
             tuner.tolerance(spec, self.options.tf32),
+            seeded_inputs.patterns(spec, point),
         )
 
     def _time_candidates(self, job: Job, tuning: _Tuning, names: list[str], advance: Callable[[], None]) -> None:
@@ -293,7 +305,7 @@ class Selector:
                 entries += [(name, bound) for name in names]
         # What won elsewhere still beats the generic kernel where a winner's own guard fails.
         entries += [(name, 1) for _, names in reversed(ranked) for name in names if name != GENERIC]
-        is_heavy = not isinstance(job.spec, LoopSpec) and job.each_run and job.tunings[0].point(job.work)
+        is_heavy = not _generic_competes(job.spec) and job.each_run and job.tunings[0].point(job.work)
         if job.tunings[0].candidates and not entries and is_heavy:
             limit = self.workspace
             self._report_generic_steps("works" if limit is None else f"fits a workspace of {limit} bytes")

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,8 @@ class Problem:
     comparisons: tuple[SizedTactic, ...]
     """One for each output, of (sums, got, wanted): gives the squared error of each part, and then its squared size."""
     tolerance: float
+    patterns: dict[int, np.ndarray[Any, Any]] = field(default_factory=dict)
+    """By slot, the elements that an input repeats, where it is not to hold noise."""
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,9 @@ class _Harness:
         skip = skip * 1016 % (pattern.nbytes // 16 * 8)  # So that no two buffers hold the same.
         done = min(pattern.nbytes - skip, nbytes)
         self._queue.copy(address, pattern.address + skip, done)
+        self._repeat(address, done, nbytes)
+
+    def _repeat(self, address: int, done: int, nbytes: int) -> None:
         while done < nbytes:
             self._queue.copy(address + done, address, min(done, nbytes - done))
             done *= 2
@@ -110,7 +115,12 @@ class _Harness:
         wanted, self._sums = [base + place for place in wanted], base + sums
         self._addresses = [[base + own[turn % len(own)] for own in places] for turn in range(copies)]
         for index, own in list(enumerate(places))[outputs:]:
-            self._fill(base + own[0], self._bytes[index], problem.slots[index][0], index)
+            if index in problem.patterns:
+                pattern = problem.patterns[index][: problem.slots[index][1]]
+                self._queue.upload(base + own[0], pattern)
+                self._repeat(base + own[0], pattern.nbytes, self._bytes[index])
+            else:
+                self._fill(base + own[0], self._bytes[index], problem.slots[index][0], index)
             for place in own[1:]:
                 self._queue.copy(base + place, base + own[0], self._bytes[index])
         self._run_once(problem.reference, [*wanted, *self._addresses[0][outputs:]])

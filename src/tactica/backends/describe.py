@@ -12,12 +12,12 @@ from tactica.ir.graph import (
     Attention,
     Contraction,
     Conv,
-    CustomKernel,
     KeyRanges,
     LoopNest,
     MatMul,
     Op,
     Phase,
+    Primitive,
     Scatter,
     Tensor,
     Window,
@@ -29,13 +29,12 @@ from tactica.ir.values import Values
 from . import specs
 from .loop_order import in_memory_order
 from .overflow import may_overflow
-from .specs import AttentionSpec, CustomSpec, GemmSpec, LoopSpec, Slot, Spec, Store, Strided
+from .specs import AttentionSpec, GemmSpec, LoopSpec, PrimitiveSpec, Slot, Spec, Store, Strided
 
 _NO_WINDOW = Window((), (), ())
 _KINDS = {
     LoopNest: "loop",
     Scatter: "scatter",
-    CustomKernel: "native",
     MatMul: "matmul",
     Conv: "conv",
     Attention: "attention",
@@ -115,9 +114,8 @@ class _Describer:
         store = replace(self._store(rewriter, at, op.value), mask=rewriter.scalar(op.mask))
         return LoopSpec(parallel, store, serial, op.combine, _active(op.extents) * sizes.ge(op.output.numel, 1))
 
-    def native(self, op: CustomKernel) -> CustomSpec:
-        slots = tuple(map(self._slot, (*op.arguments, *op.outputs)))
-        return CustomSpec(slots, tuple(op.parameters), op.tasks, op.source, op.python)
+    def primitive(self, op: Primitive) -> PrimitiveSpec:
+        return PrimitiveSpec(op.operation, tuple(map(self._slot, op.outputs)), tuple(map(self._slot, op.arguments)))
 
     def _operand(self, op: Contraction, name: str, batch: Shape) -> Strided:
         tensor, view = getattr(op, name), op.views[name]
@@ -222,6 +220,8 @@ def _as_matmul(spec: GemmSpec) -> GemmSpec:
 
 def describe(op: Op, hint: Values) -> Described:
     describer = _Describer(op, hint)
+    if isinstance(op, Primitive):
+        return Described(op.operation.kind, describer.primitive(op), tuple(describer.slots))
     kind, flops = _KINDS[type(op)], 0
     spec: Spec = getattr(describer, kind)(op)
     if isinstance(op, ir.Contraction):

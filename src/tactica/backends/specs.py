@@ -9,6 +9,7 @@ from typing import TypeAlias
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import BOOL, DType
 from tactica.ir.graph import KeyRanges, Window
+from tactica.ir.primitives import Operation
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 
@@ -173,18 +174,15 @@ class AttentionSpec:
 
 
 @dataclass(frozen=True)
-class CustomSpec:
-    """See `ir.graph.CustomKernel`."""
+class PrimitiveSpec:
+    """See `ir.primitives`."""
 
-    slots: tuple[Slot, ...]
-    """Those of b0, b1 and so on."""
-    parameters: Shape
-    tasks: Size
-    source: str
-    python: str
+    operation: Operation
+    outputs: tuple[Slot, ...]
+    inputs: tuple[Slot, ...]
 
 
-Spec: TypeAlias = LoopSpec | GemmSpec | AttentionSpec | CustomSpec
+Spec: TypeAlias = LoopSpec | GemmSpec | AttentionSpec | PrimitiveSpec
 
 
 def as_loop(spec: LoopSpec | GemmSpec | AttentionSpec) -> LoopSpec:
@@ -192,8 +190,8 @@ def as_loop(spec: LoopSpec | GemmSpec | AttentionSpec) -> LoopSpec:
 
 
 def slots_of(spec: Spec) -> list[Slot]:
-    if isinstance(spec, CustomSpec):
-        found = set(spec.slots)
+    if isinstance(spec, PrimitiveSpec):
+        found = {*spec.outputs, *spec.inputs}
     else:
         loop = as_loop(spec)
         found = {*(store.slot for store in loop.stores), *(load.detail.source for load in scalars.loads(*loop.roots()))}
@@ -202,6 +200,25 @@ def slots_of(spec: Spec) -> list[Slot]:
         elif isinstance(spec, AttentionSpec):
             found |= {spec.q.slot, spec.k.slot, spec.v.slot}
     return sorted(found, key=lambda slot: slot.index)
+
+
+class Scratch:
+    """Hands out a tactic's temporaries, whose slots follow those of its spec."""
+
+    def __init__(self, spec: Spec) -> None:
+        self._first = slots_of(spec)[-1].index + 1
+        self.sizes: Shape = ()
+        """In bytes."""
+
+    def take(self, dtype: DType, count: Size) -> Slot:
+        self.sizes += (count * dtype.itemsize,)
+        return Slot(self._first + len(self.sizes) - 1, dtype, count)
+
+
+def split_contiguous(spec: LoopSpec) -> tuple[Shape, Shape]:
+    """Its variables without and with the last, if the store's address steps by one along that."""
+    form = sizes.linear(spec.store.address, spec.variables[-1:])
+    return (spec.variables[:-1], spec.variables[-1:]) if form and form[1] == (1,) else (spec.variables, ())
 
 
 def flat_batch(batch: Shape) -> tuple[Size, rewrite.Rewriter]:

@@ -114,7 +114,7 @@ class Backend(ABC):
 
     @abstractmethod
     def generic(self, spec: Spec, options: KernelOptions) -> Implementation:
-        """The kernel that holds for every shape and needs no workspace."""
+        """The kernel that holds for every shape. Only a primitive's has scratch, which no workspace limit binds."""
 
     @abstractmethod
     def candidates(self, spec: Spec, options: KernelOptions) -> list[Candidate]:

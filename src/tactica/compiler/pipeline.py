@@ -6,7 +6,7 @@ import contextlib
 import os
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tactica.autotune.kernels import Kernels
@@ -20,7 +20,7 @@ from tactica.errors import DeviceError
 from tactica.importer.convert import Imported, convert
 from tactica.importer.matching import parameters
 from tactica.ir.dtypes import F32, OBJECT, DType
-from tactica.ir.graph import Contraction, CustomKernel, Graph, LoopNest, Op, Phase, Scatter, Tensor
+from tactica.ir.graph import Contraction, Graph, LoopNest, Op, Phase, Primitive, Scatter, Tensor
 from tactica.ir.interface import Example, Profile, TensorSpec
 from tactica.ir.values import Values
 from tactica.ir.weights import Weight
@@ -47,8 +47,6 @@ from .dump import Dump
 from .options import Options
 from .pins import Pins
 from .slow_steps import roofline, slow_steps
-
-_LONG_SCATTER = 10_000
 
 
 def backend_for(device: Device, simulate: str | None = None) -> Backend:
@@ -127,7 +125,6 @@ class Pipeline:
             self._report_exact(policy)
         described = _describe_all(graph, points.opt)
         if not self.device.shares_host_memory:
-            self._report_long_scatters(described, points.opt)
             self._report_complex_steps(described)
         advance()
 
@@ -205,15 +202,6 @@ class Pipeline:
                 f"These nodes run in float32 without TF32, since any error in them would change the result of "
                 f"{next(iter(slow.values()))!r}: {listed(list(slow)[::-1])}. If that may change, pin them to fp16."
             )
-
-    def _report_long_scatters(self, described: Mapping[Op, Described], opt: Values) -> None:
-        for op, step in described.items():
-            length = opt(specs.volume(step.spec.serial)) if isinstance(step.spec, specs.LoopSpec) else 1
-            if length > _LONG_SCATTER:
-                self.report.fall_back(
-                    f"{op.main!r} takes its {length:,} updates one after another, so that results repeat. "
-                    "That is slow on a GPU."
-                )
 
     def _report_complex_steps(self, described: Mapping[Op, Described]) -> None:
         found = (op.main for op, step in described.items() if any(t.dtype.is_complex for t in step.tensors))
@@ -322,12 +310,6 @@ def _plugin_kernels(
     return {op: (kernels.tactic(op, described[op].tensors),) for op in launches}, kernels.blobs
 
 
-def _describe(op: Op, hint: Values) -> Described:
-    if isinstance(op, Launch):
-        op = CustomKernel(**{field.name: getattr(op, field.name) for field in fields(CustomKernel)})
-    return describe(op, hint)
-
-
 def _describe_all(graph: Graph, hint: Values) -> dict[Op, Described]:
     ops = (op for block in graph.nested() for op in block.ops)
-    return {op: _describe(op, hint) for op in ops if isinstance(op, (LoopNest, Contraction, Scatter, CustomKernel))}
+    return {op: describe(op, hint) for op in ops if isinstance(op, (LoopNest, Contraction, Scatter, Primitive))}

@@ -14,7 +14,8 @@ import numpy as np
 from tactica.ir import dtypes, graph, scalars, sizes
 from tactica.ir.constraints import Constraint
 from tactica.ir.dtypes import BOOL, F64, I64, DType
-from tactica.ir.graph import Contraction, Graph, Op, Read, Require, Tensor
+from tactica.ir.graph import Contraction, Graph, Op, Primitive, Read, Require, Tensor
+from tactica.ir.primitives import Operation
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 
@@ -95,6 +96,13 @@ class Builder:
         for tensor in op.outputs:
             tensor.producer = op
         return op
+
+    def primitive(
+        self, operation: Operation, arguments: Sequence[Tensor], *results: tuple[DType, Sequence[Size]]
+    ) -> list[Tensor]:
+        """`results` are the type and shape of each output."""
+        outputs = [Tensor(dtype, tuple(shape)) for dtype, shape in results]
+        return list(self.add(Primitive(outputs=outputs, operation=operation, arguments=list(arguments))).outputs)
 
     def constant(self, value: Any, dtype: DType | None = None) -> Tensor:
         data = np.asarray(value, dtype.numpy if dtype else None)
@@ -221,7 +229,7 @@ class Builder:
         return self._known[tensor]
 
     def read_count(self, count: Tensor, most: Size) -> Size:
-        """The one element of an int64 tensor as a size from 0 to `most`, found at run time."""
+        """The one element of an integer tensor as a size from 0 to `most`, found at run time."""
         found = self.symbols.fresh(0, max(sizes.hi(most), 0), self.symbols.hint(most) // 2)
         if not isinstance(found, int):
             self.add(Read(outputs=[], source=count, symbols=(found,)))

@@ -14,6 +14,7 @@ import numpy as np
 
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import DType
+from tactica.ir.primitives import Operation
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 from tactica.ir.weights import is_foldable
@@ -79,7 +80,7 @@ class Tensor:
     is_stored: bool = field(default=False, init=False)
     """Whether something needs it in memory, so that it cannot be fused away."""
     is_plain: bool = field(default=False, init=False)
-    """Whether it must be in memory, row-major and in its own type, as the host and custom kernels expect."""
+    """Whether it must be in memory, row-major and in its own type, as the host and primitives expect."""
 
     def __post_init__(self) -> None:
         if self.data is not None:
@@ -424,19 +425,11 @@ class Join(Op):
 
 
 @dataclass(eq=False, kw_only=True)
-class CustomKernel(Op):
-    """A kernel that no loop can express, written once in C that serves both devices.
+class Primitive(Op):
+    """Work that no loop can express, from plain arrays to plain arrays. `ir.primitives` has the operations."""
 
-    `source` is the body of a function, run once for each `task` below `tasks` by `LANES` threads, numbered
-    `lane`, that meet at `SYNC()`. It sees the arguments and then the outputs as contiguous arrays b0, b1, ...
-    and `parameters` as int64 p0, p1, ... `python` is the same as NumPy statements, for all tasks at once.
-    """
-
+    operation: Operation
     arguments: list[Tensor]
-    parameters: Shape
-    tasks: Size
-    source: str
-    python: str
 
     def operands(self) -> list[Tensor]:
         return self.arguments
@@ -449,7 +442,7 @@ class Control(Op):
 
 @dataclass(eq=False, kw_only=True)
 class Read(Control):
-    """Give symbols the values of a small int64 tensor."""
+    """Give symbols the values of a small integer tensor."""
 
     source: Tensor
     symbols: Shape

@@ -15,6 +15,7 @@ from tactica.ir.graph import (
     LoopNest,
     Op,
     Phase,
+    Primitive,
     Read,
     Require,
     Scatter,
@@ -78,6 +79,8 @@ def _work(op: Op) -> tuple[str, list[str]]:
         return f"{list(op.parallel)}{list(op.serial)} into {op.base!r} by {op.combine or 'replacing'}", _assignments(
             parts
         )
+    if isinstance(op, Primitive):
+        return f" {op.operation} of {op.arguments}", []
     if isinstance(op, (Require, If)):
         return f" {op.condition if isinstance(op, If) else op.constraint.condition}", []
     if isinstance(op, While):

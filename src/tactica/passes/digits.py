@@ -14,11 +14,11 @@ from tactica.ir.graph import (
     Attention,
     Contraction,
     Conv,
-    CustomKernel,
     Graph,
     LoopNest,
     Op,
     Phase,
+    Primitive,
     Read,
     Tensor,
 )
@@ -66,7 +66,7 @@ def _is_running_sum(op: Op) -> bool:
         return {atom for part in parts for atom in sizes.free(part) if atom.kind == "index"}
 
     if not (isinstance(op, LoopNest) and op.body.reduces):
-        return type(op) is CustomKernel  # Scans. Sorts and NMS need their digits too.
+        return type(op) is Primitive  # Scans. Sorts and NMS need their digits too.
     return any(moving([load.detail.mask]) - moving(load.detail.indices) for load in scalars.loads(op.body))
 
 

@@ -1,9 +1,9 @@
-"""Gives plain memory to a graph's inputs and outputs, and to what the host and custom kernels touch."""
+"""Gives plain memory to a graph's inputs and outputs, and to what the host and primitives touch."""
 
 from __future__ import annotations
 
 from tactica.ir.dtypes import OBJECT
-from tactica.ir.graph import Contraction, Control, CustomKernel, Graph, LoopNest, Op, Place, Scatter
+from tactica.ir.graph import Contraction, Control, Graph, LoopNest, Op, Place, Primitive, Scatter
 
 from .context import Context
 from .simplify import copy_of
@@ -13,7 +13,8 @@ def isolate_graph_io(graph: Graph, context: Context) -> None:
     """Make each output a tensor that only its own kernel writes and nothing reads, and mark what the host touches."""
     outputs, seen = list(graph.outputs), set()
     for position, tensor in enumerate(graph.outputs):
-        own = isinstance(tensor.producer, (LoopNest, Contraction)) and len(tensor.users) == 1 and tensor not in seen
+        is_computed = isinstance(tensor.producer, (LoopNest, Contraction, Primitive))
+        own = is_computed and len(tensor.users) == 1 and tensor not in seen
         seen.add(tensor)
         if not own and tensor.dtype is not OBJECT:
             graph.append(copy := copy_of(tensor))
@@ -23,7 +24,7 @@ def isolate_graph_io(graph: Graph, context: Context) -> None:
     plain = [*graph.inputs, *graph.outputs, *graph.captures()]
     additions: dict[Op, list[Op]] = {}
     for op in graph.ops:
-        if isinstance(op, (Control, CustomKernel)):
+        if isinstance(op, (Control, Primitive)):
             plain += [*op.inputs(), *op.outputs]
         elif isinstance(op, Scatter):  # Its base is computed straight into its output, and then updated there.
             copy = copy_of(op.base)

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from tactica.ir import sizes
-from tactica.ir.graph import CustomKernel, Tensor
+from tactica.ir.graph import Primitive, Tensor
+from tactica.ir.primitives import Operation
 from tactica.ir.sizes import Expr, Shape, Size
 
 from .values import Value, current
@@ -21,8 +22,13 @@ may_launch: ContextVar[bool] = ContextVar("may_launch", default=False)
 _GRID_LIMITS = (2**31 - 1, 65535, 65535)
 
 
+@dataclass(frozen=True)
+class Plugin(Operation):
+    """Only the plugin knows what its kernel computes."""
+
+
 @dataclass(eq=False, kw_only=True)
-class Launch(CustomKernel):
+class Launch(Primitive):
     """To the passes it is any kernel over plain arrays."""
 
     kernel: Any
@@ -72,9 +78,7 @@ def launch(
         raise ValueError("the shape of a kernel's result must follow from those of its inputs")
     op = Launch(
         outputs=made, arguments=[value._tensor for value in values if value._is_filled],
-        parameters=tuple(size for size in given if isinstance(size, Expr)), tasks=sizes.product(axes),
-        source="", python="", kernel=kernel, given=given, constants=constants, grid=axes,
-        threads=threads, shared=shared,
+        operation=Plugin(), kernel=kernel, given=given, constants=constants, grid=axes, threads=threads, shared=shared,
     )  # fmt: skip
     g.add(op)
     for value in values:

@@ -81,7 +81,7 @@ class Context:
 
         def step_by_step(binding: Binding) -> None:
             for bound in binding.steps:
-                step, repeats = bound.step, 1 if bound.step.kind in ("scatter", "native") else _PROFILE_REPEATS
+                step, repeats = bound.step, 1 if bound.step.kind in ("scatter", "plugin") else _PROFILE_REPEATS
                 program = queue.program(bound.launches * (1 if self._device.shares_host_memory else repeats))
                 samples = [queue.elapsed(program.run) for _ in range(1 if repeats == 1 else 5)]
                 each = statistics.median(samples[-3:]) * len(bound.launches) / max(len(program.launches), 1)

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from tactica.backends import library_gemm, specs
-from tactica.backends.specs import AttentionSpec, CustomSpec, GemmSpec, LoopSpec, Spec, Strided
+from tactica.backends import library_gemm, portable, specs
+from tactica.backends.specs import AttentionSpec, GemmSpec, LoopSpec, PrimitiveSpec, Spec, Strided
 from tactica.backends.tactics import Backend, Candidate, Compiled, Implementation, KernelOptions, PendingLaunch, Source
 from tactica.ir import sizes
 from tactica.ir.dtypes import DType
@@ -61,8 +61,8 @@ class CpuBackend(Backend):
         return rendered
 
     def generic(self, spec: Spec, setting: KernelOptions) -> Implementation:
-        if isinstance(spec, CustomSpec):
-            rendered: Implementation = self._kernels.native(spec)
+        if isinstance(spec, PrimitiveSpec):
+            rendered: Implementation = self._kernels.portable(portable.kernel(spec))
             return rendered
         return self.loop(specs.as_loop(spec), setting)
 

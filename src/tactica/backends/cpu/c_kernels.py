@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tactica.backends import c_operations as c
 from tactica.backends import specs
 from tactica.backends.c_emitter import Emitter
 from tactica.backends.overflow import quantizer_inputs
-from tactica.backends.specs import CustomSpec, LoopSpec
+from tactica.backends.portable import PortableKernel
+from tactica.backends.specs import LoopSpec
 from tactica.backends.tactics import NAME, Implementation, PendingLaunch, Source
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import F32, I64
@@ -19,7 +21,7 @@ from tactica.plan.launches import CKernel
 _MAX_FLOAT_SUM = 8192
 _MIN_INNER = 16
 _MAX_PEELED = 16
-NATIVE_WORK = 100_000
+_PORTABLE_WORK = 100_000
 PRELUDE = r"""
 // Integers that are in the same order as the floats, with NaN above all.
 #define RANKS(type, bits) \
@@ -104,6 +106,8 @@ class _CpuEmitter(Emitter):
 
 def tasks_and_inner(spec: LoopSpec) -> tuple[Shape, Shape]:
     """The variables that threads share out, and those that each task loops over."""
+    if spec.serial:
+        return specs.split_contiguous(spec)
     rows, across = specs.rows_and_across(spec)
     if rows and across:
         return rows, across
@@ -141,7 +145,7 @@ def loop(spec: LoopSpec) -> Implementation:
     with emitter.scope("for (i64 task = begin; task < end; ++task)"):
         emitter.define(task, "task")
         emitter.hoist(body.roots(), (*inner, *spec.serial))
-        with emitter.loops((*inner, *spec.serial), "" if spec.serial else "#pragma GCC ivdep"):
+        with emitter.loops((*spec.serial, *inner), "" if spec.serial else "#pragma GCC ivdep"):
             for store in body.stores:
                 emitter.store(store, spec.combine)
     if watches:
@@ -151,10 +155,10 @@ def loop(spec: LoopSpec) -> Implementation:
     return _function(emitter, slots, tasks, specs.work_per_point(spec, outer))
 
 
-def native(spec: CustomSpec) -> Implementation:
+def portable(kernel: PortableKernel) -> Implementation:
     emitter = _CpuEmitter()
-    emitter.parameters = {(str(at), size): f"p{at}" for at, size in enumerate(spec.parameters)}
+    emitter.parameters = {(name, size): name for name, size in kernel.parameters.items()}
     with emitter.scope("for (i64 task = begin, lane = 0; task < end; ++task)"):
-        emitter.line("{" + spec.source.replace("return;", "goto next_task;") + "}")
-        emitter.line("next_task:;")
-    return _function(emitter, [(f"b{at}", slot) for at, slot in enumerate(spec.slots)], spec.tasks, NATIVE_WORK)
+        emitter.line(kernel.c)
+    made = _function(emitter, list(kernel.arrays.items()), kernel.tasks, _PORTABLE_WORK)
+    return replace(made, scratch=kernel.scratch)

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable
+from dataclasses import replace
 
 from tactica.backends import specs
 from tactica.backends.c_emitter import by_varying_factor
 from tactica.backends.overflow import quantizer_inputs
-from tactica.backends.specs import CustomSpec, LoopSpec, Slot
+from tactica.backends.portable import PortableKernel
+from tactica.backends.specs import LoopSpec, Slot
 from tactica.backends.tactics import NAME, Implementation, PendingLaunch, Source
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.scalars import Scalar
@@ -151,8 +153,9 @@ def loop(spec: LoopSpec) -> Implementation:
     return _function("\n".join(writer.lines), specs.slots_of(spec), tuple(writer.parameters), tasks, work)
 
 
-def native(spec: CustomSpec) -> Implementation:
-    head = [f"b{at} = b[{slot.index}]" for at, slot in enumerate(spec.slots)]
-    head += [f"p{at} = p[{at}]" for at in range(len(spec.parameters))]
-    body = "\n".join([*head, textwrap.dedent(spec.python)])
-    return _function(body, specs.slots_of(spec), spec.parameters, sizes.ge(spec.tasks, 1), 1)
+def portable(kernel: PortableKernel) -> Implementation:
+    head = [f"{name} = b[{slot.index}]" for name, slot in kernel.arrays.items()]
+    head += [f"{name} = p[{at}]" for at, name in enumerate(kernel.parameters)]
+    body, parameters = "\n".join([*head, kernel.numpy]), tuple(kernel.parameters.values())
+    made = _function(body, kernel.arrays.values(), parameters, sizes.ge(kernel.tasks, 1), 1)
+    return replace(made, scratch=kernel.scratch)

@@ -64,3 +64,4 @@ INLINE float inline_tanhf(float x) {
 #define tanhf inline_tanhf
 #define LANES 1
 #define SYNC()
+#define SHARED

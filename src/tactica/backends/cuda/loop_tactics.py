@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from tactica.backends import specs
-from tactica.backends.specs import AttentionSpec, CustomSpec, GemmSpec, LoopSpec
+from tactica.backends.specs import AttentionSpec, GemmSpec, LoopSpec
 from tactica.backends.tactics import Candidate, Implementation
 
 from . import loops, split_reduction, stencils
@@ -28,11 +28,6 @@ def _first_schedule(spec: LoopSpec, request: Request) -> Implementation:
 @generic_for(GemmSpec, AttentionSpec)
 def _thread_per_element(spec: GemmSpec | AttentionSpec, request: Request) -> Implementation:
     return loops.render(spec.generic, loops.Schedule(), request.target, request.options)
-
-
-@generic_for(CustomSpec)
-def _as_written(spec: CustomSpec, request: Request) -> Implementation:
-    return loops.native(spec, request.target, request.options)
 
 
 def _scheduled(spec: LoopSpec, request: Request) -> Iterator[Candidate]:

@@ -6,9 +6,8 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tactica.backends import c_operations as c
 from tactica.backends import specs
-from tactica.backends.specs import CustomSpec, LoopSpec, Store
+from tactica.backends.specs import LoopSpec, Store
 from tactica.backends.tactics import NAME, Implementation, KernelOptions, PendingLaunch, Source
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import BOOL
@@ -16,10 +15,9 @@ from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 from tactica.plan.launches import CudaKernel
 
-from .emitter import CudaEmitter, kernel_arguments
+from .emitter import CudaEmitter
 from .target import Target
 
-NATIVE_LANES = 256
 _MAX_HELD = 32
 """The most elements of a row that a thread keeps in registers."""
 MAX_HELD_ROWS = 8
@@ -220,16 +218,3 @@ def render(spec: LoopSpec, schedule: Schedule, target: Target, options: KernelOp
     blocks = write(spec, schedule, emitter)
     grid = blocks * spec.active * sizes.ge(specs.volume((*spec.variables, *spec.serial)), 1)
     return kernel(str(schedule).partition(" ")[0], emitter, options, target, grid, schedule.threads)
-
-
-def native(spec: CustomSpec, target: Target, options: KernelOptions) -> Implementation:
-    declared = [f"{c.storage_type(slot.dtype)} *b{at}" for at, slot in enumerate(spec.slots)]
-    declared += [f"i64 p{at}" for at in range(len(spec.parameters))]
-    text = (
-        f"#define LANES {NATIVE_LANES}\n#define SYNC() __syncthreads()\n"
-        f'extern "C" __global__ __launch_bounds__(LANES) void {NAME}({", ".join(declared)}) {{\n'
-        f"  const i64 task = blockIdx.x, lane = threadIdx.x;\n  wait_for_previous();\n{{{spec.source}}}\n}}\n"
-    )
-    arguments = kernel_arguments(spec.slots, (("i64", size) for size in spec.parameters))
-    launch = CudaKernel((spec.tasks,), NATIVE_LANES, tuple(arguments), dependent_launch=target.overlaps)
-    return Implementation((PendingLaunch(launch, Source("cuda", "native", text)),))

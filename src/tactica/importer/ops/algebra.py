@@ -11,7 +11,8 @@ from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
 from tactica.ir import graph, scalars, sizes
 from tactica.ir.dtypes import F64
-from tactica.ir.graph import CustomKernel, Tensor
+from tactica.ir.graph import Tensor
+from tactica.ir.primitives import Determinant
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 
@@ -22,34 +23,6 @@ from .views import reshaped
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 _MAX_EXPANDED = 3
-
-# Gaussian elimination with row swaps. Every lane finds the pivot for itself, and they share the updates.
-_DETERMINANT = """
-const i64 n = p0;
-double *a = b2 + task * n * n, product = 1;
-for (i64 e = lane; e < n * n; e += LANES) a[e] = b0[task * n * n + e];
-SYNC();
-for (i64 k = 0; k < n; ++k) {
-  i64 best = k;
-  for (i64 i = k + 1; i < n; ++i) if (!(fabs(a[i * n + k]) <= fabs(a[best * n + k]))) best = i;
-  const double pivot = a[best * n + k];
-  product *= best == k ? pivot : -pivot;
-  SYNC();
-  for (i64 j = k + lane; j < n; j += LANES) {
-    const double moved = a[k * n + j];
-    a[k * n + j] = a[best * n + j];
-    a[best * n + j] = moved;
-  }
-  SYNC();
-  const i64 rest = pivot == 0 ? 0 : n - k - 1;
-  for (i64 e = lane; e < rest * rest; e += LANES) {
-    const i64 i = k + 1 + e / rest, j = k + 1 + e % rest;
-    a[i * n + j] -= a[i * n + k] / pivot * a[k * n + j];
-  }
-  SYNC();
-}
-if (lane == 0) b1[task] = product;
-"""
 
 
 @lowering("Det")
@@ -67,15 +40,8 @@ def determinant(g: Builder, x: Tensor) -> Tensor:
 
     if isinstance(n, int) and n <= _MAX_EXPANDED:
         return g.loop(batch, lambda *i: by_minors(i, list(reversed(range(n)))).to(x.dtype))
-    op = CustomKernel(
-        outputs=[Tensor(F64, batch), Tensor(F64, x.shape)],
-        arguments=[g.cast(x, F64)],
-        parameters=(n,),
-        tasks=sizes.product(batch),
-        source=_DETERMINANT,
-        python="b1[:] = np.linalg.det(b0.reshape(b1.size, p0, p0))",
-    )
-    return g.cast(g.add(op).output, x.dtype)
+    (result,) = g.primitive(Determinant(sizes.product(batch), n), [g.cast(x, F64)], (F64, batch))
+    return g.cast(result, x.dtype)
 
 
 @lowering("GroupedMatMul", since=29)

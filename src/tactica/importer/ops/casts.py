@@ -6,19 +6,14 @@ import math
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
-from tactica.ir import scalars, sizes
+from tactica.ir import scalars
 from tactica.ir.dtypes import BOOL, E8M0, F32, U32, DType
-from tactica.ir.graph import CustomKernel, Tensor
+from tactica.ir.graph import Tensor
+from tactica.ir.primitives import Reinterpret
 from tactica.ir.scalars import Scalar, clamp, select
 from tactica.onnx_model.signature import element_type
 
 from .attributes import one_of
-
-_COPY_BLOCK = 4096
-_COPY = f"""
-for (i64 at = task * {_COPY_BLOCK} + lane; at < p0 && at < (task + 1) * {_COPY_BLOCK}; at += LANES)
-  ((u8 *)b1)[at] = ((const u8 *)b0)[at];
-"""
 
 
 def rounded(x: Scalar, dtype: DType) -> Scalar:
@@ -73,13 +68,4 @@ def bit_cast(g: Builder, x: Tensor, *, to: int) -> Tensor:
     if source.bits >= 32 and not (source.is_complex or target.is_complex):
         return g.map(lambda value: scalars.bitcast(value, target), x)
     # A loop would widen narrow floats, which does not keep the bits of a NaN, and has no bits of a complex number.
-    count = x.numel * source.itemsize
-    copy = CustomKernel(
-        outputs=[Tensor(target, x.shape)],
-        arguments=[x],
-        parameters=(count,),
-        tasks=sizes.ceildiv(count, _COPY_BLOCK),
-        source=_COPY,
-        python="b1.view(np.uint8)[:] = b0.view(np.uint8)",
-    )
-    return g.add(copy).output
+    return g.primitive(Reinterpret(x.numel * source.itemsize), [x], (target, x.shape))[0]

@@ -122,8 +122,8 @@ def _updated(
     """`where(*i)` is the target of `updates[i]`. Updates with one target differ only on the axes of `meeting`."""
     check_among(reduction, "reduction", ("none", "add", "mul", "max", "min", "mean"))
     if reduction != "mean":
-        combine, serial = (None, ()) if reduction == "none" else (reduction, meeting)
-        return scattered(g, data, updates.shape, lambda *i: (where(*i), updates[i], 1), combine, serial)
+        combine = None if reduction == "none" else reduction  # With none, the last update wins, as in onnxruntime.
+        return scattered(g, data, updates.shape, lambda *i: (where(*i), updates[i], 1), combine, meeting)
     if data.dtype.is_complex:
         return by_parts(g, lambda base, new: _updated(g, base, new, where, reduction, meeting), data, updates)
 

@@ -11,7 +11,8 @@ from tactica.importer.objects import on_host
 from tactica.importer.registry import lowering
 from tactica.ir import graph, scalars, sizes
 from tactica.ir.dtypes import BOOL, F32, F64, I64, U32, U64, DType
-from tactica.ir.graph import CustomKernel, Tensor
+from tactica.ir.graph import Tensor
+from tactica.ir.primitives import Entropy, Twister
 from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Size
 from tactica.onnx_model.signature import element_type
@@ -19,41 +20,6 @@ from tactica.onnx_model.signature import element_type
 from .attributes import check_rank, only
 from .reductions import reduced
 from .scans import running
-
-# The key is made on the device, so that a captured graph gives new numbers each time that it is replayed.
-_NEW_KEY = """
-if (lane == 0) {
-#ifdef __CUDA_ARCH__
-  u64 now;
-  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(now));
-  b0[0] = now * 0x9e3779b97f4a7c15ULL + clock64();
-#else
-  extern int getentropy(void *, __SIZE_TYPE__);
-  getentropy(b0, 8);
-#endif
-}
-"""
-_TWISTER_STATE = 624
-_TWIST = """
-if (lane == 0) {
-  b1[0] = (u32)b0[0];
-  for (int at = 1; at < 624; ++at) b1[at] = 1812433253u * (b1[at - 1] ^ b1[at - 1] >> 30) + at;
-}
-for (i64 first = 0; first < p0; first += 227) {
-  SYNC();
-  for (i64 at = first + lane; at < first + 227 && at < p0; at += LANES) {
-    u32 joined = (b1[at] & 0x80000000u) | (b1[at + 1] & 0x7fffffffu);
-    b1[at + 624] = b1[at + 397] ^ joined >> 1 ^ (joined & 1) * 0x9908b0dfu;
-  }
-}
-"""
-_TWIST_IN_NUMPY = """
-b1[:624] = np.random.RandomState(int(b0[0]) % 2**32).get_state()[1]
-for first in range(0, p0, 227):
-    at = np.arange(first, min(first + 227, p0))
-    joined = (b1[at] & 0x80000000) | (b1[at + 1] & 0x7FFFFFFF)
-    b1[at + 624] = b1[at + 397] ^ joined >> 1 ^ (joined & 1) * np.uint32(0x9908B0DF)
-"""
 
 
 def _mixed(word: Scalar) -> Scalar:
@@ -71,11 +37,7 @@ def _next_key(g: Builder, seed: int) -> Tensor:
 def _stream(g: Builder, seed: float | None) -> Callable[[Size, DType], Scalar]:
     """A function from a position to a float of a given type, from 0 to below 1."""
     if seed is None:
-        python = "b0[0] = np.random.default_rng().integers(2**63)"
-        new = CustomKernel(
-            outputs=[Tensor(U64, (1,))], arguments=[], parameters=(), tasks=1, source=_NEW_KEY, python=python
-        )
-        key = _mixed(g.add(new).output[0])
+        key = _mixed(g.primitive(Entropy(), [], (U64, (1,)))[0][0])
     else:
         key = _mixed(_next_key(g, int.from_bytes(struct.pack("<d", seed), "little"))[0])
 
@@ -156,16 +118,10 @@ def multinomial(
 def _twisted(g: Builder, shape: Sequence[Size], seed: int) -> Tensor:
     """NumPy's `RandomState(seed).uniform`, by which the standard's reference and its tests define the first mask."""
     count = 2 * sizes.product(shape)
-    words = Tensor(U32, (_TWISTER_STATE + count,))
-    key = _next_key(g, seed)
-    g.add(
-        CustomKernel(
-            outputs=[words], arguments=[key], parameters=(count,), tasks=1, source=_TWIST, python=_TWIST_IN_NUMPY
-        )
-    )
+    (words,) = g.primitive(Twister(count), [_next_key(g, seed)], (U32, (Twister.STATE + count,)))
 
     def tempered(position: Size, digits: int) -> Scalar:
-        word = words[_TWISTER_STATE + position]
+        word = words[Twister.STATE + position]
         word = word ^ apply("shr", word, 11)
         word = word ^ (apply("shl", word, 7) & 0x9D2C5680)
         word = word ^ (apply("shl", word, 15) & 0xEFC60000)

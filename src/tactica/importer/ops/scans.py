@@ -8,50 +8,19 @@ from tactica.importer.builder import Builder, axis_of, replaced
 from tactica.importer.host_values import is_small
 from tactica.importer.registry import lowering
 from tactica.ir import graph, scalars, sizes
-from tactica.ir.dtypes import BOOL, F32, F64, I32, I64, DType
-from tactica.ir.graph import CustomKernel, Tensor
+from tactica.ir.dtypes import BOOL, I32, I64, DType
+from tactica.ir.graph import Tensor
+from tactica.ir.primitives import Compact, Scan
 from tactica.ir.scalars import Scalar, select
 from tactica.ir.sizes import Size
 
-from .indexing import scattered, stored_index
-from .views import moved, reshaped
+from .indexing import stored_index
+from .views import reshaped
 
 _ALWAYS_LOOPED = 16
 _MAX_LOOPED = 256
 _MAX_LOOPED_WORK = 1 << 20
-_MAX_ONE_TASK = 32768
-_SPAN = 8192
 _MAX_LOOKS_BACK = 6
-_C_TYPES = {F32: "float", F64: "double", I32: "u32", I64: "u64"}  # Unsigned, so that overflow wraps.
-
-SHARED = """
-#if LANES > 1
-__shared__
-#endif
-"""
-"""Before a declaration in a `CustomKernel`, makes the lanes of a task share it."""
-
-# Each lane totals a slice, the lanes scan those totals together, and each goes through its slice again.
-_SCAN = """
-{shared} {T} totals[LANES];
-const i64 n = p0, span = p1, chunks = (n + span - 1) / span, start = task % chunks * span;
-const i64 length = n - start < span ? n - start : span, offset = task / chunks * n + start;
-const i64 share = (length + LANES - 1) / LANES;
-const i64 first = lane * share, last = first + share < length ? first + share : length;
-{T} own = {nothing};
-if (last < length) for (i64 i = first; i < last; ++i) own = own {op} ({T})b0[offset + i];
-totals[lane] = own;
-SYNC();
-for (i32 back = 1; back < LANES; back *= 2) {{
-  if (lane >= back) own = totals[lane - back] {op} own;
-  SYNC();
-  totals[lane] = own;
-  SYNC();
-}}
-{T} total = lane ? ({T})b1[task] {op} totals[lane - 1] : ({T})b1[task];
-for (i64 i = first; i < last; ++i) b2[offset + i] = total = total {op} ({T})b0[offset + i];
-"""
-_SCAN_IN_PYTHON = "b2[:] = np.{op}.accumulate(b0.reshape(-1, p0), 1, b2.dtype).reshape(-1)"
 
 
 def index_type(extent: Size) -> DType:
@@ -59,81 +28,39 @@ def index_type(extent: Size) -> DType:
     return I32 if sizes.hi(extent) < 2**31 else I64
 
 
-def _over(kind: str, x: Tensor, row: tuple[Size, ...], start: Size, length: Size, end: Size) -> Scalar:
-    def term(r: Size) -> Scalar:
-        counts = sizes.lt(start + r, end)
-        return select(counts, x.masked((*row, start + r), counts), scalars.identity(kind, x.dtype))
-
-    return graph.reduce(kind, [length], term)
-
-
-def shifted(g: Builder, kind: str, totals: Tensor) -> Tensor:
-    """Running totals that leave out their own element."""
+def running(g: Builder, kind: str, x: Tensor, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    """The running sum or product along an axis. With `exclusive`, each total leaves out its own element."""
+    axis = axis_of(axis, x.rank)
+    n = x.shape[axis]
 
     def element(*i: Size) -> Scalar:
-        later = sizes.ge(i[-1], 1)
-        return select(later, totals.masked((*i[:-1], i[-1] - 1), later), scalars.identity(kind, totals.dtype))
+        def term(j: Size) -> Scalar:
+            at = n - 1 - j if reverse else j
+            counts = sizes.le(j + int(exclusive), n - 1 - i[axis] if reverse else i[axis])
+            return select(counts, x.masked(replaced(i, axis, at), counts), scalars.identity(kind, x.dtype))
 
-    return g.loop(totals.shape, element)
+        return graph.reduce(kind, [n], term)
 
-
-def running(g: Builder, kind: str, x: Tensor, split: bool = True) -> Tensor:
-    """The running sum or product along the last axis. With `split`, a long row is shared among many tasks."""
-    *rows, n = x.shape
     # A loop does quadratic work, but it fuses, and runs only once for each shape where its input allows.
     is_cheap = sizes.hi(n) <= _MAX_LOOPED and g.symbols.hint(x.numel * n) <= _MAX_LOOPED_WORK
     if is_cheap or sizes.hi(n) <= _ALWAYS_LOOPED:
-        return g.loop(x.shape, lambda *i: _over(kind, x, i[:-1], 0, n, i[-1] + 1))
-    wide = g.cast(x, x.dtype.compute if x.dtype.is_float else I32 if x.dtype is I32 else I64)
-    if split and sizes.hi(n) > _MAX_ONE_TASK:
-        span: Size = _SPAN
-        chunks = sizes.ceildiv(n, span)
-        totals = g.loop(
-            (*rows, chunks), lambda *i: _over(kind, wide, i[:-1], i[-1] * _SPAN, sizes.minimum(n, _SPAN), n)
-        )
-        carries = shifted(g, kind, running(g, kind, totals, split=False))
-    else:
-        span, chunks = n, sizes.minimum(n, 1)
-        carries = g.loop(rows, lambda *_: scalars.identity(kind, wide.dtype))
-    sign, nothing = ("+", 0) if kind == "add" else ("*", 1)
-    op = CustomKernel(
-        outputs=[Tensor(wide.dtype, x.shape)],
-        arguments=[wide, carries],
-        parameters=(n, span),
-        tasks=sizes.product(rows) * chunks,
-        source=_SCAN.format(shared=SHARED, T=_C_TYPES[wide.dtype], op=sign, nothing=nothing),
-        python=_SCAN_IN_PYTHON.format(op="add" if kind == "add" else "multiply"),
-    )
-    return g.cast(g.add(op).output, x.dtype)
+        return g.loop(x.shape, element)
+    if x.dtype.is_complex:
+        raise ValueError(f"it does not work with {x.dtype}")
+    scan = Scan(sizes.product(x.shape[:axis]), n, sizes.product(x.shape[axis + 1 :]), kind, exclusive, reverse)
+    return g.primitive(scan, [x], (x.dtype, x.shape))[0]
 
 
 @lowering("CumSum", "CumProd")
 def cumulative(g: Builder, x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
-    (given,) = g.ints(axis)
-    along, kind = axis_of(given, x.rank), "add" if g.node.op_type == "CumSum" else "mul"
-
-    def flipped(t: Tensor) -> Tensor:
-        return g.loop(t.shape, lambda *i: t[(*i[:-1], t.shape[-1] - 1 - i[-1])]) if reverse else t
-
-    totals = running(g, kind, flipped(moved(g, x, along, -1)))
-    return moved(g, flipped(shifted(g, kind, totals) if exclusive else totals), -1, along)
+    (along,) = g.ints(axis)
+    return running(g, "add" if g.node.op_type == "CumSum" else "mul", x, along, bool(exclusive), bool(reverse))
 
 
-def tally(g: Builder, flags: Tensor) -> tuple[Tensor, Tensor]:
-    """How many flags are set along the last axis up to each, itself included, and how many in each row."""
+def compacted(g: Builder, flags: Tensor) -> list[Tensor]:
+    """The positions of the set flags along the last axis, and how many there are in each row. See `Compact`."""
     *rows, n = flags.shape
-    ranks = running(g, "add", g.cast(flags, index_type(n)))
-    return ranks, g.loop(rows, lambda *i: ranks.masked((*i, n - 1), sizes.ge(n, 1)).to(I64))
-
-
-def packed(g: Builder, flags: Tensor, ranks: Tensor, width: Size) -> Tensor:
-    """The positions of the set flags of each row, and zeros after them up to `width`."""
-
-    def update(*i: Size) -> tuple[tuple[Size, ...], Scalar, Scalar]:
-        return (*i[:-1], stored_index(ranks[i] - 1, width)), scalars.of_size(i[-1], ranks.dtype), flags[i]
-
-    base = g.loop((*flags.shape[:-1], width), lambda *_: scalars.const(0, ranks.dtype))
-    return scattered(g, base, flags.shape, update)
+    return g.primitive(Compact(sizes.product(rows), n), [flags], (index_type(n), flags.shape), (index_type(n), rows))
 
 
 def counted(g: Builder, count: Tensor, most: Size) -> Size:
@@ -156,11 +83,13 @@ def set_positions(g: Builder, flags: Tensor) -> Tensor:
         return g.constant(np.flatnonzero(flags.data), I64)
     if _is_all_set(g, flags):
         return g.loop(flags.shape, scalars.of_size)
-    ranks, total = tally(g, flags)
-    count = counted(g, total, flags.numel)
-    if is_small(flags.shape):  # As a loop, which the host can follow where the flags come from sizes.
+    if is_small(flags.shape):  # As loops, which the host can follow where the flags come from sizes.
+        ranks = running(g, "add", g.cast(flags, I32))
+        total = g.loop([], lambda: graph.reduce("add", flags.shape, lambda j: flags[j].to(I64)))
+        count = counted(g, total, flags.numel)
         return g.loop([count], lambda k: graph.reduce("add", flags.shape, lambda j: (ranks[j] <= k).to(I64)))
-    return packed(g, flags, ranks, count)
+    positions, total = compacted(g, flags)
+    return g.loop([g.read_count(total, flags.numel)], lambda k: positions[k])
 
 
 @lowering("NonZero")

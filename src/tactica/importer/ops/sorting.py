@@ -5,108 +5,29 @@ from __future__ import annotations
 from tactica.importer.builder import Builder, axis_of, replaced
 from tactica.importer.registry import lowering
 from tactica.ir import graph, scalars, sizes
-from tactica.ir.dtypes import BOOL, F32, I32, I64, U32, U64
-from tactica.ir.graph import CustomKernel, Tensor
+from tactica.ir.dtypes import BOOL, I32, I64, U32, U64
+from tactica.ir.graph import Tensor
+from tactica.ir.primitives import Sort
 from tactica.ir.scalars import Scalar, equal, select
 from tactica.ir.sizes import Size
 
 from .indexing import scattered, stored_index
-from .scans import counted, index_type, packed, tally
+from .scans import index_type, running, set_positions
 from .views import moved, reshaped
 
 _MAX_RANKED = 32
-_RUN_LENGTHS = (1, 2048, 65536)
-"""Each kernel merges runs of one length into the next, and the last into whole rows."""
-
-_EARLIER = """
-      i64 d = 0;
-      while (d + 1 < depth && b0[keys + x * depth + d] == b0[keys + y * depth + d]) ++d;
-      const bool earlier = b0[keys + y * depth + d] < b0[keys + x * depth + d];"""
-
-# A merge sort of positions that keeps only the first `keep` of each run. In each pass the lanes share out the
-# results evenly, and each finds by bisection how far into the two runs its own share begins.
-_MERGE = """
-const i64 n = p0, keep = p1, sorted = p2, span = p3, depth = {depth};
-const i64 chunks = (n + span - 1) / span, row = task / chunks, start = task % chunks * span, keys = row * n * depth;
-const i64 length = b2[row] - start < span ? b2[row] - start : span;
-i32 passes = length > 0;
-while ((sorted << passes) < length) ++passes;
-const {T} *from = b1 + row * n + start;
-for (i64 width = sorted; passes > 0; width *= 2, --passes) {{
-  {T} *to = (passes & 1 ? b3 : b4) + row * n + start;
-  const i64 run = width < keep ? width : keep, both = 2 * width < length ? 2 * width : length;
-  const i64 each = both < keep ? both : keep, total = (length + 2 * width - 1) / (2 * width) * each;
-  const i64 share = (total + LANES - 1) / LANES;
-  i64 left = total - lane * share < share ? total - lane * share : share;
-  i64 base = left > 0 ? lane * share / each * 2 * width : 0, k = left > 0 ? lane * share % each : 0;
-  for (; left > 0; base += 2 * width, k = 0) {{
-    const i64 na = length - base < run ? length - base : run, rest = length - base - width;
-    const i64 nb = rest < 0 ? 0 : rest < run ? rest : run;
-    i64 stop = k + left < each ? k + left : each;
-    left -= stop - k;
-    if (stop > na + nb) stop = na + nb;
-    i64 i = k > nb ? k - nb : 0, most = k < na ? k : na;
-    while (i < most) {{
-      const i64 middle = (i + most) / 2, x = from[base + middle], y = from[base + width + k - 1 - middle];{earlier}
-      if (earlier) most = middle; else i = middle + 1;
-    }}
-    i64 j = k - i;
-    for (; k < stop && i < na && j < nb; ++k) {{
-      const i64 x = from[base + i], y = from[base + width + j];{earlier}
-      to[base + k] = earlier ? y : x;
-      j += earlier;
-      i += !earlier;
-    }}
-    for (; k < stop; ++k) to[base + k] = i < na ? from[base + i++] : from[base + width + j++];
-  }}
-  from = to;
-  SYNC();
-}}
-"""
-_MERGE_IN_PYTHON = """
-b3[:] = b1
-for keys, order, count in zip(b0.reshape(-1, p0, p4), b3.reshape(-1, p0), b2 if p2 == 1 else ()):
-    order[:count] = order[np.lexsort(keys[order[:count]].T[::-1])]
-"""
 
 
 def sort_key(value: Scalar, descending: bool = False) -> Scalar:
-    """An integer that is ordered as the value is. NaN counts as the greatest, and the two zeros as equal."""
+    """An unsigned integer that is ordered as the value is. NaN counts as the greatest, and the two zeros as equal."""
+    unsigned = U64 if value.dtype.bits > 32 else U32
+    sign = 1 << unsigned.bits - 1
     if value.dtype.is_float:
-        unsigned = U32 if value.dtype.compute is F32 else U64
         bits = scalars.bitcast(value.to(value.dtype.compute), unsigned)
-        key = select(scalars.is_nan(value), unsigned.highest, select(value < 0, ~bits, bits | 1 << unsigned.bits - 1))
+        key = select(scalars.is_nan(value), unsigned.highest, select(value < 0, ~bits, bits | sign))
     else:
-        key = value if value.dtype.bits >= 32 else value.to(I32)
+        key = value.to(unsigned) ^ sign if value.dtype.kind == "int" else value.to(unsigned)
     return ~key if descending else key
-
-
-def merge_sorted(g: Builder, keys: Tensor, positions: Tensor, counts: Tensor, keep: Size, depth: Size = 1) -> Tensor:
-    """Sort the first `counts` positions of each row, stably, by the `depth` keys that each one stands for.
-
-    Only the first `keep` of a row's result mean anything.
-    """
-    *rows, n = positions.shape
-    known = depth if isinstance(depth, int) else "p4"
-    source = _MERGE.format(T="i32" if positions.dtype is I32 else "i64", depth=known, earlier=_EARLIER)
-    lengths = [length for length in _RUN_LENGTHS if length == 1 or 2 * length < sizes.hi(n)]
-    for length, span in zip(lengths, [*lengths[1:], None], strict=True):
-        op = CustomKernel(
-            outputs=[Tensor(positions.dtype, positions.shape) for _ in range(2)],
-            arguments=[keys, positions, counts],
-            parameters=(n, keep, length, span or n, depth),
-            tasks=sizes.product(rows) * (sizes.ceildiv(n, span) if span else sizes.minimum(n, 1)),
-            source=source,
-            python=_MERGE_IN_PYTHON,
-        )
-        positions = g.add(op).output
-    return positions
-
-
-def _in_order(g: Builder, shape: tuple[Size, ...]) -> tuple[Tensor, Tensor]:
-    """Every position of every row, and how many those are."""
-    positions = g.loop(shape, lambda *i: scalars.of_size(i[-1], index_type(shape[-1])))
-    return positions, g.loop(shape[:-1], lambda *_: scalars.of_size(shape[-1]))
 
 
 def argsort(g: Builder, keys: Tensor, keep: Size) -> Tensor:
@@ -129,7 +50,7 @@ def argsort(g: Builder, keys: Tensor, keep: Size) -> Tensor:
     if sizes.hi(n) <= _MAX_RANKED:
         ranks = g.loop(keys.shape, rank)
         return g.loop((*rows, keep), lambda *i: first_where(i[:-1], ranks, scalars.of_size(i[-1], I32)))
-    order = merge_sorted(g, keys, *_in_order(g, keys.shape), keep)
+    (order,) = g.primitive(Sort(sizes.product(rows), n, keep), [keys], (index_type(n), (*rows, keep)))
     return g.loop((*rows, keep), lambda *i: order[i].to(I64))
 
 
@@ -167,7 +88,7 @@ def unique(g: Builder, x: Tensor, *, axis: int | None = None, sorted: int = 1) -
         return sort_key(select(sizes.eq(d % each, 0), own[0], own[-1]))
 
     keys = g.loop([n, depth], key)
-    order = merge_sorted(g, keys, *_in_order(g, (n,)), n, depth)
+    (order,) = g.primitive(Sort(1, n, n, depth), [keys], (index_type(n), (n,)))
 
     def is_new(k: Size) -> Scalar:
         own, previous = (stored_index(order[at], n) for at in (k, sizes.maximum(k - 1, 0)))
@@ -175,9 +96,8 @@ def unique(g: Builder, x: Tensor, *, axis: int | None = None, sorted: int = 1) -
         return differs.to(BOOL) | sizes.eq(k, 0)
 
     heads = g.loop([n], is_new)
-    ranks, total = tally(g, heads)
-    count = counted(g, total, n)
-    starts = packed(g, heads, ranks, count)
+    ranks, starts = running(g, "add", g.cast(heads, order.dtype)), set_positions(g, heads)
+    count = starts.numel
 
     def run_length(k: Size) -> Scalar:
         more = sizes.lt(k + 1, count)
@@ -186,7 +106,7 @@ def unique(g: Builder, x: Tensor, *, axis: int | None = None, sorted: int = 1) -
     first, lengths = _taken(g, order, starts), g.loop([count], run_length)
     inverse = _placed(g, g.map(lambda rank: rank - 1, ranks), order)
     if not sorted:
-        arrival = argsort(g, first, count)
+        arrival = argsort(g, g.map(sort_key, first), count)
         first, lengths = _taken(g, first, arrival), _taken(g, lengths, arrival)
         inverse = _taken(g, _placed(g, g.loop([count], scalars.of_size), arrival), inverse)
     values = g.loop(

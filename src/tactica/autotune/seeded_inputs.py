@@ -1,0 +1,68 @@
+"""Seeded data for the inputs on which uniform noise would be invalid, or unlike anything that a model gives."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tactica.backends.specs import LoopSpec, PrimitiveSpec, Slot, Spec
+from tactica.ir import primitives, scalars
+from tactica.ir.values import Values
+
+_Array: TypeAlias = np.ndarray[Any, Any]
+_MOST_DRAWN = 1_000_003
+
+
+def patterns(spec: Spec, point: Values) -> dict[int, _Array]:
+    """By slot, the elements that it repeats from its start to its end."""
+    rng = np.random.default_rng(0)
+    found: dict[Slot, Any] = {}
+    if isinstance(spec, PrimitiveSpec):
+        found = dict(zip(spec.inputs, _arguments(spec, point, rng), strict=False))
+    elif isinstance(spec, LoopSpec):
+        found = _indices(spec, point, rng)
+    arrays = {slot.index: np.ravel(values).astype(slot.dtype.numpy) for slot, values in found.items()}
+    return {index: array for index, array in arrays.items() if array.size}
+
+
+def _indices(spec: LoopSpec, point: Values, rng: np.random.Generator) -> dict[Slot, _Array]:
+    """They range over the whole axis. Only a loop with an order gets repeats, since in another they could race."""
+    extents: dict[Slot, int] = {}
+    for node in scalars.walk(*spec.roots()):
+        if node.op == "checked" and (extent := scalars.as_size(node.args[1])) is not None:
+            index = node.args[0].args[0] if node.args[0].op == "cast" else node.args[0]
+            if index.op == "load" and (slot := index.detail.source).dtype.is_integer:
+                extents[slot] = min(point(extent), extents.get(slot, slot.dtype.highest))
+    repeats = bool(spec.serial)
+    return {
+        slot: rng.choice(extent, min(point(slot.count), _MOST_DRAWN if repeats else min(extent, _MOST_DRAWN)), repeats)
+        for slot, extent in extents.items()
+        if extent > 0
+    }
+
+
+def _arguments(spec: PrimitiveSpec, point: Values, rng: np.random.Generator) -> Sequence[Any]:
+    """A primitive's first arguments. Noise will do for the others."""
+    operation, first = spec.operation, spec.inputs[0]
+    drawn = min(point(first.count), _MOST_DRAWN)
+
+    def counts(length: int) -> list[int]:
+        return [length, *rng.integers(0, length + 1, 6)]
+
+    match operation:
+        case primitives.Scan(combine="mul"):  # Any other factors would soon leave only zeros to compare.
+            return [rng.choice([-1, 1], drawn)]
+        case primitives.Compact():
+            return [rng.random(drawn) < 0.25]
+        case primitives.Sort():  # Keys repeat, so that a sort which is not stable is caught.
+            length, kinds = point(operation.length), point(operation.length) // 2 + 1 if operation.words == 1 else 3
+            keys = rng.integers(0, 2**first.dtype.bits, min(kinds, _MOST_DRAWN), first.dtype.numpy)
+            return [rng.choice(keys, drawn), *([np.arange(length), counts(length)] if spec.inputs[1:] else [])]
+        case primitives.Suppress():  # Boxes of 20 to 120 pixels in a picture of 640.
+            length = point(operation.length)
+            corners = rng.uniform(0, 520, (length, 2))
+            boxes = np.hstack([corners, corners + rng.uniform(20, 120, (length, 2))])
+            return [boxes, rng.permutation(length), counts(length), point(operation.most), 0.5]
+    return []
