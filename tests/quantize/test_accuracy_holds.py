@@ -167,6 +167,26 @@ def test_nan_and_infinity_do_not_become_numbers(device, precision, on_a_card, no
     assert engine.to_bytes() == stored
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("disabled", ["", "hopper", "hopper,mma"])
+def test_tensor_core_epilogues_notice_nan_and_raise_no_false_alarm(monkeypatch, caplog, disabled):
+    """Attention and an fp16 GEMM each store int8, with rows that do not fill their tiles."""
+    monkeypatch.setenv("TACTICA_DISABLE", disabled)
+    text = """(float[2,37,64] x, float[2,37,64] z) => (float[2,37,64] y) {
+        k = Transpose<perm=[0,2,1]>(x)  s = MatMul(x, k)  p = Softmax(s)  a = MatMul(p, x)  b = MatMul(a, w)
+        [wide] c = MatMul(z, w)  d = MatMul(c, w)  y = Add(b, d)
+    }"""
+    made, inputs = model(text, {"w": A}), {"x": noise(2, 37, 64) / 3, "z": noise(2, 37, 64, seed=1)}
+    engine = int8(made, tactica.Calibration(ranges={"a": 1.5, "c": 5}), device="cuda", pins={"wide": "fp16"})
+    assert engine.report.passed_over == []
+    assert_close(engine.run(inputs), reference(made, inputs), 0.03)
+    assert "repeated in float32" not in caplog.text
+    for name in inputs:
+        spoiled = inputs | {name: inputs[name].copy()}
+        spoiled[name][1, 36, 5] = np.nan
+        np.testing.assert_array_equal(np.isnan(engine.run(spoiled)["y"]), np.isnan(reference(made, spoiled)["y"]))
+
+
 def test_new_data_comes_before_the_cache_and_replaces_it(tmp_path):
     for scale in 1, 50:
         engine = int8(two_layers(), tactica.Calibration([scale * X], cache=tmp_path / "cache"))

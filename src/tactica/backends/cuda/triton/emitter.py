@@ -10,6 +10,7 @@ from typing import Any
 
 from tactica.backends.c_emitter import by_varying_factor
 from tactica.backends.cuda.emitter import Widths, allows_fast_math, exact_nodes
+from tactica.backends.overflow import quantizer_inputs
 from tactica.backends.specs import TRUE, Slot, Store
 from tactica.backends.tactics import KernelOptions
 from tactica.ir import scalars, sizes
@@ -195,3 +196,7 @@ class TritonEmitter:
             finite = " & ".join([f"({size} < float('inf'))", *filter(None, masks)])
             with self.scope(f"if tl.max({size}) >= {F16.largest}:"):
                 self.line(f"tl.store(flag + 1, 1, tl.max(tl.where({finite}, {size}, 0.0)) >= {F16.largest})")
+        for steps in quantizer_inputs(store.value):
+            self.reports, size = True, self.let(f"tl.abs({self.value(steps)}) + tl.zeros({shape}, tl.float32)")
+            lost = " & ".join([f"(({size} != {size}) | ({size} == float('inf')))", *filter(None, masks)])
+            self.line(f"tl.store(flag + 1, 1, tl.max(({lost}).to(tl.int32)) > 0)")
