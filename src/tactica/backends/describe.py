@@ -29,7 +29,7 @@ from tactica.ir.values import Values
 from . import specs
 from .loop_order import in_memory_order
 from .overflow import may_overflow
-from .specs import AttentionSpec, GemmSpec, LoopSpec, PrimitiveSpec, Slot, Spec, Store, Strided
+from .specs import AttentionSpec, GemmSpec, LoopSpec, NormedGemmSpec, PrimitiveSpec, Slot, Spec, Store, Strided
 
 _NO_WINDOW = Window((), (), ())
 _KINDS = {
@@ -148,9 +148,14 @@ class _Describer:
         results = [_reduce("add", (k,), a.shape[1:], term) for term in terms]
         generic = self._generic(op, (*batch, row, stored), (*batch, row, stored * step), *results)
         store, (rows, columns) = self._epilogue(op, (*batch, row, column)), op.shape[-2:]
-        return GemmSpec(
-            specs.moving(batch), row, column, rows, columns, a, b, _NO_WINDOW, (), store, generic, op.is_paired
-        )
+        fields = specs.moving(batch), row, column, rows, columns, a, b, _NO_WINDOW, (), store
+        stored_rows = zip(op.outputs[1:], op.row_outputs, strict=True)
+        of_rows = tuple(Store(self._slot(tensor), tensor.address([row]), value) for tensor, value in stored_rows)
+        if not (statistics := specs.row_statistics(a, row, (store, *of_rows))):
+            return GemmSpec(*fields, generic, op.is_paired)
+        once = tuple(replace(one, mask=scalars.of_size(sizes.eq(stored, 0), BOOL)) for one in of_rows)
+        generic = replace(generic, extra_outputs=once).rewritten(rewrite.Rewriter(replace=statistics))
+        return NormedGemmSpec(*fields, generic, op.is_paired, is_unscaled=True, row_outputs=of_rows)
 
     def conv(self, op: Conv) -> GemmSpec:
         a, b = self._operand(op, "a", ()), self._operand(op, "b", ())

@@ -13,7 +13,7 @@ from tactica.ir.sizes import Shape, Size
 from . import specs
 from .describe import normalized
 from .overflow import watched_result
-from .specs import AttentionSpec, GemmSpec, LoopSpec, Slot, Store, Strided
+from .specs import AttentionSpec, GemmSpec, LoopSpec, NormedGemmSpec, Slot, Store, Strided
 from .tactics import Implementation, joined
 
 
@@ -83,6 +83,11 @@ class Stages:
 
     def finish(self, result: Scalar | None) -> Implementation:
         spec = self._spec
+        if isinstance(spec, NormedGemmSpec):
+            reduced = rewrite.Rewriter(replace=spec.statistics())
+            for store in spec.row_outputs:
+                self.add_loop(specs.moving([spec.row]), store.rewritten(reduced))
+            spec = replace(spec, store=spec.store.rewritten(reduced))
         if result is not None and isinstance(spec, GemmSpec) and spec.is_paired:
             pair = sizes.index("pair", spec.columns // 2)
             results = (rewrite.substitute(result, [spec.column], [2 * pair + odd]) for odd in range(2))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.dtypes import BOOL, DType
-from tactica.ir.graph import KeyRanges, Window
+from tactica.ir.dtypes import BOOL, F32, DType
+from tactica.ir.graph import MEAN, MEAN_SQUARE, ROW_STATISTICS, VARIANCE, KeyRanges, Window
 from tactica.ir.primitives import Operation
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
@@ -49,7 +49,9 @@ class Store:
 
     def with_result(self, result: Scalar, odd: Scalar | None = None) -> Store:
         """An epilogue, applied to a given result, and in a paired GEMM also to the next column's."""
-        holes = [node for node in scalars.walk(self.value) if node.op == "operand"]
+        holes = [
+            node for node in scalars.walk(self.value) if node.op == "operand" and node.detail not in ROW_STATISTICS
+        ]
         filled = {hole: (odd if odd is not None and hole.detail == "odd" else result).to(hole.dtype) for hole in holes}
         return replace(self, value=rewrite.Rewriter(replace=filled).scalar(self.value))
 
@@ -135,6 +137,8 @@ class GemmSpec:
     generic: LoopSpec
     is_paired: bool = False
     """See `ir.graph.MatMul`."""
+    is_unscaled: bool = False
+    """Whether the result is yet to be normalized, so that the output's type may not hold it."""
 
     @property
     def depth(self) -> Size:
@@ -149,6 +153,33 @@ class GemmSpec:
         image, *pixel = sizes.unflatten(row, (self.a.shape[0], *self.space))
         at = self.window.positions(pixel, taps)
         return self.a.load(image, channel, *at, mask=sizes.product(map(sizes.inside, at, self.a.shape[2:])))
+
+
+@dataclass(frozen=True)
+class NormedGemmSpec(GemmSpec):
+    """A GEMM into which a norm was folded: its stores use statistics of the rows of `a`. See `ir.graph.MatMul`."""
+
+    row_outputs: tuple[Store, ...] = ()
+
+    def statistics(self) -> dict[Scalar, Scalar]:
+        """Each operand that it uses, with the reduction that gives it."""
+        return row_statistics(self.a, self.row, (self.store, *self.row_outputs))
+
+
+def row_statistics(a: Strided, row: Size, stores: Sequence[Store]) -> dict[Scalar, Scalar]:
+    used = {node.detail for node in scalars.walk(*(store.value for store in stores)) if node.op == "operand"}
+
+    def mean(name: str, term: Callable[[Scalar], Scalar]) -> Scalar:
+        k = sizes.index(name, a.shape[1])
+        return scalars.reduce("add", [k], term(a.load(row, k))) / scalars.of_size(a.shape[1], F32)
+
+    centre = mean("s0", lambda x: x)
+    values = {
+        MEAN: centre,
+        VARIANCE: mean("s1", lambda x: (x - centre) * (x - centre)),
+        MEAN_SQUARE: mean("s2", lambda x: x * x),
+    }
+    return {scalars.operand(name, F32): value for name, value in values.items() if name in used}
 
 
 @dataclass(frozen=True)

@@ -311,6 +311,9 @@ class Contraction(Op):
         self.epilogue = change(self.epilogue)
 
 
+ROW_STATISTICS = MEAN, VARIANCE, MEAN_SQUARE = "row_mean", "row_variance", "row_mean_square"
+
+
 @dataclass(eq=False, kw_only=True)
 class MatMul(Contraction):
     """result[*batch, m, n] = sum over k of a[*batch, m, k] * b[*batch, n, k]"""
@@ -319,6 +322,8 @@ class MatMul(Contraction):
     b: Tensor
     is_paired: bool = False
     """Whether it stores only at even columns, where the epilogue also has the next one's result, as `odd`."""
+    row_outputs: tuple[Scalar, ...] = ()
+    """What it stores for each row in its further outputs. These and the epilogue may use the ROW_STATISTICS of `a`."""
 
 
 @dataclass(frozen=True)

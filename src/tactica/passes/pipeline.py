@@ -23,6 +23,7 @@ from .horizontal_fusion import fuse_horizontally
 from .inline import inline_loops
 from .layout import choose_layouts
 from .multi_output_fusion import fuse_multi_output
+from .norm_folding import fold_norms
 from .operands import prepare_operands
 from .precision import choose_storage
 from .rolls import recognize_rolls
@@ -57,10 +58,20 @@ MEMORY: list[Pass] = [
     fuse_epilogues,
     fold_scales,
     fuse_gates,
+    fold_norms,
     fuse_multi_output,
 ]
 """These decide what is stored, and how. Their copies are deliberate, so views are no longer composed."""
-_FUSING = {fuse_gates, fold_upsampling, push_down_slices, place_concats, fuse_epilogues, fold_scales, fuse_multi_output}
+_FUSING = {
+    fold_norms,
+    fuse_gates,
+    fold_upsampling,
+    push_down_slices,
+    place_concats,
+    fuse_epilogues,
+    fold_scales,
+    fuse_multi_output,
+}
 """Left out of a build that must not fuse."""
 
 verify_each_pass = False

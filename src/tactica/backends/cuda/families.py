@@ -120,7 +120,7 @@ def generic(spec: Spec, request: Request) -> Implementation:
 
 def candidates(spec: Spec, request: Request) -> list[Candidate]:
     for _, family, kinds, offer in _offers:
-        if family in request.families and isinstance(spec, kinds):
+        if family in request.families and type(spec) in kinds:
             request.ahead += list(offer(spec, request))
     return request.ahead
 

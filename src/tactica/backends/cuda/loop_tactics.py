@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from tactica.backends import specs
-from tactica.backends.specs import AttentionSpec, GemmSpec, LoopSpec
+from tactica.backends.specs import AttentionSpec, GemmSpec, LoopSpec, NormedGemmSpec
 from tactica.backends.tactics import Candidate, Implementation
 
 from . import loops, split_reduction, stencils
@@ -25,7 +25,7 @@ def _first_schedule(spec: LoopSpec, request: Request) -> Implementation:
     return loops.render(spec, next(schedules(spec, request.target, request.options)), request.target, request.options)
 
 
-@generic_for(GemmSpec, AttentionSpec)
+@generic_for(GemmSpec, NormedGemmSpec, AttentionSpec)
 def _thread_per_element(spec: GemmSpec | AttentionSpec, request: Request) -> Implementation:
     return loops.render(spec.generic, loops.Schedule(), request.target, request.options)
 
@@ -60,7 +60,7 @@ def is_depthwise(spec: GemmSpec | AttentionSpec, request: Request) -> bool:
     return isinstance(spec, GemmSpec) and bool(spec.space) and has_narrow_groups(spec, request)
 
 
-@CUDA.offers(GemmSpec)
+@CUDA.offers(GemmSpec, NormedGemmSpec)
 def _thin_gemms(spec: GemmSpec, request: Request) -> list[Candidate]:
     rows, depth = request.options.point.all((spec.rows, spec.depth))
     is_thin = has_narrow_groups(spec, request) or depth < _NARROW_GROUP or (rows < _FEW_ROWS and request.options.effort)

@@ -199,7 +199,10 @@ def _teamed(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Size:
     shared = team.shared_reductions([root for store in stores for root in store.roots()])
     looped, elements = team.spread(across, "turn")
     stores = [
-        replace(store.rewritten(rewrite.Rewriter(at, replace=shared, mask=mask)), mask=scalars.of_size(mask, BOOL))
+        replace(
+            store.rewritten(rewrite.Rewriter(at, replace=shared, mask=mask)),
+            mask=store.mask & scalars.of_size(mask, BOOL),
+        )
         for store in stores
         for at, mask in elements
     ]

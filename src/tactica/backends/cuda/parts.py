@@ -10,11 +10,11 @@ from pathlib import Path
 from tactica.backends import c_operations as c
 from tactica.backends import specs
 from tactica.backends.cuda.emitter import CudaEmitter
-from tactica.backends.specs import AttentionSpec, GemmSpec, Store
+from tactica.backends.specs import AttentionSpec, GemmSpec, NormedGemmSpec, Store
 from tactica.backends.tactics import Source
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import F32, DType
-from tactica.ir.graph import QUERY_GROUP
+from tactica.ir.graph import MEAN, QUERY_GROUP, ROW_STATISTICS, VARIANCE
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 from tactica.plan.launches import Argument
@@ -76,19 +76,24 @@ def write_epilogue(
 ) -> None:
     """The struct `Epilogue`, for `lanes` neighbouring columns, whose `column` counts in such units.
 
-    Its `row` counts `surplus` more for each line of a convolution's pixels, at which nothing is stored.
+    Its `row` counts `surplus` more for each line of a convolution's pixels, at which nothing is stored. After a
+    folded norm, the row's three statistics follow the results.
     """
     flat, unbatched = specs.flat_batch(spec.batch)
     rows, columns = _result_shape(spec)
     width = lanes if sizes.divisible(columns, lanes) else 1
     units = [sizes.index(f"unit{part}", columns // width) for part in range(lanes // width)]
-    store = spec.store.rewritten(unbatched)
+    given_with = {
+        scalars.operand(name, F32): scalars.operand(f"result[{lanes + at}]", F32)
+        for at, name in enumerate(ROW_STATISTICS)
+    }
+    store, statistics = spec.store.rewritten(unbatched), rewrite.Rewriter(replace=given_with)
+    of_rows = [one.rewritten(statistics) for one in spec.row_outputs] if isinstance(spec, NormedGemmSpec) else []
 
     def store_of(part: int, lane: int) -> Store:
         here = store.rewritten(rewrite.Rewriter(rewrite.binding([spec.column], [units[part] * width + lane])))
-        return here.with_result(
-            *(scalars.operand(f"result[{part * width + lane + odd}]", result) for odd in range(step))
-        )
+        results = (scalars.operand(f"result[{part * width + lane + odd}]", result) for odd in range(step))
+        return here.with_result(*results).rewritten(statistics)
 
     step = 2 if isinstance(spec, GemmSpec) and spec.is_paired else 1
     stores = [[store_of(part, lane) for lane in range(0, width, step)] for part in range(len(units))]
@@ -117,9 +122,22 @@ def write_epilogue(
             tests += [emitter.size(sizes.lt(pixel, pixels))] if surplus else []
             tests += [f"{position} < {emitter.size(columns // width)}"] if ragged_columns else []
             emitter.stores(part, " && ".join(tests))
+        if of_rows:
+            emitter.stores(of_rows, f"column == 0 && row < {emitter.size(counted)}")
 
     emitter.keep_exact(roots)
     two_step_struct(emitter, "Epilogue", roots, place, f"const {'float' if result.is_float else 'int'} *result", finish)
+
+
+def is_centred(spec: GemmSpec) -> bool:
+    """Whether it needs the mean of each row of A, so that the zeros past the end of K would spoil it."""
+    return isinstance(spec, NormedGemmSpec) and any(node.detail in (MEAN, VARIANCE) for node in spec.statistics())
+
+
+def moments_constants(spec: GemmSpec) -> dict[str, object]:
+    """Those of moments.cuh."""
+    widen = "from_float16(x)" if spec.a.slot.dtype.name == "float16" else "float_of_bits((u32)(x) << 16)"
+    return {"IS_CENTRED": is_centred(spec), "DEPTH": sizes.hi(spec.depth), "WIDEN(x)": widen}
 
 
 def _write_score(emitter: CudaEmitter, spec: AttentionSpec, tile_rows: int, tile_keys: int) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 from tactica.backends.cuda import toolkit
 from tactica.backends.cuda.families import AS_FAVOURITE, Family, Request
 from tactica.backends.cuda.loop_tactics import is_depthwise
-from tactica.backends.specs import AttentionSpec, GemmSpec
+from tactica.backends.specs import AttentionSpec, GemmSpec, NormedGemmSpec
 from tactica.backends.tactics import Candidate
 
 from . import attention, gemm, layouts, tilings
@@ -24,7 +24,7 @@ def _why_unusable() -> str | None:
 HOPPER = Family("hopper", 10, lambda target: target.capability == 90, _why_unusable, tensor_cores=True)
 
 
-@HOPPER.offers(GemmSpec)
+@HOPPER.offers(GemmSpec, NormedGemmSpec)
 def _gemms(spec: GemmSpec, request: Request) -> Iterator[Candidate]:
     target, options = request.target, request.options
     ways = [] if is_depthwise(spec, request) else layouts.operands(spec, options)

@@ -6,6 +6,7 @@
 //   RESIDENT_STEPS  A block's slice of the weights stays in shared memory for all of its tiles.
 //   SLIDE           In a convolution, this many taps along a line of pixels share one copy of A. Each tap starts GAP rows
 //                   after the one before, so the copy has REACH more rows than the tile.
+//   HAS_STATISTICS  The consumers also read A, while wgmma does, for the statistics of a norm that was folded in.
 constexpr int SHARING = PING_PONG ? 1 : WARPGROUPS, CLUSTER = SPLIT_K * MULTICAST;
 constexpr int TILE_ROWS = 64 * BLOCKS * SHARING, A_BYTES = (TILE_ROWS + (REACH + 7) / 8 * 8) * ROW_BYTES;
 constexpr int TAP_BYTES = TILE_COLUMNS * ROW_BYTES, B_BYTES = SLIDE * TAP_BYTES, GAP = SLIDE > 1 ? REACH / (SLIDE - 1) : 0;
@@ -133,6 +134,9 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
       Accumulator sums[BLOCKS][TILE_COLUMNS / 2], running[BLOCKS][TILE_COLUMNS / 2];
 #pragma unroll
       for (int i = 0; i < BLOCKS * TILE_COLUMNS / 2; ++i) sums[i / (TILE_COLUMNS / 2)][i % (TILE_COLUMNS / 2)] = 0;
+#if HAS_STATISTICS
+      Moments moments[OWN_ROWS];
+#endif
       int start = first;
 #pragma unroll 1
       do {
@@ -154,6 +158,19 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
                 wgmma_ss(running[block], a + (block * 64 + slid * GAP) * (ROW_BYTES / 16) + 2 * k,
                          b + slid * (TAP_BYTES / 16) + 2 * k, slid || k || step != start);
           wgmma_commit();
+#if HAS_STATISTICS
+          // The swizzle only permutes a row. Odd rows start in the other half of theirs, and so in other banks.
+          constexpr int PIECES = ROW_BYTES == 128 ? 2 : 1;
+          using Piece = Words<ROW_BYTES / 16 / PIECES>;
+#pragma unroll
+          for (int own = 0; own < OWN_ROWS; ++own) {
+            const int row = own_start + own / 2 * 64 + warp % 4 * 16 + own % 2 * 8 + lane / 4;
+            const Piece *pieces = (const Piece *)(memory + ring.stage * A_BYTES + row * ROW_BYTES) + lane % 4;
+#pragma unroll
+            for (int i = 0; i < PIECES; ++i) moments[own].add(pieces[(i + lane / 4) % PIECES * 4], !i && step == first);
+          }
+          __syncwarp();
+#endif
           wgmma_wait<1>();
           if (step != start) release(previous);
           previous = ring.stage;
@@ -173,6 +190,11 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
         start = end;
       } while (PROMOTED_STEPS && start < last);
       if (LOADS_LATE) load_ahead();
+#if HAS_STATISTICS
+      float statistics[OWN_ROWS][3];
+#pragma unroll
+      for (int own = 0; own < OWN_ROWS; ++own) moments[own].finish(statistics[own]);
+#endif
 
       constexpr int FOURS = LANES / 4, PLANE = 128 * WARPGROUPS;
       if (SPLIT_K > 1) {
@@ -189,7 +211,11 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
       }
 #pragma unroll
       for (int own = 0; own < OWN_UNITS; ++own) {
-        Accumulator result[LANES];
+        Accumulator result[LANES + 3];
+#if HAS_STATISTICS
+#pragma unroll
+        for (int i = 0; i < 3; ++i) result[LANES + i] = statistics[own % OWN_ROWS][i];
+#endif
 #pragma unroll
         for (int i = 0; i < LANES; ++i) result[i] = SPLIT_K > 1 ? 0 : element(sums, own, i);
         if (SPLIT_K > 1) {

@@ -89,7 +89,7 @@ def render(found: Operands, tiling: Tiling, target: Target, options: KernelOptio
     if tiling.resident_weights:
         slots = sizes.maximum(slots // across, 1) * across
     groups_ahead = max(found.epilogue_room(tiling) // max(found.epilogue_registers(tiling), 1), 1)
-    constants = {
+    constants: dict[str, object] = {
         "Accumulator": "float" if dtype.is_float else "int",
         "BLOCKS": tiling.blocks,
         "TILE_COLUMNS": tiling.columns,
@@ -115,12 +115,14 @@ def render(found: Operands, tiling: Tiling, target: Target, options: KernelOptio
         "TILES": f"(i32){emitter.size(tiles)}",
         "ROW_TILES": f"(i32){emitter.size(down)}",
     }
+    if found.is_normed:
+        constants |= {"HAS_STATISTICS": True, **parts.moments_constants(spec)}
     source, arguments = parts.source(
         "gemm",
         emitter,
         constants,
         ["hopper/common"],
-        ["hopper/gemm"],
+        [*["moments"] * found.is_normed, "hopper/gemm"],
         [machine.wgmma_from_shared(tiling.columns, dtype, spec.b.slot.dtype)],
     )
     share = tiling.columns // tiling.multicast

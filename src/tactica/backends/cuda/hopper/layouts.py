@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from tactica.backends.cuda import parts
-from tactica.backends.specs import GemmSpec, Strided
+from tactica.backends.specs import GemmSpec, NormedGemmSpec, Strided
 from tactica.backends.tactics import KernelOptions
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F32
@@ -71,6 +71,10 @@ class Operands:
     """The taps along a line of pixels that share one copy, each reading it from a later row."""
 
     @property
+    def is_normed(self) -> bool:
+        return isinstance(self.spec, NormedGemmSpec)
+
+    @property
     def reach(self) -> int:
         """The rows that sliding needs beyond a tile's. Each line gets as many more results, which are thrown away."""
         return (self.slide - 1) * self.spec.window.dilations[-1] if self.slide > 1 else 0
@@ -113,6 +117,7 @@ class Operands:
             if tiling.reallocates
             else machine.register_budget(tiling.warps * tiling.blocks_per_sm)
         )
+        budget -= self.is_normed * (6 * tiling.blocks + 4)
         return budget - tiling.blocks * tiling.columns // (1 if self.promoted_steps else 2) - _WORKING_REGISTERS
 
     def epilogue_registers(self, tiling: Tiling) -> int:
@@ -143,7 +148,7 @@ class Operands:
 
 def _row_bytes(spec: GemmSpec) -> int | None:
     channels, itemsize = spec.b.shape[1], spec.a.slot.dtype.itemsize
-    if spec.space and spec.batch:  # What follows a group's channels is not zeros.
+    if (spec.space and spec.batch) or parts.is_centred(spec):  # What follows the channels would count.
         return next((n for n in (128, 64, 32) if sizes.divisible(channels * itemsize, n)), None)
     if not isinstance(channels, int):
         return 128

@@ -60,7 +60,7 @@ class _Ranker:
             return
         units = 2 * shape.blocks * shape.columns // (4 * found.lanes)
         clusters = [(1, 1)]
-        if found.lanes >= 4 and not shape.ping_pong:
+        if found.lanes >= 4 and not shape.ping_pong and not found.is_normed:
             fits = (
                 n
                 for n in (2, 4, 8)

@@ -41,7 +41,8 @@ def _reads(matrix: Strided, batch: Shape) -> bool:
 def _gemm(spec: GemmSpec | AttentionSpec, rank: int, request: Request) -> Implementation:
     """With the algorithm that cuBLASLt ranks so. The first takes no workspace, so that any limit admits it."""
     dtype = _operand_type(spec)
-    result = dtype if isinstance(spec, GemmSpec) and spec.store.slot.dtype is dtype else dtype.compute
+    is_narrow = isinstance(spec, GemmSpec) and spec.store.slot.dtype is dtype and not spec.is_unscaled
+    result = dtype if is_narrow else dtype.compute
 
     def batched(matrix: Strided, batch: Shape) -> View[Size]:
         form = _batch_stride(matrix, batch)

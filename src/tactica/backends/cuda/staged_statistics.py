@@ -1,0 +1,44 @@
+"""Lets every family's GEMM follow a folded norm, by finding the rows' statistics in a kernel of its own first."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import fields, replace
+from functools import partial
+
+from tactica.backends import specs
+from tactica.backends.specs import GemmSpec, LoopSpec, NormedGemmSpec, Slot, Store
+from tactica.backends.tactics import Candidate, Implementation, joined
+from tactica.ir import rewrite
+from tactica.ir.dtypes import F32
+
+from . import families
+from .families import CUDA, Request
+
+_BESIDE_FUSED = 2
+"""How many to try where some family has offered kernels that find the statistics themselves."""
+
+
+def _render(first: LoopSpec, slots: list[Slot], inner: Candidate, request: Request) -> Implementation:
+    gemm = inner.render()
+    return joined([request.loop(first), gemm], (*(slot.count * F32.itemsize for slot in slots), *gemm.scratch))
+
+
+@CUDA.offers(NormedGemmSpec, order=80)
+def _staged(spec: NormedGemmSpec, request: Request) -> Iterator[Candidate]:
+    statistics, start = spec.statistics(), specs.slots_of(spec)[-1].index + 1
+    slots = [Slot(start + at, F32, spec.rows) for at in range(len(statistics))]
+    own = [Store(slot, spec.row, value) for slot, value in zip(slots, statistics.values(), strict=True)]
+    stores = [*own, *(store.rewritten(rewrite.Rewriter(replace=statistics)) for store in spec.row_outputs)]
+    first = LoopSpec(specs.moving([spec.row]), stores[0], extra_outputs=tuple(stores[1:]))
+    loaded = {operand: slot.load(spec.row) for operand, slot in zip(statistics, slots, strict=True)}
+    generic = rewrite.Rewriter(replace={statistics[operand]: load for operand, load in loaded.items()})
+    plain = GemmSpec(**{field.name: getattr(spec, field.name) for field in fields(GemmSpec)})
+    plain = replace(
+        plain,
+        store=spec.store.rewritten(rewrite.Rewriter(replace=loaded)),
+        generic=replace(spec.generic, extra_outputs=()).rewritten(generic),
+    )
+    found = families.candidates(plain, replace(request, ahead=[]))
+    for inner in found[:_BESIDE_FUSED] if any(one.family != "cuda" for one in request.ahead) else found:
+        yield replace(inner, settings=f"{inner.settings} staged", render=partial(_render, first, slots, inner, request))

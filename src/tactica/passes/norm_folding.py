@@ -1,0 +1,265 @@
+"""Folds a LayerNorm or an RMSNorm into the GEMMs that read it, however it was spelled.
+
+A norm is x * r * g + s * g + b, where r and s depend on the row alone, and g and b on the column. So g joins the
+weights, r scales the result, and the other terms are sums over the weights, made at load. The GEMM finds r and s from
+the rows of x, which pass through it anyway.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tactica.ir import graph as ir
+from tactica.ir import numerics, rewrite, scalars, sizes
+from tactica.ir.dtypes import BF16, F16, F32
+from tactica.ir.graph import MEAN, MEAN_SQUARE, VARIANCE, Contraction, Graph, LoopNest, MatMul, Op, Phase, Tensor, View
+from tactica.ir.scalars import Scalar
+from tactica.ir.sizes import Shape, Size
+
+from .context import Context
+
+_ONE = scalars.const(1, F32)
+_MAX_TERMS = 4
+_K_MULTIPLE = 16
+
+
+class _Term(NamedTuple):
+    """The product of x, if it `has_x`, a function of the row's statistics, and one of the column's weights."""
+
+    has_x: bool
+    row: Scalar
+    column: Scalar
+
+
+class _Unlike(Exception):
+    """The loop is no norm of that form."""
+
+
+def _uncast(node: Scalar) -> Scalar:
+    while (
+        node.op == "cast" and node.dtype.compute is F32 and node.dtype.bits >= 16 and node.args[0].dtype.compute is F32
+    ):
+        node = node.args[0]
+    return node
+
+
+def _is_fixed(node: Scalar, variable: Size) -> bool:
+    """Whether it depends on weights and one variable alone."""
+    is_weights = all(load.detail.source.phase is Phase.WEIGHTS for load in scalars.loads(node))
+    return (
+        is_weights
+        and not node.reduces
+        and not node.checks
+        and node.free <= sizes.free(variable)
+        and all(part.op != "operand" for part in scalars.walk(node))
+    )
+
+
+class _Norm:
+    """A norm's body at one element of a GEMM's operand, taken apart."""
+
+    def __init__(self, body: Scalar, k: Size) -> None:
+        self._k, self._count = k, sizes.hi(sizes.extent_of(k))
+        outside = scalars.walk(body, into=lambda node: node.op != "reduce")
+        found = [node for node in outside if node.op == "load" and node.detail.source.phase is not Phase.WEIGHTS]
+        if len(found) != 1 or found[0].children or found[0].detail.mask != 1:
+            raise _Unlike
+        self.x = found[0]
+        self.terms = self._terms(body)
+        if sum(term.has_x for term in self.terms) != 1:
+            raise _Unlike
+
+    def _statistic(self, node: Scalar) -> Scalar:
+        kind, variables = node.detail
+        if kind != "add" or tuple(map(sizes.extent_of, variables)) != (self._count,):
+            raise _Unlike
+        body, x = _uncast(node.args[0]), rewrite.substitute(self.x, [self._k], variables)
+        name = MEAN if body is x else None
+        if body.op == "mul" and (root := _uncast(body.args[0])) is _uncast(body.args[1]):
+            is_centred = root.op == "sub" and _uncast(root.args[0]) is x and self._is_mean(root.args[1])
+            name = VARIANCE if is_centred else MEAN_SQUARE if root is x else None
+        if name is None:
+            raise _Unlike
+        return scalars.operand(name, F32) * self._count
+
+    def _is_mean(self, node: Scalar) -> bool:
+        return self._of_row(node) is scalars.operand(MEAN, F32)
+
+    def _of_row(self, node: Scalar) -> Scalar:
+        node = _uncast(node)
+        if node.op == "reduce":
+            return self._statistic(node)
+        if node.op == "const" and node.dtype.is_float:
+            return node.to(F32)
+        if node.dtype.compute is not F32 or node.op not in numerics.OPERATIONS:
+            raise _Unlike
+        args = list(map(self._of_row, node.args))
+        if node.op == "div" and args[0].op == "mul" and args[0].args[1] is args[1]:  # A sum over its count.
+            return args[0].args[0]
+        return scalars.apply(node.op, *args)
+
+    def _terms(self, node: Scalar) -> list[_Term]:
+        node = _uncast(node)
+        if node is self.x:
+            return [_Term(True, _ONE, _ONE)]
+        if node.dtype.compute is not F32:
+            raise _Unlike
+        if _is_fixed(node, self._k):
+            return [_Term(False, _ONE, node.to(F32))]
+        if not sizes.free(self._k) <= node.free:
+            return [_Term(False, self._of_row(node), _ONE)]
+        if node.op not in ("add", "sub", "mul", "div"):
+            raise _Unlike
+        left, right = map(self._terms, node.args)
+        if node.op in ("add", "sub"):
+            terms = left + (right if node.op == "add" else [term._replace(row=-term.row) for term in right])
+        else:
+            if len(left) == 1 and not left[0].has_x and node.op == "mul":
+                left, right = right, left
+            if len(right) != 1 or right[0].has_x:
+                raise _Unlike
+            by, times = right[0], functools.partial(scalars.apply, node.op)
+            terms = [_Term(term.has_x, times(term.row, by.row), times(term.column, by.column)) for term in left]
+        if len(terms) > _MAX_TERMS:
+            raise _Unlike
+        return terms
+
+
+def _norm_of(op: Op, source: Tensor) -> _Norm | None:
+    """The norm that a GEMM reads, if that GEMM can read the norm's input instead."""
+    if not isinstance(op, MatMul) or op.a is not source or len(op.shape) != 2 or op.b.phase is not Phase.WEIGHTS:
+        return None
+    view, norm = op.views["a"], source.producer
+    if not isinstance(view.shape[1], int) or not view.shape[1] or view.shape[1] % _K_MULTIPLE or op.shape[1] == 1:
+        return None
+    assert isinstance(norm, LoopNest)
+    try:
+        found = _Norm(norm.at(view.indices), view.variables[1])
+    except _Unlike:
+        return None
+    x, indices, _ = found.x.detail
+    form = sizes.linear(x.address(indices), view.variables)
+    if x.stored_as is not op.operand_type or op.operand_type not in (F16, BF16) or form is None or form[1][1] != 1:
+        return None
+    is_aligned = sizes.divisible(form[0], 8) and sizes.divisible(form[1][0], 8)
+    return found if is_aligned and sizes.nonnegative(form[1][0]) and not sizes.varying(form[0]) else None
+
+
+def _bias(op: MatMul, result: Scalar) -> tuple[Scalar, Scalar]:
+    """The part of an epilogue that is a result plus a function of its column, and that function."""
+    readers = [node for node in scalars.walk(op.epilogue) if result in node.args]
+    if len(readers) == 1 and readers[0].op == "add":
+        other = readers[0].args[readers[0].args[0] is result]
+        if _is_fixed(other, op.variables[1]):
+            return readers[0], other.to(F32)
+    return result, scalars.const(0, F32)
+
+
+def _fold(op: MatMul, norm: _Norm) -> list[Op]:
+    """Rewrites the GEMM, and gives the loops that prepare its weights."""
+    a, b, loops = op.views["a"], op.views["b"], list[Op]()
+    (columns, depth), (main,) = b.shape, (term for term in norm.terms if term.has_x)
+    original = ir.expand(op.b[b.indices], lambda loop: not loop.body.reduces).to(F32)  # So that it is rounded once.
+
+    def made(shape: Shape, body: Callable[..., Scalar]) -> Tensor:
+        loops.append(ir.loop(shape, body, op.nodes[:1]))
+        return loops[-1].output
+
+    def weighted(factor: Scalar, n: Size, k: Size) -> Scalar:
+        return rewrite.substitute(original, b.variables, (n, k)) * rewrite.substitute(factor, a.variables[1:], [k])
+
+    def typical() -> Scalar:
+        total = ir.reduce("add", [depth], lambda k: abs(rewrite.substitute(main.column, a.variables[1:], [k])))
+        return scalars.maximum(total / depth, 1e-30)
+
+    # The gains are brought near 1, so that small ones do not push the weights below what 16 bits hold.
+    gain = made((), typical)[()] if main.column.varying else main.column
+    weights = made(
+        b.shape, lambda n, k: weighted(main.column, n, k) / gain if main.column.varying else weighted(_ONE, n, k)
+    )
+    weights.storage, weights.is_stored = op.operand_type, True
+
+    def column_sum(term: _Term, n: Size) -> Scalar:
+        if term.column is main.column:  # The mean must cancel what the rounded weights made of it.
+            return ir.reduce("add", [depth], lambda k: weights[n, k].to(F32)) * gain
+        return ir.reduce("add", [depth], lambda k: weighted(term.column, n, k))
+
+    step, others = 1 + op.is_paired, [term for term in norm.terms if not term.has_x]
+    sums = [(term.row, made((columns,), functools.partial(column_sum, term))) for term in others if term.row.varying]
+    shifts, replacements = [term for term in others if not term.row.varying], {}
+    for odd, name in list(enumerate(("result", "odd")))[:step]:
+        result, column = scalars.operand(name, op.result.dtype), op.variables[1] // step * step + odd
+        value = scalars.fold("add", [result.to(F32) * (main.row * gain), *(row * each[column] for row, each in sums)])
+        whole, bias = _bias(op, result) if shifts else (result, _ONE)
+
+        def shift(n: Size) -> Scalar:
+            own = rewrite.substitute(bias, op.variables[1:], [n * step])  # noqa: B023
+            return scalars.fold("add", [own, *(term.row * column_sum(term, n * step + odd) for term in shifts)])  # noqa: B023
+
+        value = value + made((columns // step,), shift)[op.variables[1] // step] if shifts else value
+        replacements[whole] = (
+            value.to(whole.dtype) if whole.dtype is F32 else scalars.node("cast", whole.dtype, (value,))
+        )
+    x, indices, _ = norm.x.detail
+    x.is_stored, variables = True, ir.variables(b.shape)
+    op.views = {"a": View(a.shape, a.variables, indices), "b": View(b.shape, variables, variables)}
+    op.a, op.b, op.epilogue = x, weights, rewrite.Rewriter(replace=replacements).scalar(op.epilogue)
+    return loops
+
+
+def _recomputed(op: MatMul, norm: _Norm, source: Tensor) -> Callable[[Scalar], Scalar] | None:
+    """Has the GEMM store its factors for each row. Gives what turns a load of the norm into its terms."""
+    view = op.views["a"]
+    if source.numel != sizes.product(view.shape):
+        return None
+    at = ir.variables(source.shape)
+    point = sizes.unflatten(sizes.flatten(at, source.shape), view.shape)
+    if rewrite.Rewriter(rewrite.binding(view.variables, point)).sizes(view.indices) != at:
+        return None
+    factors = {term.row: Tensor(F32, view.shape[:1]) for term in norm.terms if term.row.varying}
+    op.row_outputs, op.outputs = tuple(factors), [op.output, *factors.values()]
+    rows = {row: tensor[view.variables[0]] for row, tensor in factors.items()}
+    terms = (rows.get(term.row, term.row) * (norm.x.to(F32) if term.has_x else 1) * term.column for term in norm.terms)
+    value = rewrite.substitute(scalars.fold("add", terms), view.variables, point).to(source.dtype)
+
+    def replaced(load: Scalar) -> Scalar:
+        found, indices, mask = load.detail
+        if found is not source:
+            return load
+        return scalars.select(mask, rewrite.Rewriter(rewrite.binding(at, indices), mask=mask).scalar(value), 0)
+
+    return replaced
+
+
+def fold_norms(graph: Graph, context: Context) -> None:
+    """A norm that also feeds a residual sum, as BERT's does, is computed again in that sum's epilogue."""
+    position = {op: at for at, op in enumerate(graph.ops)}
+    additions: dict[Op, list[Op]] = {}
+    for loop in graph.ops if context.tensor_cores else ():
+        if not isinstance(loop, LoopNest) or not loop.body.reduces or loop.output.phase is not Phase.RUN:
+            continue
+        source = loop.output
+        if source.is_plain or source.place or not source.users:
+            continue
+        users = sorted(source.users, key=lambda user: position.get(user, len(position)))
+        gemms = {user: norm for user in users if isinstance(user, MatMul) and (norm := _norm_of(user, source))}
+        first, others = (
+            users[0],
+            [user for user in users if any(x.detail.source is source for x in scalars.loads(*user.bodies()))],
+        )
+        if not isinstance(first, MatMul) or first not in gemms or first in others:
+            continue
+        if any(
+            user not in gemms and (not isinstance(user, Contraction) or source in user.operands()) for user in users
+        ):
+            continue
+        if others:
+            if (replaced := _recomputed(first, gemms[first], source)) is None:
+                continue
+            for user in others:
+                user.map_bodies(lambda body: rewrite.map_loads(body, replaced))
+        for gemm, norm in gemms.items():
+            additions[gemm], gemm.nodes = _fold(gemm, norm), tuple(dict.fromkeys((*gemm.nodes, *loop.nodes)))
+    graph.insert_before(additions)

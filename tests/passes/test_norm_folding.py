@@ -1,0 +1,73 @@
+import numpy as np
+import pytest
+from optimizing import CARD, ON_CARD, kinds, optimized
+from support import check, model, noise
+
+WEIGHTS = {
+    "u": noise(32, 32) / 6,
+    "w": noise(32, 32, seed=1) / 6,
+    "wide": noise(32, 64) / 6,
+    "g": noise(32),
+    "b": noise(32, seed=1),
+    "c": noise(32, seed=2),
+    "last": np.array([-1]),
+    "two": np.float32(2),
+    "epsilon": np.float32(1e-6),
+}
+CENTRED = "m = ReduceMean(x, last) d = Sub(x, m) e = Pow(d, two)"
+SCALED = "v = ReduceMean(e, last) ve = Add(v, epsilon) r = Sqrt(ve) q = Div(d, r)"
+NORMS = {
+    "LayerNormalization": "n = LayerNormalization(x, g, b)",
+    "LayerNorm spelled out": f"{CENTRED} {SCALED} h = Mul(q, g) n = Add(h, b)",
+    "RMSNorm spelled out": f"d = Identity(x) e = Mul(x, x) {SCALED} n = Mul(g, q)",
+    "no gain": f"{CENTRED} {SCALED} n = Identity(q)",
+}
+INPUTS = {"t": noise(3, 5, 32)}, {"t": noise(1, 5, 32) + 3}
+
+
+def normed(norm, tail="p = MatMul(n, w) y = Add(p, c)", **weights):
+    return model(f"(float[N,5,32] t) => (float[N,5,32] y) {{ x = MatMul(t, u) {norm} {tail} }}", WEIGHTS | weights)
+
+
+def hold(made, device):
+    check(made, *INPUTS, **(ON_CARD if device == "cpu" else {"device": device, "precision": "fp16", "tolerance": 1e-2}))
+
+
+@pytest.mark.parametrize("name", NORMS)
+def test_a_norm_joins_the_gemm_that_reads_it(name, device):
+    assert kinds(optimized(normed(NORMS[name]), **CARD)) == ["LoopNest", "MatMul", "MatMul"]
+    hold(normed(NORMS[name]), device)
+
+
+@pytest.mark.parametrize(
+    ("tail", "gemms"),
+    [
+        ("p = MatMul(n, w) a = Relu(p) o = MatMul(a, u) y = Add(o, n)", 3),
+        ("p = MatMul(n, wide) l, k = Split<axis=2, num_outputs=2>(p) s = Sigmoid(k) y = Mul(l, s)", 2),
+    ],
+)
+def test_with_a_residual_sum_or_a_gate(tail, gemms, device):
+    made = normed(NORMS["LayerNormalization"], tail)
+    assert kinds(optimized(made, **CARD)) == ["LoopNest", *["MatMul"] * gemms]
+    hold(made, device)
+
+
+def test_tiny_gains_do_not_underflow_in_the_weights(device):
+    tail = "p = MatMul(n, w) y = Mul(p, large)"
+    hold(
+        normed(NORMS["RMSNorm spelled out"], tail, g=noise(32) * 1e-3, w=noise(32, 32) * 1e-3, large=np.float32(1e6)),
+        device,
+    )
+
+
+@pytest.mark.parametrize(
+    ("norm", "tail"),
+    [
+        ("m = ReduceMax(x, last) n = Sub(x, m)", "y = MatMul(n, w)"),
+        ("l = LayerNormalization(x, g, b) n = Relu(l)", "y = MatMul(n, w)"),
+        ("n = LayerNormalization(x, g, b)", "p = MatMul(n, w) y = Add(p, n)"),
+    ],
+)
+def test_what_cannot_be_folded_stays_a_step(norm, tail, device):
+    assert kinds(optimized(normed(norm, tail), **CARD)) == ["LoopNest", "MatMul", "LoopNest", "MatMul"]
+    hold(normed(norm, tail), device)
