@@ -11,7 +11,7 @@ from tactica.ir.interface import Profile
 from tactica.onnx_model import reader
 
 CONSTANTS = {
-    **{"z": [0], "one": [1], "last": [-1], "start": [-(2**62)]},
+    **{"z": [0], "one": [1], "two": [2], "longer": [1, 100, 1], "last": [-1], "start": [-(2**62)]},
     **{"s0": np.array(0), "s1": np.array(1), "s3": np.array(3), "tokens": np.array([-1, 4]), "half": np.float32(0.5)},
     **{"back": np.array([-1, 3, 4]), "by_step": np.array([3, -1, 4]), "w": noise(4, 4), "k": noise(3, 3, 2)},
     **{"gates": noise(1, 16, 4), "loops": noise(1, 16, 4, seed=1), "at": np.array([[0]])},
@@ -27,6 +27,8 @@ INDEPENDENT = [
     "y = Transpose<perm=[1,0,2]>(u)",
     "c = Concat<axis=0>(x, x)  m = MatMul(c, w)  a, b = Split<axis=0, num_outputs=2>(m)  y = Add(a, b)",
     f"{ROW_NUMBERS}  o = Mul(r, s3)  f = Reshape(x, tokens)  y = Gather(f, o)",
+    "t = Tile(x, longer)  y = CumSum(t, s1)",
+    "t = Tile(x, longer)  y, i = TopK<axis=1>(t, two)",
     "e = Slice(x, z, z, one)  f = Flatten(e)  g = Flatten(x)  y = Concat<axis=1>(f, g)",
     "i = ArgMax<axis=1>(x)  y = GatherElements<axis=1>(x, i)",
     "i = ArgMax<axis=1>(x)  m = ReduceMin(x, one)  y = ScatterElements<axis=1>(x, i, m)",
@@ -46,6 +48,7 @@ DEPENDENT = [
     "t = Transpose<perm=[1,0,2]>(x)  y = Reshape(t, back)",
     "f = Flatten(x)  g = Gemm<transB=1>(f, f)  y = MatMul(g, f)",
     "a, h = LSTM<hidden_size=4>(x, gates, loops)  y = Squeeze(a, one)",
+    "s = Shape<end=1>(x)  y, i = TopK<axis=0>(x, s)",
     "q, scale, zero = DynamicQuantizeLinear(x)  y = DequantizeLinear(q, scale, zero)",
     "f = Gather(x, z)  u = Neg(f)  y = ScatterND(x, at, u)",
     "c = Greater(x, half)  i = NonZero(c)  n = Size(i)  m = Cast<to=1>(n)  y = Mul(x, m)",

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tactica.ir import graph as ir
-from tactica.ir import rewrite, scalars, sizes
+from tactica.ir import primitives, rewrite, scalars, sizes
 from tactica.ir.constraints import Constraint
 from tactica.ir.dtypes import I64
 from tactica.ir.graph import Graph, Op, Tensor
@@ -92,6 +92,25 @@ def _host_reads(op: ir.HostCall, output: Tensor, at: Shape) -> list[Scalar] | No
     return None
 
 
+def _primitive_reads(op: ir.Primitive, output: Tensor, at: Shape) -> list[Scalar] | None:
+    operation, shape = op.operation, output.shape
+    if len(op.arguments) != 1:
+        return None
+    (x,) = op.arguments
+    if isinstance(operation, primitives.Reinterpret) and x.shape == shape:
+        return [scalars.load(x, at)]
+    if isinstance(operation, primitives.Determinant) and x.shape[:-2] == shape:
+        return [_whole(x, at)]
+    if isinstance(operation, primitives.Sort) and x.shape[:-1] == shape[:-1] and operation.words == 1:
+        return [_whole(x, at[:-1]), scalars.of_size(at[-1])]
+    if isinstance(operation, primitives.Scan) and x.shape == shape:
+        for axis, length in enumerate(shape):
+            if (sizes.product(shape[:axis]), length) == (operation.outer, operation.length):
+                along = ir.reduce("max", [length], lambda j, a=axis: scalars.load(x, (*at[:a], j, *at[a + 1 :])))
+                return [along]
+    return None
+
+
 def _formula(op: Op, output: Tensor) -> _Formula | None:
     """None for an operation that may read anything for any element."""
     if isinstance(op, ir.LoopNest):
@@ -111,8 +130,10 @@ def _formula(op: Op, output: Tensor) -> _Formula | None:
         still = [scalars.of_size(extent) for extent in op.extents if sizes.hi(extent) <= 1]
         return _Formula(tuple(map(sizes.extent_of, moving)), moving, [*op.bodies(), *still])
     at = ir.variables(output.shape)
-    if isinstance(op, ir.HostCall) and (reads_on_host := _host_reads(op, output, at)) is not None:
-        return _Formula(output.shape, at, reads_on_host)
+    if isinstance(op, ir.HostCall) and (found := _host_reads(op, output, at)) is not None:
+        return _Formula(output.shape, at, found)
+    if isinstance(op, ir.Primitive) and (found := _primitive_reads(op, output, at)) is not None:
+        return _Formula(output.shape, at, found)
     return None
 
 
@@ -130,6 +151,13 @@ def _baked(constant: Tensor, rows: int) -> _Formula | None:
     if data.shape[:1] == (rows,) and (data == data[:1]).all():
         return _Formula(constant.shape, at, [scalars.load(constant, (0, *at[1:]))])
     return None
+
+
+def _sizes_held(op: Op) -> list[Size]:
+    """Those that a primitive or a plugin's kernel is given beside its tensors."""
+    fields = [*vars(op).values(), *(vars(op.operation).values() if isinstance(op, ir.Primitive) else ())]
+    items = (item for field in fields for item in (field if isinstance(field, tuple) else (field,)))
+    return [item for item in items if isinstance(item, sizes.Expr)]
 
 
 def _sources(bodies: Sequence[Scalar]) -> list[Tensor]:
@@ -222,7 +250,7 @@ class _Prover:
         if formula is None:
             # An operation with no inputs draws random numbers, which each row must have of its own.
             is_shared = op.inputs() and all(map(self._is_shared, op.inputs()))
-            is_shared = is_shared and not self._vary((*output.shape, *getattr(op, "parameters", ())))
+            is_shared = is_shared and not self._vary((*output.shape, *_sizes_held(op)))
             self._settle(output, None, None if is_shared else self._cause(op))
             if not is_shared and isinstance(op, ir.HostCall):
                 given = {extent for argument in op.arguments for extent in argument.shape}
