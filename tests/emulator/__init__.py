@@ -1,6 +1,6 @@
 """A test double of the CUDA driver that runs kernels on the CPU. docs/emulator.md says how to use it."""
 
 from .machine import Machine
-from .session import activate, environment, is_active
+from .session import activate, environment, is_active, python
 
-__all__ = ["Machine", "activate", "environment", "is_active"]
+__all__ = ["Machine", "activate", "environment", "is_active", "python"]

@@ -1,6 +1,5 @@
 """Has NVRTC and Triton give PTX where they would give a cubin, since the emulator runs no machine code."""
 
-import ctypes
 import hashlib
 import os
 import threading
@@ -14,48 +13,25 @@ def as_cubin(ptx, toolkit):
     return b"\x7fELF emulated, CUDA %d\n%s\0" % (toolkit, ptx.rstrip(b"\0"))
 
 
-def adapt_nvrtc(nvrtc, machine):
+def adapt_nvrtc(module, machine):
     """What it compiles is kept on disk, since each test run starts with an empty cache of tactica's own."""
-    create, compile_program = nvrtc.nvrtcCreateProgram, nvrtc.nvrtcCompileProgram
-    destroy, success = nvrtc.nvrtcDestroyProgram, nvrtc.nvrtcResult.NVRTC_SUCCESS
-    sources, cubins = {}, {}
+    compile_for_real = module.Nvrtc.compile
 
-    def created(*arguments):
-        status, program = create(*arguments)
-        sources[int(program)] = arguments
-        return status, program
-
-    def compiled(program, count, options):
-        if not any(b"=sm_" in option for option in options):
-            return compile_program(program, count, options)
-        options = options if machine.ptxas else [option.replace(b"=sm_", b"=compute_") for option in options]
-        version = nvrtc.nvrtcVersion()[1:]
-        key = hashlib.sha256(repr((sources[int(program)], options, version)).encode()).hexdigest()[:32]
-        path = cache_folder() / "ptx" / key
+    def compile_to_ptx(nvrtc, text, options, as_ptx):
+        if not machine.ptxas:
+            options = [option.replace("=sm_", "=compute_") for option in options]
+        path = cache_folder() / "ptx" / hashlib.sha256(repr((text, options, nvrtc.version)).encode()).hexdigest()[:32]
         if not path.exists():
-            if (outcome := compile_program(program, count, options))[0]:
-                return outcome
-            ptx = b" " * nvrtc.nvrtcGetPTXSize(program)[1]
-            nvrtc.nvrtcGetPTX(program, ptx)
+            if (compiled := compile_for_real(nvrtc, text, options, True)).error:
+                return compiled
             path.parent.mkdir(exist_ok=True)
             partial = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
-            partial.write_bytes(zlib.compress(ptx))
+            partial.write_bytes(zlib.compress(compiled.blob))
             partial.replace(path)
-        cubins[int(program)] = as_cubin(zlib.decompress(path.read_bytes()), version[0])
-        return (success,)
+        ptx = zlib.decompress(path.read_bytes())
+        return module.Compiled(ptx if as_ptx else as_cubin(ptx, nvrtc.version[0]))
 
-    def get_cubin(program, room):
-        ctypes.memmove(room, cubins[int(program)], len(room))
-        return (success,)
-
-    def destroyed(program):
-        sources.pop(int(program), None)
-        cubins.pop(int(program), None)
-        return destroy(program)
-
-    nvrtc.nvrtcCreateProgram, nvrtc.nvrtcCompileProgram, nvrtc.nvrtcDestroyProgram = created, compiled, destroyed
-    nvrtc.nvrtcGetCUBINSize = lambda program: (success, len(cubins[int(program)]))
-    nvrtc.nvrtcGetCUBIN = get_cubin
+    module.Nvrtc.compile = compile_to_ptx
 
 
 def adapt_triton(compiler, machine):

@@ -18,7 +18,6 @@ _CARDS = {
     110: (20, 227, 1536, 24),
     120: (84, 99, 1536, 24),
 }
-EXCLUSIVE_PROCESS = 3
 
 
 @dataclasses.dataclass(frozen=True)

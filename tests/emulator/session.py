@@ -3,8 +3,10 @@
 import atexit
 import ctypes
 import importlib.machinery
+import importlib.util
 import os
 import shutil
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -13,7 +15,10 @@ from . import building, compilers
 from .machine import Machine
 
 _STARTUP = str(Path(__file__).with_name("startup"))
-_ADAPTERS = {"cuda.bindings.nvrtc": compilers.adapt_nvrtc, "triton.backends.nvidia.compiler": compilers.adapt_triton}
+_ADAPTERS = {
+    "tactica.backends.cuda.nvrtc": compilers.adapt_nvrtc,
+    "triton.backends.nvidia.compiler": compilers.adapt_triton,
+}
 _TUNER = "tactica.autotune.trials"
 
 
@@ -49,6 +54,17 @@ def environment(machine):
     for name, first in {"LD_LIBRARY_PATH": str(building.library().parent), "PYTHONPATH": _STARTUP}.items():
         own[name] = os.pathsep.join(filter(None, (first, os.environ.get(name))))
     return {**os.environ, **own}
+
+
+def python(machine, *arguments):
+    """Runs Python on a machine such as "sm_90,processors=4", and gives what it printed."""
+    if sys.platform != "linux" or not shutil.which(building.compiler()[0]) or not importlib.util.find_spec("cuda"):
+        sys.modules["pytest"].skip("the emulator needs Linux, g++ and the test-kernels extra")
+    settings = environment(Machine.named(machine))
+    settings["PYTHONPATH"] += os.pathsep + os.pathsep.join(sys.path)
+    ended = subprocess.run([sys.executable, *map(str, arguments)], env=settings, capture_output=True, text=True)
+    assert ended.returncode == 0, ended.stdout[-6000:] + ended.stderr[-6000:]
+    return ended.stdout
 
 
 def join():

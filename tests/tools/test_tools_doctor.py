@@ -16,14 +16,14 @@ HEALTHY = {"card": "A100 (sm_80, 108 SMs)", "nvrtc": "13.0"}
 def machine(monkeypatch):
     """Stands in for a machine with a GPU. A probe that is given as an exception fails."""
 
-    def examine(driver=13000, bindings="13.0.1", triton="3.6.0", **probes):
+    def examine(driver=13000, bindings="13.0.1", triton="3.6.0", packages=(), **probes):
         def probe(name, device):
             found = {**HEALTHY, **probes}.get(name, "fine")
             return diagnosis._Outcome(not isinstance(found, Exception), str(found))
 
         monkeypatch.setattr(discovery, "driver_version", lambda: driver)
         monkeypatch.setattr(diagnosis, "_probe", probe)
-        monkeypatch.setattr(diagnosis, "_installed", {"cuda-bindings": bindings}.get)
+        monkeypatch.setattr(diagnosis, "_installed", {"cuda-bindings": bindings, **dict.fromkeys(packages, "13.0")}.get)
         monkeypatch.setattr(toolkit, "version", lambda name: triton if name == "triton" else "99.0")
         found = tools.doctor()
         faults = {one.name: one for one in found.findings if one.status not in ("ok", "unused")}
@@ -45,6 +45,7 @@ def test_a_healthy_machine_has_no_faults(machine):
         ({"bindings": None, "card": OSError("the CUDA packages are missing")}, "CUDA bindings", "missing", ".[cuda13]", False),
         ({"driver": 12040, "kernel": OSError("it will not load")}, "NVRTC", "mismatched", ".[cuda12]", False),
         ({"card": "V100 (sm_70, 80 SMs)", "kernel": OSError("no code")}, "NVRTC", "mismatched", ".[cuda12]", False),
+        ({"driver": 12040, "bindings": "12.9.1", "nvrtc": "12.9", "packages": ["nvidia-cublas"], "cublaslt": OSError("no")}, "cuBLASLt", "broken", "pip uninstall nvidia-cublas, and then", True),
         ({"triton": None}, "Triton", "missing", ".[cuda13]", True),
         ({"triton": "2.1.0"}, "Triton", "mismatched", ".[cuda13]", True),
         ({"cudnn": OSError("it crashed")}, "cuDNN", "broken", "--force-reinstall", True),

@@ -105,7 +105,7 @@ class Selector:
 
     def __post_init__(self) -> None:
         self.kernels = Kernels(self.backend, self.progress)
-        self._tuner = tuner.Tuner(self.device.name, self.kernels.blobs)
+        self._tuner = tuner.Tuner(self.device, self.kernels.blobs)
 
     def select(self, jobs: Sequence[Job]) -> dict[Spec, tuple[Tactic, ...]]:
         try:

@@ -68,6 +68,12 @@ class _Harness:
         self._memory, self._scratch = self._device.allocate(0), self._device.allocate(0)
         self._patterns: dict[DType | None, Any] = {}
 
+    def close(self) -> None:
+        try:
+            self._queue.synchronize()
+        finally:
+            self._queue.end()
+
     def _fill(self, address: int, nbytes: int, dtype: DType | None, skip: int = 0) -> None:
         """With seeded values of a type, or else with bytes that are NaN in every float type."""
         if dtype not in self._patterns:
@@ -197,22 +203,27 @@ class _Harness:
         return Outcome(milliseconds, fault, self._queue.timer_fault, fault is not _OVERRUN)
 
 
-def _main() -> None:
-    harnesses: list[_Harness] = []
+class Trials:
+    """Answers the tuner's requests."""
 
-    def answer(request: tuple[Any, ...]) -> Outcome:
+    _harness: _Harness | None = None
+
+    def answer(self, request: tuple[Any, ...]) -> Outcome:
         verb, blobs, *arguments = request
-        if verb == "open":
-            harnesses.append(_Harness(*arguments))
-        harnesses[0].blobs.update(blobs)
+        harness = self._harness = self._harness or _Harness(*arguments)  # The first request is "open".
+        harness.blobs.update(blobs)
         if verb == "set_problem":
-            harnesses[0].set_problem(*arguments)
-        return harnesses[0].measure(*arguments) if verb == "measure" else Outcome()
+            harness.set_problem(*arguments)
+        return harness.measure(*arguments) if verb == "measure" else Outcome()
 
-    serve(answer)
+    def close(self) -> None:
+        """Waits for the device, and so raises DeviceError if a tactic has crashed it."""
+        if harness := self._harness:
+            self._harness = None
+            harness.close()
 
 
 if __name__ == "__main__":
     from tactica.autotune import trials  # Pickles name the classes by the module's real name.
 
-    trials._main()
+    serve(trials.Trials().answer)

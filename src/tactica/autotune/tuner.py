@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -12,16 +13,18 @@ import ml_dtypes
 from tactica.backends import specs
 from tactica.backends.specs import LoopSpec, Slot, Store
 from tactica.backends.worker import Worker, WorkerLost
+from tactica.errors import DeviceError
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F32, DType
 from tactica.ir.scalars import Scalar
 from tactica.plan.launches import Kernel
-from tactica.runtime.device import Device
+from tactica.runtime.device import Device, Unsupported
 from tactica.runtime.files import cache_folder
 
 from .timing_cache import locked
-from .trials import PARTS, Outcome, Problem, SizedTactic
+from .trials import PARTS, Outcome, Problem, SizedTactic, Trials
 
+_log = logging.getLogger("tactica")
 _DEFAULT_SECONDS = 20.0
 _SETUP_SECONDS = 120.0
 LENGTH = "length"
@@ -82,24 +85,56 @@ def turn_on(device: Device) -> Iterator[None]:
         yield
 
 
+class _InProcess:
+    """Stands in for the child on a card that admits one process. There a tactic that crashes ends the build."""
+
+    def __init__(self) -> None:
+        self._trials = Trials()
+
+    def ask(self, request: Any, seconds: float) -> Outcome:
+        try:
+            return self._trials.answer(request)
+        except (DeviceError, Unsupported) as error:
+            raise WorkerLost(str(error)) from None
+
+    def close(self) -> None:
+        try:
+            self._trials.close()
+        except DeviceError as error:
+            raise DeviceError(
+                f"a tactic crashed while it was timed: {error} The card is in exclusive-process mode, so that was in "
+                "this process, which can use it no more. Build again with effort 0, or leave the tactic's family out "
+                "with TACTICA_DISABLE, or set `nvidia-smi -c DEFAULT`."
+            ) from None
+
+
 class Tuner:
     """Its methods raise WorkerLost only where no tactic is to blame."""
 
-    def __init__(self, device_name: str, blobs: Mapping[str, bytes]) -> None:
-        self._device_name, self._blobs = device_name, blobs
-        self._worker: Worker | None = None
+    def __init__(self, device: Device, blobs: Mapping[str, bytes]) -> None:
+        self._device, self._blobs = device, blobs
+        self._worker: Worker | _InProcess | None = None
         self._sent: set[str] | None = None
         self._problem_set: Problem | None = None
+        self._is_shut_out = False
 
     def start(self) -> None:
         """Let the child get ready while kernels compile."""
-        self._worker = self._worker or Worker("tactica.autotune.trials")
+        self._worker = self._worker or (_InProcess() if self._is_shut_out else Worker("tactica.autotune.trials"))
 
     def open(self) -> None:
         self.start()
         if self._sent is None:
             self._sent = set()
-            self._ask("open", (), _SETUP_SECONDS, self._device_name)
+            try:
+                self._ask("open", (), _SETUP_SECONDS, self._device.name)
+            except WorkerLost:
+                # The child is tried first even so, since under MPS it does get in.
+                if self._is_shut_out or not self._device.is_exclusive:
+                    raise
+                _log.info("The card is in exclusive-process mode, so tactics are timed in this process.")
+                self._is_shut_out = True
+                self.open()
 
     def _ask(self, verb: str, tactics: tuple[SizedTactic, ...], seconds: float, *arguments: Any) -> Outcome:
         assert self._worker is not None and self._sent is not None
@@ -128,6 +163,6 @@ class Tuner:
         return outcome
 
     def close(self) -> None:
-        if self._worker:
-            self._worker.close()
-        self._worker = self._sent = self._problem_set = None
+        worker, self._worker, self._sent, self._problem_set = self._worker, None, None, None
+        if worker:
+            worker.close()

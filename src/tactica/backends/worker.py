@@ -21,6 +21,9 @@ from typing import Any
 from tactica.runtime.threads import PREFIX
 
 _GONE = object()
+_EXIT_SECONDS = 5
+_PYTHONS_OWN_STATUSES = (0, 1, 2)
+"""Any other is a crash: a signal's number negated, or on Windows an exception's code, or 3 for `abort`."""
 
 
 class WorkerLost(Exception):
@@ -29,6 +32,12 @@ class WorkerLost(Exception):
 
 class WorkerExited(WorkerLost):
     """The child ended of its own accord, as Python does where it cannot import what it needs."""
+
+
+def _ending(status: int | None) -> str | None:
+    if status is None:
+        return "it stopped answering"
+    return signal.strsignal(-status) if status < 0 else f"exit status {status:{'#x' if status > 255 else 'd'}}"
 
 
 class Worker:
@@ -54,27 +63,33 @@ class Worker:
                 self._answers.put(pickle.load(pipe))
         self._answers.put(_GONE)
 
-    def ask(self, request: Any, seconds: float) -> Any:
+    def _send(self, request: bytes) -> None:
         assert self._process.stdin
         with contextlib.suppress(OSError, ValueError):  # If it has died, the listener says so.
-            pickle.dump(request, self._process.stdin)
+            self._process.stdin.write(request)
             self._process.stdin.flush()
+
+    def ask(self, request: Any, seconds: float) -> Any:
+        # A pipe holds as little as 4 KB, so writing to a child that hangs would outlast any time limit.
+        threading.Thread(target=self._send, args=[pickle.dumps(request)], daemon=True).start()
         try:
             answer = self._answers.get(timeout=seconds)
         except queue.Empty:
             self.close()
             raise WorkerLost(f"it hung: no answer in {seconds:g} s") from None
         if answer is _GONE:
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self._process.wait(1)
-            self._log.seek(0)
-            last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2][:300]
-            self.close()
-            status = self._process.returncode or 0
-            how = signal.strsignal(-status) if status < 0 else f"exit status {status}"
-            kind = WorkerLost if status < 0 else WorkerExited
-            raise kind(f"it crashed its process ({how})" + (f": {last}" if last else ""))
+            raise self._loss()
         return answer
+
+    def _loss(self) -> WorkerLost:
+        status = None
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            status = self._process.wait(_EXIT_SECONDS)
+        self._log.seek(0)
+        last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2][:300]
+        self.close()
+        kind = WorkerExited if status in _PYTHONS_OWN_STATUSES else WorkerLost
+        return kind(f"it crashed its process ({_ending(status)})" + (f": {last}" if last else ""))
 
     def close(self) -> None:
         self._process.kill()
@@ -91,10 +106,14 @@ def serve(answer: Callable[[Any], Any]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)  # Whatever a library prints must stay out of the replies.
+    # On Windows, a library looks at the standard input as it loads, and would wait there behind the thread that reads.
+    pipe = os.fdopen(os.dup(0), "rb")
+    with open(os.devnull, "rb") as nothing:
+        os.dup2(nothing.fileno(), 0)
     requests: queue.SimpleQueue[Any] = queue.SimpleQueue()
 
     def listen() -> None:
-        with contextlib.suppress(EOFError, pickle.UnpicklingError), os.fdopen(os.dup(0), "rb") as pipe:
+        with contextlib.suppress(EOFError, pickle.UnpicklingError), pipe:
             while True:
                 requests.put(pickle.load(pipe))
         os._exit(0)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import hashlib
 import re
 import struct
-import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+from tactica.backends.cuda import ptxas
 from tactica.backends.cuda.backend import CudaBackend
 from tactica.backends.cuda.target import Target
 from tactica.backends.tactics import NAME, Backend, Compiled, Source
@@ -87,7 +87,6 @@ def _triton_type(value: Tensor | Size | float) -> str:
 
 def _compile_triton(op: Launch, types: Sequence[str], target: Target) -> _Built:
     import triton
-    from triton.backends.compiler import GPUTarget
 
     if not isinstance(op.kernel, triton.JITFunction):
         raise ValueError("it must be a plain @triton.jit function, with no autotuner or heuristics around it")
@@ -103,27 +102,16 @@ def _compile_triton(op: Launch, types: Sequence[str], target: Target) -> _Built:
     typed = dict(zip(passed, types, strict=True))
     aligned = {(names.index(name),): [["tt.divisibility", 16]] for name in passed if typed[name].startswith("*")}
     signature = {name: typed.get(name, "constexpr") for name in names}
-    # Line numbers would put paths into the engine, and Triton's own cache may be read-only.
-    with (
-        tempfile.TemporaryDirectory(prefix="tactica-") as folder,
-        triton.knobs.compilation.scope(),
-        triton.knobs.cache.scope(),
-    ):
-        triton.knobs.compilation.disable_line_info, triton.knobs.cache.dir = True, folder
-        try:
-            kernel = triton.compile(
-                triton.compiler.ASTSource(op.kernel, signature, constants, aligned),
-                GPUTarget("cuda", target.capability, 32),
-                {"num_warps": op.threads // 32, "enable_fp_fusion": True},
-            )
-        except Exception as error:
-            return _Built(Compiled(error=str(error).strip()))
-        facts = kernel.metadata
-        if facts.global_scratch_size:
-            raise ValueError("it needs global scratch memory, as tensor descriptors do, which plugins do not get")
-        parameters = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0].count(".param")
-        compiled = Compiled(kernel.asm["cubin"], shared=facts.shared, threads=32 * facts.num_warps)
-        return _Built(compiled, facts.name, parameters)
+    tree = triton.compiler.ASTSource(op.kernel, signature, constants, aligned)
+    try:
+        kernel, blob = ptxas.compile_triton(tree, target, num_warps=op.threads // 32)
+    except Exception as error:
+        return _Built(Compiled(error=str(error).strip()))
+    facts = kernel.metadata
+    if facts.global_scratch_size:
+        raise ValueError("it needs global scratch memory, as tensor descriptors do, which plugins do not get")
+    parameters = kernel.asm["ptx"].partition(".entry")[2].partition(")")[0].count(".param")
+    return _Built(Compiled(blob, shared=facts.shared, threads=32 * facts.num_warps), facts.name, parameters)
 
 
 class PluginKernels:

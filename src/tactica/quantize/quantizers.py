@@ -138,7 +138,8 @@ def with_quantizers(
     if dtype is None or not ranges:
         return recipe
     if dtype not in native and not simulate:
-        report.fall_back(f"There are no {precision} kernels for this GPU, so the engine uses fp16 instead.")
+        needs = " They need sm_89 or later, and NVRTC 12.4." * (precision == "fp8")
+        report.fall_back(f"There are no {precision} kernels for this GPU, so the engine uses fp16 instead.{needs}")
         return recipe
     unpinned = (layer for layer in find_layers(recipe) if not is_pinned(layer.label))
     layers = [layer for layer in unpinned if layer.activation not in quantization.unquantized]

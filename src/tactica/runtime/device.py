@@ -202,6 +202,8 @@ class Device(ABC):
     """Plans run only on the architecture that they were built for."""
     shares_host_memory: bool
     ordinal = 0
+    is_exclusive = False
+    """Whether only one process can open it."""
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Memory: ...

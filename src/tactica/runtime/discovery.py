@@ -14,6 +14,9 @@ from .cpu import CpuDevice
 from .device import Device
 
 _log = logging.getLogger("tactica")
+_OLDEST_CARD_FOR_CUDA_13 = 75
+_OLDEST_DRIVER_BY_BINDINGS = {"12": 12000, "13": 12080}
+"""Older drivers lack the versions of functions that those bindings call."""
 
 
 def driver_version() -> int | None:
@@ -27,9 +30,12 @@ def driver_version() -> int | None:
     return version.value
 
 
-def extra_for(driver: int | None) -> str:
-    """The extra of this package that suits a driver."""
-    return "cuda13" if driver is None or driver >= 13000 else "cuda12" if driver >= 12000 else "cuda11-lite"
+def extra_for(driver: int | None, capability: int | None = None) -> str:
+    """The extra of this package that suits a driver and a card."""
+    if driver is not None and driver < 12000:
+        return "cuda11-lite"
+    is_old = (driver is not None and driver < 13000) or 0 < (capability or 0) < _OLDEST_CARD_FOR_CUDA_13
+    return "cuda12" if is_old else "cuda13"
 
 
 @functools.cache
@@ -49,6 +55,9 @@ def _cuda(ordinal: int) -> Device:
         from .cuda.device import open_gpu
     except ImportError as error:
         raise DeviceError(f"the CUDA packages are missing ({error}). Install {remedy}.") from None
+    bindings = sys.modules["cuda.bindings"].__version__
+    if driver < _OLDEST_DRIVER_BY_BINDINGS.get(bindings.partition(".")[0], 0):
+        raise DeviceError(f"the CUDA packages are too new for the driver (cuda-bindings {bindings}). Install {remedy}.")
     return open_gpu(ordinal)
 
 

@@ -24,7 +24,7 @@ Device &device_at(int ordinal) {
 Context *create(int ordinal) {
   Device &device = device_at(ordinal);
   bool is_free = setting("COMPUTE_MODE") != PROHIBITED;
-  if (setting("COMPUTE_MODE") == EXCLUSIVE_PROCESS && !device.contexts) {
+  if (setting("COMPUTE_MODE") == EXCLUSIVE_PROCESS && (is_free = !device.contexts)) {
     device.lock_file = open(format("%s/device%d", setting_text("FOLDER"), ordinal).c_str(), O_CREAT | O_RDWR | O_CLOEXEC, 0600);
     if (!(is_free = !flock(device.lock_file, LOCK_EX | LOCK_NB))) close(device.lock_file);
   }

@@ -23,6 +23,11 @@ _MIN_INNER = 16
 _MAX_PEELED = 16
 _PORTABLE_WORK = 100_000
 PRELUDE = r"""
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT
+#endif
 // Integers that are in the same order as the floats, with NaN above all.
 #define RANKS(type, bits) \
   INLINE i##bits rank_of_##type(type x) { \
@@ -119,7 +124,7 @@ def tasks_and_inner(spec: LoopSpec) -> tuple[Shape, Shape]:
 
 
 def _function(emitter: _CpuEmitter, slots: Sequence[tuple[str, specs.Slot]], tasks: Size, work: Size) -> Implementation:
-    head = [f"void {NAME}(char *const *buffers, const i64 *parameters, i32 *flag, i64 begin, i64 end) {{"]
+    head = [f"EXPORT void {NAME}(char *const *buffers, const i64 *parameters, i32 *flag, i64 begin, i64 end) {{"]
     for name, slot in slots:
         address = f"(void *)buffers[{slot.index}]"
         if slot in emitter.touched_anyway and sizes.lo(slot.count) < 1:  # An empty tensor may have no address.

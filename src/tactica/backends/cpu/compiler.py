@@ -25,8 +25,10 @@ from . import c_kernels
 
 _FLAGS = (
     "-O2", "-ftree-vectorize", "-fopenmp-simd", "-ffp-contract=off", "-fno-math-errno", "-fno-trapping-math",
-    "-shared", "-fPIC", "-w",
+    "-shared", "-w",
 )  # fmt: skip
+_POSIX_FLAGS = ("-fPIC", "-lm")
+"""On Windows, clang refuses the first, and the second names no library."""
 _GCC_FLAGS = ("-fvect-cost-model=dynamic", "-fno-thread-jumps", "-s")
 # A new session would also get a share of the CPU of its own, whatever the build's priority.
 _OWN_GROUP: dict[str, Any] = {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
@@ -100,7 +102,8 @@ class Compiler:
             return found
         try:
             with tempfile.TemporaryDirectory(prefix="tactica-") as folder:
-                command = [*self.command, "-x", "c", "-", "-o", "kernels.so", "-lm"]
+                command = [*self.command, "-x", "c", "-", "-o", "kernels.so"]
+                command += () if sys.platform == "win32" else _POSIX_FLAGS
                 if error := (processes or Processes()).run(command, text, folder):
                     return Compiled(error=error)
                 compiled = Compiled((Path(folder) / "kernels.so").read_bytes())
@@ -115,9 +118,13 @@ def find_compiler() -> Compiler | None:
     return _first_working(os.environ.get("CC"), os.environ.get("PATH"))
 
 
+def _words(command: str) -> list[str]:
+    return shlex.split(command.replace("\\", "/") if sys.platform == "win32" else command)
+
+
 @functools.cache
 def _first_working(chosen: str | None, path: str | None) -> Compiler | None:
-    for command in [shlex.split(chosen)] if chosen else (["cc"], ["gcc"], ["clang"]):
+    for command in [_words(chosen)] if chosen else (["cc"], ["gcc"], ["clang"]):
         program = shutil.which(command[0], path=path) if command else None
         if program is None:
             continue

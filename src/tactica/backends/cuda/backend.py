@@ -15,9 +15,10 @@ from tactica.backends.tactics import (
     KernelOptions,
     Source,
 )
+from tactica.errors import DeviceError
 from tactica.ir.dtypes import DType
 
-from . import families, toolkit
+from . import families, nvrtc, toolkit
 from .compiler import Compiler
 from .families import Request
 from .target import Target
@@ -27,8 +28,14 @@ class CudaBackend(Backend):
     default_effort = DEFAULT_GPU_EFFORT
     tensor_cores = True
 
-    def __init__(self, target: Target) -> None:
-        self.target, self.notes = target, []
+    def __init__(self, card: Target) -> None:
+        compiler = nvrtc.choose(card.capability)
+        self.target = target = card.within(compiler.version, compiler.capabilities)
+        self.notes = []
+        if target.capability != card.capability:
+            form = "PTX, which the driver compiles as they load" if target.as_ptx else "cubins"
+            outcome = f"kernels are {target.name} {form}. A newer NVRTC may give faster ones"
+            self.notes.append(f"{compiler} does not know {card.name}, so {outcome}.")
         self._compiler = Compiler(target)
         disabled, usable = toolkit.disabled(), []
         for family in (family for family in families.load() if family.fits(target)):
@@ -39,12 +46,16 @@ class CudaBackend(Backend):
         self._families = frozenset(usable)
         tools = ((tool, name) for name, tool in toolkit.TOOLS.items() if any(one.name == name for one in usable))
         used = (f"{tool.title} ({tool.package} {toolkit.version(name)})" for tool, name in tools)
-        self.toolchain = ", ".join(["NVRTC {}.{}".format(*toolkit.nvrtc_version()), *used])
+        self.toolchain = ", ".join([str(compiler), *used])
         if any(family.tensor_cores for family in usable):
             self.eight_bit_types = target.eight_bit_types
 
     @classmethod
     def for_device(cls, device: Any) -> CudaBackend:
+        compiler = nvrtc.choose(device.capability)
+        if reason := nvrtc.why_unfit(compiler, device.capability):
+            remedy = nvrtc.remedy(device.capability)
+            raise DeviceError(f"the only compiler is {compiler}, {reason}, so an older one is needed. {remedy}")
         return cls(Target.of(device))
 
     def narrow_type(self, precision: str) -> DType | None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import importlib.util
-import os
 import sys
 import tempfile
 from pathlib import Path
@@ -13,7 +12,7 @@ from tactica.backends import c_operations
 from tactica.backends.tactics import Compiled, Source
 from tactica.backends.worker import serve
 
-from . import toolkit
+from . import nvrtc, ptxas
 from .target import Target
 
 _MESSAGE_LENGTH = 600
@@ -26,34 +25,22 @@ def prelude() -> str:
 
 
 def with_nvrtc(source: Source, target: Target) -> Compiled:
-    from cuda.bindings import nvrtc
-
-    architecture = "sm_90a" if target.capability == 90 else target.name
+    compiler = nvrtc.choose(target.capability)
+    architecture = "sm_90a" if target.capability == 90 and compiler.version >= (12, 0) else target.name
     kind = architecture.replace("sm", "compute") if target.as_ptx else architecture
-    options = [f"--gpu-architecture={kind}".encode(), b"--std=c++17", b"--disable-warnings"]
-    if toolkit.nvrtc_version() >= (12, 9):
-        options.append(b"--no-cache")  # Its own cache would start the driver in every process.
-    _, program = nvrtc.nvrtcCreateProgram((prelude() + source.text).encode(), b"kernel.cu", 0, [], [])
-    try:
-        (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), options)
-        part = "ProgramLog" if failed else "PTX" if target.as_ptx else "CUBIN"
-        content = b" " * getattr(nvrtc, f"nvrtcGet{part}Size")(program)[1]
-        getattr(nvrtc, f"nvrtcGet{part}")(program, content)
-    finally:
-        nvrtc.nvrtcDestroyProgram(program)
-    if failed:
-        return Compiled(error=content.decode(errors="replace").strip("\0 \n")[:_MESSAGE_LENGTH] or failed.name)
-    return Compiled(content)
+    options = [f"--gpu-architecture={kind}", "--std=c++17", "--disable-warnings"]
+    if compiler.version >= (12, 9):
+        options.append("--no-cache")  # Its own cache would start the driver in every process.
+    compiled = compiler.compile(prelude() + source.text, options, target.as_ptx)
+    return Compiled(error=compiled.error[:_MESSAGE_LENGTH]) if compiled.error else compiled
 
 
 def with_triton(source: Source, target: Target) -> Compiled:
     """`source.options` are the signature, the warps and the stages."""
     import triton
-    from triton.backends.compiler import GPUTarget
 
     signature, warps, stages = source.options
     with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(TRITON_CACHE_DIR=folder, TRITON_DISABLE_LINE_INFO="1")
         path = Path(folder, f"{source.name}.py")  # Triton reads a kernel's text back from its file.
         path.write_text(source.text)
         described = importlib.util.spec_from_file_location(source.name, path)
@@ -61,14 +48,10 @@ def with_triton(source: Source, target: Target) -> Compiled:
         module = importlib.util.module_from_spec(described)
         described.loader.exec_module(module)
         aligned = {(at,): [["tt.divisibility", 16]] for at, (_, kind) in enumerate(signature) if kind[0] == "*"}
-        kernel = triton.compile(
-            triton.compiler.ASTSource(getattr(module, source.name), dict(signature), {}, aligned),
-            target=GPUTarget("cuda", target.capability, 32),
-            options={"num_warps": warps, "num_stages": stages, "enable_fp_fusion": True},
-        )
+        tree = triton.compiler.ASTSource(getattr(module, source.name), dict(signature), {}, aligned)
+        kernel, blob = ptxas.compile_triton(tree, target, num_warps=warps, num_stages=stages)
     if kernel.metadata.shared > target.shared_bytes:
         return Compiled(error=f"it needs {kernel.metadata.shared} bytes of shared memory, of {target.shared_bytes}")
-    blob = kernel.asm["ptx"].encode() + b"\0" if target.as_ptx else kernel.asm["cubin"]
     return Compiled(blob, shared=kernel.metadata.shared, threads=32 * kernel.metadata.num_warps)
 
 

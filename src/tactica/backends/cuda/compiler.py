@@ -9,10 +9,11 @@ from concurrent.futures import as_completed
 from tactica.backends import code_cache
 from tactica.backends.tactics import Compiled, Source
 from tactica.backends.worker import Worker, WorkerExited, WorkerLost
+from tactica.runtime import discovery
 from tactica.runtime.cpu import thread_count
 from tactica.runtime.threads import Workers
 
-from . import compile_child, toolkit
+from . import compile_child, nvrtc, ptxas, toolkit
 from .target import Target
 
 _MAX_IN_PROCESS = 24
@@ -27,13 +28,12 @@ class Compiler:
         self._idle: queue.SimpleQueue[Worker] = queue.SimpleQueue()
         self._started: list[Worker] = []
 
-    def _key(self, source: Source) -> object:
-        tool = (
-            toolkit.version("triton")
-            if source.language == "triton"
-            else (toolkit.nvrtc_version(), compile_child.prelude())
-        )
-        return source.name, self._target.name, self._target.as_ptx, tool
+    def _tools(self, language: str) -> object:
+        """All that decides what a language compiles to."""
+        if language == "cuda":
+            return nvrtc.choose(self._target.capability).version, compile_child.prelude()
+        assemblers = {name: one.version for name, one in ptxas.chosen().items()}
+        return toolkit.version("triton"), assemblers, self._target.as_ptx and discovery.driver_version()
 
     def _in_child(self, source: Source) -> Compiled:
         try:
@@ -61,7 +61,9 @@ class Compiler:
         return compile_child.compile_one(source, self._target)
 
     def compile(self, sources: Sequence[Source], advance: Callable[[], None]) -> list[Compiled]:
-        done = {source: found for source in sources if (found := code_cache.find(self._key(source)))}
+        tools = {language: self._tools(language) for language in {source.language for source in sources}}
+        keys = {one: (one.name, self._target.name, self._target.as_ptx, tools[one.language]) for one in sources}
+        done = {source: found for source in sources if (found := code_cache.find(keys[source]))}
         for _ in done:
             advance()
         # The slowest go first, so that no core is left with one of them at the end.
@@ -77,7 +79,7 @@ class Compiler:
             }
             for future in as_completed(futures):
                 done[futures[future]] = future.result()
-                code_cache.keep(self._key(futures[future]), future.result())
+                code_cache.keep(keys[futures[future]], future.result())
                 advance()
         finally:
             pool.shutdown(wait=False, cancel_futures=True)

@@ -1,5 +1,5 @@
-// Cards that convert float8_e4m3fn themselves.
-#if __CUDA_ARCH__ >= 890
+// Cards that convert float8_e4m3fn themselves. For sm_89 that takes NVRTC 12.1.
+#if __CUDA_ARCH__ >= 900 || (__CUDA_ARCH__ >= 890 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1201)
 INLINE u32 saturated_pair(float a, float b) {
   u16 pair;
   asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(pair) : "f"(a), "f"(b));
@@ -40,7 +40,9 @@ INLINE u32 saturated_int8(float a, float b, float c, float d) {
 // The conversion instruction for bytes is eight times as slow as an addition.
 INLINE float float_of_byte(u32 word, int place) {
 #if __CUDA_ARCH__ >= 610
-  return float_of_bits(__dp4a((int)word, 1 << 8 * place, 0x4b400000)) - 12582912.f;
+  u32 biased;  // NVRTC 11 has no __dp4a.
+  asm("dp4a.s32.s32 %0, %1, %2, 0x4b400000;" : "=r"(biased) : "r"(word), "r"(1 << 8 * place));
+  return float_of_bits(biased) - 12582912.f;
 #else
   return (i8)(word >> 8 * place);
 #endif

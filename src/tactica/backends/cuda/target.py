@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tactica.errors import DeviceError
@@ -13,6 +15,11 @@ MAX_HEAD = 256
 # For a card that is not at hand: a typical count of SMs, and the KiB of shared memory that a block may have.
 _KNOWN = {75: (40, 64), 80: (108, 163), 86: (72, 99), 87: (16, 163), 89: (58, 99), 90: (132, 227), 100: (148, 227)}
 _KNOWN |= {110: (20, 227), 120: (84, 99), 121: (48, 99)}
+_UNKNOWN = (84, 99)
+"""No card since sm_80 has less shared memory."""
+_NO_STAND_IN = {72, 87, 88, 90, 101, 110}
+"""Jetsons' code is for them alone, and so is sm_90's, which has wgmma."""
+_OLDEST_NVRTC_FOR_FP8 = (12, 4)
 
 
 @dataclass(frozen=True)
@@ -22,19 +29,32 @@ class Target:
     shared_bytes: int
     """The most that one block may have."""
     as_ptx: bool = False
-    """Whether kernels stay PTX, which a newer card can run, so that they can be tested there."""
+    """Whether kernels stay PTX, which the driver compiles for any newer card."""
+    compiles_fp8: bool = True
 
     @classmethod
     def named(cls, name: str) -> Target:
-        for capability, (processors, kibibytes) in _KNOWN.items():
-            if name == f"sm_{capability}":
-                return cls(capability, processors, kibibytes << 10)
-        raise DeviceError(f"unknown target {name!r}. Use one of {', '.join(f'sm_{known}' for known in _KNOWN)}.")
+        found = re.fullmatch(r"sm_([1-9][0-9]{1,2})", name) if isinstance(name, str) else None
+        capability = int(found[1]) if found else 0
+        if capability not in _KNOWN and capability < 100:
+            known = ", ".join(f"sm_{known}" for known in _KNOWN)
+            raise DeviceError(f"unknown target {name!r}. Use one of {known}, or a newer card's.")
+        relatives = [known for known in _KNOWN if known <= capability and known // 10 == capability // 10]
+        processors, kibibytes = _KNOWN[max(relatives)] if relatives else _UNKNOWN
+        return cls(capability, processors, kibibytes << 10)
 
     @classmethod
     def of(cls, device: Any) -> Target:
         limits = map(device.attribute, ("MULTIPROCESSOR_COUNT", "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"))
         return cls(device.capability, *limits)
+
+    def within(self, version: tuple[int, int], capabilities: Collection[int]) -> Target:
+        """The nearest target that an NVRTC has code for and that this card runs, with the features that both have."""
+        older = [one for one in capabilities if one < self.capability and one not in _NO_STAND_IN]
+        nearest = self.capability if self.capability in capabilities else max(older, default=self.capability)
+        is_foreign = nearest // 10 != self.capability // 10 or self.capability in _NO_STAND_IN - {nearest}
+        as_ptx, compiles_fp8 = self.as_ptx or is_foreign, version >= _OLDEST_NVRTC_FOR_FP8
+        return replace(self, capability=nearest, as_ptx=as_ptx, compiles_fp8=compiles_fp8)
 
     @property
     def name(self) -> str:
@@ -42,7 +62,7 @@ class Target:
 
     @property
     def has_fp8(self) -> bool:
-        return self.capability >= 89
+        return self.capability >= 89 and self.compiles_fp8
 
     @property
     def has_tf32(self) -> bool:

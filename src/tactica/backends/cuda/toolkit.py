@@ -11,6 +11,8 @@ from dataclasses import dataclass
 
 from tactica.errors import DeviceError
 
+from . import nvrtc, ptxas
+
 
 @dataclass(frozen=True)
 class Tool:
@@ -61,19 +63,10 @@ def why_unusable(name: str) -> str | None:
         return f"{tool.package} is not installed"
     if tuple(map(int, re.findall(r"\d+", found)[:2])) < tool.oldest:
         return f"{tool.package} {found} is older than {'.'.join(map(str, tool.oldest))}"
+    if name == "triton" and ptxas.installed() and not ptxas.chosen():
+        return f"{tool.package} {found} makes code that needs a newer driver"
     return None
 
 
-@functools.cache
 def nvrtc_version() -> tuple[int, int]:
-    try:
-        from cuda.bindings import nvrtc
-
-        _, major, minor = nvrtc.nvrtcVersion()
-    except Exception as error:
-        reason = str(error).strip().partition("\n")[0][:200]
-        raise DeviceError(
-            f"NVRTC, which compiles the GPU's kernels, cannot be loaded ({reason}). "
-            "Install it with `pip install '.[cuda13]'` in tactica's checkout, or cuda12 for a driver before 580."
-        ) from None
-    return major, minor
+    return nvrtc.choose().version

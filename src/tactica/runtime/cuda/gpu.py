@@ -67,6 +67,7 @@ class Gpu(Device):
         self.architecture = f"sm_{self.capability}"
         model = check(cu.cuDeviceGetName(256, self._handle)).partition(b"\0")[0].decode().strip()
         self.description = f"{model} ({self.architecture}, {self.attribute('MULTIPROCESSOR_COUNT')} SMs)"
+        self.is_exclusive = self.attribute("COMPUTE_MODE") == int(cu.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS)
         self._functions: dict[tuple[bytes, str], tuple[Any, int]] = {}
         self._loading = threading.Lock()
         self.preloaded: set[Launch[int]] = set()

@@ -29,6 +29,8 @@ _NO_GPU = "Engines run on the CPU, many times slower."
 _GPU_FIX = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES. Start a container with `--gpus all`."
 _OLDEST_FOR_CUDA_13 = 75
 _OLDEST_FOR_TRITON = 80
+_OF_CUDA_13 = ("nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cublas", "nvidia-cudnn-cu13")
+_EXCLUSIVE = "in exclusive-process mode"
 
 
 @dataclass(frozen=True)
@@ -108,11 +110,14 @@ class _Gpu:
     def _extra(self) -> str:
         if Path("/etc/nv_tegra_release").exists():
             return "jetson"
-        extra = discovery.extra_for(self._driver)
-        return "cuda12" if extra == "cuda13" and 0 < self._capability < _OLDEST_FOR_CUDA_13 else extra
+        return discovery.extra_for(self._driver, self._capability)
 
     def _install(self, again: bool = False) -> str:
-        return f'In tactica\'s checkout: pip install {"--force-reinstall " * again}".[{self._extra}]"'
+        """Installing an extra leaves CUDA 13's packages in place, and their libraries would be loaded first."""
+        newer = [name for name in _OF_CUDA_13 if _installed(name)] if self._extra != "cuda13" else []
+        removal = f"pip uninstall {' '.join(newer)}, and then " * bool(newer)
+        flag = "--force-reinstall " * (again or bool(newer))
+        return f'In tactica\'s checkout: {removal}pip install {flag}".[{self._extra}]"'
 
     def _newer_than_driver(self, version: str) -> bool:
         return self._driver is not None and _major(version) > self._driver // 1000
@@ -128,7 +133,7 @@ class _Gpu:
         return Finding("CUDA bindings", "ok" if self._driver else "unused", version)
 
     def _nvrtc(self) -> Finding:
-        worked, text = _probe("nvrtc", self._device) if _installed("cuda-bindings") else (False, "not installed")
+        worked, text = _probe("nvrtc", self._device)
         cost = "No engine can be built for the GPU. Those built elsewhere still run."
         if self._driver is None:
             return Finding("NVRTC", "unused", text if worked else "not installed")
@@ -153,6 +158,7 @@ class _Gpu:
         full = self._extra in ("cuda12", "cuda13")
         upgrade = self._install() if full else f'pip install "{tool.package}>={".".join(map(str, tool.oldest))}"'
         if reason := toolkit.why_unusable(name):
+            upgrade = "Update the driver." if "driver" in reason else upgrade
             return Finding(tool.title, "mismatched" if version else "missing", reason, cost, upgrade)
         if not self.runs:
             return Finding(tool.title, "unused", f"{found}, not tried")
@@ -199,7 +205,7 @@ class _Gpu:
         yield self._bindings()
         yield (nvrtc := self._nvrtc())
         yield from self._trials(nvrtc) if card.status == "ok" else [Finding("Event timer", "unused", "not tried")]
-        with ThreadPoolExecutor() as pool:
+        with ThreadPoolExecutor(1 if _EXCLUSIVE in card.found else None) as pool:
             yield from pool.map(self._tool, toolkit.TOOLS)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import os
@@ -21,13 +22,18 @@ _PAUSE = 0.02
 
 
 def _card(device: str) -> str:
-    return open_device(device).description
+    card = open_device(device)
+    return card.description + ", in exclusive-process mode" * card.is_exclusive
 
 
 def _nvrtc(device: str) -> str:
-    from tactica.backends.cuda import toolkit
+    """The version of the one that a build would take."""
+    from tactica.backends.cuda import nvrtc
 
-    return "{}.{}".format(*toolkit.nvrtc_version())
+    capability = None
+    with contextlib.suppress(tactica.DeviceError):
+        capability = getattr(open_device(device), "capability", None)
+    return "{}.{}".format(*nvrtc.choose(capability).version)
 
 
 def _computes(device: str, operator: str, wanted: Callable[..., Any], *shapes: tuple[int, ...]) -> tactica.Engine:
