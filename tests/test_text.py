@@ -12,6 +12,11 @@ def test_text_reads_the_same_in_any_usual_encoding(text, encoding):
     assert decode_text(text.encode(encoding)) == text
 
 
+def test_colour_codes_do_not_change_the_encoding():
+    text = "\x1b[32mtench, Tinca tinca\x1b[0m\ncafé au lait\ngreat white shark\n"
+    assert decode_text(text.encode()) == text
+
+
 @pytest.mark.skipif(not shutil.which("bash"), reason="needs bash")
 def test_a_shell_gets_back_the_words_that_were_quoted():
     words = ["plain", "a b", "$(echo x)", "it's", "`echo y`;", "two\nlines'\\", "\x1b[2Jé", "*"]

@@ -6,15 +6,17 @@ import shlex
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-# Left to choose among all code pages, the library takes one stray byte for a sign of a rare one.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252"]
+# Left to choose among all, the library takes a stray byte for a rare code page, and colour codes for UTF-16.
+_NARROW = ["utf_8", "cp1252"]
+_WITH_NULS = [*_NARROW, "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
 
 
 def encoding_of(sample: bytes) -> str:
     """The codec of a text file, from all of it or its start."""
     from charset_normalizer import from_bytes
 
-    match = from_bytes(sample, cp_isolation=_ENCODINGS, threshold=1.0, preemptive_behaviour=False).best()
+    usual = _WITH_NULS if b"\0" in sample else _NARROW
+    match = from_bytes(sample, cp_isolation=usual, threshold=1.0, preemptive_behaviour=False).best()
     return match.encoding if match else "utf_8"
 
 
