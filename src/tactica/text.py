@@ -7,15 +7,15 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 # Left to choose among all, the library takes a stray byte for a rare code page, and colour codes for UTF-16.
-_NARROW = ["utf_8", "cp1252"]
-_WITH_NULS = [*_NARROW, "utf_16", "utf_16_le", "utf_16_be", "utf_32"]
+_USUAL = ["utf_8", "utf_16", "utf_32", "cp1252"]
+_UNMARKED_UTF_16 = ["utf_16_le", "utf_16_be"]
 
 
 def encoding_of(sample: bytes) -> str:
     """The codec of a text file, from all of it or its start."""
     from charset_normalizer import from_bytes
 
-    usual = _WITH_NULS if b"\0" in sample else _NARROW
+    usual = _USUAL + _UNMARKED_UTF_16 if b"\0" in sample else _USUAL
     match = from_bytes(sample, cp_isolation=usual, threshold=1.0, preemptive_behaviour=False).best()
     return match.encoding if match else "utf_8"
 
