@@ -168,6 +168,8 @@ class NormedGemmSpec(GemmSpec):
 
 def row_statistics(a: Strided, row: Size, stores: Sequence[Store]) -> dict[Scalar, Scalar]:
     used = {node.detail for node in scalars.walk(*(store.value for store in stores)) if node.op == "operand"}
+    if used.isdisjoint((MEAN, VARIANCE, MEAN_SQUARE)):
+        return {}
 
     def mean(name: str, term: Callable[[Scalar], Scalar]) -> Scalar:
         k = sizes.index(name, a.shape[1])
