@@ -22,6 +22,11 @@ def pytest_configure(config):
         emulator.activate(machine)
 
 
+def pytest_runtest_teardown():
+    if emulator.is_active():
+        emulator.forget_faults()
+
+
 def pytest_collection_modifyitems(items):
     if driver_version() is None:
         for item in items:

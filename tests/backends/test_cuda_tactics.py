@@ -29,6 +29,11 @@ def hold(name, precision, effort=2):
 
 
 @pytest.mark.parametrize("name", CASES)
+def test_the_first_choices_are_right(name):
+    hold(name, "fp16", effort=0)
+
+
+@pytest.mark.parametrize("name", CASES)
 def test_every_tactic_is_right_in_fp16(name):
     assert hold(name, "fp16").report.timed
 

@@ -77,6 +77,10 @@ def join():
         _ADAPTERS[name](sys.modules[name], machine)
 
 
+def forget_faults():
+    ctypes.CDLL("libcuda.so.1").emulatorForgetFaults()
+
+
 def activate(machine):
     """Moves this process to the machine for good. It must not have loaded a CUDA driver yet."""
     os.environ.update(environment(machine))

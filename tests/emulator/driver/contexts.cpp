@@ -13,6 +13,7 @@ struct Device {
   Context *primary;
   int retained, contexts, lock_file;
 } devices[MAX_DEVICES];
+auto &every_context = *new vector<Context *>;
 thread_local Context *stack[64];
 thread_local int depth;
 
@@ -29,7 +30,7 @@ Context *create(int ordinal) {
     if (!(is_free = !flock(device.lock_file, LOCK_EX | LOCK_NB))) close(device.lock_file);
   }
   if (!is_free) fail(DEVICE_UNAVAILABLE, "CUDA-capable device(s) is/are busy or unavailable");
-  Context *made = new Context;
+  Context *made = every_context.emplace_back(new Context);
   made->device = ordinal, ++device.contexts;
   for (Stream *&stream : made->default_streams) (stream = new Stream)->context = made;
   made->default_streams[0]->is_legacy = true;
@@ -90,6 +91,9 @@ Context &current_context() {
   if (context.fault.status) throw context.fault;
   return context;
 }
+
+// No driver has this. It lets one test's fault fail that test alone.
+API(emulatorForgetFaults, (), { for (Context *context : every_context) context->fault = {SUCCESS, ""}; })
 
 API(cuDeviceGetCount, (int *count), { *count = setting("DEVICES"); })
 API(cuDeviceGet, (int *device, int ordinal), { device_at(ordinal), *device = ordinal; })

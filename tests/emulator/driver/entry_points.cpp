@@ -86,3 +86,6 @@ EXPORTED cuGetProcAddress(const char *name, void **function, int version, u64 fl
   const int status = cuGetProcAddress_v2(name, function, version, flags, nullptr);
   return status || *function ? status : NOT_FOUND;
 }
+
+// NVIDIA's own libraries ask for undocumented tables of functions, and call this without checking that it exists.
+EXPORTED cuGetExportTable(const void **table, const void *) { return *table = nullptr, NOT_SUPPORTED; }

@@ -1,0 +1,27 @@
+"""A slice of the GPU's tests, on the emulator. `make test-emulated` runs them all."""
+
+from pathlib import Path
+
+import pytest
+
+import emulator
+
+ROOT = Path(__file__).parents[2]
+TACTICS = "tests/backends/test_cuda_tactics.py::"
+UNTIMED = [f"{TACTICS}test_the_first_choices_are_right[{name}]" for name in ("conv-strided", "attention-32-padded")]
+SLICES = {
+    "sm_90,processors=2": ["tests/emulator/kernel_checks.py"],
+    "sm_75": UNTIMED,
+    "sm_86,seed=1": [*UNTIMED, f"{TACTICS}test_the_first_choices_are_right[layer-norm]"],
+    "sm_90,processors=4,seed=1": [*UNTIMED, f"{TACTICS}test_every_tactic_is_right_in_fp16[product-odd-columns]"],
+    "sm_90": [f"tests/runtime/test_{name}.py" for name in ("cuda_guest", "session", "staging")],
+}
+
+
+@pytest.mark.skipif(emulator.is_active(), reason="the whole suite is on the emulator")
+@pytest.mark.parametrize("machine", SLICES)
+def test_on(machine):
+    tests = [ROOT / test for test in SLICES[machine]]
+    assert " passed" in emulator.python(
+        machine, "-m", "pytest", "-qx", "-pno:cacheprovider", "--device", "cuda", *tests
+    )
