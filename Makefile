@@ -3,6 +3,8 @@ PYTHON ?= python3
 VENV ?= .venv
 # A GPU is shared, so its tests take fewer processes than there may be cores.
 GPU_JOBS ?= 4
+# The card that `test-emulated` stands in for. See docs/emulator.md.
+MACHINE ?= sm_90
 # Triton Inference Server's Python backend needs NumPy below 2, so it has an environment of its own.
 TRITON_VENV ?= build/triton-venv
 
@@ -17,7 +19,7 @@ INSTALL := $(RUN) -m pip install --quiet --disable-pip-version-check --editable
 # The extra that suits this machine's NVIDIA driver, or nothing where there is none.
 GPU_EXTRA := $(RUN) -c "from tactica.runtime.discovery import *; v = driver_version(); print(extra_for(v) if v else '')"
 
-.PHONY: demo test test-gpu test-serve lint clean
+.PHONY: demo test test-gpu test-emulated test-serve lint clean
 
 demo: $(call needs,gpu)
 	$(RUN) examples/demo.py build/demo
@@ -27,6 +29,9 @@ test: $(call needs,test)
 
 test-gpu: $(call needs,test)
 	$(RUN) -m pytest -n $(GPU_JOBS) --dist worksteal --device cuda $(ARGS)
+
+test-emulated: $(call needs,test)
+	$(RUN) -m pytest -n auto --maxprocesses 8 --dist worksteal --device cuda --emulate $(MACHINE) $(ARGS)
 
 # Starts real servers, on loopback.
 test-serve: $(call needs,serve) $(TRITON_VENV)/.ready

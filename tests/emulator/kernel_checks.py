@@ -19,7 +19,8 @@ typedef unsigned long long u64;
 #define ASM(text, ...) asm volatile(text :: __VA_ARGS__ : "memory")
 #define AT(x) "r"((u32)__cvta_generic_to_shared(x))
 #define WAIT(barrier, parity) \
-  ASM("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], " #parity "; @!p bra AGAIN; }", AT(barrier))
+  ASM("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], " #parity "; @!p bra AGAIN; }", \
+      AT(barrier))
 extern __shared__ __align__(1024) float tile[];
 """
 
@@ -111,7 +112,8 @@ def test_narrow_floats_round_as_numpy_does(instruction, dtype):
     x = np.resize(np.concatenate([exact, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf)]), 1 << 18)
     kind, code = ("u32", "r") if np.dtype(dtype).itemsize == 2 else ("unsigned short", "h")
     body = f"""const int at = blockIdx.x * 256 + t;
-        asm("cvt.rn.{instruction}.f32 %0, %2, %1;" : "={code}"((({kind} *)y)[at]) : "f"(x[2 * at]), "f"(x[2 * at + 1]));"""
+        asm("cvt.rn.{instruction}.f32 %0, %2, %1;"
+            : "={code}"((({kind} *)y)[at]) : "f"(x[2 * at]), "f"(x[2 * at + 1]));"""
     assert run(body, x, np.zeros(len(x), dtype), blocks=512, threads=256).tobytes() == x.astype(dtype).tobytes()
 
 
