@@ -26,7 +26,7 @@ def test_an_output_is_written_by_every_run():
 def test_work_done_ahead_comes_first_so_that_a_reader_can_move_up():
     text = """(float[M,32] x) => (float[M,32] y) {
         n = LayerNormalization(x, g)  p = MatMul(n, w)
-        c = Shape(x)  f = Cast<to=1>(c)  e = Sin(f)  s = ReduceSum(e)
+        c = Size(x)  f = Cast<to=1>(c)  e = Mul(f, g)  s = Sin(e)
         a = Add(n, s)  q = MatMul(a, w)  y = Add(p, q) }"""
     made = model(text, {"g": noise(32), "w": noise(32, 32)})
     assert [len(op.outputs) for op in ops(optimized(made))] == [2, 1, 1]
