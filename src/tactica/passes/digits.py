@@ -29,7 +29,7 @@ from .context import Context
 _PERIODIC = {"sin", "cos", "tan", "rem"}
 _ROUNDING = {"floor", "ceil", "round"}
 _LINEAR = {"cast", "add", "sub", "mul", "exact_mul", "div", "neg", "abs", "min", "max", "reduce", "select"}
-_SHALLOW = 16
+_SHORT_K = 16
 """A GEMM with no more terms than this waits for memory, so it loses little without the tensor cores."""
 
 
@@ -129,8 +129,8 @@ def _quantized_by_their_range(ops: Sequence[Op]) -> Iterator[tuple[Tensor, str]]
 
 
 def _is_shallow(op: Contraction, context: Context) -> bool:
-    depth = op.b.shape[1:] if isinstance(op, Conv) else op.operands()[0].shape[-1:]
-    return not isinstance(op, Attention) and context.hint(sizes.product(depth)) <= _SHALLOW
+    k_extents = op.b.shape[1:] if isinstance(op, Conv) else op.operands()[0].shape[-1:]
+    return not isinstance(op, Attention) and context.hint(sizes.product(k_extents)) <= _SHORT_K
 
 
 def _round_as_typed(ops: Sequence[Op], tensors: set[Tensor]) -> None:

@@ -160,7 +160,7 @@ def _bias(op: MatMul, result: Scalar) -> tuple[Scalar, Scalar]:
 def _fold(op: MatMul, norm: _Norm) -> list[Op]:
     """Rewrites the GEMM, and gives the loops that prepare its weights."""
     a, b, loops = op.views["a"], op.views["b"], list[Op]()
-    (columns, depth), (main,) = b.shape, (term for term in norm.terms if term.has_x)
+    (columns, k_extent), (main,) = b.shape, (term for term in norm.terms if term.has_x)
     original = ir.expand(op.b[b.indices], lambda loop: not loop.body.reduces).to(F32)  # So that it is rounded once.
 
     def made(shape: Shape, body: Callable[..., Scalar]) -> Tensor:
@@ -171,8 +171,8 @@ def _fold(op: MatMul, norm: _Norm) -> list[Op]:
         return rewrite.substitute(original, b.variables, (n, k)) * rewrite.substitute(factor, a.variables[1:], [k])
 
     def typical() -> Scalar:
-        total = ir.reduce("add", [depth], lambda k: abs(rewrite.substitute(main.column, a.variables[1:], [k])))
-        return scalars.maximum(total / depth, 1e-30)
+        total = ir.reduce("add", [k_extent], lambda k: abs(rewrite.substitute(main.column, a.variables[1:], [k])))
+        return scalars.maximum(total / k_extent, 1e-30)
 
     # The gains are brought near 1, so that small ones do not push the weights below what 16 bits hold.
     gain = made((), typical)[()] if main.column.varying else main.column
@@ -183,8 +183,8 @@ def _fold(op: MatMul, norm: _Norm) -> list[Op]:
 
     def column_sum(term: _Term, n: Size) -> Scalar:
         if term.column is main.column:  # The mean must cancel what the rounded weights made of it.
-            return ir.reduce("add", [depth], lambda k: weights[n, k].to(F32)) * gain
-        return ir.reduce("add", [depth], lambda k: weighted(term.column, n, k))
+            return ir.reduce("add", [k_extent], lambda k: weights[n, k].to(F32)) * gain
+        return ir.reduce("add", [k_extent], lambda k: weighted(term.column, n, k))
 
     step, others = 1 + op.is_paired, [term for term in norm.terms if not term.has_x]
     sums = [(term.row, made((columns,), functools.partial(column_sum, term))) for term in others if term.row.varying]

@@ -38,9 +38,9 @@ def _after_table(op: Contraction, policy: Policy) -> Magnitude | None:
     """Embeddings and the weights that they meet first are both known, so their product needs no guess."""
     for rows, weights in itertools.permutations(op.operands()):
         found, data = _magnitude(rows, policy), behind(weights)[1].detail.source.data
-        depth = sizes.product(weights.shape[1:] if isinstance(op, Conv) else weights.shape[-1:])
-        if found.is_measured and data is not None and isinstance(depth, int):
-            scale = found.scale * magnitudes.root_mean_square(data) * math.sqrt(depth)
+        k_extent = sizes.product(weights.shape[1:] if isinstance(op, Conv) else weights.shape[-1:])
+        if found.is_measured and data is not None and isinstance(k_extent, int):
+            scale = found.scale * magnitudes.root_mean_square(data) * math.sqrt(k_extent)
             return Magnitude(scale, cause=op.main) if scale > magnitudes.NEAR_LIMIT else None
     return None
 
@@ -112,7 +112,7 @@ def _divisors(ops: Sequence[Op]) -> set[Tensor]:
 
 
 def _following(op: LoopNest, context: Context) -> DType | None:
-    """The type of a loop that no heavy operation reads: that of its inputs, unless its values may not fit."""
+    """The type of a loop that no contraction reads: that of its inputs, unless its values may not fit."""
     is_sum = op.body.op == "reduce" and op.body.detail.kind in ("add", "mul")
     if is_sum or not context.precision.magnitudes[op.output].is_ordinary:
         return None
@@ -122,7 +122,7 @@ def _following(op: LoopNest, context: Context) -> DType | None:
 
 
 def choose_storage(graph: Graph, context: Context) -> None:
-    """Narrow what heavy operations read and write, and what follows from that without risk of overflow."""
+    """Narrow what contractions read and write, and what follows from that without risk of overflow."""
     policy = context.precision
     if context.narrow is None and set(policy.pinned.values()) <= {F32}:
         return

@@ -29,4 +29,4 @@ class Policy:
     magnitudes: dict[Tensor, Magnitude] = field(default_factory=dict)
     overflowing: set[Tensor] = field(default_factory=set)
     widened: dict[str, str] = field(default_factory=dict)
-    """The heavy nodes that read float32 on a mere suspicion, each with the node or weight that raised it."""
+    """The contractions' nodes that read float32 on a mere suspicion, each with the node or weight that raised it."""

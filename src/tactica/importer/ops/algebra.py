@@ -52,14 +52,16 @@ def grouped_matmul(
     for tensor, what, rank in ((x, "input", 2), (weights, "weights", 3), (chosen, "group_indices", 2)):
         check_rank(tensor, what, rank)
     groups, width = weights.shape[0], weights.shape[1 if transB else 2]
-    depth = g.same(x.shape[1], weights.shape[2 if transB else 1], "the inner sizes of its operands")
+    k_extent = g.same(x.shape[1], weights.shape[2 if transB else 1], "the inner sizes of its operands")
     rows = g.same(x.shape[0], chosen.shape[0], "the row counts of its input and its indices")
     if bias is not None:
         check_shape(g, bias, "bias", groups, width)
 
     def element(row: Size, selection: Size, n: Size) -> Scalar:
         group = strict_index(g, chosen[row, selection], groups)
-        total = graph.reduce("add", [depth], lambda k: x[row, k] * weights[(group, n, k) if transB else (group, k, n)])
+        total = graph.reduce(
+            "add", [k_extent], lambda k: x[row, k] * weights[(group, n, k) if transB else (group, k, n)]
+        )
         return total if bias is None else total + bias[group, n]
 
     return g.loop([rows, chosen.shape[1], width], element)

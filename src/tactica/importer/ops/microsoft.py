@@ -64,7 +64,7 @@ def skip_layer_norm(
     *,
     epsilon: float = 1e-12,
 ) -> list[Tensor]:
-    # The bias comes first, so that it can go into the epilogue of the product that made x.
+    # The bias comes first, so that it can go into the epilogue of the GEMM that made x.
     total = _summed(g, _summed(g, x, bias), skip)
     normal, center, inverse = standardized(g, total, [total.rank - 1], epsilon)
     return [affine(g, normal, scale, shift, x), center, inverse, total]
@@ -284,8 +284,8 @@ def quantized_gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Tensor:
-    sums = integer_matmul(g, transpose(g, a) if transA else a, transpose(g, b) if transB else b, a_zero, b_zero)
-    y = g.map(lambda total, s, t: total.to(F32) * (s * t * alpha), _summed(g, sums, bias), a_scale, b_scale)
+    accumulators = integer_matmul(g, transpose(g, a) if transA else a, transpose(g, b) if transB else b, a_zero, b_zero)
+    y = g.map(lambda total, s, t: total.to(F32) * (s * t * alpha), _summed(g, accumulators, bias), a_scale, b_scale)
     return y if scale is None else quantize(g, y, scale, zero)
 
 

@@ -38,13 +38,13 @@ def matmul(g: Builder, a: Tensor, b: Tensor) -> Tensor:
     if a.rank == 1:
         row = matmul(g, reshaped(g, a, [1, a.shape[0]]), b)
         return reshaped(g, row, (*row.shape[:-2], row.shape[-1]))
-    depth = g.same(a.shape[-1], b.shape[-2], "the inner sizes of its operands")
+    k = g.same(a.shape[-1], b.shape[-2], "the inner sizes of its operands")
     if b.rank == 2 and a.rank > 2:  # One large GEMM instead of a batch of small ones.
         rows = matmul(g, reshaped(g, a, [sizes.product(a.shape[:-1]), a.shape[-1]]), b)
         return reshaped(g, rows, (*a.shape[:-1], b.shape[-1]))
     batch, (read_a, read_b) = g.broadcast(a.shape[:-2], b.shape[:-2])
-    left = g.loop((*batch, a.shape[-2], depth), lambda *i: a[(*read_a(i[:-2]), i[-2], i[-1])])
-    right = g.loop((*batch, b.shape[-1], depth), lambda *i: b[(*read_b(i[:-2]), i[-1], i[-2])])
+    left = g.loop((*batch, a.shape[-2], k), lambda *i: a[(*read_a(i[:-2]), i[-2], i[-1])])
+    right = g.loop((*batch, b.shape[-1], k), lambda *i: b[(*read_b(i[:-2]), i[-1], i[-2])])
     shape = (*batch, a.shape[-2], b.shape[-1])
     return g.add(MatMul(outputs=[Tensor(a.dtype, shape)], shape=shape, a=left, b=right)).output
 

@@ -1,4 +1,4 @@
-"""Quantization, and products of quantized tensors, whose sums are exact."""
+"""Quantization, and GEMMs and convolutions of quantized tensors, which accumulate exactly."""
 
 from __future__ import annotations
 
@@ -218,19 +218,19 @@ def _reach(x: Tensor, zero: Tensor | None) -> int:
     return int(np.abs(np.subtract.outer(ends, origins)).max(initial=1))
 
 
-def _exact_pieces(depth: Size, largest_term: Size) -> tuple[DType, list[tuple[Size, Size]]]:
+def _exact_pieces(k_extent: Size, largest_term: Size) -> tuple[DType, list[tuple[Size, Size]]]:
     """A float type, and the (start, length) of pieces of a sum of integers that it adds without rounding.
 
     Floats have the fast kernels on every device. Operands up to 255 are exact in TF32 and in both 16-bit types too.
     """
     most = _EXACT_IN_FLOAT32 // max(sizes.hi(largest_term), 1)
-    if sizes.hi(depth) <= most:
-        return F32, [(0, depth)]
+    if sizes.hi(k_extent) <= most:
+        return F32, [(0, k_extent)]
     most -= most % _PIECE_ALIGNMENT
-    if not isinstance(depth, int) or depth > most * _MAX_PIECES:
-        return F64, [(0, depth)]
-    each = -(-depth // (-(-depth // most) * _PIECE_ALIGNMENT)) * _PIECE_ALIGNMENT
-    return F32, [(start, min(each, depth - start)) for start in range(0, depth, each)]
+    if not isinstance(k_extent, int) or k_extent > most * _MAX_PIECES:
+        return F64, [(0, k_extent)]
+    each = -(-k_extent // (-(-k_extent // most) * _PIECE_ALIGNMENT)) * _PIECE_ALIGNMENT
+    return F32, [(start, min(each, k_extent - start)) for start in range(0, k_extent, each)]
 
 
 def _integer_sum(g: Builder, parts: Sequence[Tensor]) -> Tensor:
@@ -256,8 +256,8 @@ def integer_matmul(
     g: Builder, a: Tensor, b: Tensor, a_zero: Tensor | None = None, b_zero: Tensor | None = None
 ) -> Tensor:
     inner = max(b.rank - 2, 0)
-    depth = g.same(a.shape[-1], b.shape[inner], "the inner sizes of its operands")
-    real, pieces = _exact_pieces(depth, _reach(a, a_zero) * _reach(b, b_zero))
+    k_extent = g.same(a.shape[-1], b.shape[inner], "the inner sizes of its operands")
+    real, pieces = _exact_pieces(k_extent, _reach(a, a_zero) * _reach(b, b_zero))
     left = _centered(g, a, a_zero and _unless_zero(a_zero) and _per_row(g, a_zero, a), real)
     right = _centered(g, b, b_zero and _unless_zero(b_zero) and _per_column(g, b_zero), real)
     parts = [matmul(g, narrowed(g, left, a.rank - 1, *piece), narrowed(g, right, inner, *piece)) for piece in pieces]
@@ -297,9 +297,13 @@ def integer_conv(
     return _integer_sum(g, [part(*piece) for piece in pieces])
 
 
-def requantized(g: Builder, sums: Tensor, a_scale: Tensor, b_scale: Tensor, scale: Tensor, zero: Tensor) -> Tensor:
+def requantized(
+    g: Builder, accumulators: Tensor, a_scale: Tensor, b_scale: Tensor, scale: Tensor, zero: Tensor
+) -> Tensor:
     factor = g.map(lambda a, b, y: a.to(F32) * b.to(F32) / y.to(F32), a_scale, b_scale, _per_column(g, scale))
-    return g.map(lambda total, k, z: quantized(total.to(F32) * k, z, zero.dtype), sums, factor, _per_column(g, zero))
+    return g.map(
+        lambda total, k, z: quantized(total.to(F32) * k, z, zero.dtype), accumulators, factor, _per_column(g, zero)
+    )
 
 
 @lowering("QLinearMatMul")
@@ -315,11 +319,13 @@ def quantized_matmul(
     zero: Tensor,
 ) -> Tensor:
     if a.dtype.is_float or b.dtype.is_float:
-        sums = matmul(g, _centered(g, a, _per_row(g, a_zero, a), F32), _centered(g, b, _per_column(g, b_zero), F32))
+        accumulators = matmul(
+            g, _centered(g, a, _per_row(g, a_zero, a), F32), _centered(g, b, _per_column(g, b_zero), F32)
+        )
     else:
-        sums = integer_matmul(g, a, b, a_zero, b_zero)
+        accumulators = integer_matmul(g, a, b, a_zero, b_zero)
     scale, zero = _per_row(g, scale, a), _per_row(g, zero, a)
-    return requantized(g, sums, _per_row(g, a_scale, a), _per_column(g, b_scale), scale, zero)
+    return requantized(g, accumulators, _per_row(g, a_scale, a), _per_column(g, b_scale), scale, zero)
 
 
 @lowering("QLinearConv")
@@ -336,10 +342,10 @@ def quantized_conv(
     bias: Tensor | None = None,
     **geometry: Any,
 ) -> Tensor:
-    sums = integer_conv(g, x, w, x_zero, w_zero, **geometry)
+    accumulators = integer_conv(g, x, w, x_zero, w_zero, **geometry)
     if bias is not None:
-        sums = g.map(lambda total, shift: total + shift, sums, _per_filter(g, bias, w, w.rank - 2))
-    return requantized(g, sums, _per_column(g, x_scale), _per_filter(g, w_scale, w, w.rank - 2), scale, zero)
+        accumulators = g.map(lambda total, shift: total + shift, accumulators, _per_filter(g, bias, w, w.rank - 2))
+    return requantized(g, accumulators, _per_column(g, x_scale), _per_filter(g, w_scale, w, w.rank - 2), scale, zero)
 
 
 def scaled_matmul(
@@ -352,8 +358,8 @@ def scaled_matmul(
     b_zero: Tensor | None = None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """The product of two quantized tensors, as floats."""
+    """The MatMul of two quantized tensors, as floats."""
     factor = g.map(lambda x, y: x.to(F32) * y.to(F32), _per_row(g, a_scale, a), _per_column(g, b_scale))
-    sums = integer_matmul(g, a, b, a_zero, b_zero)
-    y = g.map(lambda total, k: (total.to(F32) * k).to(a_scale.dtype), sums, factor)
+    accumulators = integer_matmul(g, a, b, a_zero, b_zero)
+    y = g.map(lambda total, k: (total.to(F32) * k).to(a_scale.dtype), accumulators, factor)
     return y if bias is None else g.map(lambda value, shift: value + shift, y, bias)

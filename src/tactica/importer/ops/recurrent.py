@@ -1,4 +1,4 @@
-"""RNN, GRU and LSTM. The input's product is one large one before the time loop, and both directions step together."""
+"""RNN, GRU and LSTM. One large GEMM projects the input before the time loop, and both directions step together."""
 
 from __future__ import annotations
 
