@@ -31,7 +31,7 @@ from tactica.backends.cpu import backend as cpu
 from tactica.backends.cpu import numpy_kernels
 from tactica.passes import pipeline
 
-_TOLERANCES = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 16e-2}
+_TOLERANCES = {"fp32": 1e-4, "tf32": 2e-2, "fp16": 2e-2, "bf16": 16e-2, "int8": 0.25, "fp8": 0.25}
 """Relative to a value's `scale`. TF32 has the digits of float16, and bfloat16 three bits fewer."""
 SEEDS_PER_C_BUILD = 16
 """The others run their loops in NumPy, which checks each address and takes a fifth of the time."""
@@ -72,7 +72,10 @@ class Way:
     @classmethod
     def of(cls, seed):
         rng = random.Random(f"way {seed}")
-        profile, precision = rng.choice(["none", "tight", "wide"]), rng.choices(list(_TOLERANCES), [6, 1, 3, 1])[0]
+        profile, precision = (
+            rng.choice(["none", "tight", "wide"]),
+            rng.choices(list(_TOLERANCES), [22, 4, 16, 6, 1, 1])[0],
+        )
         workspace, simulates = rng.choice([None, None, 0]), rng.random() < 0.5 or precision != "fp32"
         return cls(profile, precision, workspace, "sm_90" if simulates else None, seed % SEEDS_PER_C_BUILD != 0)
 
@@ -109,6 +112,10 @@ def fault(graph, outputs, way, device, effort):
     try:
         with way.applied():
             options = {"effort": effort, "simulate": way.simulate if device == "cpu" else None}
+            if way.precision in ("int8", "fp8"):
+                options["calibration"] = [
+                    {x.name: x.arrays[run] for x in inputs} for run in RUNS if run != INFINITE_RUN
+                ]
             engine = tactica.build(model, way.profiles(inputs), device, way.precision, way.workspace, **options)
             if unfused := [note for note in engine.report.fallbacks if "left unfused" in note]:
                 return unfused[0]

@@ -396,6 +396,21 @@ def matmul(g, x):
     return g("MatMul", g("Mul", x, g.number(0.125)), swapped(g, viewed(g, other)))
 
 
+@step(3)
+def feed_forward(g, x):
+    """A norm whose rows suit the tensor cores, and the GEMMs and residual sum that read it."""
+    need(x.rank)
+    width, last = g.rng.choice([16, 32]), g.ints([-1])
+    x = linear(g, x, width)
+    if g.chance(0.6):
+        normed = g("LayerNormalization", x, g.operand([width]), g.operand([width]), epsilon=0.1)
+    else:
+        square = g("Add", g("ReduceMean", g("Mul", x, x), last), g.number(0.1))
+        normed = g("Mul", g("Div", x, g("Sqrt", square)), g.operand([width]))
+    y = matmul(g, normed)
+    return g("Add", linear(g, y, width), g.rng.choice([x, normed])) if g.chance(0.6) else y
+
+
 def swapped(g, x):
     return g("Transpose", x, perm=[*range(x.rank - 2), x.rank - 1, x.rank - 2])
 
@@ -403,12 +418,15 @@ def swapped(g, x):
 def masked(g, scores):
     *batch, queries, keys = g.shape(scores)
     lowest = g.constant(g.rng.choice([-np.inf, -3.4e38, -10000]), np.float32)
-    kind = g.rng.choice(["none", "bias", "padding", "padding", "causal"])
+    kind = g.rng.choice(["none", "bias", "padding", "padding", "causal", "stored"])
     if kind in ("none", "bias"):
         return scores if kind == "none" else g("Add", scores, partner(g, scores))
     if kind == "causal":
         row, column = (g("Range", g.ints(0), g("Squeeze", size_of(g, scores, a)), g.ints(1)) for a in (-2, -1))
         allowed = g("GreaterOrEqual", g("Unsqueeze", row, g.ints([1])), column)
+    elif kind == "stored":
+        need(isinstance(keys, int))
+        allowed = g.constant((np.arange(keys) <= g.rng.choice([1, keys]))[None])
     else:
         dims = [dim if axis == 0 else 1 for axis, dim in enumerate(batch)] + [queries if g.chance(0.2) else 1, keys]
         allowed = g.input(dims, lambda _, shape: (g.noise(shape) > -0.5) | (np.arange(shape[-1]) == 0))
@@ -517,7 +535,11 @@ def resample(g, x):
     if g.chance(0.5):
         return g("Resize", x, None, scales, mode="linear")
     y = g("Resize", x, None, scales, coordinate_transformation_mode="asymmetric", nearest_mode="floor")
-    return convolved(g, y, window(g, y)) if g.chance(0.4) else y
+    if g.chance(0.3):
+        return convolved(
+            g, y, {"kernel_shape": [3] * (x.rank - 2), "strides": [1] * (x.rank - 2), "pads": [1, 1] * (x.rank - 2)}
+        )
+    return convolved(g, y, window(g, y)) if g.chance(0.3) else y
 
 
 def condition(g, x):
