@@ -53,7 +53,7 @@ def environment(machine):
     own = {**machine.variables(), "EMULATED_FOLDER": folder, "TACTICA_CACHE": os.path.join(folder, "cache")}
     for name, first in {"LD_LIBRARY_PATH": str(building.library().parent), "PYTHONPATH": _STARTUP}.items():
         own[name] = os.pathsep.join(filter(None, (first, os.environ.get(name))))
-    return {**os.environ, **own}
+    return {"TACTICA_TACTIC_TIMEOUT": "250", **os.environ, **own}  # A sound kernel can take minutes here.
 
 
 def python(machine, *arguments):

@@ -59,12 +59,21 @@ double float_value(u64 bits, Type type) {
   if (type == F64) return bits_as<double>(bits);
   if (type == F32 || type == TF32) return bits_as<float>((u32)bits);
   if (type == BF16) return bits_as<float>((u32)bits << 16);
+#ifdef __F16C__
+  if (type == F16) return _cvtsh_ss(bits);
+#endif
   return table_of(type)[type == F16 ? (u16)bits : (u8)bits];
 }
 
 u64 float_bits(double value, Type type, Rounding rounding, bool finite) {
   if (type == F64) return bits_as<u64>(value);
   if (type == F32) return value != value ? 0x7fffffff : bits_as<u32>((float)value);
+#ifdef __F16C__
+  if (type == F16 && (float)value == value && !finite) {
+    if (rounding == Rounding::Nearest) return _cvtss_sh(value, _MM_FROUND_TO_NEAREST_INT);
+    if (rounding == Rounding::Zero) return _cvtss_sh(value, _MM_FROUND_TO_ZERO);
+  }
+#endif
   const auto [exponent, fraction] = format_of(type);
   const int width = exponent + fraction, bias = (1 << (exponent - 1)) - 1, padding = type == TF32 ? 13 : 0;
   if (value != value) return ((1u << width) - 1) << padding;

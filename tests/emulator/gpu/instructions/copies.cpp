@@ -51,7 +51,7 @@ Action small_copy(Decoder &d) {
         if (w.address(from, lane) % size) w.fault(MISALIGNED_ADDRESS, lane, "misaligned: the source of a copy of %u bytes", size);
         sources[lane] = w.global(w.address(from, lane), sizes[lane], lane, false);
       }
-      memset(targets[lane], POISON, size);
+      size == 16 ? memset(targets[lane], POISON, 16) : memset(targets[lane], POISON, size);
       w.copies.push_back({targets[lane], sources[lane], w.copy_groups[lane], (u8)lane, (u8)size, (u8)sizes[lane]});
     }
   };

@@ -16,7 +16,7 @@ inline void multiply_tile(const float *a, int a_stride, const float *b, int b_st
 }
 
 // Adds an 8 by 8 product to its accumulators, of which each lane has two neighbours. In f16 they share one register.
-inline void accumulate(Warp &w, const Floats *product, const Reg *from, const Reg *to, Type type, bool keeps, bool saturates) {
+[[gnu::always_inline]] inline void accumulate(Warp &w, const Floats *product, const Reg *from, const Reg *to, Type type, bool keeps, bool saturates) {
   const float *values = (const float *)product;
   if (type == F16) {
     for (int lane = 0; lane < 32; ++lane) {
@@ -26,17 +26,20 @@ inline void accumulate(Warp &w, const Floats *product, const Reg *from, const Re
     }
     return;
   }
-  for (int odd = 0; odd < 2; ++odd) {
-    u32 sums[32] = {};
-    if (keeps) memcpy(sums, w.lanes<u32>(from[odd]), sizeof sums);
-    if (type == F32)
-      for (int lane = 0; lane < 32; ++lane) sums[lane] = bits_as<u32>(bits_as<float>(sums[lane]) + values[2 * lane + odd]);
-    else if (saturates)
-      for (int lane = 0; lane < 32; ++lane) sums[lane] = std::clamp<i64>((i32)sums[lane] + (i64)values[2 * lane + odd], INT32_MIN, INT32_MAX);
-    else
-      for (int lane = 0; lane < 32; ++lane) sums[lane] += (i32)values[2 * lane + odd];
-    w.put(to[odd], sums, ALL);
+  if (type == F32) {
+    using Picks = i32 __attribute__((vector_size(32)));
+    for (int odd = 0; odd < 2; ++odd)
+      for (int at = 0; at < 4; ++at) {
+        const Floats own = __builtin_shuffle(product[2 * at], product[2 * at + 1], Picks{0, 2, 4, 6, 8, 10, 12, 14} + odd);
+        ((Floats *)w.lanes<float>(to[odd]))[at] = keeps ? own + ((const Floats *)w.lanes<float>(from[odd]))[at] : own;
+      }
+    return;
   }
+  for (int odd = 0; odd < 2; ++odd)
+    for (int lane = 0; lane < 32; ++lane) {
+      const i64 sum = (keeps ? w.lanes<i32>(from[odd])[lane] : 0) + (i64)values[2 * lane + odd];
+      w.lanes<i32>(to[odd])[lane] = saturates ? std::clamp<i64>(sum, INT32_MIN, INT32_MAX) : sum;
+    }
 }
 
 // Writes a register's fragment as 8 rows, which are `stride` floats apart.
@@ -45,7 +48,8 @@ inline void unpack_rows(const Warp &w, Reg fragment, Type type, float *rows, int
   const int width = 128 / bits_of(type);
   unpack(w.lanes<u32>(fragment), 32, type, flat);
   for (int row = 0; row < 8; ++row)
-    for (int at = 0; at < width; at += 4) memcpy(rows + row * stride + at, flat + row * width + at, 16);
+    if (width == 8) memcpy(rows + row * stride, flat + 8 * row, 32);
+    else for (int at = 0; at < width; at += 4) memcpy(rows + row * stride + at, flat + row * width + at, 16);
 }
 
 // Whether the whole warp is here, as the tensor cores' instructions need.
