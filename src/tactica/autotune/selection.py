@@ -194,7 +194,8 @@ class Selector:
     # Timing
 
     def _names(self, job: Job, tuning: _Tuning) -> list[str]:
-        return [*tuning.candidates, *([GENERIC] if _generic_competes(job.spec) else [])]
+        timed = (name for name, candidate in tuning.candidates.items() if not candidate.is_untimed)
+        return [*timed, *([GENERIC] if _generic_competes(job.spec) else [])]
 
     def _time(self, tunings: list[tuple[Job, _Tuning]]) -> None:
         missing = [(job, c, [name for name in self._names(job, c) if name not in c.times]) for job, c in tunings]
@@ -278,7 +279,7 @@ class Selector:
     # The result
 
     def _picks(self, job: Job, tuning: _Tuning) -> list[str]:
-        """The best tactic, and after a library also the best that needs none, for shapes that the library refuses."""
+        """The best tactic, followed by the best for the shapes that a library refuses or that have too many rows."""
         names = self._names(job, tuning)
         timed = {name: time for name in names if (time := tuning.times.get(name))}
         untimed = [name for name in names if name not in tuning.times]
@@ -288,12 +289,17 @@ class Selector:
             return timed[name] * (_LIBRARY_HANDICAP if candidate and candidate.is_library else 1)
 
         picks: list[str] = []
-        for name in (*sorted(timed, key=cost), *untimed):
-            made = self._usable(job, tuning, name)
-            if made and not (picks and _calls_library(made)):
-                picks.append(name)
-                if not _calls_library(made):
-                    break
+        served, has_library = 0, False
+        trusted = [name for name, candidate in tuning.candidates.items() if candidate.is_untimed]
+        for name in (*trusted, *sorted(timed, key=cost), *untimed):
+            made = self._usable(job, tuning, name) or (job.implementations[name] if name in trusted else None)
+            most = tuning.candidates[name].most_rows if name in tuning.candidates else None
+            if not made or (has_library and _calls_library(made)) or (most and most <= served):
+                continue
+            picks.append(name)
+            served, has_library = most or served, has_library or _calls_library(made)
+            if not most and not _calls_library(made):
+                break
         return picks
 
     def _tactics(self, job: Job, picks: list[list[str]]) -> tuple[Tactic, ...]:

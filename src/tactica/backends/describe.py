@@ -22,6 +22,7 @@ from tactica.ir.graph import (
     Tensor,
     Window,
 )
+from tactica.ir.packed_weights import PackedMatMul, PackedWeights, unpacked
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Atom, Shape, Size
 from tactica.ir.values import Values
@@ -29,13 +30,25 @@ from tactica.ir.values import Values
 from . import specs
 from .loop_order import in_memory_order
 from .overflow import may_overflow
-from .specs import AttentionSpec, GemmSpec, LoopSpec, NormedGemmSpec, PrimitiveSpec, Slot, Spec, Store, Strided
+from .specs import (
+    AttentionSpec,
+    GemmSpec,
+    LoopSpec,
+    NormedGemmSpec,
+    PackedGemmSpec,
+    PrimitiveSpec,
+    Slot,
+    Spec,
+    Store,
+    Strided,
+)
 
 _NO_WINDOW = Window((), (), ())
 _KINDS = {
     LoopNest: "loop",
     Scatter: "scatter",
     MatMul: "matmul",
+    PackedMatMul: "matmul",
     Conv: "conv",
     Attention: "attention",
 }
@@ -157,6 +170,20 @@ class _Describer:
         generic = replace(generic, extra_outputs=once).rewritten(rewrite.Rewriter(replace=statistics))
         return NormedGemmSpec(*fields, generic, op.is_paired, is_unscaled=True, row_outputs=of_rows)
 
+    def packed_matmul(self, op: PackedMatMul) -> PackedGemmSpec:
+        for tensor in op.find_inputs():  # So that the slot of `b` comes last.
+            self._slot(tensor)
+        gemm, own = self.matmul(op), op.weights
+        zeros, gains = (self._slot(tensor) if tensor else None for tensor in (own.zeros, own.gains))
+        weights = PackedWeights(own.packing, self._slot(own.words), self._slot(own.scales), zeros, own.zero, gains)
+        del self.slots[op.b]
+
+        def from_packed(load: Scalar) -> Scalar:
+            slot, (address,), _ = load.detail
+            return unpacked(weights, *sizes.unflatten(address, op.b.shape)) if slot == gemm.b.slot else load
+
+        return PackedGemmSpec(gemm, weights, gemm.generic.rewritten(rewrite.Rewriter(on_load=from_packed)))
+
     def conv(self, op: Conv) -> GemmSpec:
         a, b = self._operand(op, "a", ()), self._operand(op, "b", ())
         images, space, columns, channels = op.shape[0], op.shape[2:], op.shape[1] // op.groups, b.shape[1]
@@ -223,14 +250,18 @@ def _as_matmul(spec: GemmSpec) -> GemmSpec:
     return replace(spec, a=a, b=Strided(b.slot, b.offset, b.shape[:2], b.strides[:2]), window=_NO_WINDOW, space=())
 
 
+def _depth(op: Contraction) -> Size:
+    return sizes.product(op.views["b"].shape[1 if isinstance(op, Conv) else -1 :])
+
+
 def describe(op: Op, hint: Values) -> Described:
     describer = _Describer(op, hint)
     if isinstance(op, Primitive):
         return Described(op.operation.kind, describer.primitive(op), tuple(describer.slots))
     kind, flops = _KINDS[type(op)], 0
-    spec: Spec = getattr(describer, kind)(op)
+    spec: Spec = describer.packed_matmul(op) if isinstance(op, PackedMatMul) else getattr(describer, kind)(op)
     if isinstance(op, ir.Contraction):
-        depth = spec.depth if isinstance(spec, GemmSpec) else op.views["k"].shape[-2]
+        depth = op.views["k"].shape[-2] if isinstance(op, Attention) else _depth(op)
         width = op.shape[-1] + op.views["q"].shape[-1] if isinstance(op, Attention) else op.shape[-1]
         return Described(kind, spec, tuple(describer.slots), 2 * sizes.product(op.shape[:-1]) * width * depth)
     return Described(kind, spec, tuple(describer.slots), flops)

@@ -9,6 +9,7 @@ from typing import TypeAlias
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import BOOL, F32, DType
 from tactica.ir.graph import MEAN, MEAN_SQUARE, ROW_STATISTICS, VARIANCE, KeyRanges, Window
+from tactica.ir.packed_weights import PackedWeights
 from tactica.ir.primitives import Operation
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
@@ -166,6 +167,15 @@ class NormedGemmSpec(GemmSpec):
         return row_statistics(self.a, self.row, (self.store, *self.row_outputs))
 
 
+@dataclass(frozen=True)
+class PackedGemmSpec:
+    """A GEMM of packed weights. `gemm` reads them unpacked, from the first slot after the step's own."""
+
+    gemm: GemmSpec
+    weights: PackedWeights[Slot]
+    generic: LoopSpec
+
+
 def row_statistics(a: Strided, row: Size, stores: Sequence[Store]) -> dict[Scalar, Scalar]:
     used = {node.detail for node in scalars.walk(*(store.value for store in stores)) if node.op == "operand"}
     if used.isdisjoint((MEAN, VARIANCE, MEAN_SQUARE)):
@@ -215,10 +225,10 @@ class PrimitiveSpec:
     inputs: tuple[Slot, ...]
 
 
-Spec: TypeAlias = LoopSpec | GemmSpec | AttentionSpec | PrimitiveSpec
+Spec: TypeAlias = LoopSpec | GemmSpec | PackedGemmSpec | AttentionSpec | PrimitiveSpec
 
 
-def as_loop(spec: LoopSpec | GemmSpec | AttentionSpec) -> LoopSpec:
+def as_loop(spec: LoopSpec | GemmSpec | PackedGemmSpec | AttentionSpec) -> LoopSpec:
     return spec if isinstance(spec, LoopSpec) else spec.generic
 
 

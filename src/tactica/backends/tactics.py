@@ -76,6 +76,10 @@ class Candidate:
     render: Callable[[], Implementation]
     is_library: bool = False
     """Whether it makes a `LibraryCall`, which the tuner must know without rendering it."""
+    most_rows: int | None = None
+    """Where it serves only part of the profile, the rows of a GEMM beyond which another must follow it."""
+    is_untimed: bool = False
+    """Whether it is for fewer rows than the tuner's point has, and is taken on trust for those."""
 
     @property
     def name(self) -> str:
@@ -97,6 +101,8 @@ class KernelOptions:
 class Backend(ABC):
     default_effort: int
     tensor_cores = False
+    packs_weights = False
+    """Whether its GEMMs read `ir.packed_weights`."""
     eight_bit_types: tuple[DType, ...] = ()
     """Those in which its fast products can read both operands."""
     notes: list[str]

@@ -117,6 +117,7 @@ class Pipeline:
         context = Context(
             points.opt, backend.narrow_type(options.storage), backend.tensor_cores, policy, eight_bit, fuse
         )
+        context.packs_weights = backend.packs_weights
         if options.storage == "bf16" and context.narrow is None and backend.tensor_cores:
             context.notes.append("This card has no bfloat16 arithmetic, so float32 is used. Build in fp16 for speed.")
         optimize(graph, context, dump.graph if dump else None)

@@ -23,5 +23,7 @@ class Context:
     """The 8-bit types in which the back end can multiply."""
     fuse: bool = True
     """Without it, every tensor that is no view is stored."""
+    packs_weights: bool = False
+    """Whether the back end's GEMMs read `ir.packed_weights`."""
     notes: list[str] = field(default_factory=list)
     """What the passes had to leave slower than was asked."""

@@ -13,7 +13,7 @@ from .context import Context
 _CHUNK_BYTES = 16
 
 
-def _suits_tensor_cores(op: MatMul) -> bool:
+def suits_tensor_cores(op: MatMul) -> bool:
     """Only tactica's own kernels have a paired epilogue, so the GEMM must be one that they take."""
     view, itemsize = op.views["a"], op.operand_type.itemsize
     form = sizes.linear(op.a.address(view.indices), view.variables)
@@ -60,7 +60,7 @@ def _gate_of(op: MatMul) -> LoopNest | None:
         return None
     if len(op.shape) != 2 or not isinstance(op.shape[1], int) or op.shape[1] % 4 or op.b.phase is not Phase.WEIGHTS:
         return None
-    return gate if isinstance(gate, LoopNest) and not gate.body.reduces and _suits_tensor_cores(op) else None
+    return gate if isinstance(gate, LoopNest) and not gate.body.reduces and suits_tensor_cores(op) else None
 
 
 def fuse_gates(graph: Graph, context: Context) -> None:

@@ -31,6 +31,7 @@ from .scales import fold_scales
 from .simplify import compose_views, remove_dead
 from .slice_pushdown import push_down_slices
 from .upsampling import fold_upsampling
+from .weight_packing import pack_weights
 
 Pass: TypeAlias = Callable[[Graph, Context], None]
 Observer: TypeAlias = Callable[[str, Graph], None]
@@ -59,6 +60,7 @@ MEMORY: list[Pass] = [
     fold_scales,
     fuse_gates,
     fold_norms,
+    pack_weights,  # After all that rearranges or scales weights.
     fuse_multi_output,
 ]
 """These decide what is stored, and how. Their copies are deliberate, so views are no longer composed."""

@@ -6,6 +6,7 @@ shape. A *slot* is a position among a step's buffers, which its tactic's scratch
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
@@ -193,7 +194,7 @@ _PLAIN = frozenset((int, str, bool, Pointer))
 """Most fields are of these types, so `_evaluated` saves itself a call for them."""
 
 
-def _evaluated(item: Any, values: Values) -> Any:
+def _evaluated(item: Any, values: Callable[[Size], Size]) -> Any:
     kind = type(item)
     if kind is Expr:
         return values(item)
@@ -204,6 +205,12 @@ def _evaluated(item: Any, values: Values) -> Any:
     made = object.__new__(kind)
     vars(made).update({k: part if type(part) in _PLAIN else _evaluated(part, values) for k, part in vars(item).items()})
     return made
+
+
+def substituted(launch: Launch[Size], change: Callable[[Size], Size]) -> Launch[Size]:
+    """With each of its sizes changed."""
+    found: Launch[Size] = _evaluated(launch, change)
+    return found
 
 
 def evaluated(launch: Launch[Size], values: Values) -> Launch[int]:

@@ -26,7 +26,7 @@ from .target import Target
 
 class CudaBackend(Backend):
     default_effort = DEFAULT_GPU_EFFORT
-    tensor_cores = True
+    tensor_cores = packs_weights = True
 
     def __init__(self, card: Target) -> None:
         compiler = nvrtc.choose(card.capability)

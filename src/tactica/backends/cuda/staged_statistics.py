@@ -40,5 +40,8 @@ def _staged(spec: NormedGemmSpec, request: Request) -> Iterator[Candidate]:
         generic=replace(spec.generic, extra_outputs=()).rewritten(generic),
     )
     found = families.candidates(plain, replace(request, ahead=[]))
-    for inner in found[:_BESIDE_FUSED] if any(one.family != "cuda" for one in request.ahead) else found:
+    if any(one.most_rows for one in request.ahead):
+        found = [one for one in found if not one.most_rows]
+    is_served = any(one.family != "cuda" and not one.most_rows for one in request.ahead)
+    for inner in found[:_BESIDE_FUSED] if is_served else found:
         yield replace(inner, settings=f"{inner.settings} staged", render=partial(_render, first, slots, inner, request))

@@ -8,6 +8,7 @@ template <int WIDTH> INLINE int swizzled(int row, int chunk) {
   return row * WIDTH + (chunk ^ row / (8 / SPAN) % SPAN);
 }
 
+constexpr bool COPIES_ASYNC = __CUDA_ARCH__ >= 800;
 // A copy to shared memory, in two halves so that products can run between them on cards with no asynchronous one.
 struct Copy {
 #if __CUDA_ARCH__ >= 800
@@ -27,10 +28,13 @@ INLINE void commit_copies() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 #endif
 }
-template <int PENDING> INLINE void wait_copies() {
+template <int PENDING> INLINE void wait_own_copies() {
 #if __CUDA_ARCH__ >= 800
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 #endif
+}
+template <int PENDING> INLINE void wait_copies() {
+  wait_own_copies<PENDING>();
   __syncthreads();
 }
 

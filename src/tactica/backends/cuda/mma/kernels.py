@@ -60,7 +60,7 @@ def _types(target: Target, options: KernelOptions) -> list[DType]:
     return [F16, I8, *newer, *[E4M3FN] * target.has_fp8] if target.capability >= 75 else []
 
 
-def _instruction(dtype: DType, target: Target) -> dict[str, object]:
+def instruction(dtype: DType, target: Target) -> dict[str, object]:
     kind, total = parts.PTX_TYPES[dtype.name], "f32" if dtype.is_float else "s32"
     shape = f"m16n8k{32 // dtype.itemsize}" if target.capability >= 80 else "m16n8k8" if dtype.is_float else "m8n8k16"
     return {
@@ -71,14 +71,14 @@ def _instruction(dtype: DType, target: Target) -> dict[str, object]:
     }
 
 
-def _alignment(operand: Strided) -> Shape:
+def alignment(operand: Strided) -> Shape:
     """The conditions under which an operand can be read in chunks along its second axis."""
     each, (groups, constant) = _CHUNK_BYTES // operand.slot.dtype.itemsize, by_varying_factor(operand.offset)
     steps = (constant, *groups.values(), operand.shape[1], operand.strides[0], *operand.strides[2:])
     return (sizes.eq(operand.strides[1], 1), *(sizes.eq(step % each, 0) for step in steps))
 
 
-def _write_origin(
+def write_origin(
     emitter: CudaEmitter, spec: GemmSpec | AttentionSpec, name: str, extents: tuple[Size, Size],
     tile: tuple[int, int], element: Callable[[Size, Size], Scalar],
 ) -> None:  # fmt: skip
@@ -109,7 +109,7 @@ def gemm_tilings(spec: GemmSpec, target: Target, options: KernelOptions) -> list
     dtype, point = spec.a.slot.dtype, options.point
     if dtype not in _types(target, options) or spec.b.slot.dtype is not dtype:
         return []
-    if not all(point.all((*_alignment(spec.a), *_alignment(spec.b)))):
+    if not all(point.all((*alignment(spec.a), *alignment(spec.b)))):
         return []
     rows, columns, depth, batches = point.all((spec.rows, spec.columns, spec.depth, specs.volume(spec.batch)))
     length, costs = depth * dtype.itemsize / _CHUNK_BYTES, dict[Tiling, float]()
@@ -128,11 +128,11 @@ def gemm_tilings(spec: GemmSpec, target: Target, options: KernelOptions) -> list
     return sorted(costs, key=costs.__getitem__)
 
 
-def _rendered(
+def rendered(
     name: str, emitter: CudaEmitter, constants: dict[str, object], launch: tuple[Size, int, int], guard: Shape,
     target: Target,
 ) -> Implementation:  # fmt: skip
-    between = ["softmax"] if name == "attention" else []
+    between = ["softmax"] if name.endswith("attention") else []
     source, arguments = parts.source(name, emitter, constants, ["mma/common"], [*between, f"mma/{name}"])
     grid, threads, shared = launch
     kernel = CudaKernel((grid,), threads, tuple(arguments), shared, dependent_launch=target.overlaps)
@@ -154,16 +154,16 @@ def gemm(spec: GemmSpec, tiling: Tiling, target: Target, options: KernelOptions)
         *taps, run = sizes.unflatten(chunk, extents)
         return spec.b.load(column, run * each, *taps)
 
-    _write_origin(emitter, spec, "a", (spec.rows, chunks), (tiling.rows, tiling.chunks), of_a)
-    _write_origin(emitter, spec, "b", (spec.columns, chunks), (tiling.columns, tiling.chunks), of_b)
+    write_origin(emitter, spec, "a", (spec.rows, chunks), (tiling.rows, tiling.chunks), of_a)
+    write_origin(emitter, spec, "b", (spec.columns, chunks), (tiling.columns, tiling.chunks), of_b)
     lanes = _lanes(spec, tiling.warp_columns)
     parts.write_epilogue(emitter, spec, F32 if dtype.is_float else I32, lanes, (tiling.rows, tiling.columns))
-    constants = _instruction(dtype, target) | {name.upper(): value for name, value in vars(tiling).items()}
+    constants = instruction(dtype, target) | {name.upper(): value for name, value in vars(tiling).items()}
     constants |= {"LANES": lanes, "STEPS": f"(i32){emitter.size(sizes.ceildiv(chunks, tiling.chunks))}"}
     limits = (sizes.lt(count, 2**30) for count in (spec.rows, spec.columns, chunks))
-    guard = (*library_gemm.nonempty(spec), *_alignment(spec.a), *_alignment(spec.b), *limits)
+    guard = (*library_gemm.nonempty(spec), *alignment(spec.a), *alignment(spec.b), *limits)
     launch = tiles, 32 * tiling.down * tiling.across, tiling.shared_bytes
-    return _rendered("gemm", emitter, constants, launch, guard, target)
+    return rendered("gemm", emitter, constants, launch, guard, target)
 
 
 @dataclass(frozen=True)
@@ -175,18 +175,18 @@ class AttentionTiling:
         return f"attention {16 * self.warps}x{self.keys}"
 
 
-def _head_chunks(spec: AttentionSpec) -> tuple[int, int]:
+def head_chunks(spec: AttentionSpec) -> tuple[int, int]:
     """Those of a row of Q or K, and of one of V, in shared memory."""
     return -(-sizes.hi(spec.q.shape[1]) // 16) * 2, -(-sizes.hi(spec.v.shape[1]) // 32) * 4
 
 
 def _attention_bytes(spec: AttentionSpec, tiling: AttentionTiling) -> int:
-    depth, width = _head_chunks(spec)
+    depth, width = head_chunks(spec)
     return (16 * tiling.warps * depth + tiling.keys * (depth + width)) * _CHUNK_BYTES
 
 
-def _attention_alignment(spec: AttentionSpec) -> Shape:
-    return tuple(condition for operand in (spec.q, spec.k, spec.v) for condition in _alignment(operand))
+def attention_alignment(spec: AttentionSpec) -> Shape:
+    return tuple(condition for operand in (spec.q, spec.k, spec.v) for condition in alignment(operand))
 
 
 def attention_tilings(spec: AttentionSpec, target: Target, options: KernelOptions) -> list[AttentionTiling]:
@@ -194,7 +194,7 @@ def attention_tilings(spec: AttentionSpec, target: Target, options: KernelOption
     if dtype not in (F16, BF16) or dtype not in _types(target, options):
         return []
     if not all(isinstance(n, int) and n <= MAX_HEAD for n in heads) or not all(
-        options.point.all(_attention_alignment(spec))
+        options.point.all(attention_alignment(spec))
     ):
         return []
     rows, length, batches = options.point.all((spec.q.shape[0], spec.k.shape[0], specs.volume(spec.batch)))
@@ -208,7 +208,7 @@ def attention_tilings(spec: AttentionSpec, target: Target, options: KernelOption
 
 
 def attention(spec: AttentionSpec, tiling: AttentionTiling, target: Target, options: KernelOptions) -> Implementation:
-    emitter, (depth, width) = CudaEmitter(options, spec.store.slot.dtype), _head_chunks(spec)
+    emitter, (depth, width) = CudaEmitter(options, spec.store.slot.dtype), head_chunks(spec)
     rows = 16 * tiling.warps
     tiles = parts.write_locate(emitter, spec, rows, 8 * width)
     for name, operand, tile in (
@@ -217,12 +217,12 @@ def attention(spec: AttentionSpec, tiling: AttentionTiling, target: Target, opti
         ("v", spec.v, (tiling.keys, width)),
     ):
         extents = operand.shape[0], operand.shape[1] // 8
-        _write_origin(emitter, spec, name, extents, tile, lambda row, chunk: operand.load(row, chunk * 8))  # noqa: B023
-    constants = _instruction(spec.q.slot.dtype, target) | parts.write_softmax(
+        write_origin(emitter, spec, name, extents, tile, lambda row, chunk: operand.load(row, chunk * 8))  # noqa: B023
+    constants = instruction(spec.q.slot.dtype, target) | parts.write_softmax(
         emitter, spec, rows, tiling.keys, 8 * width
     )
     constants |= {"WARPS": tiling.warps, "DEPTH_CHUNKS": depth, "WIDTH_CHUNKS": width}
     limits = (sizes.lt(operand.shape[0], 2**30) for operand in (spec.q, spec.k))
-    guard = (*library_gemm.nonempty(spec), *_attention_alignment(spec), *limits)
+    guard = (*library_gemm.nonempty(spec), *attention_alignment(spec), *limits)
     launch = tiles, 32 * tiling.warps, _attention_bytes(spec, tiling)
-    return _rendered("attention", emitter, constants, launch, guard, target)
+    return rendered("attention", emitter, constants, launch, guard, target)
