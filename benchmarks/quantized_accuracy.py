@@ -16,11 +16,9 @@ from benchmarks.layer_choices import choices_of
 TEXT_MODELS = {
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
     "bert_base": "google-bert/bert-base-uncased",
-    "roberta_base": "FacebookAI/roberta-base",
 }
 IMAGE_MODELS = {
     "resnet18": "timm/resnet18.a1_in1k",
-    "resnet50": "microsoft/resnet-50",
     "vit_b16": "google/vit-base-patch16-224",
     "dinov2_small": "facebook/dinov2-small",
 }

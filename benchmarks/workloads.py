@@ -167,5 +167,8 @@ VARIANTS = {
     "int8-vit": Variant(
         "INT8", ("vit_b16-b1", "vit_b16-b32"), "", "int8", "8ss8sss8sss8s8sss8sss8sss8sss8s8s8s8s888s8sss8ss8"
     ),
+    "int8-bert": Variant(
+        "INT8", ("bert_base-b1", "bert_base-b32"), "", "int8", "s8s8s8sss8shssshsshhs8hhs8sss8s8ssshs8shs8shshss"
+    ),
     "fp8": Variant("FP8", ("bert_base-b32",), precision="fp8"),
 }
