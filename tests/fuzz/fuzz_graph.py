@@ -87,21 +87,21 @@ def pruned(nodes, outputs):
 
 
 def _pads_with_zero_taps(node, sources):
-    """Whether it is a stem whose window `passes.channels` widens, so that an infinity beside the window gives NaN."""
+    """Whether `passes.channels` may widen its window in 16 bits, so that an infinity beside that gives NaN."""
     given = {attribute.name: attribute.ints for attribute in node.attribute}
     if node.op_type != "Conv" or not any(np.mod(given["kernel_shape"], given["strides"])):
         return False
     return next(iter(sources[0].arrays.values())).shape[1] < 8
 
 
-def _follow_infinities(node, inputs, sources, value):
+def _follow_infinities(node, sources, value):
     """Say how far the oracle's result in `INFINITE_RUN` binds."""
     value.known = value.settled = all(source.settled for source in sources)
     if any(
         source.dtype.kind == "f" and not np.isfinite(source.arrays.get(INFINITE_RUN, 0)).all() for source in sources
     ):
         is_cast = node.op_type == "Cast" and value.dtype.kind != "f"
-        value.known &= not (is_cast or node.op_type in ("If", "Loop", "Scan") or _pads_with_zero_taps(node, inputs))
+        value.known &= not (is_cast or node.op_type in ("If", "Loop", "Scan"))
         # A factor that rounding takes across zero turns an infinity into the other one, or into NaN.
         is_rounded = node.op_type not in (*EXACT, "Add", "Sub") and sum(not source.exact for source in sources) > 0
         is_finite = value.dtype.kind != "f" or np.isfinite(value.arrays.get(INFINITE_RUN, 0)).all()
@@ -123,6 +123,7 @@ class Graph:
         self.inner = []
         """The results of single nodes, which a fusion may expect nobody else to want."""
         self.has_infinities = parent.has_infinities if parent else False
+        self.widens_a_stem = False
         self._numbers = parent._numbers if parent else itertools.count()
         self._noise = np.random.default_rng(rng.getrandbits(32))
 
@@ -215,7 +216,8 @@ class Graph:
                 value.scale = max(peaks)
             value.scale = max([1, value.scale, *(source.scale for source in sources)])
             if self.has_infinities:
-                _follow_infinities(node, inputs, sources, value)
+                _follow_infinities(node, sources, value)
+                self.top.widens_a_stem |= _pads_with_zero_taps(node, inputs)
             results.append(value)
         self.nodes.append(node)
         self.inner += [] if any_magnitude else results

@@ -28,8 +28,20 @@ def test_channels_stay_as_they_are_without_tensor_cores():
     assert conv.views["b"].shape == (5, 3, 3, 3)
 
 
-@pytest.mark.xfail(strict=True, reason="the unfolded window has zero taps, and zero times infinity is NaN")
-def test_an_infinity_reaches_only_its_own_outputs_of_a_stem():
-    x = noise(1, 3, 9, 9)
-    x[0, 0, 4, 4] = np.inf
-    check(convolution(3, 8, 3, 2), {"x": x}, **ON_CARD)
+def with_an_infinity(channels):
+    x = noise(2, channels, 15, 15)
+    x[0, 0, 6, 6] = np.inf
+    return {"x": x}
+
+
+@pytest.mark.parametrize(("channels", "taps", "stride"), [(3, 7, 2), (3, 3, 2), (1, 6, 4), (5, 1, 2)])
+def test_an_infinity_reaches_only_its_own_outputs_of_a_stem(device, channels, taps, stride):
+    card = {"simulate": "sm_90"} if device == "cpu" else {"device": device}
+    made = convolution(channels, 16, taps, stride)
+    engine = check(made, with_an_infinity(channels), precision="tf32", tolerance=1e-2, **card)
+    assert set(engine.report.tactics) - {"generic"}
+
+
+@pytest.mark.xfail(strict=True, reason="16-bit stems keep taps of zero weight, and zero times infinity is NaN")
+def test_an_infinity_reaches_only_its_own_outputs_of_a_stem_in_16_bits():
+    check(convolution(3, 8, 3, 2), with_an_infinity(3), **ON_CARD)

@@ -14,6 +14,7 @@ from tactica.ir.sizes import Size
 from .context import Context
 
 _MULTIPLE = 8
+_CHUNK_BYTES = 16
 _FEW_CHANNELS = 8
 _MAX_FOLDED_CHANNELS = 128
 
@@ -37,12 +38,22 @@ class _Reshaper:
     def pad_inputs(self, channels: int) -> None:
         self.op.a, self.op.b = (self._padded(x, 1, _rounded(channels, 16)) for x in (self.op.a, self.op.b))
 
-    def unfold_stem(self, channels: int, taps: Sequence[int]) -> None:
-        """Move each stride's pixels into channels, with the padding made real, so that what remains has stride 1."""
+    def unfold_stem(self, channels: int, taps: Sequence[int], itemsize: int) -> None:
+        """Space to depth: move each stride's pixels into channels, with the padding made real.
+
+        Where the stride does not divide the window, that adds taps of zero weight, which turn an infinity beside the
+        window into NaN. So only their common factor is moved, unless 16-bit pixels would then be mostly padding.
+        """
         op, x, w = self.op, self.op.a, self.op.b
-        steps, rank = op.window.strides, len(taps)
-        cell = (*steps, channels)
-        width = _rounded(math.prod(cell), 16 if math.prod(cell) > 8 else 8)
+        steps, rank = tuple(map(math.gcd, taps, op.window.strides)), len(taps)
+        if itemsize < 4 and math.prod(steps) * channels < _MULTIPLE:
+            steps = op.window.strides
+        strides, cell = (
+            tuple(stride // step for stride, step in zip(op.window.strides, steps, strict=True)),
+            (*steps, channels),
+        )
+        least = _MULTIPLE if set(strides) == {1} else _CHUNK_BYTES // itemsize
+        width = _rounded(math.prod(cell), 16 if math.prod(cell) > 8 else least)
         cells = [-(-count // step) for count, step in zip(taps, steps, strict=True)]
 
         def gathered(source: Tensor, shifts: Sequence[Size]) -> Callable[..., Scalar]:
@@ -54,19 +65,23 @@ class _Reshaper:
 
             return element
 
-        space = [extent + count - 1 for extent, count in zip(op.shape[2:], cells, strict=True)]
+        space = [
+            sizes.maximum((n - 1) * stride + count, 0)
+            for n, stride, count in zip(op.shape[2:], strides, cells, strict=True)
+        ]
         op.a = pixels = self._loop((x.shape[0], width, *space), gathered(x, op.window.pads))
         op.b = filters = self._loop((w.shape[0], width, *cells), gathered(w, [0] * rank))
-        op.window = Window((1,) * rank, (1,) * rank, (0,) * rank)
+        op.window = Window(strides, (1,) * rank, (0,) * rank)
         run = width * cells[-1]
-        if cells[-1] > 1 and run <= _MAX_FOLDED_CHANNELS:
+        if cells[-1] > 1 and (run <= _MAX_FOLDED_CHANNELS or strides[-1] > 1):
             # With channels innermost, a row of the window is contiguous: read it as one long pixel.
-            def row(source: Tensor) -> Callable[..., Scalar]:
-                return lambda n, c, *at: source[(n, c % width, *at[:-1], at[-1] + c // width)]
+            def row(source: Tensor, stride: int) -> Callable[..., Scalar]:
+                return lambda n, c, *at: source[(n, c % width, *at[:-1], at[-1] * stride + c // width)]
 
             pixels.inner_axis = 1
-            op.a = self._loop((x.shape[0], run, *space[:-1], op.shape[-1]), row(pixels))
-            op.b = self._loop((w.shape[0], run, *cells[:-1], 1), row(filters))
+            op.a = self._loop((x.shape[0], run, *space[:-1], op.shape[-1]), row(pixels, strides[-1]))
+            op.b = self._loop((w.shape[0], run, *cells[:-1], 1), row(filters, 1))
+            op.window = Window((*strides[:-1], 1), op.window.dilations, op.window.pads)
 
     def pad_filters(self, filters: int) -> None:
         op = self.op
@@ -80,14 +95,14 @@ class _Reshaper:
         self.ops += [wider, view]
 
 
-def _reshaped(op: Conv) -> list[Op]:
+def _reshaped(op: Conv, context: Context) -> list[Op]:
     dims = [extent for extent in op.b.shape if isinstance(extent, int) and extent]
     if op.groups != 1 or len(dims) != op.b.rank or not op.output.dtype.is_float or op.output.dtype.bits > 32:
         return [op]
     filters, channels, *taps = dims
     reshaper = _Reshaper(op)
     if channels < _FEW_CHANNELS and set(op.window.dilations) == {1}:
-        reshaper.unfold_stem(channels, taps)
+        reshaper.unfold_stem(channels, taps, min(op.a.dtype.itemsize, (context.narrow or op.a.dtype).itemsize))
     elif channels % _MULTIPLE:
         reshaper.pad_inputs(channels)
     if filters % _MULTIPLE == 0:
@@ -97,6 +112,6 @@ def _reshaped(op: Conv) -> list[Op]:
 
 
 def shape_channels(graph: Graph, context: Context) -> None:
-    """Give every dense convolution input and output channels in multiples of 8."""
+    """Give every dense convolution input and output channels that fill whole 16-byte chunks."""
     if context.tensor_cores:
-        graph.replace({op: _reshaped(op) for op in graph.ops if isinstance(op, Conv)})
+        graph.replace({op: _reshaped(op, context) for op in graph.ops if isinstance(op, Conv)})
