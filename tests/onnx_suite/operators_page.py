@@ -10,6 +10,7 @@ from known_failures import FAILURES, GPU_FAILURES
 from tactica.importer import ops, registry
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+DOMAINS = {"": "The default one", registry.ANY_DOMAIN: "Any"}
 
 
 def own_operators():
@@ -28,7 +29,7 @@ def operator_tables():
     yield from ("", f"| Domain | Operators beyond those of onnx {onnx.__version__.rpartition('.')[0]} |", "|---|---|")
     extra = sorted(key for key in own_operators() if not onnx.defs.has(key[1], key[0]))
     for domain, group in itertools.groupby(extra, lambda key: key[0]):
-        yield f"| {f'`{domain}`' if domain else 'The default one'} | {', '.join(name for _, name in group)} |"
+        yield f"| {DOMAINS.get(domain, f'`{domain}`')} | {', '.join(name for _, name in group)} |"
     yield ""
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import textwrap
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -11,6 +12,7 @@ from tactica.ir.dtypes import F64, U32, U64, DType
 from tactica.ir.sizes import Shape, Size
 
 from . import c_operations as c
+from . import overlap
 from .specs import PrimitiveSpec, Scratch, Slot
 
 _COPY_BYTES = 4096
@@ -190,25 +192,22 @@ def _sort(sort: primitives.Sort, spec: PrimitiveSpec) -> PortableKernel:
     )
 
 
-_OVERLAPS = """
-      const float high = (y2 < other[2] ? y2 : other[2]) - (y1 > other[0] ? y1 : other[0]);
-      const float wide = (x2 < other[3] ? x2 : other[3]) - (x1 > other[1] ? x1 : other[1]);
-      const float common = exact_mulf(high, wide), areas = area + exact_mulf(other[2] - other[0], other[3] - other[1]);
-      const bool overlaps = high > 0 && wide > 0 && common / (areas - common) > threshold[0];"""
 # Each lane holds one candidate against the boxes kept so far. The lanes whose candidates survive then take turns.
-_SUPPRESS = f"""
+_SUPPRESS = """
+#define LESSER(x, y) ((x) < (y) ? (x) : (y))
+#define GREATER(x, y) ((x) > (y) ? (x) : (y))
 SHARED bool alive[LANES];
-const float *of_image = boxes + task / classes * length * 4;
+const float *of_image = boxes + task / classes * length * {fields}, above = threshold[0];
 const i64 count = counts[task], wanted = limit[0] < most ? limit[0] : most;
 i64 taken = 0;
 for (i64 start = 0; start < count && taken < wanted; start += LANES) {{
-  const i64 number = order[task * length + (start + lane < count ? start + lane : start)];
-  const float *own = of_image + number * 4, y1 = own[0], x1 = own[1], y2 = own[2], x2 = own[3];
-  const float area = exact_mulf(y2 - y1, x2 - x1);
+  const i64 number = order[task * ranked + (start + lane < count ? start + lane : start)];
+  float a[{fields}];
+  for (int field = 0; field < {fields}; ++field) a[field] = of_image[number * {fields} + field];
   bool survives = start + lane < count;
   for (i64 turn = 0, tested = 0; turn < LANES && taken < wanted; ++turn) {{
     for (; survives && lane >= turn && tested < taken; ++tested) {{
-      const float *other = of_image + (i64)kept[task * most + tested] * 4;{_OVERLAPS}
+      const float *b = of_image + (i64)kept[task * most + tested] * {fields};{overlaps}
       survives = !overlaps;
     }}
     if (lane == turn) alive[turn] = survives;
@@ -221,25 +220,25 @@ if (lane == 0) kept_counts[task] = taken;
 """
 _SUPPRESS_IN_NUMPY = """
 for task, count in enumerate(counts):
-    of_image, rest = boxes.reshape(-1, 4)[task // classes * length :][:length], order[task * length :][:count]
-    areas, taken = (of_image[:, 2:] - of_image[:, :2]).prod(1), 0
+    of_image = boxes.reshape(-1, {fields})[task // classes * length :][:length]
+    rest, taken = order[task * ranked :][:count], 0
     while rest.size and taken < min(limit[0], most):
         best, rest = rest[0], rest[1:]
         kept[task * most + taken], taken = best, taken + 1
-        sides = np.minimum(of_image[best, 2:], of_image[rest, 2:]) - np.maximum(of_image[best, :2], of_image[rest, :2])
-        common = sides.prod(1)
-        rest = rest[~((sides > 0).all(1) & (common / (areas[best] + areas[rest] - common) > threshold[0]))]
+        a, b = of_image[best], of_image[rest]{common}
+        rest = rest[~((common > 0) & (common / (areas - common) > threshold[0]))]
     kept_counts[task] = taken
 """
 
 
 def _suppress(suppress: primitives.Suppress, spec: PrimitiveSpec) -> PortableKernel:
+    fields, common = suppress.fields, textwrap.indent(overlap.IN_NUMPY[suppress.geometry], " " * 8)
     return PortableKernel(
         _named("kept kept_counts boxes order counts limit threshold", *spec.outputs, *spec.inputs),
-        {"length": suppress.length, "classes": suppress.classes, "most": suppress.most},
+        {"length": suppress.length, "ranked": suppress.ranked, "classes": suppress.classes, "most": suppress.most},
         suppress.tasks,
-        _SUPPRESS,
-        _SUPPRESS_IN_NUMPY,
+        _SUPPRESS.format(fields=fields, overlaps=overlap.IN_C[suppress.geometry]),
+        _SUPPRESS_IN_NUMPY.format(fields=fields, common=common),
     )
 
 

@@ -21,6 +21,8 @@ LOWERINGS: dict[tuple[str, str], dict[int, Callable[..., Any]]] = {}
 """By domain and operator, and then by the first opset that each form serves."""
 HOSTED: dict[tuple[str, str], str] = {}
 """When each operator that may run on the host does so."""
+ANY_DOMAIN = "*"
+"""The domain of an operator that is known by its name alone, as TensorRT's plugins are."""
 _TAKES: dict[Callable[..., Any], str] = {}
 
 
@@ -66,6 +68,8 @@ def pointwise(
 def find(domain: str, op_type: str, opset: int) -> Callable[..., Any] | None:
     """The lowering, made to take strings, containers and values of undecided rank as well."""
     forms = LOWERINGS.get((domain, op_type), {})
+    if not forms and not onnx.defs.has(op_type, domain):
+        forms = LOWERINGS.get((ANY_DOMAIN, op_type), {})
     since = max((version for version in forms if version <= opset), default=None)
     if since is None:
         return None

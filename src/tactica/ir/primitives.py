@@ -58,17 +58,28 @@ class Sort(Operation):
 
 @dataclass(frozen=True)
 class Suppress(Operation):
-    """(boxes[images, length, 4], order[tasks, length], counts[tasks], limit, threshold) -> (kept[tasks, most], counts)
+    """(boxes[images, length, fields], order[tasks, ranked], counts[tasks], limit, threshold)
+    -> (kept[tasks, most], counts)
 
     Greedy non-maximum suppression. A task is one class of one image, and its candidates are the first `counts` of its
     `order`. It keeps up to `limit` of them: those whose IoU with each box kept before is not above `threshold`.
-    A box is its least corner and then its greatest. A row of `kept` is undefined past its count.
+    A row of `kept` is undefined past its count. By `geometry`, a box is:
+
+    corners  its least corner, and then its greatest
+    grouped  those, its area, its group and two spare floats. Boxes of different groups do not overlap.
+    rotated  its centre, half its width and half its height, its angle's cosine and sine, its area and a spare float
     """
 
     images: Size
     classes: Size
     length: Size
+    ranked: Size
     most: Size
+    geometry: str = "corners"
+
+    @property
+    def fields(self) -> int:
+        return 4 if self.geometry == "corners" else 8
 
     @property
     def tasks(self) -> Size:

@@ -32,5 +32,6 @@ from . import (  # noqa: F401
     text,
     training,
     trees,
+    vendor,
     views,
 )

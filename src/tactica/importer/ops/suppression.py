@@ -1,6 +1,8 @@
-"""NonMaxSuppression."""
+"""NonMaxSuppression, and the parts of it that vendors' forms share."""
 
 from __future__ import annotations
+
+from collections.abc import Callable, Sequence
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
@@ -8,7 +10,7 @@ from tactica.ir import graph, scalars, sizes
 from tactica.ir.dtypes import F32, I64, DType
 from tactica.ir.graph import Tensor
 from tactica.ir.primitives import Sort, Suppress
-from tactica.ir.scalars import Scalar, maximum, minimum, select
+from tactica.ir.scalars import Scalar, apply, maximum, minimum, select
 from tactica.ir.sizes import Size
 
 from .indexing import stored_index
@@ -16,21 +18,27 @@ from .scans import compacted, counted, index_type, running
 from .sorting import sort_key
 
 
-def _corners(g: Builder, boxes: Tensor, centered: int) -> Tensor:
-    """Each box as its least corner and then its greatest."""
+def nth(position: Size, values: Sequence[Scalar]) -> Scalar:
+    """One of a few values, as the elements of a short axis."""
+    result = values[-1]
+    for k, value in enumerate(values[:-1]):
+        result = select(sizes.eq(position, k), value, result)
+    return result
 
-    def element(image: Size, box: Size, field: Size) -> Scalar:
-        a, b, c, d = (boxes[image, box, k].to(F32) for k in range(4))
-        if centered:
-            fields = [a - c / 2, b - d / 2, a + c / 2, b + d / 2]
-        else:
-            fields = [minimum(a, c), minimum(b, d), maximum(a, c), maximum(b, d)]
-        result = fields[-1]
-        for k, value in enumerate(fields[:-1]):
-            result = select(sizes.eq(field, k), value, result)
-        return result
 
-    return g.loop((*boxes.shape[:2], 4), element)
+def about_centre(a: Scalar, b: Scalar, c: Scalar, d: Scalar) -> list[Scalar]:
+    """The corners of a box that is given as its centre and its size."""
+    return [a - c / 2, b - d / 2, a + c / 2, b + d / 2]
+
+
+def ordered(a: Scalar, b: Scalar, c: Scalar, d: Scalar) -> list[Scalar]:
+    """The least and the greatest corner, from any two that are opposite."""
+    return [minimum(a, c), minimum(b, d), maximum(a, c), maximum(b, d)]
+
+
+def rotated(x: Scalar, y: Scalar, width: Scalar, height: Scalar, radians: Scalar) -> list[Scalar]:
+    """A box of `Suppress`'s rotated geometry."""
+    return [x, y, abs(width) / 2, abs(height) / 2, apply("cos", radians), apply("sin", radians), abs(width * height)]
 
 
 def _setting(given: Tensor | None, default: float, dtype: DType) -> Scalar:
@@ -51,9 +59,23 @@ def non_max_suppression(
     *,
     center_point_box: int = 0,
 ) -> Tensor:
+    return selected(g, boxes, scores, limit, overlap, floor, about_centre if center_point_box else ordered)
+
+
+def selected(
+    g: Builder,
+    boxes: Tensor,
+    scores: Tensor,
+    limit: Tensor | None,
+    overlap: Tensor | None,
+    floor: Tensor | None,
+    described: Callable[..., list[Scalar]],
+) -> Tensor:
+    """Rows of (image, class, box). `described` turns the numbers of a box into those that `Suppress` takes."""
+    geometry, numbers = ("rotated", 5) if described is rotated else ("corners", 4)
     if boxes.rank != 3 or scores.rank != 3:
-        raise ValueError("its boxes must be [batch, box, 4] and its scores [batch, class, box]")
-    g.same(boxes.shape[2], 4, "the numbers of a box and 4")
+        raise ValueError(f"its boxes must be [batch, box, {numbers}] and its scores [batch, class, box]")
+    g.same(boxes.shape[2], numbers, f"the numbers of a box and {numbers}")
     g.same(boxes.shape[0], scores.shape[0], "the batch sizes of its boxes and its scores")
     g.same(boxes.shape[1], scores.shape[2], "the counts of its boxes and its scores")
     images, classes, n = scores.shape
@@ -69,9 +91,13 @@ def non_max_suppression(
     wanted = _setting(limit, 0, I64)
     most = n if wanted.number is None else sizes.minimum(n, max(wanted.number, 0))
     settings = g.loop([], lambda: wanted), g.loop([], lambda: _setting(overlap, 0, F32))
-    arguments = [_corners(g, boxes, center_point_box), order, counts, *settings]
+    operation = Suppress(images, classes, n, n, most, geometry)
+    shapes = g.loop(
+        (images, n, operation.fields),
+        lambda image, box, field: nth(field, described(*(boxes[image, box, k].to(F32) for k in range(numbers)))),
+    )
     kept, taken = g.primitive(
-        Suppress(images, classes, n, most), arguments, (position, (tasks, most)), (position, [tasks])
+        operation, [shapes, order, counts, *settings], (position, (tasks, most)), (position, [tasks])
     )
     ends = running(g, "add", g.cast(taken, I64))
     count = counted(g, g.loop([], lambda: ends.masked([tasks - 1], sizes.ge(tasks, 1))), tasks * most)

@@ -4,7 +4,12 @@
 // candidates the whole card can do that beforehand, against every earlier candidate, into a bit mask of
 // [task, earlier / 32, candidate]. `masked` is a multiple of the sweep's group, and at most MOST_MASKED.
 
-struct alignas(16) Box { float top, left, bottom, right; };
+#define LESSER fminf
+#define GREATER fmaxf
+
+struct alignas(16) Box { float fields[FIELDS]; };
+
+constexpr int UNROLLED = IS_ROTATED ? 1 : 8;
 
 struct Task {
   const Box *boxes;
@@ -13,21 +18,19 @@ struct Task {
   float threshold;
 
   INLINE Task(u32 task, const float *all_boxes, const Position *orders, const Position *counts, const float *overlap,
-              i64 length, u32 classes)
-      : boxes((const Box *)all_boxes + task / classes * length), order(orders + task * length), count(counts[task]),
+              i64 length, i64 ranked, u32 classes)
+      : boxes((const Box *)all_boxes + task / classes * length), order(orders + task * ranked), count(counts[task]),
         threshold(*overlap) {}
 
-  INLINE bool overlaps(Box a, Box b) const {
-    const float high = fminf(a.bottom, b.bottom) - fmaxf(a.top, b.top);
-    const float wide = fminf(a.right, b.right) - fmaxf(a.left, b.left);
-    if (!(high > 0 && wide > 0)) return false;
-    const float areas = exact_mulf(a.bottom - a.top, a.right - a.left) + exact_mulf(b.bottom - b.top, b.right - b.left);
-    return exact_mulf(high, wide) / (areas - exact_mulf(high, wide)) > threshold;
+  INLINE bool overlaps(Box one, Box other) const {
+    const float *a = one.fields, *b = other.fields, above = threshold;
+    OVERLAPS  // See backends/overlap.py.
+    return overlaps;
   }
 
   INLINE u32 overlapped(Box own, const Box *others) const {
     u32 bits = 0;
-#pragma unroll 8
+#pragma unroll UNROLLED
     for (u32 at = 0; at < 32; ++at) bits |= (u32)overlaps(own, others[at]) << at;
     return bits;
   }

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from tactica.backends import c_operations as c
+from tactica.backends import overlap
 from tactica.backends.cuda.families import CUDA, Request, first
 from tactica.backends.specs import PrimitiveSpec, Scratch, Slot
 from tactica.backends.tactics import Candidate, Implementation
@@ -29,11 +30,14 @@ def _render(spec: PrimitiveSpec, nms: Suppress, group: int, most_masked: int, re
     given: dict[str, Slot | Size] = dict(zip(names, (*spec.outputs, *spec.inputs), strict=True))
     # With far more tasks than it was made for, they fill the card without a mask, which would only grow.
     fits = sizes.le(nms.tasks * most_masked**2, 4 * _MASK_BITS)
-    masked, scratch = sizes.minimum(sizes.ceildiv(nms.length, group) * group, most_masked) * fits, Scratch(spec)
+    masked, scratch = sizes.minimum(sizes.ceildiv(nms.ranked, group) * group, most_masked) * fits, Scratch(spec)
     given |= {"mask": scratch.take(U32, nms.tasks * (masked // 32) * masked), "masked": masked}
-    given |= {"length": nms.length, "classes": nms.classes, "most": nms.most}
-    before = header("suppress", Position=c.storage_type(spec.outputs[0].dtype), MOST_MASKED=most_masked)
-    task = "Task(blockIdx.x{}, boxes, order, counts, threshold, length, classes)".format
+    given |= {"length": nms.length, "ranked": nms.ranked, "classes": nms.classes, "most": nms.most}
+    before = header(
+        "suppress", Position=c.storage_type(spec.outputs[0].dtype), MOST_MASKED=most_masked, FIELDS=nms.fields,
+        IS_ROTATED=nms.geometry == "rotated", OVERLAPS=" ".join(overlap.IN_C[nms.geometry].split()),
+    )  # fmt: skip
+    task = "Task(blockIdx.x{}, boxes, order, counts, threshold, length, ranked, classes)".format
     launches = []
     if most_masked:
         call = f"mask_overlaps<{group}>({task(' / (u32)per_task')}, masked, mask);"
@@ -54,7 +58,7 @@ def _sweeps(spec: PrimitiveSpec, request: Request) -> Iterator[Candidate]:
     tasks, most = request.options.point.all((nms.tasks, nms.most))
     maskable = math.isqrt(_MASK_BITS // max(tasks, 1)) // 1024 * 1024
     ways = [(256, 0), (512, 0), (1024, 0)]
-    if sizes.hi(nms.length) > 1024 and 4 * tasks <= request.target.processors:
+    if sizes.hi(nms.ranked) > 1024 and 4 * tasks <= request.target.processors:
         is_likelier = sizes.hi(nms.most) > _FEW_KEPT and (most > _FEW_KEPT or not isinstance(nms.most, int))
         ways.insert(0 if is_likelier else 1, (512, maskable))
         ways[2:2] = [(256, maskable), (1024, maskable)]
