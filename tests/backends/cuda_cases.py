@@ -89,6 +89,15 @@ def causal(runs, hidden, head=64, mask="z = Where(seen, s, hidden)"):
     return Case(text, weights, shapes)
 
 
+def recurrent(op, hidden, runs, attributes=""):
+    """Each run is (steps, batch)."""
+    ways, rows = 1 + ("bidirectional" in attributes), {"RNN": 1, "GRU": 3, "LSTM": 4}[op] * hidden
+    text = f"(float[T,N,16] x) => (float[T,{ways},N,{hidden}] y, float[{ways},N,{hidden}] h) "
+    text += f"{{ y, h = {op} <hidden_size={hidden}, {attributes}> (x, w, r, b) }}"
+    weights = {"w": noise(ways, rows, 16) / 4, "r": noise(ways, rows, hidden) / np.float32(2 * hidden**0.5)}
+    return Case(text, weights | {"b": noise(ways, 2 * rows) / 4}, tuple({"x": (*run, 16)} for run in runs))
+
+
 def loop(text, shapes, **weights):
     return Case(text, weights, tuple({"x": shape} for shape in shapes))
 
@@ -105,6 +114,8 @@ CASES = {
         {},
         ({"x": (3, 2, 150, 96), "z": (3, 1, 90, 96)}, {"x": (2, 2, 33, 96), "z": (2, 1, 47, 96)}),
     ),
+    "lstm": recurrent("LSTM", 256, [(12, 8), (5, 11)], 'direction="bidirectional"'),
+    "gru": recurrent("GRU", 100, [(9, 20), (1, 1)], 'direction="reverse"'),
     "conv-3x3": convolution([(2, 64, 19, 23), (1, 64, 2, 3)], (96, 64, 3, 3), "<pads=[1,1,1,1]>"),
     "conv-large": convolution([(6, 32, 60, 60), (5, 32, 61, 59)], (128, 32, 3, 3), "<pads=[1,1,1,1]>"),
     "conv-strided": convolution(

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tactica.backends.specs import LoopSpec, PrimitiveSpec, Slot, Spec
+from tactica.backends.specs import LoopSpec, PrimitiveSpec, RecurrenceSpec, Slot, Spec
 from tactica.ir import primitives, scalars
 from tactica.ir.values import Values
 
@@ -19,7 +19,9 @@ def patterns(spec: Spec, point: Values) -> dict[int, _Array]:
     """By slot, the elements that it repeats from its start to its end."""
     rng = np.random.default_rng(0)
     found: dict[Slot, Any] = {}
-    if isinstance(spec, PrimitiveSpec):
+    if isinstance(spec, RecurrenceSpec):
+        found = _stable_recurrence(spec, point, rng)
+    elif isinstance(spec, PrimitiveSpec):
         found = dict(zip(spec.inputs, _arguments(spec, point, rng), strict=False))
     elif isinstance(spec, LoopSpec):
         found = _indices(spec, point, rng)
@@ -41,6 +43,13 @@ def _indices(spec: LoopSpec, point: Values, rng: np.random.Generator) -> dict[Sl
         for slot, extent in extents.items()
         if extent > 0
     }
+
+
+def _stable_recurrence(spec: RecurrenceSpec, point: Values, rng: np.random.Generator) -> dict[Slot, _Array]:
+    """With larger weights it would be chaotic, and two sound kernels would drift apart. Its integers are lengths."""
+    steps, _, _, hidden = point.all(spec.operation.shape)
+    lengths = {slot: rng.integers(steps // 2, steps + 1, 13) for slot in spec.inputs if slot.dtype.is_integer}
+    return lengths | {spec.weights: rng.uniform(-0.5, 0.5, min(point(spec.weights.count), _MOST_DRAWN)) / hidden**0.5}
 
 
 def _arguments(spec: PrimitiveSpec, point: Values, rng: np.random.Generator) -> Sequence[Any]:

@@ -64,7 +64,7 @@ def tolerance(spec: specs.Spec, tf32: bool) -> float:
     names = {slot.dtype.name for slot in specs.slots_of(spec)}
     if "bfloat16" in names:
         return 6e-2
-    return 1e-2 if "float16" in names or (tf32 and not isinstance(spec, (LoopSpec, specs.PrimitiveSpec))) else 5e-4
+    return 1e-2 if "float16" in names or (tf32 and type(spec) not in (LoopSpec, specs.PrimitiveSpec)) else 5e-4
 
 
 def _time_limit() -> float:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 from tactica.ir import graph as ir
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.dtypes import BOOL
+from tactica.ir.dtypes import BOOL, F16
 from tactica.ir.graph import (
     Attention,
     Contraction,
@@ -23,6 +23,7 @@ from tactica.ir.graph import (
     Window,
 )
 from tactica.ir.packed_weights import PackedMatMul, PackedWeights, unpacked
+from tactica.ir.recurrence import RecurrentLayer
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Atom, Shape, Size
 from tactica.ir.values import Values
@@ -129,6 +130,18 @@ class _Describer:
 
     def primitive(self, op: Primitive) -> PrimitiveSpec:
         return PrimitiveSpec(op.operation, tuple(map(self._slot, op.outputs)), tuple(map(self._slot, op.arguments)))
+
+    def recurrent_layer(self, op: RecurrentLayer) -> specs.RecurrenceSpec:
+        shape, weights = op.recurrence.shape, self._slot(op.weights)
+        _, direction, item, unit = variables = _named("x", shape)
+        cell = op.recurrence.mapped(self._rewriter(rewrite.binding(op.recurrence.variables, variables)).scalar)
+        time = scalars.as_index(scalars.clamp(cell.time, 0, shape[0] - 1), shape[0])
+        places = [(time, item, direction, unit), *[variables[1:]] * (len(op.outputs) - 1)]
+        stored = zip(op.outputs, places, cell.results, strict=True)
+        stores = tuple(Store(self._slot(tensor), tensor.address(at), value) for tensor, at, value in stored)
+        slots, is_watched = tuple(self.slots.values()), weights.dtype is F16 and op.weights.dtype is not F16
+        outputs, inputs = slots[: len(stores)], slots[len(stores) :]
+        return specs.RecurrenceSpec(replace(cell, variables=variables), outputs, inputs, weights, stores, is_watched)
 
     def _operand(self, op: Contraction, name: str, batch: Shape) -> Strided:
         tensor, view = getattr(op, name), op.views[name]
@@ -256,6 +269,9 @@ def _depth(op: Contraction) -> Size:
 
 def describe(op: Op, hint: Values) -> Described:
     describer = _Describer(op, hint)
+    if isinstance(op, RecurrentLayer):
+        layer, work = describer.recurrent_layer(op), 2 * op.output.numel * op.weights.shape[1]
+        return Described(layer.operation.kind, layer, tuple(describer.slots), work)
     if isinstance(op, Primitive):
         return Described(op.operation.kind, describer.primitive(op), tuple(describer.slots))
     kind, flops = _KINDS[type(op)], 0

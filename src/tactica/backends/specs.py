@@ -11,6 +11,7 @@ from tactica.ir.dtypes import BOOL, F32, DType
 from tactica.ir.graph import MEAN, MEAN_SQUARE, ROW_STATISTICS, VARIANCE, KeyRanges, Window
 from tactica.ir.packed_weights import PackedWeights
 from tactica.ir.primitives import Operation
+from tactica.ir.recurrence import Recurrence
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 
@@ -223,6 +224,18 @@ class PrimitiveSpec:
     operation: Operation
     outputs: tuple[Slot, ...]
     inputs: tuple[Slot, ...]
+
+
+@dataclass(frozen=True)
+class RecurrenceSpec(PrimitiveSpec):
+    """See `ir.recurrence`."""
+
+    operation: Recurrence
+    weights: Slot
+    stores: tuple[Store, ...]
+    """That of each step, and then those after the last."""
+    is_watched: bool
+    """Whether it multiplies float32 states as float16, and must report one that is too large."""
 
 
 Spec: TypeAlias = LoopSpec | GemmSpec | PackedGemmSpec | AttentionSpec | PrimitiveSpec

@@ -22,6 +22,7 @@ from tactica.importer.matching import parameters
 from tactica.ir.dtypes import F32, OBJECT, DType
 from tactica.ir.graph import Contraction, Graph, LoopNest, Op, Phase, Primitive, Scatter, Tensor
 from tactica.ir.interface import Example, Profile, TensorSpec
+from tactica.ir.recurrence import RecurrentLayer
 from tactica.ir.values import Values
 from tactica.ir.weights import Weight
 from tactica.onnx_model.reader import Recipe
@@ -104,8 +105,8 @@ class Pipeline:
         dump = None if self.dump is None else Dump(self.dump, self.options.simulate or self.device.architecture)
         learned, eight_bit = parameters(self.recipe), backend.eight_bit_types
         watched: dict[str, Any] = {name: Weight(array, name in learned) for name, array in self.recipe.weights.items()}
-        with for_device(not self.device.shares_host_memory):
-            imported = convert(replace(self._quantized(eight_bit), weights=watched), profile, example)
+        with for_device(is_gpu := not self.device.shares_host_memory):
+            imported = convert(replace(self._quantized(eight_bit), weights=watched), profile, example, is_gpu)
         graph, symbols = imported.graph, imported.symbols
         if dump:
             dump.graph("import", graph)
@@ -268,7 +269,7 @@ class Pipeline:
 def _tf32_choices(policy: Policy, pinned: Mapping[str, str], graph: Graph) -> dict[Op, bool]:
     """Whether a contraction may use TF32, for those that a pin or a need for digits decides."""
     found = dict.fromkeys(policy.exact, False)
-    for op in (op for block in graph.nested() for op in block.contractions()):
+    for op in (op for block in graph.nested() for op in block.ops if isinstance(op, (Contraction, RecurrentLayer))):
         if asked := {pinned[node] for node in op.nodes if node in pinned}:
             found[op] = "fp32" not in asked
     return found
@@ -313,4 +314,5 @@ def _plugin_kernels(
 
 def _describe_all(graph: Graph, hint: Values) -> dict[Op, Described]:
     ops = (op for block in graph.nested() for op in block.ops)
-    return {op: describe(op, hint) for op in ops if isinstance(op, (LoopNest, Contraction, Scatter, Primitive))}
+    kinds = LoopNest, Contraction, Scatter, Primitive, RecurrentLayer
+    return {op: describe(op, hint) for op in ops if isinstance(op, kinds)}

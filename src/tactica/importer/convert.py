@@ -88,25 +88,25 @@ class Subgraph:
         return _lower_nodes(g, proto.node, [value.name for value in proto.output], scope)
 
 
-def convert(recipe: Recipe, profile: Profile, example: Example | None = None) -> Imported:
+def convert(recipe: Recipe, profile: Profile, example: Example | None = None, is_for_gpu: bool = False) -> Imported:
     """Raises `NeedsExample` if the graph cannot be typed without one."""
     symbols = Symbols(profile, example)
     try:
-        return _convert(recipe, symbols)
+        return _convert(recipe, symbols, is_for_gpu)
     except ModelError:
         if symbols.has_trusted_a_guess:  # The model may be valid where that dim is 1.
             with contextlib.suppress(ModelError):
-                return _convert(recipe, Symbols(profile, trusts_guesses=False))
+                return _convert(recipe, Symbols(profile, trusts_guesses=False), is_for_gpu)
         raise
 
 
-def _convert(recipe: Recipe, symbols: Symbols) -> Imported:
+def _convert(recipe: Recipe, symbols: Symbols, is_for_gpu: bool) -> Imported:
     model = recipe.model
     functions, opsets = structure.functions_of(model), graphs.opsets_of(model.opset_import)
     count, specs = structure.check(model, registry.is_known), signature.input_specs(model.graph)
     while True:
         ir.restart_numbering()
-        g = Builder(symbols)
+        g = Builder(symbols, is_for_gpu)
         tensors = {name: _weight(name, array) for name, array in recipe.weights.items()}
         for value, spec in zip(model.graph.input, specs, strict=True):
             if (held := objects.container_input(g, value)) is not None:

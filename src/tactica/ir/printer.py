@@ -22,6 +22,7 @@ from tactica.ir.graph import (
     Tensor,
     While,
 )
+from tactica.ir.recurrence import RecurrentLayer
 from tactica.ir.scalars import Scalar
 
 _MAX_NESTING = 6
@@ -79,6 +80,12 @@ def _work(op: Op) -> tuple[str, list[str]]:
         return f"{list(op.parallel)}{list(op.serial)} into {op.base!r} by {op.combine or 'replacing'}", _assignments(
             parts
         )
+    if isinstance(op, RecurrentLayer):
+        cell = op.recurrence
+        parts = [(f"first state{k}", value) for k, value in enumerate(cell.initial)]
+        parts += [(f"stage {n} state{k}", x) for n, one in enumerate(cell.stages) for k, x in enumerate(one.updates)]
+        parts += [("time", cell.time), *zip(map(repr, op.outputs), cell.results, strict=True)]
+        return f"{list(cell.variables)} of {op.weights!r}", _assignments(parts)
     if isinstance(op, Primitive):
         return f" {op.operation} of {op.arguments}", []
     if isinstance(op, (Require, If)):

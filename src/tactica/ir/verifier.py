@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from tactica.ir import scalars, sizes
 from tactica.ir.graph import Attention, Contraction, Graph, LoopNest, Op, Phase, Return, Scatter, Tensor
 from tactica.ir.printer import show_op
+from tactica.ir.recurrence import RecurrentLayer
 from tactica.ir.sizes import Size
 
 
@@ -44,6 +45,8 @@ def verify(graph: Graph, outermost: bool = True, after: str = "a pass") -> None:
 def _variables(op: Op) -> Sequence[Size]:
     if isinstance(op, Scatter):
         return (*op.parallel, *op.serial)
+    if isinstance(op, RecurrentLayer):
+        return op.recurrence.variables
     if isinstance(op, Attention):
         return (*op.variables, op.key)
     return op.variables if isinstance(op, (LoopNest, Contraction)) else ()

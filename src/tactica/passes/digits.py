@@ -22,6 +22,7 @@ from tactica.ir.graph import (
     Read,
     Tensor,
 )
+from tactica.ir.recurrence import RecurrentLayer
 from tactica.ir.scalars import Scalar
 
 from .context import Context
@@ -177,6 +178,8 @@ def keep_digits(graph: Graph, context: Context) -> None:
     for op in reversed(ops):
         if isinstance(op, LoopNest) and op.output in needed:
             needed.update(_sources(op.body))
+        elif isinstance(op, RecurrentLayer) and (reasons := [causes[x] for x in op.outputs if x in causes]):
+            policy.exact[op] = reasons[0]
         elif isinstance(op, Contraction) and op.operands()[0].dtype is F32:
             is_cheap = op.output.phase is not Phase.RUN or not counted.isdisjoint(op.operands())
             if is_cheap or op.output in causes or (op.output in needed and _is_shallow(op, context)):

@@ -120,7 +120,7 @@ class _Inliner:
         if (len(loads) == 1 or self._is_centring(loads, uses)) and cost <= _TRIVIAL and tensor not in self._row_lengths:
             return True
         (kernel, *others), reads = kernels, _distinct([load for _, load in uses])
-        if others or isinstance(kernel.op, Contraction):
+        if others or not isinstance(kernel.op, (LoopNest, Scatter)):
             return False
         if len(reads) < len(uses):
             self._read_alike.add(tensor)

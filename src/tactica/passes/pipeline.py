@@ -26,6 +26,7 @@ from .multi_output_fusion import fuse_multi_output
 from .norm_folding import fold_norms
 from .operands import prepare_operands
 from .precision import choose_storage
+from .recurrent_weights import prepare_recurrent_weights
 from .rolls import recognize_rolls
 from .scales import fold_scales
 from .simplify import compose_views, remove_dead
@@ -55,6 +56,7 @@ MEMORY: list[Pass] = [
     choose_layouts,
     place_concats,  # After types and layouts, on which a piece and its whole must agree.
     prepare_operands,  # After all that decides addresses, since it copies what a kernel still cannot address.
+    prepare_recurrent_weights,
     inline_loops,
     fuse_epilogues,
     fold_scales,

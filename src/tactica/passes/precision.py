@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F16, F32, DType
 from tactica.ir.graph import Attention, Contraction, Control, Conv, Graph, LoopNest, Op, Phase, Tensor
+from tactica.ir.recurrence import RecurrentLayer
 from tactica.ir.scalars import Scalar
 
 from . import magnitudes
@@ -75,13 +76,15 @@ def _was_seen_large(op: Op, policy: Policy) -> bool:
     return not (isinstance(op, LoopNest) and op.is_view) and not policy.large_nodes.isdisjoint(op.nodes)
 
 
-def _choose_operand_type(op: Contraction, context: Context) -> DType:
+def _choose_operand_type(op: Contraction | RecurrentLayer, context: Context) -> DType:
     policy = context.precision
     pinned = _pinned(op, policy)
     wanted = pinned or (F32 if op in policy.exact else context.narrow or F32)
     if wanted is not F16:  # bfloat16 has the range of float32.
         return wanted
-    if any(_overflows(tensor, policy) for tensor in op.operands()):
+    # A recurrent layer multiplies its own output, which starts as one of its inputs.
+    operands = op.operands() if isinstance(op, Contraction) else [op.output, *op.inputs()]
+    if any(_overflows(tensor, policy) for tensor in operands):
         return F32
     extreme = [found for tensor in op.operands() if not (found := _magnitude(tensor, policy)).is_ordinary]
     if extreme and not pinned:
@@ -143,8 +146,10 @@ def choose_storage(graph: Graph, context: Context) -> None:
             read_as.update((source, dtype if read_as.get(source, dtype) is dtype else F32) for source in sources)
 
     for op in graph.ops:
+        if isinstance(op, RecurrentLayer) and op.weights.dtype is F32:
+            op.operand_storage = _choose_operand_type(op, context)
         if (
-            not isinstance(op, (LoopNest, Contraction))
+            not isinstance(op, (LoopNest, Contraction, RecurrentLayer))
             or op.output.dtype is not F32
             or op.output.phase is not Phase.RUN
         ):

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
-from tactica.ir import scalars, sizes
-from tactica.ir.dtypes import I64
-from tactica.ir.graph import Tensor
+from tactica.ir import recurrence, scalars, sizes
+from tactica.ir.dtypes import F32, I64
+from tactica.ir.graph import Tensor, variables
 from tactica.ir.scalars import Scalar, apply, clamp, maximum, select
 from tactica.ir.sizes import Size
 
@@ -21,6 +21,8 @@ from .views import concat, moved, narrowed, reshaped, transpose
 
 _STEPS_PER_TRIP = 4
 """The host takes far longer to start a trip than the device takes for a step."""
+_MAX_PERSISTENT_WORK = 2**29
+"""With more multiplications than this in a step, a GEMM gains more from its tiles than its launch costs."""
 
 _ACTIVATIONS: dict[str, tuple[Callable[..., Scalar], tuple[float, ...]]] = {
     "relu": (lambda x: maximum(x, 0), ()),
@@ -38,8 +40,28 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Scalar], tuple[float, ...]]] = {
 """Each with the defaults of the alpha and beta that it takes."""
 
 
+class _Cell(NamedTuple):
+    """What a cell sees at one hidden unit of one item, in the type in which it computes."""
+
+    way: Size
+    unit: Size
+    states: list[Scalar]
+    fed: Callable[[int], Scalar]
+    """X W + Wb, by gate."""
+    echo: Callable[[int], Scalar]
+    """The stage's product, by gate."""
+
+
+class _Stage(NamedTuple):
+    """Multiplies a state by the recurrent weights of some gates, and then updates states one after another."""
+
+    source: int
+    gates: range
+    updates: dict[int, Callable[[_Cell], Scalar]]
+
+
 class _Layer:
-    """What the three have in common. States are [direction, batch, hidden]."""
+    """What the three have in common. States are [direction, batch, hidden], and the first is the hidden one."""
 
     def __init__(
         self,
@@ -66,7 +88,7 @@ class _Layer:
         if (x.rank, w.rank, r.rank) != (3, 3, 3):
             raise ValueError("its input and both of its weights must have three dims")
         self.g, self._bias, self._clip, self._direction, self._layout = g, bias, clip, direction, layout
-        self.dtype, self._x, self._w = x.dtype, moved(g, x, 1, 0) if layout else x, w
+        self.dtype, self._x, self._w, self._r = x.dtype, moved(g, x, 1, 0) if layout else x, w, r
         self._steps, self._batch, _ = self._x.shape
         self._ways, self.hidden = 1 + (direction == "bidirectional"), hidden_size or r.shape[2]
         self._width = gates * self.hidden
@@ -99,47 +121,101 @@ class _Layer:
         self.expect(state, name, self.shape)
         return self.g.loop(self.shape, lambda *i: state[i])
 
-    def activate(self, which: int, way: Size, value: Scalar, clipped: bool = True) -> Scalar:
+    def activate(self, which: int, at: _Cell, value: Scalar, clipped: bool = True) -> Scalar:
         value = clamp(value, -self._clip, self._clip) if clipped and self._clip is not None else value
         first, last = (self._functions[which + k * self._per_way](value) for k in (0, self._ways - 1))
-        return select(sizes.eq(way, 0), first, last)
+        return select(sizes.eq(at.way, 0), first, last)
 
-    def bias(self, recurrent: bool, way: Size, unit: Size) -> Scalar:
-        if self._bias is None:
-            return scalars.const(0, self.dtype)
-        return self._bias[way, unit + self._width * int(recurrent)]
+    def recurrent_bias(self, at: _Cell, gate: int) -> Scalar:
+        return self._bias_at(at.way, self._width + gate * self.hidden + at.unit)
 
-    def product(self, state: Tensor, r: Tensor) -> Tensor:
-        return matmul(self.g, state, moved(self.g, r, 1, 2))
+    def total(self, at: _Cell, gate: int) -> Scalar:
+        """A gate before its activation. The product comes last, since the rest need not wait for it."""
+        return at.fed(gate) + self.recurrent_bias(at, gate) + at.echo(gate)
+
+    def _bias_at(self, way: Size, position: Size) -> Scalar:
+        wide = self.dtype.compute
+        return scalars.const(0, wide) if self._bias is None else self._bias[way, position].to(wide)
 
     def _length(self, item: Size) -> Scalar:
         return scalars.of_size(self._steps) if self._lengths is None else self._lengths[item]
 
-    def _mirrored(self, way: Size, item: Size, step: Scalar) -> Size:
-        """The time of a step, which is also the step of a time."""
+    def _time(self, way: Size, item: Size, step: Scalar) -> Scalar:
+        """The time of a step, which is also the step of a time. Past an item's end both ways go forward."""
         backward = sizes.eq(way, 1) if self._ways == 2 else int(self._direction == "reverse")
-        return stored_index(select(backward, self._length(item) - 1 - step, step), self._steps)
+        length = self._length(item)
+        return select(backward, select(step < length, length - 1 - step, step), step)
 
-    def run(self, states: list[Tensor], cell: Callable[..., list[Tensor]]) -> list[Tensor]:
-        """`cell(fed, *states)` gives the next states, the hidden one first. `fed(way, item, unit)` is X W + Wb."""
-        g, (ways, batch, hidden), steps = self.g, self.shape, self._steps
-        weights = transpose(g, reshaped(g, self._w, [ways * self._width, self._w.shape[2]]))
-        projected = matmul(g, self._x, weights)
+    def _fed(self, projected: Tensor, step: Scalar, way: Size, item: Size, unit: Size, gate: int) -> Scalar:
+        time, position = stored_index(self._time(way, item, step), self._steps), gate * self.hidden + unit
+        return projected[time, item, way * self._width + position].to(self.dtype.compute) + self._bias_at(way, position)
 
-        def advance(step: Scalar, before: list[Tensor]) -> list[Tensor]:
-            def fed(way: Size, item: Size, unit: Size) -> Scalar:
-                at = self._mirrored(way, item, step), item, way * self._width + unit
-                return projected[at] + self.bias(False, way, unit)
+    def _is_persistent(self) -> bool:
+        g, hidden = self.g, self.hidden
+        fits = isinstance(hidden, int) and 0 < hidden <= recurrence.MAX_HIDDEN and self.dtype.compute is F32
+        work = g.symbols.hint(sizes.product(self.shape) * self._width)
+        return g.is_for_gpu and fits and sizes.hi(self._steps) > _STEPS_PER_TRIP and work <= _MAX_PERSISTENT_WORK
 
-            def kept(new: Tensor, old: Tensor) -> Tensor:
-                return g.loop(self.shape, lambda *i: select(step < self._length(i[1]), new[i], old[i]))
+    def run(self, states: list[Tensor], *stages: _Stage) -> list[Tensor]:
+        """The node's outputs. The stages may use states beyond those given, which last for one step."""
+        g = self.g
+        weights = transpose(g, reshaped(g, self._w, [self._ways * self._width, self._w.shape[2]]))
+        steps_through = self._in_one_kernel if self._is_persistent() else self._from_the_host
+        y, *ends = steps_through(matmul(g, self._x, weights), states, stages)
+        return [moved(g, y, 2, 0), *(moved(g, end, 1, 0) for end in ends)] if self._layout else [y, *ends]
 
-            return list(map(kept, cell(fed, *before), before))
+    def _in_one_kernel(self, projected: Tensor, states: list[Tensor], stages: Sequence[_Stage]) -> list[Tensor]:
+        shape = (self._steps, *self.shape)
+        step, way, item, unit = point = variables(shape)
+        now, length = scalars.of_size(step), self._length(item)
+        count = 1 + max(number for stage in stages for number in stage.updates)
+        held, fed = list(map(recurrence.state, range(count))), partial(self._fed, projected, now, way, item, unit)
+
+        def as_scalars(stage: _Stage) -> recurrence.Stage:
+            at = _Cell(way, unit, list(held), fed, recurrence.product)
+            for number, update in stage.updates.items():
+                at.states[number] = select(now < length, update(at), held[number])
+            return recurrence.Stage(stage.source, stage.gates, tuple(at.states))
+
+        initial = [state[way, item, unit].to(F32) for state in states] + [scalars.const(0, F32)] * (count - len(states))
+        results = select(now < length, held[0], 0), *(select(length > 0, state, 0) for state in held[: len(states)])
+        time = self._time(way, item, now)
+        cell = recurrence.Recurrence(shape, point, tuple(initial), tuple(map(as_scalars, stages)), time, results)
+        # With the directions side by side, the next layer's GEMM reads it in place.
+        y = Tensor(self.dtype, (self._steps, self._batch, self._ways, self.hidden))
+        ends = [Tensor(self.dtype, self.shape) for _ in states]
+        self.g.add(recurrence.RecurrentLayer(outputs=[y, *ends], recurrence=cell, weights=self._r))
+        return [moved(self.g, y, 2, 1), *ends]
+
+    def _advance(self, projected: Tensor, stages: Sequence[_Stage], step: Scalar, before: list[Tensor]) -> list[Tensor]:
+        g, hidden, wide, states = self.g, self.hidden, self.dtype.compute, dict(enumerate(before))
+        multiplied = {stage.source for stage in stages}
+
+        def element(stage: _Stage, echo: Tensor, number: int, way: Size, item: Size, unit: Size) -> Scalar:
+            def product(gate: int) -> Scalar:
+                return echo[way, item, (gate - stage.gates.start) * hidden + unit].to(wide)
+
+            held = [state[way, item, unit].to(wide) for state in states.values()]
+            new = stage.updates[number](
+                _Cell(way, unit, held, partial(self._fed, projected, step, way, item, unit), product)
+            )
+            kept = select(step < self._length(item), new, held[number]) if number < len(before) else new
+            return kept.to(self.dtype if number in multiplied else wide)
+
+        for stage in stages:
+            weights = narrowed(g, self._r, 1, stage.gates.start * hidden, len(stage.gates) * hidden)
+            echo = matmul(g, states[stage.source], moved(g, weights, 1, 2))
+            for number in stage.updates:
+                states[number] = g.loop(self.shape, partial(element, stage, echo, number))
+        return list(states.values())[: len(before)]
+
+    def _from_the_host(self, projected: Tensor, states: list[Tensor], stages: Sequence[_Stage]) -> list[Tensor]:
+        g, steps = self.g, self._steps
 
         def several(count: int, trip: Scalar, carried: list[Tensor]) -> list[Tensor]:
             rows = []
             for k in range(count):
-                carried = advance(trip * count + k, carried)
+                carried = self._advance(projected, stages, trip * count + k, carried)
                 rows.append(reshaped(g, carried[0], (1, *self.shape)))
             return [*carried, concat(g, *rows, axis=0)]
 
@@ -152,16 +228,13 @@ class _Layer:
 
         def output(time: Size, way: Size, item: Size, unit: Size) -> Scalar:
             now = scalars.of_size(time)
-            return select(now < self._length(item), history[self._mirrored(way, item, now), way, item, unit], 0)
+            step = stored_index(self._time(way, item, now), steps)
+            return select(now < self._length(item), history[step, way, item, unit], 0)
 
         def last(state: Tensor) -> Tensor:
             return g.loop(self.shape, lambda *i: select(self._length(i[1]) > 0, state[i], 0).to(self.dtype))
 
-        y, ends = g.loop((steps, ways, batch, hidden), output), list(map(last, final))
-        return [moved(g, y, 2, 0), *(moved(g, end, 1, 0) for end in ends)] if self._layout else [y, *ends]
-
-
-Fed = Callable[[Size, Size, Size], Scalar]
+        return [g.loop((steps, *self.shape), output), *map(last, final)]
 
 
 @lowering("RNN")
@@ -176,14 +249,8 @@ def rnn(
     **attributes: Any,
 ) -> list[Tensor]:
     layer = _Layer(g, 1, ["Tanh"], x, w, r, bias, lengths, **attributes)
-
-    def cell(fed: Fed, h: Tensor) -> list[Tensor]:
-        echo = layer.product(h, r)
-        return [
-            g.loop(h.shape, lambda d, b, j: layer.activate(0, d, fed(d, b, j) + echo[d, b, j] + layer.bias(True, d, j)))
-        ]
-
-    return layer.run([layer.initial(first, "initial_h")], cell)
+    stage = _Stage(0, range(1), {0: lambda at: layer.activate(0, at, layer.total(at, 0))})
+    return layer.run([layer.initial(first, "initial_h")], stage)
 
 
 @lowering("GRU")
@@ -200,26 +267,24 @@ def gru(
     **attributes: Any,
 ) -> list[Tensor]:
     layer = _Layer(g, 3, ["Sigmoid", "Tanh"], x, w, r, bias, lengths, **attributes)
-    n = layer.hidden
+    states = [layer.initial(first, "initial_h")]
 
-    def cell(fed: Fed, h: Tensor) -> list[Tensor]:
-        echo = layer.product(h, r if linear_before_reset else narrowed(g, r, 1, 0, 2 * n))
+    def gate(k: int, at: _Cell) -> Scalar:
+        """In the order of the weights: update, reset, and then the candidate."""
+        return layer.activate(0, at, layer.total(at, k))
 
-        def gate(d: Size, b: Size, j: Size) -> Scalar:
-            return layer.activate(0, d, fed(d, b, j) + echo[d, b, j] + layer.bias(True, d, j))
+    def blended(at: _Cell, update: Scalar, candidate: Scalar) -> Scalar:
+        return (1 - update) * layer.activate(1, at, candidate) + update * at.states[0]
 
-        if not linear_before_reset:
-            reset = g.loop(h.shape, lambda d, b, j: gate(d, b, n + j) * h[d, b, j])
-            late = layer.product(reset, narrowed(g, r, 1, 2 * n, n))
+    def reset_last(at: _Cell) -> Scalar:
+        return blended(at, gate(0, at), at.fed(2) + gate(1, at) * (at.echo(2) + layer.recurrent_bias(at, 2)))
 
-        def element(d: Size, b: Size, j: Size) -> Scalar:
-            shift, update = layer.bias(True, d, 2 * n + j), gate(d, b, j)
-            past = gate(d, b, n + j) * (echo[d, b, 2 * n + j] + shift) if linear_before_reset else late[d, b, j] + shift
-            return (1 - update) * layer.activate(1, d, fed(d, b, 2 * n + j) + past) + update * h[d, b, j]
-
-        return [g.loop(h.shape, element)]
-
-    return layer.run([layer.initial(first, "initial_h")], cell)
+    if linear_before_reset:
+        return layer.run(states, _Stage(0, range(3), {0: reset_last}))
+    gating = _Stage(0, range(2), {1: lambda at: gate(1, at) * at.states[0], 2: partial(gate, 0)})
+    return layer.run(
+        states, gating, _Stage(1, range(2, 3), {0: lambda at: blended(at, at.states[2], layer.total(at, 2))})
+    )
 
 
 @lowering("LSTM")
@@ -241,26 +306,20 @@ def lstm(
     n = layer.hidden
     layer.expect(peepholes, "P", (layer.shape[0], 3 * n))
 
-    def cell(fed: Fed, h: Tensor, c: Tensor) -> list[Tensor]:
-        echo = layer.product(h, r)
+    def gate(k: int, at: _Cell) -> Scalar:
+        """In the order of the weights: input, output, forget, and then the candidate."""
+        total = layer.total(at, k)
+        if peepholes is not None and k < 3:
+            total = total + peepholes[at.way, k * n + at.unit] * at.states[1]
+        return layer.activate(int(k == 3), at, total)
 
-        def gate(k: int, d: Size, b: Size, j: Size, seen: Tensor | None) -> Scalar:
-            """In the order of the weights: input, output, forget, and then the candidate."""
-            total = (fed(d, b, k * n + j) + echo[d, b, k * n + j] + layer.bias(True, d, k * n + j)).to(c.dtype)
-            if peepholes is not None and seen is not None:
-                total = total + peepholes[d, k * n + j] * seen[d, b, j]
-            return layer.activate(int(seen is None), d, total)
+    def memory(at: _Cell) -> Scalar:
+        admit = gate(0, at)
+        return (1 - admit if input_forget else gate(2, at)) * at.states[1] + admit * gate(3, at)
 
-        def memory(d: Size, b: Size, j: Size) -> Scalar:
-            admit = gate(0, d, b, j, c)
-            return (1 - admit if input_forget else gate(2, d, b, j, c)) * c[d, b, j] + admit * gate(3, d, b, j, None)
-
-        def shown(d: Size, b: Size, j: Size) -> Scalar:
-            return (gate(1, d, b, j, new) * layer.activate(2, d, new[d, b, j], clipped=False)).to(h.dtype)
-
-        new = g.loop(c.shape, memory)
-        return [g.loop(h.shape, shown), new]
+    def shown(at: _Cell) -> Scalar:
+        return gate(1, at) * layer.activate(2, at, at.states[1], clipped=False)
 
     # The cell sums over all of time, so it stays wide in a 16-bit model.
     states = [layer.initial(first_h, "initial_h"), g.cast(layer.initial(first_c, "initial_c"), x.dtype.compute)]
-    return layer.run(states, cell)
+    return layer.run(states, _Stage(0, range(4), {1: memory, 0: shown}))

@@ -61,8 +61,9 @@ class Graph:
         has_edge_data = self._queue.device.driver_version >= _FIRST_DRIVER_WITH_EDGE_DATA
         has_edge_data &= hasattr(cu, "CUgraphEdgeData")
         nodes: list[Any] = []
-        for kernel in kernels:
-            overlaps = bool(nodes) and kernel.launch.dependent_launch and has_edge_data
+        for at, kernel in enumerate(kernels):
+            may_lead = at > 0 and not kernels[at - 1].launch.cooperative
+            overlaps = may_lead and kernel.launch.dependent_launch and has_edge_data
             after = [] if overlaps else nodes[-1:]
             node = check(
                 cu.cuGraphAddKernelNode(graph, after, len(after), kernel.node_parameters()), "building a graph"

@@ -48,6 +48,14 @@ template <int PENDING> INLINE void wait_copies() {
 FRAGMENTS(fragments, "")
 FRAGMENTS(transposed_fragments, ".trans")
 
+// The tensor cores drop a float's last 13 bits, which would shrink every product. This rounds them away instead.
+INLINE u32 rounded_to_tf32(u32 bits) {
+#if __CUDA_ARCH__ >= 800
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(float_of_bits(bits)));
+#endif
+  return bits;
+}
+
 // d += a . b, for 16 rows, 8 columns and 32 bytes of depth.
 INLINE void multiply(Accumulator *d, Chunk a, u32 b0, u32 b1) {
 #if __CUDA_ARCH__ >= 800

@@ -55,7 +55,7 @@ class Tiling:
         return f"{self.rows}x{self.columns} w{self.down}x{self.across} k{self.chunks} s{self.stages}"
 
 
-def _types(target: Target, options: KernelOptions) -> list[DType]:
+def operand_types(target: Target, options: KernelOptions) -> list[DType]:
     newer = [BF16, *[F32] * options.tf32] if target.capability >= 80 else []
     return [F16, I8, *newer, *[E4M3FN] * target.has_fp8] if target.capability >= 75 else []
 
@@ -107,7 +107,7 @@ def _lanes(spec: GemmSpec, warp_columns: int) -> int:
 def gemm_tilings(spec: GemmSpec, target: Target, options: KernelOptions) -> list[Tiling]:
     """The most promising first. None where the template does not apply."""
     dtype, point = spec.a.slot.dtype, options.point
-    if dtype not in _types(target, options) or spec.b.slot.dtype is not dtype:
+    if dtype not in operand_types(target, options) or spec.b.slot.dtype is not dtype:
         return []
     if not all(point.all((*alignment(spec.a), *alignment(spec.b)))):
         return []
@@ -191,7 +191,7 @@ def attention_alignment(spec: AttentionSpec) -> Shape:
 
 def attention_tilings(spec: AttentionSpec, target: Target, options: KernelOptions) -> list[AttentionTiling]:
     dtype, heads = spec.q.slot.dtype, (spec.q.shape[1], spec.v.shape[1])
-    if dtype not in (F16, BF16) or dtype not in _types(target, options):
+    if dtype not in (F16, BF16) or dtype not in operand_types(target, options):
         return []
     if not all(isinstance(n, int) and n <= MAX_HEAD for n in heads) or not all(
         options.point.all(attention_alignment(spec))
