@@ -135,3 +135,57 @@ def test_packed_weights_can_be_refitted():
     engine.refit({"wp": np.frombuffer(words.raw_data, np.uint8).reshape(words.dims)})
     assert_close(engine.run(inputs), reference(other, inputs), 4e-3)
     assert not np.allclose(engine.run(inputs)["y"], before)
+
+
+def attention_of(head, heads=(6, 2), queries="Q", masked=False, attributes=""):
+    text = f"""(float16[B,{heads[0]},{queries},{head}] q, float16[B,{heads[1]},K,{head}] k,
+        float16[B,{heads[1]},K,{head}] v, {f"float16[B,{heads[0]},1,K] m" if masked else "int64[B] lengths"})
+        => (float16[B,{heads[0]},{queries},{head}] y)
+        {{ y = Attention<{attributes or "softcap=0.0"}>(q, k, v, {"m" if masked else ", , , lengths"}) }}"""
+    return model(text, opset=25)
+
+
+def attended(q, k, v, bias):
+    k, v = (np.repeat(x.astype(np.float64), q.shape[1] // x.shape[1], 1) for x in (k, v))
+    scores = q.astype(np.float64) @ k.swapaxes(2, 3) / np.sqrt(q.shape[3]) + bias
+    weights = np.exp(scores - scores.max(3, keepdims=True, initial=-1e30))
+    return (weights @ v / np.maximum(weights.sum(3, keepdims=True), 1e-30)).astype(np.float16)
+
+
+def attention_inputs(head, heads, batch, queries, keys):
+    shapes = {"q": (heads[0], queries), "k": (heads[1], keys), "v": (heads[1], keys)}
+    return {name: noise(batch, *shape, head, seed=ord(name), dtype=np.float16) for name, shape in shapes.items()}
+
+
+def build_for(made, runs, effort):
+    """Tuned for the first run."""
+    shapes = {name: [run[name].shape for run in runs] for name in runs[0]}
+    profile = {
+        name: (tuple(map(min, *own, own[0])), own[0], tuple(map(max, *own, own[0]))) for name, own in shapes.items()
+    }
+    engine = tactica.build(made, profile, "cuda", "fp16", effort=effort)
+    assert engine.report.passed_over == []
+    return engine
+
+
+@pytest.mark.parametrize(("head", "heads", "window"), [(64, (6, 2), -1), (128, (32, 1), 100), (40, (2, 2), -1)])
+def test_one_query_reads_no_key_past_its_length(head, heads, window):
+    made = attention_of(head, heads, 1, attributes=f"is_causal=1, left_window_size={window}")
+    runs = [attention_inputs(head, heads, len(n), 1, 700) | {"lengths": np.array(n)} for n in ([333], [700, 1, 0])]
+    engine = build_for(made, runs, 0)
+    for inputs in runs:
+        behind = inputs["lengths"][:, None, None, None] - 1 - np.arange(700)
+        bias = np.where((behind >= 0) & ((behind <= window) | (window < 0)), 0, -np.inf)
+        wanted = attended(inputs["q"], inputs["k"], inputs["v"], bias)
+        stale = {name: np.where(behind.swapaxes(2, 3) < 0, np.float16("nan"), inputs[name]) for name in "kv"}
+        assert_close(engine.run(inputs | stale), {"y": wanted}, 2e-3)
+        assert "decode" in tactics_of(engine, inputs)[0]
+
+
+def test_every_split_of_the_keys_agrees_with_the_generic_kernel():
+    sizes = [(1, 1, 601), (2, 3, 77), (1, 2, 1), (1, 20, 130)]
+    runs = [attention_inputs(64, (4, 1), *at) | {"m": noise(at[0], 4, 1, at[2], dtype=np.float16)} for at in sizes]
+    engine = build_for(attention_of(64, (4, 1), masked=True), runs, 3)
+    for inputs in runs:
+        assert_close(engine.run(inputs), {"y": attended(*inputs.values())}, 2e-3)
+        assert "generic" not in tactics_of(engine, inputs)[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
@@ -13,6 +14,7 @@ from tactica.ir.graph import (
     Contraction,
     Conv,
     KeyRanges,
+    LoopGroup,
     LoopNest,
     MatMul,
     Op,
@@ -83,9 +85,9 @@ def _times(op: Contraction, a: Scalar, b: Scalar) -> Scalar:
 
 
 class _Describer:
-    def __init__(self, op: Op, hint: Values) -> None:
+    def __init__(self, op: Op, hint: Values, slots: dict[Tensor, Slot] | None = None) -> None:
         self._op, self._hint = op, hint
-        self.slots: dict[Tensor, Slot] = {}
+        self.slots = {} if slots is None else slots
         reductions = [node for node in scalars.walk(*op.bodies()) if node.op == "reduce"]
         bound = list(dict.fromkeys(variable for node in reductions for variable in node.detail.variables))
         self._reduced = rewrite.binding(bound, _named("r", list(map(sizes.extent_of, bound))))
@@ -267,7 +269,29 @@ def _depth(op: Contraction) -> Size:
     return sizes.product(op.views["b"].shape[1 if isinstance(op, Conv) else -1 :])
 
 
+def _group(op: LoopGroup, hint: Values) -> Described:
+    """One flat loop, at each point of which every member that has so many takes one of its own."""
+    slots: dict[Tensor, Slot] = {}
+    describers = [_Describer(member, hint, slots) for member in op.members]
+    loops = [
+        describer.loop(member) if isinstance(member, LoopNest) else describer.scatter(member)
+        for describer, member in zip(describers, op.members, strict=True)
+    ]
+    counts = [specs.volume(loop.variables) * loop.active for loop in loops]
+    lanes = next(n for n in (8, 4, 2, 1) if all(sizes.divisible(count, n) for count in counts))
+    longest = functools.reduce(sizes.maximum, (count // lanes for count in counts)) * lanes
+    point, stores = sizes.index("point", longest), []
+    for loop, count in zip(loops, counts, strict=True):
+        at = sizes.unflatten(point, list(map(specs.extent, loop.variables)))
+        inside = sizes.lt(point // lanes, count // lanes)
+        store = loop.store.rewritten(rewrite.Rewriter(rewrite.binding(loop.variables, at), mask=inside))
+        stores.append(replace(store, mask=store.mask & scalars.of_size(inside, BOOL)))
+    return Described("loop", LoopSpec(specs.moving([point]), stores[0], extra_outputs=tuple(stores[1:])), tuple(slots))
+
+
 def describe(op: Op, hint: Values) -> Described:
+    if isinstance(op, LoopGroup):
+        return _group(op, hint)
     describer = _Describer(op, hint)
     if isinstance(op, RecurrentLayer):
         layer, work = describer.recurrent_layer(op), 2 * op.output.numel * op.weights.shape[1]

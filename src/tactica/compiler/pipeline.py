@@ -20,7 +20,7 @@ from tactica.errors import DeviceError
 from tactica.importer.convert import Imported, convert
 from tactica.importer.matching import parameters
 from tactica.ir.dtypes import F32, OBJECT, DType
-from tactica.ir.graph import Contraction, Graph, LoopNest, Op, Phase, Primitive, Scatter, Tensor
+from tactica.ir.graph import Contraction, Graph, LoopGroup, LoopNest, Op, Phase, Primitive, Scatter, Tensor
 from tactica.ir.interface import Example, Profile, TensorSpec
 from tactica.ir.recurrence import RecurrentLayer
 from tactica.ir.values import Values
@@ -314,5 +314,5 @@ def _plugin_kernels(
 
 def _describe_all(graph: Graph, hint: Values) -> dict[Op, Described]:
     ops = (op for block in graph.nested() for op in block.ops)
-    kinds = LoopNest, Contraction, Scatter, Primitive, RecurrentLayer
+    kinds = LoopNest, LoopGroup, Contraction, Scatter, Primitive, RecurrentLayer
     return {op: describe(op, hint) for op in ops if isinstance(op, kinds)}

@@ -420,6 +420,16 @@ class Scatter(Op):
 
 
 @dataclass(eq=False, kw_only=True)
+class LoopGroup(Op):
+    """Loops of one output each, with no reduction and no order, that share a kernel. Only the last pass makes these."""
+
+    members: list[LoopNest | Scatter]
+
+    def operands(self) -> list[Tensor]:
+        return [tensor for member in self.members for tensor in member.find_inputs()]
+
+
+@dataclass(eq=False, kw_only=True)
 class Join(Op):
     """A concatenation whose pieces were written in place, which leaves nothing to do."""
 

@@ -12,6 +12,7 @@ from tactica.ir.graph import (
     Conv,
     Graph,
     If,
+    LoopGroup,
     LoopNest,
     Op,
     Phase,
@@ -86,6 +87,8 @@ def _work(op: Op) -> tuple[str, list[str]]:
         parts += [(f"stage {n} state{k}", x) for n, one in enumerate(cell.stages) for k, x in enumerate(one.updates)]
         parts += [("time", cell.time), *zip(map(repr, op.outputs), cell.results, strict=True)]
         return f"{list(cell.variables)} of {op.weights!r}", _assignments(parts)
+    if isinstance(op, LoopGroup):
+        return "", [line for member in op.members for line in show_op(member).splitlines()]
     if isinstance(op, Primitive):
         return f" {op.operation} of {op.arguments}", []
     if isinstance(op, (Require, If)):

@@ -113,9 +113,9 @@ def _is_worthwhile(op: Attention, used: frozenset[sizes.Atom], context: Context)
     """Whether there are keys enough to skip, and the heads share the mask, so that looking through it costs little."""
     *batch, query, _ = op.variables
     heads, count = [variable for variable in batch if not isinstance(variable, int)][-1:], sizes.extent_of(op.key)
-    if isinstance(query, int) or not sizes.free(op.key) <= used or any(sizes.atom_of(head) in used for head in heads):
+    if not sizes.free(op.key) <= used or any(sizes.atom_of(head) in used for head in heads):
         return False
-    return (sizes.hi(count) if sizes.atom_of(query) in used else context.hint(count)) > _FEW_KEYS
+    return (sizes.hi(count) if sizes.free(query) <= used else context.hint(count)) > _FEW_KEYS
 
 
 def find_key_ranges(graph: Graph, context: Context) -> None:

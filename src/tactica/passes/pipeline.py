@@ -22,6 +22,7 @@ from .hoisting import assign_phases
 from .horizontal_fusion import fuse_horizontally
 from .inline import inline_loops
 from .layout import choose_layouts
+from .loop_grouping import group_loops
 from .multi_output_fusion import fuse_multi_output
 from .norm_folding import fold_norms
 from .operands import prepare_operands
@@ -64,6 +65,7 @@ MEMORY: list[Pass] = [
     fold_norms,
     pack_weights,  # After all that rearranges or scales weights.
     fuse_multi_output,
+    group_loops,
 ]
 """These decide what is stored, and how. Their copies are deliberate, so views are no longer composed."""
 _FUSING = {
@@ -75,6 +77,7 @@ _FUSING = {
     fuse_epilogues,
     fold_scales,
     fuse_multi_output,
+    group_loops,
 }
 """Left out of a build that must not fuse."""
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from tactica.ir import graph as ir
-from tactica.ir import scalars, sizes
+from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.graph import Control, Graph, LoopNest, Require, Tensor
 from tactica.ir.scalars import Scalar
 
@@ -74,9 +74,13 @@ class _CommonSubexpressions:
 
 
 def fingerprint(loop: LoopNest) -> tuple[Any, ...]:
-    """Equal for loops that compute the same tensor."""
+    """Equal for loops that compute the same tensor, whichever nodes they blame for an index out of range."""
     shape = loop.output.shape
-    return shape, loop.output.dtype, loop.at([sizes.index(f"x{axis}", extent) for axis, extent in enumerate(shape)])
+    body = loop.at([sizes.index(f"x{axis}", extent) for axis, extent in enumerate(shape)])
+    if body.checks:
+        checks = (node for node in scalars.walk(body) if node.op == "checked")
+        body = rewrite.Rewriter(replace={x: scalars.node(x.op, x.dtype, x.args, 0) for x in checks}).scalar(body)
+    return shape, loop.output.dtype, body
 
 
 def copy_of(tensor: Tensor) -> LoopNest:

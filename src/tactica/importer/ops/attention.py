@@ -192,11 +192,12 @@ def rotated_by_table(
     g.require(sizes.le(width, 2 * cos.shape[1]), "tables for {} features, but they serve {}", width, 2 * cos.shape[1])
     g.require(sizes.either(sizes.ge(cos.shape[0], 1), sizes.eq(x.numel, 0)), "tables that are not empty")
 
-    def angle(n: Size, i: Size, pair: Size) -> tuple[Scalar, Scalar]:
-        row = g.index(position(n, i).to(I64), cos.shape[0])
-        return cos[row, pair], sin[row, pair]
+    def rows_of(table: Tensor) -> Tensor:  # Every head of every layer needs the same.
+        shape = x.shape[0], x.shape[2], table.shape[1]
+        return g.loop(shape, lambda n, i, pair: table[g.index(position(n, i).to(I64), table.shape[0]), pair])
 
-    return rotated(g, x, angle, width, mixed)
+    cosines, sines = rows_of(cos), rows_of(sin)
+    return rotated(g, x, lambda *at: (cosines[at], sines[at]), width, mixed)
 
 
 @lowering("RotaryEmbedding", since=23)

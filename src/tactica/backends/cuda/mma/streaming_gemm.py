@@ -149,7 +149,7 @@ def _render(problem: _Problem, tiling: _Tiling, target: Target, options: KernelO
     return kernels.rendered("streaming_gemm", emitter, constants, launch, guard, target)
 
 
-@MMA.offers(GemmSpec, NormedGemmSpec, PackedGemmSpec, order=5)
+@MMA.offers(GemmSpec, NormedGemmSpec, PackedGemmSpec, order=-5)
 def _gemms(spec: GemmSpec | PackedGemmSpec, request: Request) -> Iterator[Candidate]:
     problem = _Problem(spec.gemm, spec.weights) if isinstance(spec, PackedGemmSpec) else _Problem(spec, None)
     if not _applies(problem, request):
