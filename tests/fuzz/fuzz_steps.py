@@ -408,6 +408,7 @@ def feed_forward(g, x):
         square = g("Add", g("ReduceMean", g("Mul", x, x), last), g.number(0.1))
         normed = g("Mul", g("Div", x, g("Sqrt", square)), g.operand([width]))
     y = matmul(g, normed)
+    need(y.rank)
     return g("Add", linear(g, y, width), g.rng.choice([x, normed])) if g.chance(0.6) else y
 
 
