@@ -1,7 +1,7 @@
 import differential
 import mutations
 import pytest
-from support import model, noise
+from support import check, model, noise
 
 import tactica
 from tactica.backends import c_operations
@@ -30,3 +30,11 @@ def test_a_wrong_answer_is_noticed(monkeypatch):
     monkeypatch.setitem(c_operations._INFIX, "add", "-")
     in_c = (differential.SEEDS_PER_C_BUILD * k for k in range(10))
     assert any("differs in" in (differential.check(seed) or "") for seed in in_c)
+
+
+@pytest.mark.parametrize("tail", ["y = ReduceSum(e, zero)", "t = Transpose(e) y = MatMul(t, e)"])
+def test_an_empty_sum_over_a_broadcast_reads_nothing(tail):
+    body = f"s = Slice(x, zero, one, zero) n = Shape(x) e = Expand(s, n) {tail}"
+    made = model(f"(float[N,5] x) => (float[?,?] y) {{ {body} }}", {"zero": [0], "one": [1]})
+    with differential.in_checked_numpy():
+        check(made, {"x": noise(0, 5)}, {"x": noise(3, 5)}, profiles=[{"x": ((0, 5), (3, 5), (9, 5))}])

@@ -80,6 +80,19 @@ def _reduce(kind: str, variables: Shape, extents: Sequence[Size], body: Scalar) 
     return scalars.reduce(kind, specs.moving(variables), guarded)
 
 
+def _safe_to_hoist(value: Scalar) -> Scalar:
+    """Mask the loads that an empty reduction does not move, as of a broadcast: kernels do those ahead of its loop."""
+    masked = {}
+    for node in scalars.walk(value) if value.reduces else ():
+        extents = map(sizes.extent_of, node.detail.variables) if node.op == "reduce" else ()
+        for extent in (extent for extent in extents if sizes.lo(extent) == 0):
+            for load in scalars.loads(node):
+                slot, (address,), mask = load.detail
+                if not any(atom.kind == "index" and atom.args[1] == extent for atom in load.free):
+                    masked[load] = scalars.load(slot, (address,), mask * sizes.inside(address, slot.count))
+    return rewrite.Rewriter(replace=masked).scalar(value) if masked else value
+
+
 def _times(op: Contraction, a: Scalar, b: Scalar) -> Scalar:
     return a.to(op.result.dtype.compute) * b.to(op.result.dtype.compute)
 
@@ -111,7 +124,7 @@ class _Describer:
 
     def _store(self, rewriter: rewrite.Rewriter, at: Shape, value: Scalar, position: int = 0) -> Store:
         output = self._op.outputs[position]
-        return Store(self._slot(output), output.address(rewriter.sizes(at)), rewriter.scalar(value))
+        return Store(self._slot(output), output.address(rewriter.sizes(at)), _safe_to_hoist(rewriter.scalar(value)))
 
     def loop(self, op: LoopNest) -> LoopSpec:
         order = [axis for axis in op.output.axis_order if not isinstance(op.variables[axis], int)]
@@ -159,7 +172,7 @@ class _Describer:
         return replace(self._store(rewriter, op.store_at, op.epilogue), mask=mask)
 
     def _generic(self, op: Contraction, variables: Shape, point: Shape, *results: Scalar) -> LoopSpec:
-        store = self._epilogue(op, point).with_result(*results)
+        store = self._epilogue(op, point).with_result(*map(_safe_to_hoist, results))
         moving = specs.moving(variables)
         if form := sizes.linear(store.address, moving):
             strides = dict(zip(moving, map(self._hint, form[1]), strict=True))
