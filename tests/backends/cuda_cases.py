@@ -221,6 +221,10 @@ CASES = {
         "(float[B,40,M,24] x) => (float[B,24,M,40] y) { y = Transpose <perm=[0,3,2,1]> (x) }",
         [(3, 40, 70, 24), (2, 40, 5, 24)],
     ),
+    "transpose-merged": loop(
+        "(float[3,40,24] x) => (float[72,40] y) { t = Transpose <perm=[0,2,1]> (x) y = Flatten <axis=2> (t) }",
+        [(3, 40, 24)],
+    ),
     "transpose-large": loop("(float[520,644] x) => (float[644,520] y) { y = Transpose(x) }", [(520, 644)]),
     "transpose-ragged": loop("(float[M,N] x) => (float[N,M] y) { y = Transpose(x) }", [(301, 257), (3, 45)]),
     "resize": loop(

@@ -73,7 +73,7 @@ def test_a_convolution_uses_the_tensor_cores_without_triton(card, instructions, 
     assert [instruction for instruction in instructions if instruction not in ptx] == []
 
 
-@pytest.mark.parametrize("name", ["layer-norm", "transpose"])
+@pytest.mark.parametrize("name", ["layer-norm", "transpose", "transpose-merged"])
 def test_loops_move_sixteen_bytes_at_once(name, monkeypatch):
     (spec,), setting = steps_of(CASES[name], "sm_87", monkeypatch)
     backend = CudaBackend(dataclasses.replace(Target.named("sm_87"), as_ptx=True))

@@ -1,6 +1,8 @@
-"""Makes each reduction walk memory in order, whatever the layout of the tensor and the reshapes in between."""
+"""Gives a loop the variables that memory has, whatever the layout of the tensor and the reshapes in between."""
 
 from __future__ import annotations
+
+from dataclasses import replace
 
 from tactica.ir import index_maps, rewrite, scalars, sizes
 from tactica.ir.scalars import Scalar
@@ -31,7 +33,22 @@ def _ordered(reduction: Scalar, hint: Values) -> Scalar:
     return scalars.reduce(kind, order, rewrite.substitute(reduction.args[0], variables, split.values))
 
 
+def _with_transpose_exposed(spec: LoopSpec, hint: Values) -> LoopSpec:
+    """Split the variables that a reshape merged, if the largest input then proves contiguous along an outer one."""
+    load = max(scalars.loads(spec.store.value), key=lambda x: hint(x.detail.source.count), default=None)
+    if load is None or load.children or sizes.linear(load.detail.indices[0], spec.variables):
+        return spec
+    split = index_maps.split_variables(spec.variables, load.detail.indices)
+    form = sizes.linear(split.indices[0], split.variables)
+    if form is None or 1 not in form[1][:-1] or form[1][-1] in (0, 1):
+        return spec
+    rewriter = rewrite.Rewriter(rewrite.binding(spec.variables, split.values))
+    return replace(spec.rewritten(rewriter), variables=split.variables)
+
+
 def in_memory_order(spec: LoopSpec, hint: Values) -> LoopSpec:
+    if not any(root.reduces for root in spec.roots()):
+        return _with_transpose_exposed(spec, hint)
     changed: dict[Scalar, Scalar] = {}
     for node in scalars.walk(*spec.roots(), into=lambda node: node.reduces):
         if node.op == "reduce":

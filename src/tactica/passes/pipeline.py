@@ -21,6 +21,7 @@ from .graph_io import isolate_graph_io
 from .hoisting import assign_phases
 from .horizontal_fusion import fuse_horizontally
 from .inline import inline_loops
+from .k_padding import pad_k
 from .layout import choose_layouts
 from .loop_grouping import group_loops
 from .multi_output_fusion import fuse_multi_output
@@ -47,6 +48,7 @@ ALGEBRA: list[Pass] = [
     fuse_horizontally,
     multiply_in_eight_bits,
     fold_upsampling,  # After eight bits, whose weights cannot be summed.
+    pad_k,  # After eight bits, which pad for themselves.
     find_key_ranges,  # After all that rewrites a score.
 ]
 """These change what is computed, and know nothing of memory."""
