@@ -1,4 +1,4 @@
-"""Time single steps in fp16: attention beside PyTorch's fastest, and channels-last layers beside a copy."""
+"""Time single steps in fp16: attention beside PyTorch's fastest, layers beside a copy, and a token's steps."""
 
 import argparse
 import multiprocessing
@@ -17,6 +17,8 @@ from benchmarks import measure
 from benchmarks.report import markdown
 from benchmarks.turns import cores, summarize
 
+COLD_BYTES = 200 << 20
+
 
 @dataclass(frozen=True)
 class Case:
@@ -26,6 +28,9 @@ class Case:
     operations: float = 0
     """Where it is 0, the case is judged by its bandwidth."""
     causal: bool | None = None
+    streamed: int = 0
+    """The bytes of weights or caches that it reads, in a chain of layers too long for the L2 cache to hold."""
+    layers: int = 1
 
 
 def attention(batch: int, heads: int, keys: int, width: int, causal: bool = False) -> Case:
@@ -52,6 +57,37 @@ def gemm(rows: int, columns: int, depth: int) -> Case:
     return Case({"x": (rows, depth)}, "y = Gemm<transB=1>(x, w)", {"w": (columns, depth)}, 2 * rows * columns * depth)
 
 
+def token_mlp(rows: int, width: int, hidden: int, bits: int = 16, gated: bool = True) -> Case:
+    """A decoder's RMSNorm and SwiGLU, or two plain GEMMs, with the residual sum."""
+    each = round((2 + gated) * width * hidden * (bits + 0.5 * (bits < 16)) / 8)
+    layers, weights = -(-COLD_BYTES // each), dict[str, tuple[int, ...]](gain=(width,))
+
+    def linear(y: str, x: str, depth: int, columns: int) -> str:
+        if bits == 16:
+            weights[f"w{y}"] = (columns, depth)
+            return f"{y} = Gemm<transB=1>({x}, w{y})"
+        weights[f"levels{y}"], weights[f"w{y}"] = (columns, depth // 32, 4 * bits), (columns, depth // 32)
+        attributes = f"K={depth}, N={columns}, bits={bits}, block_size=32"
+        return f"{y} = com.microsoft.MatMulNBits<{attributes}>({x}, levels{y}, w{y})"
+
+    body = ["x0 = Tanh(x)"]
+    for n in range(layers):
+        body += [f"n{n} = RMSNormalization(x{n}, gain)", linear(f"u{n}", f"n{n}", width, hidden)]
+        if gated:
+            body += [linear(f"g{n}", f"n{n}", width, hidden), f"s{n} = Sigmoid(g{n}) h{n} = Mul(s{n}, u{n})"]
+        body += [linear(f"d{n}", f"{'h' if gated else 'u'}{n}", hidden, width), f"x{n + 1} = Add(x{n}, d{n})"]
+    body.append(f"y = Identity(x{layers})")
+    return Case({"x": (rows, width)}, " ".join(body), weights, streamed=layers * each, layers=layers)
+
+
+def token_attention(batch: int, keys: int, heads: int = 32, kv_heads: int = 8, width: int = 64) -> Case:
+    each = 4 * batch * kv_heads * keys * width
+    layers = min(-(-COLD_BYTES // each), 96)
+    caches = {f"{part}{n}": (batch, kv_heads, keys, width) for n in range(layers) for part in "kv"}
+    body = " ".join(f"q{n + 1} = Attention(q{n}, k{n}, v{n})" for n in range(layers)) + f" y = Identity(q{layers})"
+    return Case({"q0": (batch, heads, 1, width)} | caches, body, streamed=layers * each, layers=layers)
+
+
 CASES = {
     "attention 4x16x4096x128": attention(4, 16, 4096, 128),
     "attention 4x16x4096x128 causal": attention(4, 16, 4096, 128, True),
@@ -68,17 +104,31 @@ CASES = {
     "GroupNorm 16x64x64x960": group_norm((16, 64, 64, 960), 32),
     "InstanceNorm 4x512x512x64": group_norm((4, 512, 512, 64), 64),
     "GEMM 4096x4096x4096": gemm(4096, 4096, 4096),
+    "token SwiGLU 1x2048x8192": token_mlp(1, 2048, 8192),
+    "token SwiGLU 16x2048x8192": token_mlp(16, 2048, 8192),
+    "token SwiGLU 1x2048x8192 int4": token_mlp(1, 2048, 8192, 4),
+    "token SwiGLU 16x2048x8192 int4": token_mlp(16, 2048, 8192, 4),
+    "token two GEMMs 1x2048x3072": token_mlp(1, 2048, 3072, gated=False),
+    "prompt SwiGLU 512x2048x8192": token_mlp(512, 2048, 8192),
+    "prompt SwiGLU 512x2048x8192 int4": token_mlp(512, 2048, 8192, 4),
+    "token attention 1x512": token_attention(1, 512),
+    "token attention 1x8192": token_attention(1, 8192),
+    "token attention 16x1024": token_attention(16, 1024),
 }
 
 
 def build(case: Case) -> bytes:
     inputs = ", ".join(f"float16{list(shape)} {name}" for name, shape in case.inputs.items())
     dims = ",".join("?" * len(next(iter(case.inputs.values()))))
-    text = f'<ir_version: 10, opset_import: ["" : 23]> main ({inputs}) => (float16[{dims}] y) {{ {case.body} }}'
+    opsets = '["" : 23, "com.microsoft" : 1]'
+    text = f'<ir_version: 10, opset_import: {opsets}> main ({inputs}) => (float16[{dims}] y) {{ {case.body} }}'
     model, random = onnx.parser.parse_model(text), np.random.default_rng(0)
     for name, shape in case.weights.items():
-        weight = random.standard_normal(shape) / np.sqrt(np.prod(shape[1:]))
-        model.graph.initializer.append(onnx.numpy_helper.from_array(weight.astype(np.float16), name))
+        if name.startswith("levels"):
+            weight = random.integers(0, 256, shape, np.uint8)
+        else:
+            weight = (random.standard_normal(shape, np.float32) / np.sqrt(np.prod(shape[1:]))).astype(np.float16)
+        model.graph.initializer.append(onnx.numpy_helper.from_array(weight, name))
     return tactica.build(model, device="cuda", precision="fp16").to_bytes()
 
 
@@ -97,16 +147,18 @@ def row(case: Case, engine: tactica.Engine) -> list[str]:
     context = engine.context()
     y = torch.from_dlpack(context.run(inputs)["y"]).clone()
     calls = {"tactica": partial(context.run, inputs, {"y": y})}
-    steps = "; ".join(step.tactic for step in context.profile(inputs))
+    steps = "; ".join(dict.fromkeys(step.tactic for step in context.profile(inputs)))
     if case.causal is not None:
         wanted = torch.nn.functional.scaled_dot_product_attention(*inputs.values(), is_causal=case.causal)
         steps += f" (error {measure.relative_error([y], [wanted]):.0e})"
         for backend in (SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION):
             calls[backend.name] = pytorch_attention(backend, inputs, case.causal)
-    elif not case.operations:
+    elif not (case.operations or case.streamed):
         calls["copy"] = partial(torch.empty_like(y).copy_, inputs["x"])
     times = {name: time["ms"] for name, time in measure.time_together(calls, "cuda", rounds=5).items()}
     ours = times.pop("tactica")
+    if case.streamed:
+        return [f"{ours / case.layers:.4f}", f"{case.streamed / ours / 1e6:.0f} GB/s", "", steps]
     if not case.operations:
         return [f"{ours:.3f}", f"{times['copy'] / ours:.0%} of a copy's speed", "", steps]
     rates = [f"{case.operations / ms / 1e9:.0f} TFLOP/s" if ms else "" for ms in (ours, min(times.values(), default=0))]

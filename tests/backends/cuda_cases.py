@@ -104,6 +104,7 @@ def loop(text, shapes, **weights):
 
 CASES = {
     "product-few-rows": product((100, 1, 131), 1536, 384),
+    "product-one-row": product((1, 5, 40), 1096, 200),
     "product-many-rows": product((9000, 8999, 77), 320, 512),
     "product-odd-columns": product((70, 3), 72, 37, "y = Relu(s)"),
     "product-narrow": product((3000, 2), 16, 48, "y = Sigmoid(s)"),
@@ -131,6 +132,7 @@ CASES = {
     ),
     "conv-1d": convolution([(2, 16, 300), (1, 16, 11)], (32, 16, 5), "<pads=[4,0], dilations=[2]>"),
     "conv-3d": convolution([(1, 16, 6, 9, 10), (2, 16, 3, 4, 5)], (16, 16, 3, 3, 3), "<pads=[1,1,1,1,1,1]>"),
+    "attention-one-query": causal([(2, 1, 900), (1, 3, 77), (1, 40, 300)], -np.inf),
     "attention-64": attention([(2, 197, 197), (1, 5, 1)], 64),
     "attention-32-padded": attention([(2, 125, 700), (3, 70, 33)], 32, "keys"),
     "attention-80-biased": attention([(1, 130, 130), (2, 9, 77)], 80, "full"),

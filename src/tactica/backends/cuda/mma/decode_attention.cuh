@@ -47,13 +47,12 @@ template <int COUNT, int STRIDE> struct Merged {
   }
 };
 
-// To global memory, or to that place in the shared memory of the cluster's first block.
-INLINE void send(float *target, Four four) {
+// To global memory, or to that place in the shared memory of the cluster's first block, whose barrier counts the bytes.
+INLINE void send(float *target, u32 barrier, Four four) {
 #if IS_CLUSTER
-  u32 address;
-  asm("mapa.shared::cluster.u32 %0, %1, 0;" : "=r"(address) : "r"((u32)__cvta_generic_to_shared(target)));
-  asm volatile("st.shared::cluster.v4.f32 [%0], {%1, %2, %3, %4};"
-               ::"r"(address), "f"(four.x[0]), "f"(four.x[1]), "f"(four.x[2]), "f"(four.x[3]) : "memory");
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
+               ::"r"(in_block(shared_address(target), 0)), "r"(in_block(barrier, 0)),
+                 "f"(four.x[0]), "f"(four.x[1]), "f"(four.x[2]), "f"(four.x[3]) : "memory");
 #else
   *(Four *)target = four;
 #endif
@@ -61,17 +60,25 @@ INLINE void send(float *target, Four four) {
 
 extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
   extern __shared__ __align__(128) Chunk memory[];
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, split = blockIdx.x % SPLITS;
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32, split = blockIdx.x % SPLITS;
   Chunk *q = memory + warp * REGION, *k = q + 16 * DEPTH_CHUNKS, *v = k + KEYS * DEPTH_CHUNKS;
   const int batch = locate(blockIdx.x / SPLITS, ARGUMENTS).batch;
 #if IS_CLUSTER
-  asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");  // None may write to a block that has not begun.
+  float *parts = (float *)(memory + WARPS * REGION);
+  const u32 arrived = shared_address(parts + SPLITS * MOST_ROWS * PITCH);
+  if (split == 0 && threadIdx.x == 0) init_barrier(arrived, 1), expect_bytes(arrived, 4 * SPLITS * MOST_ROWS * PITCH);
+  __syncwarp();
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
+#else
+  float *parts = (float *)PARTS + (i64)batch * SPLITS * MOST_ROWS * PITCH;
+  const u32 arrived = 0;
 #endif
   let_next_start();  // This kernel leaves the memory mostly idle, so the next may as well load its weights.
   wait_for_previous();
   Softmax<WIDTH> softmax(batch, 0, ARGUMENTS);
   copy_rows<16, DEPTH_CHUNKS>(q, [&](int row, int chunk) { return origin_q(batch, row, chunk, ARGUMENTS); });
   const int begin = HAS_RANGES ? softmax.ranges.begin : 0, end = HAS_RANGES ? min(softmax.ranges.end, KEY_COUNT) : KEY_COUNT;
+  if (HAS_RANGES && softmax.ranges.plain_end >= end) softmax.ranges.plain_end = KEY_COUNT;  // The last tile needs no mask.
   // Rows past the end may be stale, and a weight of 0 would not hide a NaN there.
   auto before_end = [&](int key, Origin origin) { return Origin{origin.pointer, origin.inside && key < end}; };
   auto copy_keys = [&](int start) {
@@ -106,6 +113,9 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS) void KERNEL_NAME(
     }
     __syncwarp();
     copy_keys(start + STRIDE);
+#pragma unroll
+    for (int i = 0; i < KEYS / 2; ++i)
+      if (HAS_RANGES && start + i / 4 * 8 + lane % 4 * 2 + i % 2 >= end) scores[i] = softmax.lowest();
     int weights[KEYS / 4];
     softmax.exponentiate(scores, start, ARGUMENTS);
     if (start != first) softmax.rescale();
@@ -141,10 +151,7 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS) void KERNEL_NAME(
   }
   __syncthreads();
 #if IS_CLUSTER
-  float *parts = (float *)(memory + WARPS * REGION);
   asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
-#else
-  float *parts = (float *)PARTS + (i64)batch * SPLITS * MOST_ROWS * PITCH;
 #endif
 #pragma unroll 1
   for (int at = threadIdx.x; at < MOST_ROWS * WIDTH_CHUNKS; at += THREADS) {
@@ -154,16 +161,16 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS) void KERNEL_NAME(
       if (row < ROW_COUNT) merged.store(batch, row, unit, ARGUMENTS);
     } else {
       float *target = parts + (split * MOST_ROWS + row) * PITCH;
-      send(target + 8 * unit, merged.values[0]);
-      send(target + 8 * unit + 4, merged.values[1]);
-      if (unit == 0) send(target + WIDTH, {{merged.peak, merged.total, 0, 0}});
+      send(target + 8 * unit, arrived, merged.values[0]);
+      send(target + 8 * unit + 4, arrived, merged.values[1]);
+      if (unit == 0) send(target + WIDTH, arrived, {{merged.peak, merged.total, 0, 0}});
     }
   }
 #if IS_CLUSTER
-  __syncwarp();
-  asm volatile("barrier.cluster.arrive.release.aligned; barrier.cluster.wait.acquire.aligned;" ::: "memory");
+  if (split) return;
+  wait_barrier(arrived, 0);
 #pragma unroll 1
-  for (int at = threadIdx.x; split == 0 && at < ROW_COUNT * WIDTH_CHUNKS; at += THREADS) {
+  for (int at = threadIdx.x; at < ROW_COUNT * WIDTH_CHUNKS; at += THREADS) {
     const int row = at / WIDTH_CHUNKS, unit = at % WIDTH_CHUNKS;
     Merged<SPLITS, MOST_ROWS * PITCH>(parts + row * PITCH, unit).store(batch, row, unit, ARGUMENTS);
   }

@@ -23,6 +23,7 @@ from .family import MMA
 
 _TILE_ROWS = 16
 _FEW_KEYS = 64
+_BARRIER_BYTES = 8
 _MAX_CLUSTER, _MAX_SPLITS = 8, 64
 _TILINGS = (1, 2, 4, 6, 8, 12)
 """How many are tried, by effort."""
@@ -64,7 +65,7 @@ class _Grouped:
     def shared_bytes(self, tiling: _Tiling) -> int:
         depth, width = kernels.head_chunks(self.spec)
         regions = tiling.warps * (_TILE_ROWS * depth + tiling.keys * (depth + width)) * 16
-        return regions + tiling.is_cluster * tiling.splits * self.rows * self.pitch * F32.itemsize
+        return regions + tiling.is_cluster * (tiling.splits * self.rows * self.pitch * F32.itemsize + _BARRIER_BYTES)
 
 
 def _grouped(spec: AttentionSpec, heads: int) -> _Grouped | None:
@@ -160,7 +161,7 @@ def _render(original: AttentionSpec, grouped: _Grouped, tiling: _Tiling, request
     limits = sizes.le(grouped.queries, grouped.most_queries), sizes.lt(spec.k.shape[0], 2**30)
     guard = (*library_gemm.nonempty(original), *kernels.attention_alignment(original), *limits)
     launch = batches * tiling.splits, 32 * tiling.warps, grouped.shared_bytes(tiling)
-    made = kernels.rendered("decode_attention", emitter, constants, launch, guard, target)
+    made = kernels.rendered("decode_attention", emitter, constants, launch, guard, target, ["hopper/common"] * tiling.is_cluster)
     return joined([made, request.loop(_merging(grouped, tiling.splits, slot))], scratch.sizes) if slot else made
 
 

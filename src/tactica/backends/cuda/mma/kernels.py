@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from tactica.backends import library_gemm, specs
@@ -130,10 +130,10 @@ def gemm_tilings(spec: GemmSpec, target: Target, options: KernelOptions) -> list
 
 def rendered(
     name: str, emitter: CudaEmitter, constants: dict[str, object], launch: tuple[Size, int, int], guard: Shape,
-    target: Target,
+    target: Target, helpers: Sequence[str] = (),
 ) -> Implementation:  # fmt: skip
     between = ["softmax"] if name.endswith("attention") else []
-    source, arguments = parts.source(name, emitter, constants, ["mma/common"], [*between, f"mma/{name}"])
+    source, arguments = parts.source(name, emitter, constants, ["mma/common", *helpers], [*between, f"mma/{name}"])
     grid, threads, shared = launch
     kernel = CudaKernel((grid,), threads, tuple(arguments), shared, dependent_launch=target.overlaps)
     return Implementation((PendingLaunch(kernel, source),), (*guard, sizes.lt(grid, 2**30), *emitter.guard))

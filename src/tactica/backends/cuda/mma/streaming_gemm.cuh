@@ -161,7 +161,8 @@ struct Panels {
 
 extern "C" __global__ __launch_bounds__(THREADS, ROWS <= 16 ? 2 : 1) void KERNEL_NAME(PARAMETERS) {
   extern __shared__ __align__(128) Chunk memory[];
-  const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, part = warp % SPLIT_K;
+  // The shuffle tells the compiler that a warp's threads agree, so that its branches need no test for divergence.
+  const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32, part = warp % SPLIT_K;
   Chunk *ring = memory + warp * STAGES * STAGE, *panel = memory + WARPS * STAGES * STAGE;
   float *statistics = (float *)(panel + ROWS * PANEL_PITCH), *partial = statistics + 4 * ROWS;
   auto tile_at = [&](int position) { return position * (WARPS / SPLIT_K) + warp / SPLIT_K; };
