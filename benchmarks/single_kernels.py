@@ -121,7 +121,7 @@ def build(case: Case) -> bytes:
     inputs = ", ".join(f"float16{list(shape)} {name}" for name, shape in case.inputs.items())
     dims = ",".join("?" * len(next(iter(case.inputs.values()))))
     opsets = '["" : 23, "com.microsoft" : 1]'
-    text = f'<ir_version: 10, opset_import: {opsets}> main ({inputs}) => (float16[{dims}] y) {{ {case.body} }}'
+    text = f"<ir_version: 10, opset_import: {opsets}> main ({inputs}) => (float16[{dims}] y) {{ {case.body} }}"
     model, random = onnx.parser.parse_model(text), np.random.default_rng(0)
     for name, shape in case.weights.items():
         if name.startswith("levels"):

@@ -161,7 +161,9 @@ def _render(original: AttentionSpec, grouped: _Grouped, tiling: _Tiling, request
     limits = sizes.le(grouped.queries, grouped.most_queries), sizes.lt(spec.k.shape[0], 2**30)
     guard = (*library_gemm.nonempty(original), *kernels.attention_alignment(original), *limits)
     launch = batches * tiling.splits, 32 * tiling.warps, grouped.shared_bytes(tiling)
-    made = kernels.rendered("decode_attention", emitter, constants, launch, guard, target, ["hopper/common"] * tiling.is_cluster)
+    made = kernels.rendered(
+        "decode_attention", emitter, constants, launch, guard, target, ["hopper/common"] * tiling.is_cluster
+    )
     return joined([made, request.loop(_merging(grouped, tiling.splits, slot))], scratch.sizes) if slot else made
 
 
