@@ -85,7 +85,8 @@ def token_attention(batch: int, keys: int, heads: int = 32, kv_heads: int = 8, w
     layers = min(-(-COLD_BYTES // each), 96)
     caches = {f"{part}{n}": (batch, kv_heads, keys, width) for n in range(layers) for part in "kv"}
     body = " ".join(f"q{n + 1} = Attention(q{n}, k{n}, v{n})" for n in range(layers)) + f" y = Identity(q{layers})"
-    return Case({"q0": (batch, heads, 1, width)} | caches, body, streamed=layers * each, layers=layers)
+    # The caches are constants, since passing so many inputs would take the host longer than the card.
+    return Case({"q0": (batch, heads, 1, width)}, body, caches, streamed=layers * each, layers=layers)
 
 
 CASES = {
