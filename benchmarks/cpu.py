@@ -11,7 +11,9 @@ import time
 import numpy as np
 
 from tactica.cli.options import BuildFlags, open_engine
+from tactica.cli.shapes import parse_shape_sets
 from tactica.runtime.cpu import thread_count
+from tactica.tools.samples import complete_inputs
 
 TURNS = 5
 RUNS = 5
@@ -22,7 +24,9 @@ def main(path, *shapes):
     os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
     import onnxruntime
 
-    engine, (inputs,) = open_engine(path, "cpu", BuildFlags(precision="fp32"), shapes)
+    (wanted,) = parse_shape_sets(shapes)
+    engine, _ = open_engine(path, "cpu", BuildFlags(precision="fp32"), [wanted])
+    inputs = complete_inputs(engine.inputs, engine.profiles, wanted)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = thread_count()
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])

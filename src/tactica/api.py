@@ -42,6 +42,8 @@ def build(
     sample_inputs: Mapping[str, Any] | Iterable[Mapping[str, Any]] | None = None,
     calibration: Any = None,
     targets: Sequence[str] = (),
+    state: str | Mapping[str, str] | None = None,
+    capacity: int | None = None,
     simulate: str | None = None,
     timing_cache: str | os.PathLike[str] | None = None,
     progress: Progress | None = None,
@@ -49,7 +51,8 @@ def build(
 ) -> Engine:
     """Compile an ONNX model for a device.
 
-    profiles       each gives (min, opt, max) shapes by input name. An input that none names takes any size.
+    profiles       each gives (min, opt, max) shapes by input name or pattern, or sizes by the model's name for a dim.
+                   What none names takes any size.
     device         "auto", "cpu", "cuda" or "cuda:N"
     precision      what it may use inside: "fp32", "tf32", "fp16", "bf16", "int8" or "fp8". Inputs and outputs keep
                    their types.
@@ -60,25 +63,32 @@ def build(
     sample_inputs  real inputs, on which the tensors that would overflow float16 are found and then kept wide
     calibration    for "int8" and "fp8": an iterable of inputs, a folder of them, or a `tactica.Calibration`
     targets        more to hold untuned plans for: cards that need not be here, such as "sm_87", or "cpu"
+    state          the inputs that a context keeps, each with the output that updates it. "auto" finds a KV cache.
+    capacity       the most tokens, or the greatest length, of state that grows; 2048 by default
     simulate       a card, such as "sm_90". The engine runs on the CPU, with that card's types and rounding.
     timing_cache   the file that keeps times between builds; one in the user's cache by default
     progress       called with the stage, how much of it is done, and how much there is
     dump           a folder for the graph after each pass, the kernels' source and the plan, all as text
     """
-    from tactica.onnx_model import reader, signature
+    from tactica.onnx_model import profiles as profiling
+    from tactica.onnx_model import reader, states
     from tactica.plugins.usage import used_by
 
     began, opened = time.perf_counter(), device_for(device, simulate)
     others = other_devices(targets, opened)
     recipe = reader.read(model)
-    ports = signature.input_specs(recipe.model.graph)
     listed = [profiles] if isinstance(profiles, Mapping) else profiles or [{}]
     if not isinstance(listed, Sequence) or isinstance(listed, str):
         raise ShapeError(f"`profiles` is a list of dicts from input name to (min, opt, max), not {profiles!r}.")
-    checked = tuple(signature.checked_profile(ports, shapes, value_ranges) for shapes in listed)
-    options = Options(
-        checked, precision, workspace, effort, checked_pins(pins), plugins=used_by(recipe.model), simulate=simulate
-    )
+    if state is None and capacity is not None:
+        raise Error('a capacity is for an engine with state. Add state="auto", or leave it out.')
+    graph = recipe.model.graph
+    given = [profiling.read(graph, shapes, value_ranges) for shapes in listed]
+    kept = None if state is None else states.find(graph, state, capacity, profiling.ranges_of(given[0]))
+    made = (profiling.for_state(graph, one, kept) if kept else profiling.for_decoder(graph, one) for one in given)
+    checked = tuple(profile for own in made for profile in own)
+    options = Options(checked, precision, workspace, effort, checked_pins(pins), plugins=used_by(recipe.model))
+    options = replace(options, simulate=simulate, state=kept)
     job = Job(recipe, Engine, timing_cache, progress, dump)
     if sample_inputs is not None:
         options = job.with_overflows(options, sample_inputs, opened)

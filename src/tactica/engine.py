@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
 import weakref
@@ -25,6 +26,7 @@ from tactica.runtime.context import Context
 from tactica.runtime.device import Device
 from tactica.runtime.engine_file import Contents
 from tactica.runtime.files import Source, sources_of
+from tactica.runtime.generation import Choice
 from tactica.runtime.plans import PlanSet
 from tactica.runtime.session import Session
 from tactica.runtime.targets import Planned
@@ -42,6 +44,7 @@ class Engine:
         self._parsed = contents.options, Options.from_json(contents.options)
         self._plan_set = recompiling.plan_set(contents, planned, device, report)
         self._sources = contents.sources
+        self._choosers = functools.cache(functools.partial(_token_chooser, device))
         self._idle: list[Session] = []
         self._sessions: weakref.WeakSet[Session] = weakref.WeakSet()
         self._listing, self._refitting = threading.Lock(), threading.Lock()
@@ -76,6 +79,17 @@ class Engine:
     def profiles(self) -> tuple[Profile, ...]:
         """Each has `shapes` and `values`, which give (min, opt, max) by input name."""
         return self._options.profiles
+
+    @property
+    def state(self) -> Mapping[str, str]:
+        """The inputs that its contexts keep, each with the output that gives its next value."""
+        state = self._plan_set.state
+        return {spec.input: spec.output for spec in state.tensors} if state else {}
+
+    @property
+    def capacity(self) -> int | None:
+        """The most tokens that its state holds. None if it has no state that can fill up."""
+        return self._plan_set.state.capacity if self._plan_set.state else None
 
     @property
     def device(self) -> str:
@@ -116,7 +130,7 @@ class Engine:
 
     def context(self) -> Context:
         """A way to run it with memory of its own, for one thread or stream."""
-        return Context(self._new_session(pooled=False))
+        return Context(self._new_session(pooled=False), self._choosers)
 
     def _new_session(self, pooled: bool) -> Session:
         session = Session(self._plan_set, pooled)
@@ -138,6 +152,8 @@ class Engine:
 
         `inputs` has a tensor for each input's name. For a model with one input, the tensor alone will do.
         """
+        if self._plan_set.state:
+            raise Error("this engine has state, which lives in a context. Make one with `context()`, and run that.")
         if hasattr(inputs, "shape") and len(self.inputs) == 1:
             inputs = {self.inputs[0].name: inputs}
         try:
@@ -228,6 +244,13 @@ class Engine:
         blobs = {key: old.blobs[key] for entry in others for key in entry["blobs"]}
         own = targets.encode(Planned(self._signature, self._plans), self._device, blobs)
         return Contents(old.graph, old.weights, old.options, [own, *others], blobs, sources=self._sources)
+
+
+def _token_chooser(device: Device, choice: Choice) -> PlanSet:
+    from tactica.compiler import token_choice
+    from tactica.compiler.job import Job
+
+    return Job(token_choice.recipe(choice), Engine, None, None).in_fp32(device)._plan_set
 
 
 def note_sources(engine: Engine, sources: Iterable[Source]) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 # Left to choose among all, the library takes a stray byte for a rare code page, and colour codes for UTF-16.
@@ -66,3 +66,17 @@ def _quoted(word: str) -> str:
 def path_word(path: str) -> str:
     """A path that no command takes for an option."""
     return f"./{path}" if path.startswith("-") else path
+
+
+def format_ranges(dims: Sequence[Sequence[int] | None]) -> str:
+    """Each dim's (min, opt, max), where it has one. A max of 2**31 - 1 is no limit."""
+
+    def shown(low: int, best: int, high: int) -> str:
+        return str(low) if low == high else f"{low} {'or more' if high == 2**31 - 1 else f'to {high}'} (opt {best})"
+
+    return " x ".join(shown(*three) if three else "any" for three in dims)
+
+
+def state_line(state: Mapping[str, str], capacity: int | None) -> str:
+    (name, output), more = next(iter(state.items())), len(state) - 1
+    return f"{name} from {output}{f' and {more} more' * bool(more)}{f', with room for {capacity}' * bool(capacity)}"

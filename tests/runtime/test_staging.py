@@ -75,7 +75,8 @@ def test_shapes_take_turns_with_one_place(device):
     calls = Calls(layered(6), device)
     assert [calls.is_staged(40, which) for which in range(9)][-1]
     held = calls.context._session.executor._staging.nbytes
-    found = [calls.is_staged(rows, which) for which in range(12) for rows in (3, 40, 16)]
+    turns = [3, 3, 16, 16, *[3, 40, 16] * 12]  # Each has its own binding once it has come twice in a row.
+    found = [calls.is_staged(rows, turn // 3) for turn, rows in enumerate(turns)]
     assert all(found[-9:]) and calls.context._session.executor._staging.nbytes == held
 
 

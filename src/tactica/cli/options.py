@@ -18,13 +18,13 @@ import tactica
 from tactica.compiler.options import MAX_EFFORT, PRECISIONS
 from tactica.inputs.arrays import Arrays, read_arrays
 from tactica.runtime.engine_file import is_meant_as_engine
-from tactica.tools.samples import check_names, complete_inputs, guess_shapes
+from tactica.tools.samples import check_names, guess_shapes
 
 from . import output
 from .errors import UsageError
 from .image_flags import ImageFlags
 from .inputs import load_inputs
-from .shapes import parse_profiles, parse_shape_sets, parse_size, unquoted
+from .shapes import Dims, parse_profiles, parse_size, unquoted
 
 _VALUE_OPTIONS = ("--min-values", "--opt-values", "--max-values")
 
@@ -43,7 +43,9 @@ Texts = list[str] | None
 Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
 Min = Annotated[Texts, _repeated("--min", "SHAPES", "The least shapes, such as images:1x3x64x64,mask:1x64.")]
 Opt = Annotated[Texts, _repeated("--opt", "SHAPES", "The shapes to tune for. Name an input again for another profile.")]
-Max = Annotated[Texts, _repeated("--max", "SHAPES", "The greatest shapes.")]
+Max = Annotated[
+    Texts, _repeated("--max", "SHAPES", "The greatest shapes, or sizes by the name of a dim, such as batch=8.")
+]
 MinValues = Annotated[Texts, _repeated("--min-values", "VALUES", "The least values of inputs that decide shapes.")]
 OptValues = Annotated[Texts, _repeated("--opt-values", "VALUES", "Their usual values, such as k:10,size:64x64.")]
 MaxValues = Annotated[Texts, _repeated("--max-values", "VALUES", "Their greatest values.")]
@@ -71,6 +73,10 @@ CalibrationMethod = Annotated[
 CalibrationCache = Annotated[
     str | None,
     typer.Option(metavar="FILE", help="TensorRT's calibration cache: written with --calibration, else read."),
+]
+State = Annotated[Texts, _repeated("--state", "IN=OUT", "An input that contexts keep, or auto for a KV cache.")]
+Capacity = Annotated[
+    int | None, typer.Option(min=1, metavar="N", help="The most tokens that the state holds.  [default: 2048]")
 ]
 Target = Annotated[Texts, _repeated("--target", "NAME", "Also hold an untuned plan for another card, such as sm_87.")]
 Simulate = Annotated[
@@ -124,6 +130,8 @@ class BuildFlags(ImageFlags):
     calibration: Calibration = None
     calibration_method: CalibrationMethod = None
     calibration_cache: CalibrationCache = None
+    state: State = None
+    capacity: Capacity = None
     target: Target = None
     simulate: Simulate = None
 
@@ -153,6 +161,8 @@ class BuildFlags(ImageFlags):
             "pins": dict(map(_pinned, self.pin)) if self.pin else None,
             "sample_inputs": list(map(_sample, self.sample_inputs)) if self.sample_inputs else None,
             "calibration": self._calibration(),
+            "state": _state(self.state) if self.state else None,
+            "capacity": self.capacity,
             "targets": [name.strip() for text in self.target or () for name in text.split(",")] or None,
             "simulate": self.simulate and self.simulate.strip().lower(),
         }
@@ -185,6 +195,17 @@ def _pinned(text: str) -> tuple[str, str]:
     return unquoted(nodes), precision.strip().lower()
 
 
+def _state(texts: Sequence[str]) -> str | dict[str, str]:
+    if [unquoted(text).lower() for text in texts] == ["auto"]:
+        return "auto"
+    pairs = [tuple(map(unquoted, item.split("="))) for text in texts for item in unquoted(text).split(",")]
+    if wrong := [pair for pair in pairs if len(pair) != 2 or not all(pair)]:
+        raise UsageError(f"--state {'='.join(wrong[0])!r} is malformed. Write auto alone, or INPUT=OUTPUT: h_in=h_out.")
+    if len({pair[0] for pair in pairs}) < len(set(pairs)):
+        raise UsageError("--state names an input more than once. Give each one output.")
+    return {pair[0]: pair[1] for pair in pairs}
+
+
 def _sample(path: str) -> Arrays:
     if not isinstance(arrays := read_arrays(path), dict):
         raise UsageError(
@@ -215,35 +236,37 @@ def open_engine(
     path: str,
     device: str,
     flags: BuildFlags,
-    shape_texts: Sequence[str] | None = None,
+    shape_sets: Sequence[dict[str, Dims]],
     input_texts: Sequence[str] | None = None,
-    seed: int = 0,
-) -> tuple[tactica.Engine, list[Arrays]]:
-    """The engine of a file that holds one or a model, and inputs for it at each set of shapes.
+) -> tuple[tactica.Engine, Arrays]:
+    """The engine of a file that holds one or a model, and the inputs that have files.
 
-    A model is built for just the shapes of those inputs, where no profile says otherwise.
+    A model is built for just the given shapes, where no profile says otherwise. A decoder with none gets state.
     """
-    keywords, shape_sets = flags.keywords(), parse_shape_sets(shape_texts)
+    keywords = flags.keywords()
     if is_meant_as_engine(path):
         if given := flags.given():
             raise UsageError(f"{given[0]} is for building, but {path!r} is an engine. Leave it out, or give the model.")
         engine = tactica.load(path, device)
-        files = load_inputs(input_texts, engine.inputs, flags, engine.profiles[0].shapes)
-    else:
-        from tactica.onnx_model import reader, signature
+        return engine, load_inputs(input_texts, engine.inputs, flags, engine.profiles[0].shapes)
+    from tactica.onnx_model import decoders, reader, signature
+    from tactica.onnx_model import profiles as profiling
 
-        specs = signature.input_specs(reader.read(path).model.graph)
-        check_names(shape_sets[0], specs, "--shape")
-        asked, valued = keywords.get("profiles", [{}]), keywords.get("value_ranges", {})
-        check_names(asked[0], specs, "the profile")
-        files = load_inputs(input_texts, specs, flags, asked[0])
+    graph = reader.read(path).model.graph
+    specs, valued = signature.input_specs(graph), keywords.get("value_ranges", {})
+    check_names(shape_sets[0], specs, "--shape")
+    asked = [profiling.read(graph, one, None) for one in keywords.get("profiles", [{}])]
+    files = load_inputs(input_texts, specs, flags, asked[0].shapes)
+    tokens = decoders.token_input(graph)
+    if tokens and decoders.cache_pairs(graph) and tokens not in {*shape_sets[0], *files, *asked[0].shapes}:
+        keywords.setdefault("state", "auto")
+    if "state" not in keywords and not asked[0].dims:
         profiles = keywords["profiles"] = []
         for shapes in shape_sets:
-            known = {name: three[1] for name, three in asked[0].items()}
+            known = {name: three[1] for name, three in asked[0].shapes.items()}
             known |= shapes | {name: np.shape(array) for name, array in files.items()}
             known |= guess_shapes([spec for spec in specs if spec.name not in valued], known)
-            completed = ({name: (shape,) * 3 for name, shape in known.items()} | one for one in asked)
+            completed = ({name: (shape,) * 3 for name, shape in known.items()} | one.shapes for one in asked)
             profiles += [one for one in completed if one not in profiles]
-        with output.progress() as progress:
-            engine = tactica.build(path, device=device, progress=progress, **keywords)
-    return engine, [complete_inputs(engine.inputs, engine.profiles, shapes, files, seed) for shapes in shape_sets]
+    with output.progress() as progress:
+        return tactica.build(path, device=device, progress=progress, **keywords), files

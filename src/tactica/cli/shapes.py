@@ -118,16 +118,20 @@ def parse_profiles(
     """Profiles for `tactica.build`; none if nothing was given.
 
     An input's second mention in an option is for the second profile, and a single mention is for all of them.
-    A missing min or max is the opt, and a missing opt is the max.
+    A missing min or max is the opt, and a missing opt is the max. One number with no min or opt leaves those None.
     """
     given = [_mentions(specs, option, signed) for specs, option in zip((low, best, high), options, strict=True)]
     count = max((len(shapes) for by_name in given for shapes in by_name.values()), default=0)
-    profiles: list[Ranges] = [{} for _ in range(count)]
+    profiles: list[dict[str, Any]] = [{} for _ in range(count)]
     for name in dict.fromkeys(name for by_name in given for name in by_name):
         pairs = zip(given, options, strict=True)
         lows, bests, highs = (
             _spread(by_name.get(name, []), count, option, name, "profiles") for by_name, option in pairs
         )
+        if not (bests or lows or signed) and all(len(shape) == 1 for shape in highs):  # It may be a dim's name.
+            for profile, shape in zip(profiles, highs, strict=True):
+                profile[name] = None, None, shape
+            continue
         if not bests and not (lows and highs):
             has, lacks = (options[0], options[2]) if lows else (options[2], options[0])
             raise UsageError(f"{name!r} has {has} alone. Give it {options[1]} or {lacks} too.")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 
 import tactica
-from tactica.text import format_bytes, format_dims
+from tactica.text import format_bytes, format_dims, format_ranges, state_line
 
 from . import output
 
@@ -26,6 +26,8 @@ def _rows(label: str, lines: Sequence[str], most: int | None = None) -> Iterator
 def _specs(engine: tactica.Engine) -> Iterator[tuple[str, str]]:
     for label, specs in (("Inputs", engine.inputs), ("Outputs", engine.outputs)):
         yield from _rows(label, [f"{spec.name}: {spec.dtype} {format_dims(spec.shape)}" for spec in specs])
+    if engine.state:
+        yield from _rows("State", [state_line(engine.state, engine.capacity)])
     for at, profile in enumerate(engine.profiles):
         groups = (("", profile.shapes), ("values of ", profile.values))
         lines = [
@@ -33,6 +35,7 @@ def _specs(engine: tactica.Engine) -> Iterator[tuple[str, str]]:
             for prefix, ranges in groups
             for name, (low, best, high) in ranges.items()
         ]
+        lines += [f"{name}: {format_ranges(dims)}" for name, dims in profile.dims.items()]
         if lines:
             yield from _rows(f"Profile {at}" if len(engine.profiles) > 1 else "Profile", lines)
 

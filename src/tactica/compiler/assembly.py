@@ -44,6 +44,7 @@ class Assembler:
         weights: Mapping[str, np.ndarray[Any, Any]],
         described: Mapping[Op, Described],
         tactics: Mapping[Op, tuple[Tactic, ...]],
+        state: Sequence[Tensor] = (),
     ) -> None:
         self._described, self._tactics = described, tactics
         self._weights = weights
@@ -52,6 +53,8 @@ class Assembler:
         self._kept: dict[Tensor, None] = {}
         self.buffers: list[Buffer] = []
         self.literals: dict[str, bytes] = {}
+        self._state = set(state)
+        self.state_buffers = tuple(map(self._number, state))
 
     def _number(self, tensor: Tensor) -> int:
         if tensor not in self._numbers:
@@ -97,9 +100,14 @@ class Assembler:
             if ops and isinstance(ops[0], Control):
                 items.append(self._control(ops[0]))
             elif ops:
-                written = dict.fromkeys(tensor.whole for op in ops for tensor in op.outputs)
+                written = self._written(ops)
                 items.append(self._segment(ops, [tensor for tensor in written if last_use.get(tensor, at) > at]))
         return Block(tuple(map(self._number, graph.inputs)), tuple(items), self._used(graph.outputs))
+
+    def _written(self, ops: Sequence[Op]) -> list[Tensor]:
+        """Without the state, whose memory is the context's."""
+        wholes = dict.fromkeys(tensor.whole for op in ops for tensor in op.outputs)
+        return [tensor for tensor in wholes if tensor not in self._state]
 
     def setup(self) -> Segment:
         """Call it after `block`, which finds what belongs here."""
@@ -111,7 +119,7 @@ class Assembler:
         shape_steps = tuple(map(self._step, once))
         steps = tuple(self._step(op) for op in working if op.output.phase is not Phase.SHAPE)
         per_shape = tuple(self._number(op.output) for op in once)
-        written = {self._number(tensor.whole) for op in working for tensor in op.outputs}
+        written = set(map(self._number, self._written(working)))
         leaving = tuple(map(self._number, results))
         local = written - {*leaving, *per_shape}
         constant = {number for tensor, number in self._numbers.items() if tensor.phase is Phase.WEIGHTS}

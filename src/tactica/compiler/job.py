@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from tactica.errors import DeviceError
 from tactica.ir.interface import Profile, TensorSpec
+from tactica.ir.state import State
 from tactica.plan.plan import Plan
 from tactica.report import BuildReport, Progress
 from tactica.runtime import cache
@@ -89,6 +90,10 @@ class Job:
         def in_fp32(probe: Recipe) -> Engine:
             return replace(self, recipe=probe).in_fp32(device)
 
+        if options.state and calibration is not None:  # The samples hold the state too, as the model takes it.
+            plain = replace(options, profiles=(Profile(),), effort=0, state=None)
+            found = self.calibrated(plain, device, (), calibration)._options.quantization
+            return self.engine(options.quantized(found), device, others)
         pinned = Pins(options.pins).of
         calibrator = Calibrator(
             self.recipe, options.precision, calibration, pinned, in_fp32, self.progress, options.profiles[0]
@@ -114,7 +119,9 @@ class Job:
         cache.trim_if_grown()
         typed, graph = [plan.outputs for plan in plans if plan], self.recipe.model.graph
         outputs = tuple(map(_common, zip(*typed, strict=True))) if typed else signature.declared_outputs(graph)
-        return Planned((signature.input_specs(graph), outputs), tuple(plans))
+        state = options.state or State(())
+        inputs = tuple(spec for spec in signature.input_specs(graph) if spec.name not in state.inputs)
+        return Planned((inputs, tuple(spec for spec in outputs if spec.name not in state.outputs)), tuple(plans))
 
     def plans_elsewhere(self, options: Options, device: Device) -> Planned:
         """Untuned, and with only its warnings added to the report."""

@@ -8,7 +8,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tactica.errors import Error
-from tactica.ir.interface import Profile, Range
+from tactica.ir.interface import DimRange, Profile, Range
+from tactica.ir.state import State
 from tactica.quantize.settings import Quantization
 
 from .pins import checked_pins
@@ -45,6 +46,7 @@ class Options:
     fuse: bool = True
     simulate: str | None = None
     """The card whose types and rounding a plan for the CPU has."""
+    state: State | None = None
 
     @property
     def quantization(self) -> Quantization:
@@ -80,7 +82,9 @@ class Options:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Options:
         """Raises ValueError, TypeError, LookupError or AttributeError for what no build would have written."""
-        profiles = tuple(Profile(_ranges(p["shapes"]), _ranges(p["values"])) for p in stored["profiles"])
+        profiles = tuple(
+            Profile(_ranges(p["shapes"]), _ranges(p["values"]), _dims(p.get("dims", {}))) for p in stored["profiles"]
+        )
         if not profiles:
             raise ValueError("there is no profile")
         return cls(
@@ -99,7 +103,17 @@ class Options:
             unquantized=tuple(map(str, stored.get("unquantized", ()))),
             fuse=bool(stored.get("fuse", True)),
             simulate=stored.get("simulate"),
+            state=State.from_json(stored["state"]) if stored.get("state") else None,
         )
+
+
+def _dims(by_name: dict[str, Any]) -> dict[str, tuple[DimRange | None, ...]]:
+    def checked(low: int, best: int, high: int) -> DimRange:
+        if not 0 <= operator.index(low) <= operator.index(best) <= operator.index(high):
+            raise ValueError("the range of a dim is out of order")
+        return low, best, high
+
+    return {name: tuple(three and checked(*three) for three in dims) for name, dims in by_name.items()}
 
 
 def _ranges(by_name: dict[str, Any]) -> dict[str, Range]:

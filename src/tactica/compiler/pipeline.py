@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from tactica.ir.dtypes import F32, OBJECT, DType
 from tactica.ir.graph import Contraction, Graph, LoopGroup, LoopNest, Op, Phase, Primitive, Scatter, Tensor
 from tactica.ir.interface import Example, Profile, TensorSpec
 from tactica.ir.recurrence import RecurrentLayer
+from tactica.ir.state import State
 from tactica.ir.values import Values
 from tactica.ir.weights import Weight
 from tactica.onnx_model.reader import Recipe
@@ -31,6 +32,7 @@ from tactica.passes.context import Context
 from tactica.passes.eight_bit import listed
 from tactica.passes.pipeline import optimize
 from tactica.passes.precision_policy import Policy
+from tactica.passes.state import Kept, narrow_caches, place_state, store_state
 from tactica.plan import plan as plans
 from tactica.plan.launches import Kernel
 from tactica.plan.plan import Plan, Tactic
@@ -106,10 +108,14 @@ class Pipeline:
         learned, eight_bit = parameters(self.recipe), backend.eight_bit_types
         watched: dict[str, Any] = {name: Weight(array, name in learned) for name, array in self.recipe.weights.items()}
         with for_device(is_gpu := not self.device.shares_host_memory):
-            imported = convert(replace(self._quantized(eight_bit), weights=watched), profile, example, is_gpu)
+            recipe = replace(self._quantized(eight_bit), weights=watched)
+            imported = convert(recipe, profile, example, is_gpu, options.state)
         graph, symbols = imported.graph, imported.symbols
         if dump:
             dump.graph("import", graph)
+        model, state = self.recipe.model.graph, options.state or State(())
+        positions = {value.name: position for position, value in enumerate(model.output)}
+        kept = place_state(graph, state.tensors, positions) if state.tensors else []
         pinned = self._pinned(graph, example is None)
         points = find_points(graph, symbols, effort, self.report)
         advance()
@@ -121,7 +127,10 @@ class Pipeline:
         context.packs_weights = backend.packs_weights
         if options.storage == "bf16" and context.narrow is None and backend.tensor_cores:
             context.notes.append("This card has no bfloat16 arithmetic, so float32 is used. Build in fp16 for speed.")
+        narrow_caches(kept, context)
         optimize(graph, context, dump.graph if dump else None)
+        store_state(graph, kept)
+        self._report_copied_caches(kept)
         self._report_passes(context)
         if backend.tensor_cores and options.precision != "fp32":
             self._report_exact(policy)
@@ -133,14 +142,13 @@ class Pipeline:
         setting = KernelOptions(points.opt, effort, tf32=options.precision != "fp32", wide=example is not None)
         in_tf32 = _tf32_choices(policy, pinned, graph)
         tactics, blobs = self._choose(backend, setting, imported, points, described, in_tf32, dump)
-        assembler = Assembler(self.recipe.weights, described, tactics)
+        assembler = Assembler(self.recipe.weights, described, tactics, [one.memory for one in kept])
         body = assembler.block(graph)
         setup = assembler.setup()
         launches = (launch for own in tactics.values() for tactic in own for launch in tactic.launches)
         used = {launch.code for launch in launches if isinstance(launch, Kernel)}
-        model = self.recipe.model.graph
-        given = zip(input_specs(model), graph.inputs, strict=True)
-        produced = zip(model.output, graph.outputs, strict=True)
+        given = zip((spec for spec in input_specs(model) if spec.name not in state.inputs), graph.inputs, strict=True)
+        produced = zip((v for v in model.output if v.name not in state.outputs), graph.outputs, strict=True)
         plan = Plan(
             tuple(assembler.buffers),
             setup,
@@ -155,6 +163,10 @@ class Pipeline:
             tuple(name for name, weight in watched.items() if weight.was_read),
             self.device.description if effort else "",
             points.assignments(),
+            tuple(
+                plans.StateBuffer(buffer, one.length, one.is_overwritten)
+                for buffer, one in zip(assembler.state_buffers, kept, strict=True)
+            ),
         )
         if dump:
             dump.plan(plan)
@@ -203,6 +215,12 @@ class Pipeline:
             self.report.fall_back(
                 f"These nodes run in float32 without TF32, since any error in them would change the result of "
                 f"{next(iter(slow.values()))!r}: {listed(list(slow)[::-1])}. If that may change, pin them to fp16."
+            )
+
+    def _report_copied_caches(self, kept: Sequence[Kept]) -> None:
+        if names := [one.spec.input for one in kept if one.is_copied and one.spec.axis is not None and not one.is_new]:
+            self.report.fall_back(
+                f"These are copied whole at each call, since the model does more than append to them: {listed(names)}."
             )
 
     def _report_complex_steps(self, described: Mapping[Op, Described]) -> None:

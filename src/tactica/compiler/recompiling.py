@@ -26,9 +26,9 @@ _log = logging.getLogger("tactica")
 
 def plan_set(contents: Contents, planned: Planned, device: Device, report: BuildReport | None) -> PlanSet:
     """Plans that compile what their calls turn out to need. The report gains what they come to keep wide."""
-    profiles = Options.from_json(contents.options).profiles
+    options = Options.from_json(contents.options)
     general, widen = functools.partial(_general, device), functools.partial(_widen, report or BuildReport())
-    return PlanSet(contents, planned, profiles, device, general, widen)
+    return PlanSet(contents, planned, options.profiles, device, general, widen, options.state)
 
 
 def _plan(contents: Contents, options: Options, device: Device, profile: Profile, call: Example | None) -> Plan:
@@ -46,12 +46,20 @@ def _general(device: Device, contents: Contents, profile: Profile, call: Example
 
 def _in_fp32(plans: PlanSet, options: Options) -> PlanSet:
     """The same model with nothing narrow and nothing fused, so that each tensor can be looked at."""
+    from tactica.onnx_model import signature
+
+    from .refit import recipe_of
+
     unfused = Options((Profile(),), "fp32", effort=0, plugins=options.plugins, fuse=False)
 
     def general(contents: Contents, profile: Profile, call: Example, reason: str | None) -> Plan:
         return _plan(contents, unfused, plans.device, profile, call)
 
-    return PlanSet(plans.contents, plans.planned._replace(plans=(None,)), unfused.profiles, plans.device, general)
+    ports = plans.planned.signature
+    if options.state:  # These plans take the state as inputs.
+        graph = recipe_of(plans.contents).model.graph
+        ports = signature.input_specs(graph), signature.declared_outputs(graph)
+    return PlanSet(plans.contents, Planned(ports, (None,)), unfused.profiles, plans.device, general)
 
 
 def _widen(report: BuildReport, plans: PlanSet, inputs: Mapping[str, Any]) -> PlanSet:

@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
 import onnx
 from onnx import AttributeProto
 
@@ -18,7 +19,9 @@ from tactica.ir import graph as ir
 from tactica.ir.graph import Graph, Tensor
 from tactica.ir.interface import Example, Profile
 from tactica.ir.scalars import Scalar
-from tactica.onnx_model import conformance, graphs, signature, structure
+from tactica.ir.sizes import Shape
+from tactica.ir.state import State
+from tactica.onnx_model import conformance, decoders, graphs, signature, structure
 from tactica.onnx_model.reader import Recipe
 from tactica.onnx_model.stored_tensors import TensorReader
 from tactica.onnx_model.wire import MAX_NESTING
@@ -88,35 +91,61 @@ class Subgraph:
         return _lower_nodes(g, proto.node, [value.name for value in proto.output], scope)
 
 
-def convert(recipe: Recipe, profile: Profile, example: Example | None = None, is_for_gpu: bool = False) -> Imported:
+def convert(
+    recipe: Recipe,
+    profile: Profile,
+    example: Example | None = None,
+    is_for_gpu: bool = False,
+    state: State | None = None,
+) -> Imported:
     """Raises `NeedsExample` if the graph cannot be typed without one."""
     symbols = Symbols(profile, example)
     try:
-        return _convert(recipe, symbols, is_for_gpu)
+        return _convert(recipe, symbols, is_for_gpu, state)
     except ModelError:
         if symbols.has_trusted_a_guess:  # The model may be valid where that dim is 1.
             with contextlib.suppress(ModelError):
-                return _convert(recipe, Symbols(profile, trusts_guesses=False), is_for_gpu)
+                return _convert(recipe, Symbols(profile, trusts_guesses=False), is_for_gpu, state)
         raise
 
 
-def _convert(recipe: Recipe, symbols: Symbols, is_for_gpu: bool) -> Imported:
+def _inputs(g: Builder, graph: onnx.GraphProto, state: State | None) -> dict[str, Tensor]:
+    """The state's come last in the graph. A merged decoder's switch is a constant of each profile."""
+    symbols, specs = g.symbols, {spec.name: spec for spec in signature.input_specs(graph)}
+    tensors, shapes, kept = dict[str, Tensor](), dict[str, Shape](), state.inputs if state else frozenset()
+    for value in (value for value in graph.input if value.name not in kept):
+        if (held := objects.container_input(g, value)) is not None:
+            tensors[value.name] = held
+            continue
+        shapes[value.name], assumed = symbols.input_shape(specs[value.name])
+        for constraint in assumed:
+            g.constrain(constraint)
+        tensors[value.name] = Tensor(specs[value.name].dtype, (), value.name)
+        g.graph.inputs.append(tensors[value.name])
+    for dim, other in decoders.tied_dims(graph).items():
+        for constraint in symbols.tie(dim, other) if dim.input not in kept else ():
+            g.constrain(constraint)
+    for one in state.tensors if state else ():
+        shapes[one.input] = symbols.state_shape(one, shapes)
+        tensors[one.input] = Tensor(specs[one.input].dtype, (), one.input)
+        g.graph.inputs.append(tensors[one.input])
+    for name, shape in shapes.items():
+        tensors[name].shape = tuple(map(symbols.resolved, shape))
+    if state and state.switch:
+        switch, shape = specs[state.switch], (1,) * len(specs[state.switch].shape or ())
+        tensors[switch.name] = g.constant(np.full(shape, symbols.profile.values[switch.name][0][0]), switch.dtype)
+    return tensors
+
+
+def _convert(recipe: Recipe, symbols: Symbols, is_for_gpu: bool, state: State | None) -> Imported:
     model = recipe.model
     functions, opsets = structure.functions_of(model), graphs.opsets_of(model.opset_import)
-    count, specs = structure.check(model, registry.is_known), signature.input_specs(model.graph)
+    count = structure.check(model, registry.is_known)
     while True:
         ir.restart_numbering()
         g = Builder(symbols, is_for_gpu)
         tensors = {name: _weight(name, array) for name, array in recipe.weights.items()}
-        for value, spec in zip(model.graph.input, specs, strict=True):
-            if (held := objects.container_input(g, value)) is not None:
-                tensors[spec.name] = held
-                continue
-            shape, assumed = symbols.input_shape(spec)
-            for constraint in assumed:
-                g.constrain(constraint)
-            tensors[spec.name] = Tensor(spec.dtype, tuple(map(symbols.resolved, shape)), spec.name)
-            g.graph.inputs.append(tensors[spec.name])
+        tensors |= _inputs(g, model.graph, state)
         scope = _Scope(ChainMap(tensors), opsets, functions, _Budget(_SPARE_DEEP_NODES + 8 * count))
         try:
             results = _lower_nodes(g, model.graph.node, [value.name for value in model.graph.output], scope)

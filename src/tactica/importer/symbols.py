@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tactica.ir import rewrite, sizes
 from tactica.ir.constraints import Constraint, Origin
-from tactica.ir.interface import Example, Profile, TensorSpec
+from tactica.ir.interface import UNLIMITED, Example, Profile, TensorSpec
 from tactica.ir.sizes import Atom, Shape, Size
+from tactica.ir.state import StateSpec
 from tactica.ir.values import Values
 
-_MAX_ASSUMED_DIM = 2**31 - 1
 _MAX_DIM = 2**48
 _GUESS_BY_RANK = {1: 1024, 2: 128, 3: 128, 4: 256}
 _GUESS_FOUND_AT_RUN_TIME = 64
@@ -90,20 +91,46 @@ class Symbols:
         if declared is None:
             raise NeedsExample(f"the model does not record the rank of input {spec.name!r}")
         shape: list[Size] = []
-        assumed = []
+        assumed, given = [], self.profile.dims.get(spec.name)
         for axis, fixed in enumerate(declared):
             origin = Origin(spec.name, axis)
             if fixed is not None:
                 shape.append(fixed)
+            elif given and (three := given[axis]):
+                low, best, high = three
+                hint = self.example.shapes[spec.name][axis] if self.example else best
+                shape.append(self._of_input(origin, low, hint, high, high == UNLIMITED and not self.example))
             elif self.example:
                 shape.append(self._of_input(origin, 0, self.example.shapes[spec.name][axis], _MAX_DIM, False))
             else:
                 guess = 1 if axis == 0 and len(declared) > 1 else _GUESS_BY_RANK.get(len(declared), 32)
-                shape.append(self._of_input(origin, 1, guess, _MAX_ASSUMED_DIM, True))
+                shape.append(self._of_input(origin, 1, guess, UNLIMITED, True))
                 anything = sizes.symbol(self._names[origin])
-                holds = sizes.inside(anything - 1, _MAX_ASSUMED_DIM)
+                holds = sizes.inside(anything - 1, UNLIMITED)
                 assumed.append(Constraint(holds, f"input {spec.name!r}", "a size of {} not to be 0", (anything,), True))
         return tuple(shape), assumed
+
+    def tie(self, dim: Origin, other: Origin) -> list[Constraint]:
+        """Take a dim to equal another where they have the same range, and give what is assumed by that."""
+        name, first = self._names.get(dim), self._names.get(other)
+        if self.general or not (name and first) or self.ranges[name] != self.ranges[first]:
+            return []
+        if self.hints[name] != self.hints[first] or self.aliases.get(first):
+            return []
+        a, b = (sizes.symbol(one, *self.ranges[one]) for one in (name, first))
+        self.add_alias(name, b)
+        return [Constraint(sizes.eq(a, b), f"input {dim.input!r}", "{} and {} to be equal", (a, b), True)]
+
+    def state_shape(self, spec: StateSpec, shapes: Mapping[str, Shape]) -> Shape:
+        """It has no symbols of its own, other than its leader's length. `shapes` are those of the caller's inputs."""
+        shape = [n if isinstance(n, int) else shapes[n.input][n.position] for n in spec.shape]
+        if (axis := spec.axis) is not None:
+            three = self.profile.by_axis()[spec.leader][axis]
+            assert three is not None
+            low, best, high = three
+            hint = self.example.shapes[spec.leader][axis] if self.example else best
+            shape[axis] = self._of_input(Origin(spec.leader, axis), low, hint, high, False)
+        return tuple(shape)
 
     def input_values(self, name: str, shape: Shape) -> Shape:
         """One symbol for each element of an input whose values decide shapes."""

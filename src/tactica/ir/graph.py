@@ -210,6 +210,8 @@ class LoopNest(Op):
     """The input and axis, where this is a softmax. It keeps that input alive until attention has been recognized."""
     concat: tuple[tuple[Tensor, ...], int] | None = None
     """The pieces and axis, where this is a concatenation. A piece that was a view may no longer exist."""
+    cache_write: tuple[Tensor, Tensor, Callable[[Size], Scalar]] | None = None
+    """Where this puts new rows into a KV cache: the cache, the rows, and their start for each batch item."""
 
     def find_inputs(self) -> list[Tensor]:
         found = super().find_inputs()

@@ -11,6 +11,10 @@ from tactica.ir.dtypes import DType
 Range: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 """The min, opt and max of a shape, or of a tensor's values."""
 
+DimRange: TypeAlias = tuple[int, int, int]
+UNLIMITED = 2**31 - 1
+"""As the max of a dim, it says that the opt is only a guess."""
+
 MAX_VALUES = 64
 """The most elements that an input may have if its values decide shapes."""
 
@@ -31,6 +35,12 @@ class TensorSpec:
 class Profile:
     shapes: dict[str, Range] = field(default_factory=dict)
     values: dict[str, Range] = field(default_factory=dict)
+    dims: dict[str, tuple[DimRange | None, ...]] = field(default_factory=dict)
+    """By axis, for the inputs of which only some dims have a range."""
+
+    def by_axis(self) -> dict[str, tuple[DimRange | None, ...]]:
+        """The ranges of `shapes` and `dims` in one form."""
+        return {name: tuple(zip(*three, strict=True)) for name, three in self.shapes.items()} | self.dims
 
 
 @dataclass(frozen=True)

@@ -46,6 +46,11 @@ def input_specs(graph: onnx.GraphProto) -> tuple[TensorSpec, ...]:
     return tuple(specs)
 
 
+def dynamic_dims(value: onnx.ValueInfoProto) -> dict[int, str]:
+    """By axis, the name of each dynamic dim, which may be empty."""
+    return {axis: dim.dim_param for axis, dim in enumerate(value.type.tensor_type.shape.dim) if dim.dim_value <= 0}
+
+
 def declared_outputs(graph: onnx.GraphProto) -> tuple[TensorSpec, ...]:
     """The outputs as the file records them, for an engine that cannot know better until its first run."""
 

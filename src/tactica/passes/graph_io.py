@@ -16,17 +16,18 @@ def isolate_graph_io(graph: Graph, context: Context) -> None:
         is_computed = isinstance(tensor.producer, (LoopNest, Contraction, Primitive))
         own = is_computed and len(tensor.users) == 1 and tensor not in seen
         seen.add(tensor)
-        if not own and tensor.dtype is not OBJECT:
+        if not (own or tensor.place) and tensor.dtype is not OBJECT:  # One with a place is state.
             graph.append(copy := copy_of(tensor))
             outputs[position] = copy.output
     if outputs != graph.outputs:
         graph.outputs = outputs
-    plain = [*graph.inputs, *graph.outputs, *graph.captures()]
+    plain = [*graph.inputs, *(tensor for tensor in graph.outputs if not tensor.place), *graph.captures()]
     additions: dict[Op, list[Op]] = {}
     for op in graph.ops:
         if isinstance(op, (Control, Primitive)):
             plain += [*op.inputs(), *op.outputs]
-        elif isinstance(op, Scatter):  # Its base is computed straight into its output, and then updated there.
+        elif isinstance(op, Scatter) and not op.output.place:
+            # Its base is computed straight into its output, and then updated there.
             copy = copy_of(op.base)
             additions[op], op.base = [copy], copy.output
             plain += [op.base, op.output]

@@ -132,6 +132,17 @@ class HostStep:
 Item: TypeAlias = Segment | ReadSizes | Branch | Repeat | HostStep
 
 
+@dataclass(frozen=True)
+class StateBuffer:
+    """Memory that a context keeps between runs. Segments list it among their reads, even where they write it."""
+
+    buffer: int
+    length: Size
+    """What it has after a run, if it grows."""
+    is_overwritten: bool
+    """Whether a run destroys what it held before, and so cannot be repeated."""
+
+
 @dataclass(frozen=True, eq=False)
 class Plan:
     buffers: tuple[Buffer, ...]
@@ -150,6 +161,8 @@ class Plan:
     """The device on which its tactics were timed, if they were."""
     tuned_for: tuple[dict[str, int], ...] = ()
     """The symbols' values at each shape for which tactics were picked."""
+    state: tuple[StateBuffer, ...] = ()
+    """In the order of the engine's `State.tensors`. They are not among the inputs and outputs."""
 
     def steps(self) -> list[Step]:
         """The steps of every run, those of both branches included."""

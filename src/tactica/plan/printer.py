@@ -64,6 +64,7 @@ def show(plan: Plan) -> str:
     return "\n".join([
         "symbols", *_indented(symbols),
         "buffers", *_indented(buffers),
+        *(f"state @{one.buffer}, of length {one.length} after a run" for one in plan.state),
         "at load", *_indented(_segment(plan.setup)),
         *_block("run", plan.body),
     ])  # fmt: skip

@@ -1,4 +1,4 @@
-"""Which symbols a part of a plan depends on."""
+"""Which sizes and symbols a part of a plan depends on."""
 
 from __future__ import annotations
 
@@ -9,16 +9,20 @@ from tactica.ir.sizes import Expr
 from .launches import Sized
 
 
-def symbols_in(root: Any) -> set[str]:
-    """Looks through lists, tuples and launches."""
-    found: set[str] = set()
+def expressions_in(root: Any) -> list[Expr]:
+    """The sizes that are no constants, once each. Looks through lists, tuples and launches."""
+    found: dict[Expr, None] = {}
     pending = [root]
     while pending:
         item = pending.pop()
         if isinstance(item, Expr):
-            found.update(atom.args[0] for atom in item.free if atom.kind == "symbol")
+            found[item] = None
         elif isinstance(item, (tuple, list)):
             pending.extend(item)
         elif isinstance(item, Sized):
             pending.extend(vars(item).values())
-    return found
+    return list(found)
+
+
+def symbols_in(root: Any) -> set[str]:
+    return {atom.args[0] for size in expressions_in(root) for atom in size.free if atom.kind == "symbol"}

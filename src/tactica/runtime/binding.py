@@ -6,13 +6,13 @@ import itertools
 import logging
 import math
 from array import array
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from tactica.errors import DeviceError
 from tactica.ir.constraints import Constraint
-from tactica.ir.sizes import Size
+from tactica.ir.sizes import Shape, Size
 from tactica.ir.values import Values
 from tactica.plan.launches import Launch, evaluated
 from tactica.plan.plan import Plan, Segment, Step, Tactic
@@ -71,33 +71,42 @@ class _Movable(NamedTuple):
 class Layout:
     """What a segment needs at one shape, before any memory is touched."""
 
-    def __init__(self, plan: Plan, segment: Segment, values: Values, refused: Container[int] = ()) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        segment: Segment,
+        values: Values,
+        refused: Container[int] = (),
+        room: Callable[[Shape, int], int] = lambda _, nbytes: nbytes,
+    ) -> None:
+        """`room` says what to set aside for a buffer, given the factors of its bytes and their product."""
         for constraint in segment.constraints:
             if not values(constraint.condition):
                 raise Unmet(constraint, values)
         self._plan, self.values = plan, values
         self.tactics = [choose(step, values, refused) for step in (*segment.shape_steps, *segment.steps)]
         first_step = len(segment.shape_steps)
-        lives = [(self.nbytes(b), first + first_step, last + first_step) for b, first, last in segment.lifetimes]
-        lives += [(values(size), at, at) for at, tactic in enumerate(self.tactics) for size in tactic.scratch]
-        self.offsets, self.arena_bytes = memory.place(lives)
+        buffers = ((plan.buffers[buffer], first, last) for buffer, first, last in segment.lifetimes)
+        lives = [((*b.shape, b.dtype.itemsize), first + first_step, last + first_step) for b, first, last in buffers]
+        lives += [((size,), at, at) for at, tactic in enumerate(self.tactics) for size in tactic.scratch]
+        self.rooms = {factors: room(factors, math.prod(values.all(factors))) for factors in {life[0] for life in lives}}
+        self.offsets, self.arena_bytes = memory.place([(self.rooms[factors], a, b) for factors, a, b in lives])
 
     def nbytes(self, buffer: int) -> int:
         described = self._plan.buffers[buffer]
         return math.prod(self.values.all(described.shape)) * described.dtype.itemsize
 
 
-class _Preparer:
+class Preparer:
     """Repeated layers share a tactic, and so most of the work of preparing its launches."""
 
     def __init__(self, plan: Plan, values: Values, queue: Queue) -> None:
         self._blobs, self._values, self._queue = plan.blobs, values, queue
         self._first: dict[int, tuple[Launch[int], PreparedLaunch]] = {}
+        self.changing: list[PreparedLaunch] = []
+        """Those whose sizes may change later."""
 
-    def launches(self, tactic: Tactic) -> list[PreparedLaunch]:
-        return list(map(self._launch, tactic.launches))
-
-    def _launch(self, launch: Launch[Size]) -> PreparedLaunch:
+    def launch(self, launch: Launch[Size]) -> PreparedLaunch:
         if id(launch) in self._first:
             sized, first = self._first[id(launch)]
             return first.clone() or self._queue.prepare(sized, self._blobs)
@@ -116,6 +125,7 @@ class Binding:
         arena: int,
         device: Device,
         queue: Queue,
+        preparer: Preparer | None = None,
     ) -> None:
         self.values = values = layout.values
         self.result_shapes = [values.all(plan.buffers[buffer].shape) for buffer in segment.results]
@@ -135,12 +145,13 @@ class Binding:
         self.staging_copy: PreparedLaunch | None = None
         """Copies inputs into the staging buffer. It is the program's first launch, and must precede any step."""
         bound = []
-        preparer = _Preparer(plan, values, queue)
+        preparer = preparer or Preparer(plan, values, queue)
+        self._changing = preparer.changing
         for step, tactic in zip((*segment.shape_steps, *segment.steps), layout.tactics, strict=True):
             addresses = [0 if b in external else fixed[b] if b in fixed else constants[b].address for b in step.buffers]
             addresses += [next(offsets) for _ in tactic.scratch]
             try:
-                launches = preparer.launches(tactic)
+                launches = list(map(preparer.launch, tactic.launches))
             except Unsupported as reason:
                 raise Refused(step, tactic, reason) from None
             slots = {slot: external[buffer] for slot, buffer in enumerate(step.buffers) if buffer in external}
@@ -173,7 +184,7 @@ class Binding:
 
     def _new_program(self) -> Program:
         launches = [launch for step in self.steps for launch in step.launches]
-        movable = [one.launch for one in self._movable]
+        movable = [*(one.launch for one in self._movable), *self._changing]
         return self._queue.program([self.staging_copy, *launches] if self.staging_copy else launches, movable)
 
     def allow_staging(self, sizes: Mapping[int, int], buffer: staging.StagingBuffer) -> None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +16,7 @@ from tactica.ir.dtypes import OBJECT, from_numpy
 from .binding import Binding
 from .device import Array
 from .dlpack import DeviceArray
+from .generation import Choosers, Generator, Sampling
 from .session import Session
 
 _PROFILE_REPEATS = 10
@@ -33,15 +36,16 @@ class StepTime:
 
 
 class Context:
-    """The memory and CUDA graphs for running an engine. Use one for each thread or stream."""
+    """The memory, CUDA graphs and state for running an engine. Use one for each thread, stream or sequence."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: Session, choosers: Choosers) -> None:
+        self._choosers = choosers
         self._session, self._device, self._queue = session, session.plans.device, session.executor.queue
 
     @property
     def memory(self) -> int:
         """The bytes of device memory that it holds, without the engine's weights."""
-        return self._session.executor.nbytes
+        return self._session.executor.nbytes + (self._session.state.nbytes if self._session.state else 0)
 
     def run(
         self, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None = None, stream: int | None = None
@@ -55,6 +59,40 @@ class Context:
         others on the default one.
         """
         return self._session.run(inputs, outputs, stream)
+
+    def reset(self) -> None:
+        """Empty the state, so that the next call starts a new sequence, at any batch size."""
+        self._session.reset()
+
+    def generate(
+        self,
+        ids: Any,
+        max_new_tokens: int,
+        *,
+        attention_mask: Any = None,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        stop: Iterable[int] | int = (),
+        inputs: Mapping[str, Any] | None = None,
+    ) -> Iterator[Any]:
+        """Reset the state, and give the tokens that follow a prompt as they come.
+
+        ids             a list of token ids, for which it gives ints. For a batch, a list of such lists, which may
+                        differ in length. It then gives an array at each step, in which a row that has stopped repeats.
+        attention_mask  0 where `ids` holds padding
+        temperature     0 takes the likeliest token. Above 0 it samples, among the `top_k` likeliest, and of those
+                        among the fewest that together reach the probability `top_p`.
+        stop            the tokens that end a row. They are given too.
+        inputs          the model's other inputs, such as an encoder's result
+        """
+        sampling = Sampling(temperature, top_k, top_p, seed)
+        return self._generator.generate(ids, max_new_tokens, attention_mask, sampling, stop, inputs or {})
+
+    @functools.cached_property
+    def _generator(self) -> Generator:
+        return Generator(self._session, self._choosers)
 
     def synchronize(self) -> None:
         """Wait for the runs so far, and raise if one met an index out of range or overflowed float16."""
@@ -75,7 +113,7 @@ class Context:
         return DeviceArray(Array(memory.address, array.shape, dtype, memory), self._device, 0)
 
     def profile(self, inputs: Mapping[str, Any]) -> list[StepTime]:
-        """Time each step on its own, in the order in which they run."""
+        """Time each step on its own, in the order in which they run. The state is left as it was."""
         times: list[StepTime] = []
         queue = self._queue
 
@@ -88,8 +126,11 @@ class Context:
                 name, work = next(iter(step.nodes), step.kind), binding.values.all((step.flops, step.traffic))
                 times.append(StepTime(name, bound.tactic.name, each, step.kind, step.nodes, *work))
 
-        self.run(inputs)
-        self._session.run_steps(inputs, step_by_step)
+        preserved = self._session.state.preserved if self._session.state else contextlib.nullcontext
+        with preserved():
+            self.run(inputs)
+        with preserved():
+            self._session.run_steps(inputs, step_by_step)
         return times
 
 

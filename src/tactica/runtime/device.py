@@ -11,11 +11,13 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
 from tactica.ir.dtypes import DType
+from tactica.ir.sizes import Size
+from tactica.ir.values import Values
 from tactica.plan.launches import Launch
 from tactica.plan.plan import Plan
 
@@ -59,6 +61,9 @@ class Array:
 class PreparedLaunch(ABC):
     """A launch that is ready for a queue, once it is given its addresses."""
 
+    is_resizable = False
+    """Whether its queue has a `resizer` for it."""
+
     @abstractmethod
     def point_at(self, addresses: Sequence[int]) -> None:
         """Give it the address of each of its step's buffers."""
@@ -78,14 +83,21 @@ class PreparedLaunch(ABC):
     def run(self) -> None: ...
 
 
+Resize: TypeAlias = Callable[[Sequence[Any], Values], None]
+"""Gives the prepared copies of one launch the sizes of another shape. It may raise Unsupported."""
+
+
 class Program:
-    """The launches of one segment at one shape. `movable` are those whose addresses may change between runs."""
+    """The launches of one segment. `movable` are those whose addresses or sizes may change between runs."""
 
     def __init__(self, launches: Sequence[PreparedLaunch], movable: Sequence[PreparedLaunch]) -> None:
         self.launches = launches
 
     def moved(self, launches: Sequence[PreparedLaunch], addresses: Sequence[int]) -> None:
         """Take note that these have been pointed elsewhere. `addresses` are all of those that may change."""
+
+    def resized(self, launches: Sequence[PreparedLaunch]) -> None:
+        """Take note that these have other sizes."""
 
     def settle(self) -> None:
         """Do now whatever would make a later run faster than the first."""
@@ -151,8 +163,17 @@ class Queue(ABC):
     def download(self, array: np.ndarray[Any, Any], address: int) -> None:
         """Fill a contiguous array, and wait for that."""
 
+    def download_later(self, array: np.ndarray[Any, Any], address: int) -> Callable[[], np.ndarray[Any, Any]]:
+        """Begin to fill a small contiguous array, and give what waits for that alone."""
+        self.download(array, address)
+        return lambda: array
+
     @abstractmethod
     def copy(self, target: int, source: int, nbytes: int) -> None: ...
+
+    def clear(self, address: int, nbytes: int) -> None:
+        """Fill whole words with zeros."""
+        self.upload(address, np.zeros(nbytes, np.uint8))
 
     def batched_copy(self, spans: Sequence[tuple[int, int]]) -> PreparedLaunch | None:
         """One launch that copies each slot but its last into a span of the last. None if new addresses cost nothing.
@@ -164,6 +185,10 @@ class Queue(ABC):
     @abstractmethod
     def prepare(self, launch: Launch[int], blobs: Mapping[str, bytes]) -> PreparedLaunch:
         """Raises Unsupported if it cannot be made at these sizes."""
+
+    def resizer(self, launch: Launch[Size]) -> Resize | None:
+        """None if the launch must be prepared again for each shape."""
+        return None
 
     def program(self, launches: Sequence[PreparedLaunch], movable: Sequence[PreparedLaunch] = ()) -> Program:
         return Program(launches, movable)

@@ -20,11 +20,12 @@ from tactica.ir.values import Values
 from tactica.plan.plan import GENERIC, Block, Branch, Buffer, HostStep, ReadSizes, Repeat, Segment
 
 from . import host
-from .binding import Binding, Layout, Refused
-from .device import Array, Device, Memory, Queue
+from .binding import Binding, Layout, Refused, Unmet
+from .device import Array, Device, Memory, Queue, Unsupported
 from .faults import Overflowed
 from .loading import Loaded
 from .memory import Pool
+from .resizing import ResizableBinding, ShapeHistory
 from .staging import StagingBuffer
 
 BindingKey = tuple[Any, ...]
@@ -74,6 +75,8 @@ class Executor:
         self._arena: Memory = device.allocate(0)
         self._staging = StagingBuffer(device)
         self._bindings: OrderedDict[BindingKey, Binding] = OrderedDict()
+        self._histories: dict[tuple[Loaded, Segment], ShapeHistory] = {}
+        self._is_lent = False
         self._latest_key: BindingKey | None = None
         self._latest: Binding | None = None
         """The last that was looked up. A repeated call finds it without hashing its key."""
@@ -104,6 +107,7 @@ class Executor:
 
     def forget(self) -> None:
         self._bindings.clear()
+        self._histories.clear()
         self._latest_key = self._latest = None
         self._bound_steps = self._per_shape_bytes = 0
 
@@ -111,7 +115,7 @@ class Executor:
         if self._bindings:
             self.queue.synchronize()
         self.forget()
-        self._arena = memory
+        self._arena, self._is_lent = memory, True
 
     def temporary(self, shape: tuple[int, ...], dtype: DType) -> Array:
         lease = self.pool.allocate(math.prod(shape) * dtype.itemsize)
@@ -149,13 +153,63 @@ class Executor:
 
     def bind(self, loaded: Loaded, segment: Segment, symbols: Mapping[str, int]) -> Binding:
         key = binding_key(loaded, segment, symbols)
-        if (binding := self.bound(key)) is None:
-            if self.queue.capturing:
-                raise DeviceError("a new shape cannot be set up during stream capture. Run it once before capturing.")
-            binding = self._bindings[key] = self._new_binding(loaded, segment, Values(dict(symbols)))
-            self._bound_steps += len(binding.steps)
-            self._per_shape_bytes += binding.nbytes
+        if binding := self.bound(key) or self._shared(key, symbols):
+            return binding
+        if self.queue.capturing:
+            raise DeviceError("a new shape cannot be set up during stream capture. Run it once before capturing.")
+        return self._keep(key, self._new_binding(loaded, segment, Values(dict(symbols))))
+
+    def _keep(self, key: BindingKey, binding: Binding) -> Binding:
+        self._bindings[key] = binding
+        self._bound_steps += len(binding.steps)
+        self._per_shape_bytes += binding.nbytes
+        self._warn_of_generic_kernels(binding)
         return binding
+
+    def _drop(self, key: BindingKey) -> None:
+        dropped, self._latest_key = self._bindings.pop(key), None
+        self._bound_steps -= len(dropped.steps)
+        self._per_shape_bytes -= dropped.nbytes
+
+    def _shared(self, shape: BindingKey, symbols: Mapping[str, int]) -> Binding | None:
+        """A binding that many shapes share, set to this one. None if the shape needs or deserves one of its own."""
+        (loaded, segment, *numbers), capturing = shape, self.queue.capturing
+        if self.step_runner or not numbers:
+            return None
+        if (history := self._histories.get((loaded, segment))) is None:
+            history = self._histories[loaded, segment] = ShapeHistory(segment)
+        if not capturing and history.deserves_own_binding(shape):
+            return None
+        try:
+            if (variant := history.variant(symbols)) is None:
+                return None
+            if isinstance(binding := self.bound(key := (loaded, history, variant)), ResizableBinding):
+                if self._resize(key, binding, symbols):
+                    return binding
+                self._drop(key)
+            layout = Layout(loaded.plan, history.segment, Values(dict(symbols)), room=history.room)
+            if capturing or (self._is_lent and layout.arena_bytes > self._arena.nbytes):
+                return None
+            self._make_room(layout.arena_bytes)
+            place = loaded.constants, self._arena.address, self.device, self.queue
+            return self._keep(key, ResizableBinding(loaded.plan, history.segment, layout, *place))
+        except (Unmet, Unsupported, DeviceError) as reason:  # Its own binding has other tactics, and needs less memory.
+            _log.debug("This shape cannot share a binding: %s", reason)
+            return None
+
+    def _resize(self, key: BindingKey, binding: ResizableBinding, symbols: Mapping[str, int]) -> bool:
+        try:
+            return binding.resize(symbols)
+        except BaseException:
+            self._drop(key)  # It is part one shape and part another.
+            raise
+
+    @staticmethod
+    def _warn_of_generic_kernels(binding: Binding) -> None:
+        for bound in binding.steps:
+            step = bound.step
+            if bound.tactic.family == GENERIC and step.tactics[1:] and binding.values(step.flops) > _NOTICEABLE_FLOPS:
+                _log.warning("At this shape, %r runs on its generic kernel, which is slow.", step.nodes[0])
 
     def _new_binding(self, loaded: Loaded, segment: Segment, values: Values) -> Binding:
         refused: set[int] = set()
@@ -172,10 +226,6 @@ class Executor:
                 _log.warning("%s The next tactic is taken.", refusal)
                 refused.add(id(refusal.tactic))
                 continue
-            for bound in binding.steps:
-                step = bound.step
-                if bound.tactic.family == GENERIC and step.tactics[1:] and values(step.flops) > _NOTICEABLE_FLOPS:
-                    _log.warning("At this shape, %r runs on its generic kernel, which is slow.", step.nodes[0])
             if segment in (body := loaded.plan.body).items:  # A loop would copy them in every turn.
                 inputs = {at: layout.nbytes(buffer) for at, buffer in enumerate(segment.reads) if buffer in body.inputs}
                 binding.allow_staging(inputs, self._staging)
@@ -190,13 +240,11 @@ class Executor:
             or self._per_shape_bytes > _MAX_PER_SHAPE_BYTES
         ):
             self.queue.synchronize()
-            _, dropped = self._bindings.popitem(last=False)
-            self._bound_steps -= len(dropped.steps)
-            self._per_shape_bytes -= dropped.nbytes
+            self._drop(next(iter(self._bindings)))
         if grows:
             self.queue.synchronize()
             self._arena = self.device.allocate(0)  # The old one goes first, so that the two need not both fit.
-            self._arena = self.device.allocate(arena_bytes)
+            self._arena, self._is_lent = self.device.allocate(arena_bytes), False
 
     def execute(self, block: Block, run: Run) -> list[Array]:
         for item in block.items:

@@ -22,6 +22,8 @@ class Faults:
         """`flag` is both words in one, for a quick look."""
         self.overflows, self.was_late = 0, False
         """How many there have been, and whether one was found only after its call had returned."""
+        self.has_spoiled_state = False
+        """Whether a run that failed has left its mark on the session's state."""
         self.plan = plan
         """That of the latest run, which gives the flag's numbers their meaning."""
 
@@ -30,6 +32,8 @@ class Faults:
         if not self.flag[0]:
             return
         (blame, overflowed), self.flag[0] = self._words.tolist(), 0
+        kept = self.plan.state if self.plan else ()
+        self.has_spoiled_state |= not repeatable or any(one.is_overwritten for one in kept)
         if overflowed:  # It comes first, since it may have made the bad index.
             self.overflows += 1
             if repeatable:

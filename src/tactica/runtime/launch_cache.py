@@ -24,6 +24,7 @@ class DirectCall:
         buffers, used = (*plan.body.inputs, *plan.body.outputs), (*segment.reads, *segment.results)
         arrays = [run.arrays[buffer] for buffer in buffers]
         self.loaded, self.binding = run.loaded, binding_key(run.loaded, segment, run.symbols)
+        self.segment, self.symbols = segment, run.symbols
         self.order = None if used == buffers else list(map(buffers.index, used))
         """In which the binding takes the addresses, unless it is the model's own."""
         missing = zip(plan.outputs, arrays[given:], strict=False)

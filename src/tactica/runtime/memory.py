@@ -11,6 +11,7 @@ from .device import ALIGNMENT, Device, Memory
 
 _TOLERATED_EXCESS = 1.05
 _FURTHER_TRIES = 4
+_SMALL_RESULT, _MORE_SMALL_RESULTS = 16 << 20, 16
 _Life = tuple[int, int, int]
 
 
@@ -128,13 +129,19 @@ class Results:
 
     def __init__(self, device: Device, most: int) -> None:
         self._device = device
-        self._spare: deque[tuple[int, Memory]] = deque(maxlen=most)
+        self._large: deque[tuple[int, Memory]] = deque(maxlen=most)
+        self._small: deque[tuple[int, Memory]] = deque(maxlen=most + _MORE_SMALL_RESULTS)
 
     def allocate(self, nbytes: int, stream: int) -> Memory:
         """Memory is reused only on its own stream, where the caller's work on the old result may still be queued."""
-        for _ in range(len(self._spare)):
-            used_on, memory = entry = self._spare.popleft()
-            if used_on == stream and nbytes <= memory.nbytes <= nbytes + nbytes // 4:
-                return ResultLease(memory, stream, self._spare)
-            self._spare.append(entry)
-        return ResultLease(self._device.allocate(nbytes), stream, self._spare)
+        # Sizes are rounded up, so that a result which grows or changes from call to call finds the last one's memory.
+        if nbytes <= _SMALL_RESULT:
+            spare, room = self._small, 1 << (nbytes - 1).bit_length()
+        else:
+            spare, room = self._large, nbytes + -nbytes % (1 << nbytes.bit_length() - 4)
+        for _ in range(len(spare)):
+            used_on, memory = entry = spare.pop()  # The latest first, so that few sets of addresses occur.
+            if used_on == stream and nbytes <= memory.nbytes <= room + room // 4:
+                return ResultLease(memory, stream, spare)
+            spare.appendleft(entry)
+        return ResultLease(self._device.allocate(room), stream, spare)

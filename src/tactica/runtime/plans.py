@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 from tactica.errors import ShapeError
 from tactica.ir import constraints
 from tactica.ir.interface import Example, Profile
+from tactica.ir.state import State
 from tactica.plan.plan import Plan
 
 from . import loading, profiles
@@ -49,9 +50,12 @@ class PlanSet:
         device: Device,
         compile: Compile,
         widen: Widen | None = None,
+        state: State | None = None,
     ) -> None:
         self.device, self._profiles, self._compile, self._widen = device, ranges, compile, widen
         self.inputs, self.outputs = planned.signature
+        """Without those of the state."""
+        self.state = state
         self.shared: dict[str, Array] = {}
         """The constants on the device, by how each is derived from the weights."""
         self.version = 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 
 from tactica.errors import ShapeError
@@ -32,6 +33,8 @@ def misfit(specs: Sequence[TensorSpec], example: Example) -> str | None:
 def _outside(profile: Profile, example: Example) -> str | None:
     for name, (low, _, high) in profile.shapes.items():
         shape = example.shapes[name]
+        if len(shape) == len(low) and all(map(operator.le, low, shape)) and all(map(operator.le, shape, high)):
+            continue
         bounds = f"the profile, which is from {format_shape(low)} to {format_shape(high)}"
         if len(shape) != len(low):
             return f"input {name!r} is {format_shape(shape)}, of another rank than {bounds}"
@@ -39,6 +42,14 @@ def _outside(profile: Profile, example: Example) -> str | None:
             if not least <= actual <= most:
                 limit = f"below the min of {least}" if actual < least else f"above the max of {most}"
                 return f"input {name!r} is {format_shape(shape)}, outside {bounds}: on axis {axis}, {actual} is {limit}"
+    for name, dims in profile.dims.items():
+        for axis, (three, actual) in enumerate(zip(dims, example.shapes[name], strict=True)):
+            if three and not three[0] <= actual <= three[2]:
+                limit = f"below the min of {three[0]}" if actual < three[0] else f"above the max of {three[2]}"
+                shape = example.shapes[name]
+                return (
+                    f"input {name!r} is {format_shape(shape)}, outside the profile: on axis {axis}, {actual} is {limit}"
+                )
     for name, (low, _, high) in profile.values.items():
         values = example.values[name]
         if len(values) != len(low) or not all(a <= b <= c for a, b, c in zip(low, values, high, strict=True)):
@@ -50,8 +61,10 @@ def matching(specs: Sequence[TensorSpec], profiles: Sequence[Profile], example: 
     """The position of the first profile that holds the call."""
     if reason := misfit(specs, example):
         raise ShapeError(reason)
-    reasons = [_outside(profile, example) for profile in profiles]
-    if None in reasons:
-        return reasons.index(None)
+    reasons = []
+    for at, profile in enumerate(profiles):
+        if (reason := _outside(profile, example)) is None:
+            return at
+        reasons.append(reason)
     listed = "; ".join(f"profile {at}: {why}" if len(reasons) > 1 else str(why) for at, why in enumerate(reasons))
     raise ShapeError(f"{listed}. Resize the input, or build again with a wider profile.")

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from tactica.errors import DeviceError, Error
+from tactica.errors import DeviceError, Error, ShapeError
 from tactica.ir.interface import Example
 
-from . import tensors
+from . import profiles, tensors
 from .binding import Binding
 from .device import Array, Memory
 from .dlpack import DeviceArray
@@ -21,6 +21,7 @@ from .launch_cache import DirectCall, LaunchCache
 from .loading import Loaded
 from .memory import Results
 from .plans import PlanSet, symbols_of
+from .state import StateMemory
 from .transfers import Inputs, Outputs
 
 _log = logging.getLogger("tactica")
@@ -54,6 +55,7 @@ class Session:
         self._selections: dict[Any, tuple[Loaded, dict[str, int]]] = {}
         """The plan and the symbols for each set of input shapes and values."""
         self._direct = LaunchCache()
+        self.state = StateMemory(plans.state, self.executor, self._faults) if plans.state else None
 
     def run(
         self,
@@ -87,23 +89,29 @@ class Session:
                     interop.wrote(outputs.values())
                 return results
             except Overflowed:
-                version = self._version
+                version, kept = self._version, self.state.on_host() if self.state else {}
             finally:
                 try:
                     if interop.foreign:
                         interop.end()
                 finally:
                     queue.end()
-        return self._run_wider(version, inputs, outputs, stream)
+        return self._after_overflow(version, {**inputs, **kept}).run(inputs, outputs, stream, wait=True)
 
-    def _run_wider(
-        self, version: int, inputs: Mapping[str, Any], outputs: Mapping[str, Any] | None, stream: int | None
-    ) -> dict[str, Any]:
+    def _after_overflow(self, version: int, inputs: Mapping[str, Any]) -> Session:
+        """The session on which to repeat the call."""
         try:
             plans = self.plans.after_overflow(version, inputs)
         except DeviceError as error:
             raise DeviceError(f"float16 overflowed, and the engine cannot be rebuilt wider: {error}") from None
-        return (self if plans is self.plans else Session(plans, pooled=True)).run(inputs, outputs, stream, wait=True)
+        if self.state and plans is not self.plans:
+            raise Error("this call meets an infinity or NaN, which a float16 engine with state cannot take. Check it.")
+        if self.state and self._faults.has_spoiled_state and not self.state.is_empty:
+            raise Error(
+                "float16 overflowed, and the call has overwritten the state. The engine is now rebuilt wider: "
+                "call reset(), and start again."
+            )
+        return self if plans is self.plans else Session(plans, pooled=True)
 
     def _catch_up(self) -> bool:
         """Raise what earlier runs left, and drop what is stale. Says whether an overflow has yet to be mended."""
@@ -140,6 +148,21 @@ class Session:
         with self.lock:
             self._wait(in_call=False)
 
+    def raise_faults(self) -> None:
+        """Like `synchronize`, but waits only if a run that has ended reported something."""
+        if self._flag[0]:
+            self.synchronize()
+
+    def reset(self) -> None:
+        if self.state:
+            with self.lock:
+                self.state.reset()
+
+    def stream_for(self, given: Iterable[Any]) -> int:
+        """The stream that a run with these tensors, and others on the device, would take."""
+        with self.lock:
+            return self._interop.begin(None, given) or 0
+
     def lend(self, memory: Memory) -> None:
         """Use the caller's memory as the arena, for as long as it is large enough."""
         with self.lock:
@@ -154,12 +177,11 @@ class Session:
     def _launch(
         self, call: DirectCall, addresses: tuple[int, ...], buffers: Mapping[str, Any] | None, stream: int
     ) -> dict[str, Any] | None:
-        """Enqueue a call that has passed the checks before. None if it needs a copy or a new binding after all."""
+        """Enqueue a call that has passed the checks before. None if it needs a copy after all."""
         executor = self.executor
         if executor.step_runner or not (addresses in call.accepted or call.accept(addresses)):
             return None
-        if (binding := executor.bound(call.binding)) is None:
-            return None
+        binding = executor.bound(call.binding) or executor.bind(call.loaded, call.segment, call.symbols)
         if call.loaded is not self.loaded:
             self.loaded, self._faults.plan = call.loaded, call.loaded.plan
         results = {}
@@ -202,7 +224,9 @@ class Session:
             self._wait(in_call=True)
         else:
             self._unchecked = True
-        if on_device and not outputs.waited and not plans.valued and not self.executor.step_runner:
+        if self.state:
+            self.state.commit(run.loaded.plan, run.symbols)
+        elif on_device and not outputs.waited and not plans.valued and not self.executor.step_runner:
             facts, addresses = interop.read_all(given)
             if facts:
                 self._direct.note(facts, addresses, run)
@@ -213,7 +237,11 @@ class Session:
         named = {spec.name: array for spec, array in zip(plans.inputs, borrowed, strict=True)}
         values = _InputValues(named, self._inputs.values_of)
         call = Example({name: array.shape for name, array in named.items()}, values)
-        key = (*call.shapes.values(), *(values[plans.inputs[at].name] for at in valued))
+        if state := self.state:
+            if reason := profiles.misfit(plans.inputs, call):
+                raise ShapeError(reason)
+            state.begin(call.shapes, values)
+        key = (*call.shapes.values(), *(values[plans.inputs[at].name] for at in valued), state and state.is_empty)
         first, known = self._selections.get(key, (None, {}))
 
         def attempt(loaded: Loaded) -> tuple[Run, list[Array]]:
@@ -224,6 +252,8 @@ class Session:
             arrays = [self._inputs.place(x, name, at in plans.valued) for at, (name, x) in enumerate(named.items())]
             outputs.avoid(arrays)
             run = Run(loaded, dict(symbols), dict(zip(body.inputs, arrays, strict=True)), outputs.place)
+            if state:
+                run.arrays.update(state.arrays(loaded.plan))
             results = self.executor.execute(body, run)
             # A new plan may need the values of more inputs than this key holds.
             if loaded is not first and plans.valued == valued:

@@ -39,23 +39,25 @@ def rows_of(engine: Engine, batched: Sequence[str]) -> Rows:
 
 def holds_rows_like(profile: Profile, shapes: Mapping[str, tuple[int, ...]]) -> bool:
     """Whether the shapes are within the profile on every axis but the first."""
-    ranges = ((shapes[name], low, high) for name, (low, _, high) in profile.shapes.items() if name in shapes)
+    ranges = ((shapes[name], own) for name, own in profile.by_axis().items() if name in shapes)
     return all(
-        len(shape) == len(low) and all(a <= n <= b for a, n, b in zip(low[1:], shape[1:], high[1:], strict=True))
-        for shape, low, high in ranges
+        len(shape) == len(own) and all(not r or r[0] <= n <= r[2] for r, n in zip(own[1:], shape[1:], strict=True))
+        for shape, own in ranges
     )
 
 
 def row_range(profile: Profile, names: Sequence[str]) -> tuple[int, int | None]:
     """The fewest and the most rows that a profile allows in all of these inputs. None is no limit."""
-    ranges = [profile.shapes[name] for name in names if name in profile.shapes and profile.shapes[name][0]]
-    return max([1, *(low[0] for low, _, _ in ranges)]), min((high[0] for _, _, high in ranges), default=None)
+    ranges = [own[0] for name, own in profile.by_axis().items() if name in names and own and own[0]]
+    return max([1, *(low for low, _, _ in ranges)]), min((high for _, _, high in ranges), default=None)
 
 
 class Runner:
     """Runs each request on its own. A failure is a result, so that it touches no other request."""
 
     def __init__(self, engine: Engine) -> None:
+        if engine.state:
+            raise Error("an engine with state cannot be served, since requests would share it. Build it without.")
         self.engine = engine
 
     def run(self, requests: Sequence[Tensors]) -> list[Result]:

@@ -60,9 +60,8 @@ class StepRow:
     """What sets the floor: "compute", "memory" or "launch"."""
 
 
-def step_rows(engine: tactica.Engine, inputs: Mapping[str, Any], rates: Rates) -> list[StepRow]:
+def step_rows(context: tactica.Context, inputs: Mapping[str, Any], rates: Rates) -> list[StepRow]:
     """In the order in which they first run."""
-    context = engine.context()
     groups: dict[tuple[str, tuple[str, ...], str, str], list[tactica.StepTime]] = {}
     for step in context.profile({**inputs, **on_device(context, inputs)}):
         groups.setdefault((step.name, step.nodes, step.kind, step.tactic), []).append(step)

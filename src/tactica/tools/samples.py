@@ -78,8 +78,8 @@ def guess_shapes(specs: Sequence[TensorSpec], known: Mapping[str, _Dims]) -> dic
 
 
 def holds(profile: Profile, shapes: Mapping[str, _Dims]) -> bool:
-    ranges = ((profile.shapes[name], shape) for name, shape in shapes.items() if name in profile.shapes)
-    return all(a <= n <= c for (low, _, high), shape in ranges for a, n, c in zip(low, shape, high, strict=False))
+    dims = (dim for name, own in profile.by_axis().items() for dim in zip(own, shapes.get(name, ()), strict=False))
+    return all(three[0] <= size <= three[2] for three, size in dims if three)
 
 
 def complete_inputs(
@@ -101,6 +101,10 @@ def complete_inputs(
     profile = next((p for p in profiles if holds(p, shapes)), profiles[0] if profiles else None)
     valued = profile.values if profile else {}
     shapes = {name: three[1] for name, three in (profile.shapes if profile else {}).items()} | shapes
+    for spec in specs:
+        if profile and spec.name in profile.dims and spec.name not in shapes:
+            pairs = zip(profile.dims[spec.name], guess_shape(spec), strict=True)
+            shapes[spec.name] = tuple(three[1] if three else usual for three, usual in pairs)
     shapes |= guess_shapes([spec for spec in specs if spec.name not in valued], shapes)
     inputs = {}
     for spec in specs:

@@ -114,7 +114,9 @@ def tasks_and_inner(spec: LoopSpec) -> tuple[Shape, Shape]:
     if spec.serial:
         return specs.split_contiguous(spec)
     rows, across = specs.rows_and_across(spec)
-    if rows and across:
+    lengths = (sizes.hi(specs.volume(node.detail.variables)) for node in specs.outer_reductions(*spec.roots()))
+    # With a single row, a task for each element would repeat its reductions.
+    if across and (rows or any(length > _MIN_INNER for length in lengths)):
         return rows, across
     count = min(len(spec.variables) - 1, 1)
     while count < len(spec.variables) - 1 and sizes.hi(specs.volume(spec.variables[-count:])) < _MIN_INNER:

@@ -4,16 +4,20 @@ import dataclasses
 import math
 from typing import Annotated, Any
 
+import numpy as np
 import typer
 
 import tactica
 from tactica.cli import options, output
 from tactica.cli.errors import UsageError
+from tactica.cli.shapes import parse_shape_sets
 from tactica.cli.summary import device_line
 from tactica.inputs.arrays import Arrays
 from tactica.text import format_bytes, format_dims
+from tactica.tools import bench_decoders
 from tactica.tools.bench import Latency, Measurement, measure
 from tactica.tools.bench_steps import Rates, StepRow, copies_at, measured_copies, measured_flops, step_rows
+from tactica.tools.samples import complete_inputs
 
 _TERA, _GIGA = 1e12, 1e9
 
@@ -68,6 +72,19 @@ def _show_several(engine: tactica.Engine, calls: list[Arrays], measured: list[Me
     headers = ["Inputs", "Median ms", "Min ms", "p99 ms", "Runs/s", "Context", "With copies ms", "Host ms"]
     output.say(f"{device_line(engine, engine.device)}, {format_bytes(engine.memory)} of weights")
     output.table(headers[: len(rows[0])], rows, right=range(1, len(headers)))
+
+
+def _show_pace(engine: tactica.Engine, pace: bench_decoders.Pace) -> None:
+    memory = f"{format_bytes(pace.weight_bytes)} of weights, {format_bytes(pace.context_bytes)} for a context"
+    rows = [
+        ("Device", device_line(engine, engine.device)),
+        ("Work", f"{pace.tokens} tokens after a prompt of {pace.prompt}, at a batch of {pace.batch}"),
+        ("First token", f"{_ms(pace.first_token_ms)} ms"),
+        ("Later tokens", _percentiles(pace.token_ms)),
+        ("Throughput", f"{pace.tokens_per_second:.1f} tokens/s, over {pace.sequences} sequences"),
+        ("Memory", memory),
+    ]
+    output.table(None, rows)
 
 
 def _show_steps(rows: list[StepRow], rates: Rates, given: tuple[bool, bool]) -> None:
@@ -126,6 +143,15 @@ def bench(
     duration: Annotated[float, typer.Option(metavar="SECONDS", help="About how long to measure.")] = 3.0,
     iterations: Annotated[int | None, typer.Option(metavar="N", help="Time this many runs instead.")] = None,
     warmup: Annotated[float, typer.Option(metavar="SECONDS", help="How long to run before measuring.")] = 0.2,
+    prompt: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="For a decoder: the prompt's tokens.  [default: 512]")
+    ] = None,
+    tokens: Annotated[
+        int | None, typer.Option(min=2, metavar="N", help="For a decoder: the tokens to generate.  [default: 128]")
+    ] = None,
+    batch: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="For a decoder: the batch.  [default: 1]")
+    ] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Also time each step, beside its floor.")] = False,
     peak_tflops: Annotated[
         float | None, typer.Option(metavar="RATE", help="The TFLOP/s for floors.  [default: measured]")
@@ -137,7 +163,7 @@ def bench(
     plugins: options.Plugin = None,
     as_json: options.Json = False,
 ) -> None:
-    """Measure latency, throughput and memory.
+    """Measure latency, throughput and memory; for a decoder, the time to its first token and its tokens a second.
 
     The options from --min on are for building a model, and for reading images.
     """
@@ -145,21 +171,38 @@ def bench(
     _check_numbers({"--duration": duration, "--iterations": iterations, **peaks}, warmup)
     if not profile and (peak_tflops or peak_bandwidth):
         raise UsageError("--peak-tflops and --peak-bandwidth set the floors of --profile. Add --profile.")
-    engine, calls = options.open_engine(path, device, flags, shapes, files, seed)
-    measured = [measure(engine, inputs, duration, warmup, iterations) for inputs in calls]
+    engine, given = options.open_engine(path, device, flags, shape_sets := parse_shape_sets(shapes), files)
     document: dict[str, Any] = {
         "device": engine.device,
         "precision": engine.precision,
         "build_seconds": engine.report and engine.report.seconds,
     }
-    results = [
-        {"shapes": {name: array.shape for name, array in inputs.items()}, **dataclasses.asdict(one)}
-        for inputs, one in zip(calls, measured, strict=True)
-    ]
-    if not as_json and len(calls) > 1:
-        _show_several(engine, calls, measured)
-    elif not as_json:
-        _show(engine, calls[0], measured[0])
+    context = None
+    if bench_decoders.is_decoder(engine):
+        context, (prompt, tokens) = engine.context(), bench_decoders.lengths(engine, prompt, tokens)
+        ids = np.random.default_rng(seed).integers(2, size=(batch or 1, prompt))
+        step = bench_decoders.call_after(engine, prompt, ids[:, :1])
+        if shape_sets[1:] or step.keys() & {*shape_sets[0], *given}:
+            raise UsageError("a decoder with state makes its own inputs. Give --prompt, --tokens and --batch instead.")
+        others = bench_decoders.other_inputs(engine, len(ids), shape_sets[0], given, seed)
+        pace = bench_decoders.measure_pace(context, engine, ids, tokens, others, duration, iterations)
+        calls, results = [step | others], [dataclasses.asdict(pace)]
+        list(context.generate(ids, 1, inputs=others))  # The steps to profile are those that follow the prompt.
+        if not as_json:
+            _show_pace(engine, pace)
+    elif prompt or tokens or batch:
+        raise UsageError("--prompt, --tokens and --batch are for a decoder with state. Give this model --shape.")
+    else:
+        calls = [complete_inputs(engine.inputs, engine.profiles, one, given, seed) for one in shape_sets]
+        measured = [measure(engine, inputs, duration, warmup, iterations) for inputs in calls]
+        results = [
+            {"shapes": {name: array.shape for name, array in inputs.items()}, **dataclasses.asdict(one)}
+            for inputs, one in zip(calls, measured, strict=True)
+        ]
+        if not as_json and len(calls) > 1:
+            _show_several(engine, calls, measured)
+        elif not as_json:
+            _show(engine, calls[0], measured[0])
     if profile:
         rates = Rates(
             peak_tflops * _TERA if peak_tflops else measured_flops(engine.device, engine.precision),
@@ -167,7 +210,7 @@ def bench(
         )
         document["rates"] = dataclasses.asdict(rates)
         for inputs, result in zip(calls, results, strict=True):
-            rows = step_rows(engine, inputs, rates)
+            rows = step_rows(context or engine.context(), inputs, rates)
             result["steps"] = list(map(dataclasses.asdict, rows))
             if not as_json:
                 output.say(f"\nAt {_listed(inputs)}" if len(calls) > 1 else "", "bold")

@@ -137,7 +137,7 @@ def check(
     if tolerance is not None and not 0 <= tolerance < float("inf"):
         raise UsageError(f"--tolerance {tolerance} is not a number of 0 or more.")
     specs: Sequence[TensorSpec] = ()
-    ranges, outputs = keywords.get("profiles", [{}])[0], []
+    ranges, outputs = {name: three for name, three in keywords.get("profiles", [{}])[0].items() if three[0]}, []
     if engine_file.is_meant_as_engine(model):
         if idle := [flag for flag in (*flags.given(), *["--reduce"] * reduce) if flag != "--simulate"]:
             raise UsageError(f"{idle[0]} is for a model, but {model!r} is an engine. Leave it out, or give the model.")

@@ -17,6 +17,7 @@ from tactica.cli.inputs import input_files, input_sets
 from tactica.cli.results import check_target, flattened, save_arrays
 from tactica.cli.shapes import parse_shapes
 from tactica.text import format_dims, shell_words
+from tactica.tools.bench_decoders import call_after, is_decoder
 from tactica.tools.samples import complete_inputs
 
 _FIGURES = {"score": ".6g", "probability": ".2%"}
@@ -101,9 +102,13 @@ def run(
     if target is not None:
         check_target(target, [path, labels, *input_files(files, engine.inputs)])
     results: list[dict[str, Any]] = []
-    kept = []
+    kept, context = [], engine.context() if engine.state else None
     for images, inputs in input_sets(files, engine.inputs, flags, engine.profiles[0].shapes):
         rows = max((len(array) for array in inputs.values() if array.ndim == 4), default=1) if images else 1
+        if random and is_decoder(engine):  # Its mask and positions must suit an empty state.
+            name = next(iter(call_after(engine, 0, np.zeros((1, 1)))))
+            ids = inputs.get(name, np.zeros(wanted.get(name, (1, 1))))
+            inputs = call_after(engine, 0, ids) | inputs if ids.ndim == 2 else inputs
         if random:
             inputs = complete_inputs(engine.inputs, engine.profiles, wanted, inputs, seed)
         if spec := next((spec for spec in engine.inputs if spec.name not in inputs), None):
@@ -111,7 +116,7 @@ def run(
                 f"input {spec.name!r} ({spec.dtype} {format_dims(spec.shape)}) is missing. "
                 f"Give it with {shell_words(['--input', f'{spec.name}=FILE.npy'])}, or use --random."
             )
-        for image, outputs in _by_image(images, rows, engine.run(inputs)):
+        for image, outputs in _by_image(images, rows, (context or engine).run(inputs)):
             results.append({"image": image and str(image), "outputs": [_described(*pair) for pair in outputs.items()]})
             results[-1] |= {"top": list(top_classes(outputs.items(), top, names))} if top else {}
             kept += [(image, outputs)] if target else []

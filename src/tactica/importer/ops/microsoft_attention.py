@@ -217,7 +217,7 @@ def _cached(g: Builder, past: Tensor | None, new: Tensor, start: Callable[[Size]
         fresh = select(offset < count, new[n, h, scalars.as_index(clamp(offset, 0, count - 1), count), d], 0)
         return select(offset < 0, past.masked((n, h, j, d), sizes.lt(j, past.shape[2])), fresh) if past else fresh
 
-    return g.loop((batch, heads, capacity, width), element)
+    return g.loop((batch, heads, capacity, width), element, cache_write=past and (past, new, start))
 
 
 @lowering("GroupQueryAttention", domain=MICROSOFT)
@@ -261,7 +261,7 @@ def grouped_attention(
     g.require(sizes.ge(count, 1) * sizes.le(count, total), "from 1 to {} new tokens, not {}", total, count)
     g.same(last_keys.numel, batch, "the number of its seqlens_k and its batch size")
     capacity, last = sizes.maximum(total, past_k.shape[-2] if past_k else 0), reshaped(g, last_keys, [batch])
-    ends = g.loop([batch], lambda n: scalars.of_size(g.index(last[n], capacity) + 1))
+    ends = g.loop([batch], lambda n: scalars.of_size(g.index(last[n], total) + 1))
 
     def start(n: Size) -> Scalar:  # The prompts of a batch are padded on the right.
         return select(sizes.eq(count, total), 0, scalars.maximum(ends[n] - count, 0))

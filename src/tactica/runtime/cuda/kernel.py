@@ -8,9 +8,13 @@ from array import array
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tactica.plan.launches import CudaKernel, Divisor, Integer, Pointer, TmaDescriptor
+from tactica.ir.sizes import Size
+from tactica.ir.values import Values
+from tactica.plan.launches import CudaKernel, Divisor, Integer, Pointer, TmaDescriptor, evaluated
+from tactica.plan.symbols import expressions_in
 from tactica.runtime.device import PreparedLaunch, Unsupported
 
+from . import tensor_map as tensor_maps
 from .driver import check, cu
 from .stream import Stream
 from .tensor_map import TensorMap
@@ -32,12 +36,24 @@ def _attributes(dependent_launch: bool, cooperative: bool) -> list[Any]:
     return found
 
 
+def _word(argument: Integer[Any] | Divisor[Any], value: int) -> int:
+    return value % 2**64 if isinstance(argument, Integer) else (2**63 - 1) // max(value, 1) + 1
+
+
+def _checked_grid(grid: Sequence[int]) -> tuple[int, ...]:
+    if (blocks := grid[0]) > _MAX_BLOCKS:
+        raise Unsupported(f"it takes {blocks:,} blocks of threads, and a GPU launches at most {_MAX_BLOCKS:,}")
+    return (*grid, 1, 1)[:3]
+
+
 class Kernel(PreparedLaunch):
+    is_resizable = True
+    _node: Any = None
+
     def __init__(self, queue: Stream, kernel: CudaKernel[int], cubin: bytes) -> None:
-        self._queue, self.launch, self._grid = queue, kernel, (*kernel.grid, 1, 1)[:3]
+        self._queue, self.launch = queue, kernel
         self._function = queue.device.function(kernel, cubin)
-        if (blocks := self._grid[0]) > _MAX_BLOCKS:
-            raise Unsupported(f"it takes {blocks:,} blocks of threads, and a GPU launches at most {_MAX_BLOCKS:,}")
+        self._grid = _checked_grid(kernel.grid)
         self.is_empty = min(self._grid) <= 0
         if kernel.cooperative:
             self._check_resident()
@@ -46,10 +62,8 @@ class Kernel(PreparedLaunch):
         for at, argument in enumerate(kernel.arguments):
             if isinstance(argument, Pointer):
                 self._pointers.append((at, argument.slot))
-            elif isinstance(argument, Integer):
-                words[at] = argument.value % 2**64
-            elif isinstance(argument, Divisor):
-                words[at] = (2**63 - 1) // max(argument.value, 1) + 1
+            elif isinstance(argument, (Integer, Divisor)):
+                words[at] = _word(argument, argument.value)
             elif isinstance(argument, TmaDescriptor):
                 maps[at] = TensorMap(argument)
             else:
@@ -76,7 +90,7 @@ class Kernel(PreparedLaunch):
 
     def clone(self) -> Kernel:
         made = object.__new__(Kernel)
-        vars(made).update(vars(self))
+        vars(made).update(vars(self), _node=None)
         made._hold(self._words[:], {at: tensor_map.clone() for at, tensor_map in self._maps.items()})
         return made
 
@@ -116,6 +130,34 @@ class Kernel(PreparedLaunch):
 
     def node_parameters(self) -> Any:
         """Describes it as a node of a graph. The driver reads its present arguments whenever it is given this."""
-        parameters = self._shaped(cu.CUDA_KERNEL_NODE_PARAMS())
-        parameters.func, parameters.kernelParams = self._function, self._arguments
-        return parameters
+        if self._node is None:
+            self._node = self._shaped(cu.CUDA_KERNEL_NODE_PARAMS())
+            self._node.func, self._node.kernelParams = self._function, self._arguments
+        return self._node
+
+
+class KernelResizer:
+    """The `Resize` of a kernel. It stays empty or not, and keeps its shared memory."""
+
+    def __init__(self, kernel: CudaKernel[Size]) -> None:
+        changing = [(at, argument) for at, argument in enumerate(kernel.arguments) if expressions_in(argument)]
+        self._grid = kernel.grid
+        self._numbers = [(at, one) for at, one in changing if isinstance(one, (Integer, Divisor))]
+        self._maps = [(at, one) for at, one in changing if isinstance(one, TmaDescriptor)]
+
+    def __call__(self, copies: Sequence[Kernel], values: Values) -> None:
+        if copies[0].is_empty:
+            return
+        for at, argument in self._numbers:
+            word = _word(argument, values(argument.value))
+            for kernel in copies:
+                kernel._words[at] = word
+        for at, descriptor in self._maps:
+            tensor_maps.resize([kernel._maps[at] for kernel in copies], evaluated(descriptor, values))
+        if (grid := _checked_grid(values.all(self._grid))) != copies[0]._grid:
+            if (shared := copies[0]._extended) is not None:
+                shared.gridDimX, shared.gridDimY, shared.gridDimZ = grid
+            for kernel in copies:
+                kernel._grid = grid
+                if (node := kernel._node) is not None:
+                    node.gridDimX, node.gridDimY, node.gridDimZ = grid

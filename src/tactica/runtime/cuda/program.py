@@ -37,7 +37,8 @@ def _note_libraries_outside() -> None:
 class GraphProgram(Program):
     """The first run launches directly, so that a shape which comes once pays for no graph.
 
-    When buffers move, the graphs' nodes are updated. Buffers that keep coming back get graphs of their own.
+    When buffers move or sizes change, the graphs' nodes are updated. Buffers that keep coming back get graphs of their
+    own.
     """
 
     def __init__(
@@ -96,6 +97,11 @@ class GraphProgram(Program):
     def moved(self, launches: Sequence[PreparedLaunch], addresses: Sequence[int]) -> None:
         self._stale.update(launches)
         self._addresses = tuple(addresses)
+
+    def resized(self, launches: Sequence[PreparedLaunch]) -> None:
+        self._stale.update(launches)
+        self._kept.clear()
+        self._visits.clear()
 
     def _should_keep(self, visits: int) -> bool:
         if len(self._kept) >= _MAX_KEPT or (not self._kept and len(self._with_extra_graphs) >= _MAX_WITH_EXTRA_GRAPHS):

@@ -9,24 +9,28 @@ from typing import Any
 
 import numpy as np
 
+from tactica.ir.sizes import Size
 from tactica.plan.launches import CublasLtGemm, CudaKernel, CudnnConvolution, Launch
-from tactica.runtime.device import Memory, PreparedLaunch, Program, TimerError
+from tactica.runtime.device import Memory, PreparedLaunch, Program, Resize, TimerError
 
 from . import batched_copy, cublaslt, cudnn
 from .driver import check, cu, describe
 from .gpu import Gpu
-from .kernel import Kernel
+from .kernel import Kernel, KernelResizer
 from .program import GraphProgram
 from .stream import Pinned, Stream
 
 _CHUNK_BYTES = 4 << 20
 _MIN_STAGED_BYTES = 64 << 10
+_PAGE_BYTES = 4 << 10
 
 
 class CudaQueue(Stream):
     def __init__(self, device: Gpu) -> None:
         super().__init__(device)
         self._staging: list[tuple[Pinned, Any]] = []
+        self._arrivals: dict[int, list[tuple[Pinned, Any]]] = {}
+        """By size, the idle buffers of `download_later`."""
         self._timers: list[Any] = []
         self._evictor: Memory | None = None
         self._with_extra_graphs: weakref.WeakSet[GraphProgram] = weakref.WeakSet()
@@ -67,6 +71,26 @@ class CudaQueue(Stream):
                 check(cu.cuEventSynchronize(arrived[0]), "a run")
                 ctypes.memmove(*arrived[1:])
 
+    def download_later(self, array: np.ndarray[Any, Any], address: int) -> Callable[[], np.ndarray[Any, Any]]:
+        room = max(1 << array.nbytes.bit_length(), _PAGE_BYTES)
+        idle = self._arrivals.setdefault(room, [])
+        pinned, done = entry = idle.pop() if idle else (Pinned(self.device, room), self._new_event())
+        check(cu.cuMemcpyDtoHAsync(pinned.address, address, array.nbytes, self.stream), "a run")
+        check(cu.cuEventRecord(done, self.stream))
+
+        def wait() -> np.ndarray[Any, Any]:
+            with self.device.current():
+                check(cu.cuEventSynchronize(done), "a run")
+            ctypes.memmove(array.ctypes.data, pinned.address, array.nbytes)
+            return array
+
+        weakref.finalize(wait, idle.append, entry)  # Also if nobody waits, since later copies follow this one.
+        return wait
+
+    def clear(self, address: int, nbytes: int) -> None:
+        if nbytes:
+            check(cu.cuMemsetD32Async(address, 0, nbytes // 4, self.stream), "clearing memory")
+
     def copy(self, target: int, source: int, nbytes: int) -> None:
         if nbytes:
             check(cu.cuMemcpyDtoDAsync(target, source, nbytes, self.stream), "a copy")
@@ -83,12 +107,15 @@ class CudaQueue(Stream):
         assert isinstance(launch, CudnnConvolution)
         return cudnn.Convolution(self, launch)
 
+    def resizer(self, launch: Launch[Size]) -> Resize | None:
+        return KernelResizer(launch) if isinstance(launch, CudaKernel) else None
+
     def program(self, launches: Sequence[PreparedLaunch], movable: Sequence[PreparedLaunch] = ()) -> Program:
         return GraphProgram(self, launches, movable, self._with_extra_graphs)
 
     def evict(self) -> None:
         self._evictor = self._evictor or self.device.allocate(2 * self.device.attribute("L2_CACHE_SIZE"))
-        check(cu.cuMemsetD32Async(self._evictor.address, 0, self._evictor.nbytes // 4, self.stream))
+        self.clear(self._evictor.address, self._evictor.nbytes)
 
     def event_time(self, work: Callable[[], object]) -> float | None:
         def timed(result: tuple[Any, ...]) -> Any:

@@ -40,8 +40,13 @@ def _shared_array(kind: Any, *values: int) -> Any:
 
 class TensorMap:
     def __init__(self, described: TmaDescriptor[int]) -> None:
-        self.slot, self._offset, dims = described.slot, described.offset, described.dims
-        self._form = _TYPES.get(described.dtype.name, 0), len(dims)
+        self.slot, self._form = described.slot, (_TYPES.get(described.dtype.name, 0), len(described.dims))
+        self._describe(described)
+        self._allocate()
+        self.point_at(_ANY_ADDRESS)  # A refusal must come while another tactic can still be taken.
+
+    def _describe(self, described: TmaDescriptor[int]) -> None:
+        self._offset, dims = described.offset, described.dims
         if described.corners:
             self._encode = _encoder("cuTensorMapEncodeIm2col")
             box = (*(_array(ctypes.c_int32, corner) for corner in described.corners), *described.box)
@@ -54,8 +59,6 @@ class TensorMap:
             _array(ctypes.c_uint32, described.element_strides or [1] * len(dims)),
             *(_NO_INTERLEAVE, _SWIZZLES[described.swizzle], _FETCH_128_BYTES, _FILL_WITH_ZEROS),
         )
-        self._allocate()
-        self.point_at(_ANY_ADDRESS)  # A refusal must come while another tactic can still be taken.
 
     def _allocate(self) -> None:
         self._memory, self._tensor = _Storage(), -1
@@ -73,3 +76,16 @@ class TensorMap:
             if status := self._encode(*self._head, ctypes.c_void_p(address + self._offset), *self._tail):
                 raise Unsupported(f"the driver refuses its tensor map: {describe(cu.CUresult(status))}")
             self._tensor = address
+
+
+def resize(copies: Sequence[TensorMap], described: TmaDescriptor[int]) -> None:
+    """The layers that share a descriptor often share its address in the arena too, and so its encoding."""
+    first, encoded = copies[0], dict[int, int]()
+    first._describe(described)
+    for copy in copies:
+        copy._offset, copy._tail, tensor = first._offset, first._tail, copy._tensor
+        if tensor in encoded:
+            ctypes.memmove(copy.address, encoded[tensor], _BYTES)
+        elif tensor != -1:
+            copy._tensor, encoded[tensor] = -1, copy.address
+            copy.point_at(tensor)

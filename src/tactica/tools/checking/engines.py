@@ -127,6 +127,8 @@ def _open(path: str | os.PathLike[str], device: str, simulate: str | None, repor
     contents = engine_file.read(path)
     options, recipe, opened = api.options_of(contents), recipe_of(contents), device_for(device, simulate)
     registry.require(options.plugins, "to check the engine")
+    if options.state:
+        raise Error("an engine with state cannot be checked call by call. Check its model, with the same precision.")
     card = (simulate or options.simulate or _card_for(contents, options)) if opened.name == "cpu" else None
     steady = replace(recipe, model=comparing.comparable(recipe.model, report.notes))
     precisions = {options.precision, *dict(options.pins).values()}

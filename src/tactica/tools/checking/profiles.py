@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+
+import onnx
 
 from tactica.errors import ModelError
 from tactica.importer.convert import convert
 from tactica.ir import constraints
-from tactica.ir.interface import Example, Profile, Range
+from tactica.ir.constraints import Origin
+from tactica.ir.interface import UNLIMITED, Example, Profile, Range
 from tactica.ir.values import Values
+from tactica.onnx_model import decoders
+from tactica.onnx_model.profiles import ranges_of
+from tactica.onnx_model.signature import dynamic_dims
+from tactica.onnx_model.states import DEFAULT_CAPACITY
 
 from ..sizing.relations import Relations
 from ..sizing.space import Point, Space, example_of, needs_of
@@ -35,9 +42,10 @@ class Verdict:
         return f"{'; '.join(self.broken)}." if self.broken else self.reason or ""
 
 
-def completed(space: Space, given: Example) -> tuple[Point, Example]:
-    """The symbols and the whole call, with what `given` leaves out chosen to be valid if it can be."""
-    pinned = space.point_of(given.shapes, given.values)
+def completed(space: Space, given: Example, dims: Mapping[Origin, int] | None = None) -> tuple[Point, Example]:
+    """The symbols and the whole call, with what `given` and `dims` leave out chosen to be valid if it can be."""
+    pinned = {name: dims[origin] for name, origin in space.origins.items() if dims and origin in dims}
+    pinned |= space.point_of(given.shapes, given.values)
     point = space.near({}, pinned) or {**space.usual, **pinned}
     call = space.call_at(point)
     values = {name: given.values.get(name, found) for name, found in call.values.items()}
@@ -48,6 +56,10 @@ def at_point(profile: Profile, at: int) -> Example:
     return Example(
         *({name: three[at] for name, three in ranges.items()} for ranges in (profile.shapes, profile.values))
     )
+
+
+def dims_at(profile: Profile, at: int) -> dict[Origin, int]:
+    return {dim: three[at] for dim, three in ranges_of(profile).items() if three[at] != UNLIMITED}
 
 
 def _fault(space: Space, call: Example) -> str | None:
@@ -62,9 +74,11 @@ def _fault(space: Space, call: Example) -> str | None:
     return constraints.explain(need, point, imported.symbols.origins, call.shapes) if need else None
 
 
-def verdict(relations: Relations, number: int, name: str, given: Example) -> Verdict:
+def verdict(
+    relations: Relations, number: int, name: str, given: Example, dims: Mapping[Origin, int] | None = None
+) -> Verdict:
     space = relations.space
-    point, call = completed(space, given)
+    point, call = completed(space, given, dims)
     if space.at(point).meets(space.needs)[0] or (reason := _fault(space, call)) is None:
         return Verdict(number, name, call.shapes, True)
     named = {*given.shapes, *given.values}
@@ -75,11 +89,24 @@ def verdict(relations: Relations, number: int, name: str, given: Example) -> Ver
 def verdicts(relations: Relations, profiles: Sequence[Profile]) -> Iterator[Verdict]:
     for number, profile in enumerate(profiles):
         for at, name in enumerate(_POINTS):
-            yield verdict(relations, number, name, at_point(profile, at))
+            yield verdict(relations, number, name, at_point(profile, at), dims_at(profile, at))
+
+
+def _for_decoder(graph: onnx.GraphProto, lengths: Sequence[Origin]) -> dict[str, Range] | None:
+    """The range of the caches' length, by the name of that dim. A build works out the other lengths from it."""
+    names = {Origin(one.name, axis): name for one in graph.input for axis, name in dynamic_dims(one).items()}
+    own = {names[dim] for dim in lengths}
+    if any(name in own or not names[lengths[0]] for dim, name in names.items() if dim not in lengths):
+        return None
+    if any(node.op_type == "TensorScatter" for node in decoders.producers(graph).values()):
+        return dict.fromkeys(sorted(own), ((DEFAULT_CAPACITY,),) * 3)
+    return dict.fromkeys(sorted(own), ((0,), (DEFAULT_CAPACITY // 4,), (DEFAULT_CAPACITY,)))
 
 
 def proposal(space: Space) -> dict[str, Range] | None:
     """For the dynamic inputs: valid shapes from small to four times the usual, with a batch of 1 to 8."""
+    if lengths := decoders.lengths_alike(graph := space.recipe.model.graph):
+        return _for_decoder(graph, lengths)
     dynamic = [spec for spec in space.specs if spec.dtype.kind != "object" and None in (spec.shape or [None])]
     usual = space.near({})
     if not dynamic or usual is None:

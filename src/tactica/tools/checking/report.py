@@ -15,8 +15,10 @@ from tactica.errors import Error, ModelError, ShapeError
 from tactica.importer.symbols import NeedsExample
 from tactica.ir.graph import Tensor
 from tactica.ir.interface import Example, Profile, TensorSpec
-from tactica.onnx_model import graphs, model_files, reader, signature
+from tactica.onnx_model import decoders, graphs, model_files, reader, signature, states
 from tactica.onnx_model.graphs import TensorInfo
+from tactica.onnx_model.profiles import ranges_of
+from tactica.onnx_model.profiles import read as read_profile
 from tactica.report import Progress
 from tactica.runtime.discovery import device_for
 from tactica.runtime.engine_file import is_meant_as_engine
@@ -75,6 +77,8 @@ def _describe(report: Check, model: onnx.ModelProto, space: Space, relations: Re
     report.outputs = list(map(info, model.graph.output, graph.outputs))
     report.relations = relations.all()
     report.notes += [*_objection(model), *_misleading(model, report)]
+    if decoders.cache_pairs(model.graph):
+        report.notes.append("It has a KV cache. Built with --state auto, it keeps that itself, and needs no profile.")
     if space.caveat:
         report.notes.append(f"The shapes shown may hold only for some inputs, because {space.caveat}.")
     if valued := list(dict.fromkeys(origin.input for origin in space.origins.values() if origin.is_value)):
@@ -205,7 +209,11 @@ def check(
     try:
         specs = signature.input_specs(recipe.model.graph)
         asked = [profiles] if isinstance(profiles, Mapping) else profiles or ([{}] if value_ranges else [])
-        listed = [signature.checked_profile(specs, shapes, value_ranges) for shapes in asked]
+        listed = [read_profile(recipe.model.graph, shapes, value_ranges) for shapes in asked]
+        state, capacity = options.pop("state", None), options.pop("capacity", None)
+        if state is not None:
+            states.find(recipe.model.graph, state, capacity, ranges_of(listed[0]) if listed else {})
+            report.notes.append("The state is tested as inputs and outputs, as the model has it.")
         if unknown := [name for name in (*given.shapes, *inputs) if name not in {spec.name for spec in specs}]:
             raise ShapeError(f"{unknown[0]!r} is not an input. They are: {', '.join(repr(p.name) for p in specs)}.")
         if reason := misfit([spec for spec in specs if spec.name in given.shapes], given):

@@ -18,6 +18,7 @@ from tactica.importer.symbols import NeedsExample
 from tactica.ir import sizes
 from tactica.ir.interface import Example, Profile, TensorSpec
 from tactica.ir.sizes import Size
+from tactica.ir.state import State
 from tactica.ir.values import Values
 from tactica.onnx_model import graphs, reader, signature
 from tactica.onnx_model.graphs import TensorInfo
@@ -28,7 +29,7 @@ from tactica.runtime.binding import Layout, Unmet
 from tactica.runtime.discovery import driver_version, open_device
 
 from .. import samples
-from ..checking.profiles import at_point, completed
+from ..checking.profiles import at_point, completed, dims_at
 from ..sizing.space import Space
 
 _CONTRACTIONS = ("matmul", "conv", "attention")
@@ -99,6 +100,8 @@ class EngineView:
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
     profiles: list[Profile]
+    state: dict[str, str]
+    capacity: int | None
     targets: list[Target]
     operators: dict[str, str]
     """That of each of the model's nodes."""
@@ -226,7 +229,7 @@ def _calls(recipe: reader.Recipe, specs: Sequence[TensorSpec], profiles: Sequenc
         few = any(spec.dtype.is_integer and math.prod(call.shapes.get(spec.name, ())) <= 8 for spec in specs)
         if len(call.shapes) < len(specs) or few:
             with contextlib.suppress(Error, NeedsExample):
-                call = completed(Space(recipe, given.shapes, given.values), given)[1]
+                call = completed(Space(recipe, given.shapes, given.values), given, dims_at(profile, 1))[1]
         yield call
 
 
@@ -256,7 +259,7 @@ def _device_for(architecture: str, device: str) -> str | None:
 def view(source: str | os.PathLike[str] | bytes, measure: bool, inputs: Mapping[str, Any], device: str) -> EngineView:
     contents = engine_file.read(source)
     options, recipe = Options.from_json(contents.options), reader.from_parts(contents.graph, contents.weights)
-    graph = recipe.model.graph
+    graph, state = recipe.model.graph, options.state or State(())
     specs = signature.input_specs(graph), signature.declared_outputs(graph)
     calls = list(_calls(recipe, specs[0], options.profiles))
     given = samples.call_of(inputs)
@@ -278,7 +281,9 @@ def view(source: str | os.PathLike[str] | bytes, measure: bool, inputs: Mapping[
         target.plans = [_plan_view(at, one, calls[at], tf32) for at, one in enumerate(plans) if one]
         if len(target.plans) < len(plans):
             notes.append(f"For {name}, a profile has no plan: the model is compiled when it first runs.")
-        if measure and target.plans and (where := _device_for(name, device)):
+        if measure and state.tensors:
+            notes.append("An engine with state is not run here. `tactica bench --profile` times its steps.")
+        elif measure and target.plans and (where := _device_for(name, device)):
             try:
                 if open_device(where).architecture == name:
                     _measure(api.load(source, where, rebuild=False), target, inputs_for)
@@ -291,6 +296,8 @@ def view(source: str | os.PathLike[str] | bytes, measure: bool, inputs: Mapping[
         list(map(_spec, specs[0])),
         list(map(_spec, specs[1])),
         list(options.profiles),
+        {spec.input: spec.output for spec in state.tensors},
+        state.capacity,
         targets,
         {graphs.label(node): graphs.operator(node) for node in graphs.walk(graph.node)},
         notes,
