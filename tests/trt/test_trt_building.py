@@ -1,4 +1,6 @@
+import importlib.metadata
 import json
+import sys
 
 import numpy as np
 import onnx
@@ -43,10 +45,10 @@ def test_the_logger_filters_and_keeps_control_characters_from_the_terminal(capsy
 
 def test_a_member_that_is_not_offered_says_what_to_use():
     script = Script(dense())
-    assert not hasattr(script.network, "add_convolution_nd") and not hasattr(trt, "IPluginV3")
+    assert not hasattr(script.network, "add_moe") and not hasattr(trt, "IPluginV3")
     for reach, advice in [
-        (lambda: script.network.add_input, "OnnxParser"),
-        (lambda: trt.get_plugin_registry, "plugins"),
+        (lambda: script.network.add_rnn_v2, "OnnxParser"),
+        (lambda: trt.get_plugin_registry().load_library, "plugins"),
         (lambda: trt.BuilderFlag.NO_SUCH, "migrating"),
         (lambda: setattr(script.config, "algorithm_selector", None), "timing cache"),
         (lambda: setattr(script.builder, "fp16_mode", True), "set_flag"),
@@ -81,6 +83,47 @@ def test_a_buffer_finds_its_external_weights_by_its_path(tmp_path):
     script = Script(b"", x=RANGE)
     assert script.parser.parse(path.read_bytes(), path=str(path))
     assert_close(run(script.engine().create_execution_context(), x=x), reference(dense(), {"x": x}))
+
+
+def test_a_buffer_with_no_path_finds_its_weights_in_the_current_folder_and_nowhere_else(tmp_path, monkeypatch):
+    path, x = tmp_path / "model.onnx", noise(2, 4)
+    onnx.save(dense(), path, save_as_external_data=True, location="weights", size_threshold=0)
+    monkeypatch.chdir(tmp_path)
+    context = Script(path.read_bytes(), x=RANGE).engine().create_execution_context()
+    assert_close(run(context, x=x), reference(dense(), {"x": x}))
+    (tmp_path / "inner").mkdir()
+    monkeypatch.chdir(tmp_path / "inner")
+    assert Script(path.read_bytes()).log.said("is missing from")
+    (tmp_path / "inner/weights").symlink_to(tmp_path / "weights")
+    assert Script(path.read_bytes()).log.said("leads outside")
+    made = onnx.load(path, load_external_data=False)
+    made.graph.initializer[0].external_data[0].value = "../weights"
+    assert Script(made).log.said("outside the model's folder")
+
+
+def test_an_engine_is_written_to_a_stream():
+    class Writer(trt.IStreamWriter):
+        content, takes_all = b"", True
+
+        def write(self, data):
+            self.content += data
+            return len(data) if self.takes_all else 0
+
+    script, writer = Script(dense()), Writer()
+    script.config.runtime_platform = trt.RuntimePlatform.WINDOWS_AMD64
+    script.builder.gpu_allocator = trt.IGpuAsyncAllocator()
+    assert script.log.said("gpu_allocator has no effect", WARNING)
+    assert script.builder.build_serialized_network_to_stream(script.network, script.config, writer)
+    assert list(trt.Runtime(script.log).deserialize_cuda_engine(writer.content)) == ["x", "y"]
+    writer.takes_all = False
+    assert not script.builder.build_serialized_network_to_stream(script.network, script.config, writer)
+
+
+def test_the_version_is_in_the_metadata_of_packages(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setitem(sys.modules, "tensorrt", None)
+    trt.install()
+    assert importlib.metadata.version("tensorrt") == trt.__version__
 
 
 def test_the_network_shows_its_layers_and_tensors():

@@ -14,7 +14,9 @@ from support import model, noise, reference
 from trt_support import dense, filled, positions
 
 import tactica
+from tactica.cli.errors import UsageError
 from tactica.cli.trtexec import flags, reports, specs
+from tactica.cli.trtexec.settings import Settings
 
 MODEL = "model.onnx.poly.jetson"
 QUICK = "--duration=0 --warmUp=0"
@@ -121,7 +123,10 @@ def test_outputs_may_depend_on_the_data(execute):
         ("--best", "fp16", "so the engine is built in fp16"),
         ("--int8 --bf16 --calib=absent", "bf16", "'absent' is missing"),
         ("--int8 --calib=cache", "int8", ""),
-        ("--fp16=0", "fp16", "turns it on"),
+        ("--fp16=0 --workspace=1 --memPoolSize=workspace:2", "tf32", "--workspace has no effect"),
+        ("--fp16=False --bf16=true --safe=false", "bf16", ""),
+        ("--best --fp16=off", "tf32", "no scales for int8"),
+        ("--fp16 --precisionConstraints=obey --layerPrecisions=product:int8", "fp16", "'product' have no effect"),
         ("--fp16 --stronglyTyped", "tf32", "strongly typed"),
     ],
 )
@@ -129,6 +134,21 @@ def test_the_next_precision_permitted_is_taken(execute, given, precision, note):
     Path("cache").write_text(f"TRT-8602-EntropyCalibration2\nx: {struct.pack('>f', 0.03).hex()}\n")
     done = execute(f"--onnx={MODEL} --saveEngine=e --buildOnly {given}")
     assert tactica.load("e", "cpu").precision == precision and note in done.err and "Throughput" not in done.out
+
+
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [
+        ("--fp16=", "is a switch"),
+        ("--fp16=half", "is a switch"),
+        ("--fp16 --fp16=false", "as on and as off"),
+        ("--layerPrecisions=squash:fp16,squash:fp32", "two types"),
+        ("--loadInputs=x:a,x:b", "twice"),
+    ],
+)
+def test_flags_that_could_mean_two_things_are_refused(given, cause):
+    with pytest.raises(UsageError, match=cause):
+        specs.files(Settings(flags.parse(["--onnx=m", *given.split()])).flags.get("loadInputs"), ["x"])
 
 
 def test_io_formats_and_layer_precisions_reach_the_engine(execute):

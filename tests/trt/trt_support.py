@@ -1,8 +1,9 @@
 """Small models, and memory for the addresses that TensorRT's API takes."""
 
 import numpy as np
-from support import model, noise
+from support import assert_close, model, noise
 
+import tactica
 import tactica.trt as trt
 from tactica.trt import _native
 
@@ -44,7 +45,7 @@ class Recorder(trt.ILogger):
 class Script:
     """The objects with which every script starts."""
 
-    def __init__(self, made, flags=0, **ranges):
+    def __init__(self, made=None, flags=0, **ranges):
         self.log = Recorder()
         self.builder = trt.Builder(self.log)
         self.network = self.builder.create_network(flags)
@@ -54,7 +55,8 @@ class Script:
         if ranges:
             self.add_profile(**ranges)
         self.parser = trt.OnnxParser(self.network, self.log)
-        self.parsed = self.parser.parse(made if isinstance(made, bytes) else made.SerializeToString())
+        if made is not None:
+            self.parsed = self.parser.parse(made if isinstance(made, bytes) else made.SerializeToString())
 
     def add_profile(self, **ranges):
         profile = self.builder.create_optimization_profile()
@@ -70,6 +72,43 @@ class Script:
         plan = self.plan()
         assert plan is not None, self.log.lines
         return trt.Runtime(self.log).deserialize_cuda_engine(plan)
+
+
+class Layers(Script):
+    """A network of added layers. Each input keeps the array to run with, and each output the one to expect."""
+
+    def __init__(self, made=None, flags=1, **ranges):
+        super().__init__(made, flags, **ranges)
+        self.inputs, self.wanted = {}, {}
+
+    def input(self, array, shape=None):
+        array, name = np.asarray(array), f"x{len(self.inputs)}"
+        self.inputs[name] = array
+        return self.network.add_input(name, trt.Weights(array).dtype, array.shape if shape is None else shape)
+
+    def constant(self, value, dtype=None):
+        array = np.asarray(value, dtype)
+        return self.network.add_constant(array.shape, array).get_output(0)
+
+    def add(self, kind, *arguments, **attributes):
+        """The output of a new layer. A keyword such as `input1` sets that input."""
+        layer = getattr(self.network, f"add_{kind}")(*arguments)
+        for name, value in attributes.items():
+            layer.set_input(int(name[5:]), value) if name.startswith("input") else setattr(layer, name, value)
+        return layer.get_output(0)
+
+    def expect(self, tensor, array):
+        """Also of the shape that can be read before the build."""
+        array, shape = np.asarray(array), tensor.shape
+        assert not self.log.said(""), self.log.lines
+        assert all(read in (-1, real) for read, real in zip(shape, array.shape, strict=True)), (shape, array.shape)
+        self.network.mark_output(tensor)
+        self.wanted[tensor.name] = array
+        return shape
+
+    def check(self, tolerance=1e-4):
+        engine = tactica.load(self.engine().serialize(), _native.chosen_device())
+        assert_close(engine.run(self.inputs), self.wanted, tolerance)
 
 
 class Buffer:

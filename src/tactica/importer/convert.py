@@ -332,3 +332,15 @@ def _call(
     wanted = [name for name, asked in zip(function.output, g.node.outputs, strict=False) if asked]
     results = dict(zip(wanted, _lower_nodes(g, nodes, wanted, inner), strict=True))
     return [results.get(name, results[wanted[0]]) for name in function.output]
+
+
+def lower_more(
+    g: Builder, model: onnx.ModelProto, nodes: Sequence[onnx.NodeProto], tensors: dict[str, Tensor]
+) -> dict[str, Tensor]:
+    """The outputs of nodes that read `tensors`, under the opsets and the functions of `model`."""
+    opsets, outputs = graphs.opsets_of(model.opset_import), [name for node in nodes for name in node.output if name]
+    scope = _Scope(ChainMap({}, tensors), opsets, structure.functions_of(model), _Budget(_SPARE_DEEP_NODES))
+    try:
+        return dict(zip(outputs, _lower_nodes(g, nodes, outputs, scope), strict=True))
+    except _Endless as limit:
+        raise ModelError(str(limit)) from None

@@ -43,6 +43,7 @@ def _from_bytes(tensor: TensorProto, dtype: DType, raw: _Array) -> _Array:
 class TensorReader:
     def __init__(self, model_path: Path | None) -> None:
         self._path = model_path
+        """For a model that is given as bytes, it may be the folder itself."""
         self.files: dict[Path, None] = {}
         """The external files that it has read."""
         self._sparse_bytes = 0
@@ -120,7 +121,8 @@ class TensorReader:
         if parts.anchor or "\0" in location or os.path.normpath("/".join(parts.parts)).split(os.sep)[0] == "..":
             raise ModelError(f"{where}, which is outside the model's folder. {remedy}")
         # Hugging Face's cache makes both the model and its data links into one other folder.
-        folders = [os.path.realpath(self._path.parent), os.path.dirname(os.path.realpath(self._path))]
+        real = os.path.realpath(self._path)
+        folders = [real] if os.path.isdir(real) else [os.path.realpath(self._path.parent), os.path.dirname(real)]
         named = [path for folder in folders if os.path.lexists(path := os.path.join(folder, *parts.parts))]
         if not named:
             raise ModelError(

@@ -15,7 +15,7 @@ from ._calibrators import (
 )
 from ._config import IBuilderConfig, IOptimizationProfile, IProgressMonitor, ITimingCache
 from ._context import IExecutionContext, IOutputAllocator, IProfiler, Profiler
-from ._engine import ICudaEngine, IStreamReader, IStreamReaderV2, Runtime
+from ._engine import ICudaEngine, Runtime
 from ._enums import (
     BuilderFlag,
     CalibrationAlgoType,
@@ -33,6 +33,7 @@ from ._enums import (
     PreviewFeature,
     ProfilingVerbosity,
     QuantizationFlag,
+    RuntimePlatform,
     TacticSource,
     TensorFormat,
     TensorIOMode,
@@ -43,8 +44,36 @@ from ._enums import (
 )
 from ._inspector import EngineInspector
 from ._install import install
+from ._layers.enums import (
+    ActivationType,
+    BoundingBoxFormat,
+    CumulativeOperation,
+    ElementWiseOperation,
+    FillOperation,
+    GatherMode,
+    InterpolationMode,
+    LoopOutput,
+    MatrixOperation,
+    PaddingMode,
+    PluginFieldType,
+    PoolingType,
+    ReduceOperation,
+    ResizeCoordinateTransformation,
+    ResizeMode,
+    ResizeRoundMode,
+    ResizeSelector,
+    SampleMode,
+    ScaleMode,
+    ScatterMode,
+    SliceMode,
+    TensorRTPhase,
+    TopKOperation,
+    TripLimit,
+    UnaryOperation,
+)
 from ._logging import ILogger, Logger
-from ._values import Dims, Dims2, Dims3, Dims4, DimsHW, IHostMemory, Weights, volume
+from ._memory import IGpuAllocator, IGpuAsyncAllocator, IStreamReader, IStreamReaderV2, IStreamWriter
+from ._values import Dims, Dims2, Dims3, Dims4, DimsHW, IHostMemory, Permutation, Weights, volume
 from ._values import Version as _Version
 
 __version__ = _Version("10.16.0")
@@ -56,20 +85,31 @@ tensorrt = _sys.modules[__name__]
 """Scripts annotate with names such as `trt.tensorrt.ICudaEngine`."""
 
 # These import ONNX, which a script that only runs an engine should not wait for.
-_LAZY = {
-    "Builder": "_builder",
-    "ILayer": "_network",
-    "INetworkDefinition": "_network",
-    "ITensor": "_network",
-    "OnnxParser": "_parser",
-    "OnnxParserRefitter": "_refitter",
-    "ParserError": "_parser",
-    "Refitter": "_refitter",
+_LAZY_MODULES = {
+    "_builder": "Builder",
+    "_network": "INetworkDefinition",
+    "_parser": "OnnxParser ParserError",
+    "_refitter": "OnnxParserRefitter Refitter",
+    "_layers.arithmetic": """IActivationLayer IUnaryLayer IElementWiseLayer IParametricReLULayer ISelectLayer
+        IScaleLayer ISoftMaxLayer IRaggedSoftMaxLayer IReduceLayer ICumulativeLayer INormalizationLayer
+        IMatrixMultiplyLayer IEinsumLayer IIdentityLayer ICastLayer IQuantizeLayer IDequantizeLayer""",
+    "_layers.control": """ILoopBoundaryLayer ITripLimitLayer IRecurrenceLayer IIteratorLayer ILoopOutputLayer
+        ILoop IIfConditionalBoundaryLayer IConditionLayer IIfConditionalInputLayer IIfConditionalOutputLayer
+        IIfConditional IAssertionLayer""",
+    "_layers.movement": """IConstantLayer IShapeLayer IFillLayer IConcatenationLayer IShuffleLayer ISqueezeLayer
+        IUnsqueezeLayer ISliceLayer IResizeLayer IGridSampleLayer IReverseSequenceLayer""",
+    "_layers.selection": "IGatherLayer IScatterLayer IOneHotLayer INonZeroLayer ITopKLayer INMSLayer",
+    "_layers.windows": """IConvolutionLayer IDeconvolutionLayer IPoolingLayer ILRNLayer IPaddingLayer
+        IFullyConnectedLayer""",
+    "_layers.plugins": """IPluginRegistry IPluginV2Layer IPluginV3Layer PluginField PluginFieldCollection
+        get_plugin_registry""",
+    "_layers.records": "ILayer ITensor",
 }
+_LAZY = {name: module for module, names in _LAZY_MODULES.items() for name in names.split()}
 
 
 def init_libnvinfer_plugins(logger: ILogger | None, namespace: str = "") -> _Any:
-    """There is nothing to load. A model that needs a plugin is refused when it is parsed."""
+    """There is nothing to load: the standard plugins are built in."""
     return True
 
 

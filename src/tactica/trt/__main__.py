@@ -11,9 +11,8 @@ import runpy
 import shutil
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
-from ._install import APIS, install
+from ._install import APIS, CHILDREN, install
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -60,9 +59,7 @@ def main() -> None:
     if run is None:
         hint = " Use `tactica exec` in its place." if os.path.basename(name) == "trtexec" else ""
         parser.error(f"there is no {'module' if given.is_module else 'Python script or command'} {name!r}.{hint}")
-    children = str(Path(__file__).with_name("_children"))
-    sys.path.insert(1, children)
-    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [children, os.environ.get("PYTHONPATH")]))
+    os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [CHILDREN, os.environ.get("PYTHONPATH")]))
     os.environ["TACTICA_TRT_API"] = str(given.api)
     install(given.api)
     sys.argv[:] = given.program

@@ -12,8 +12,7 @@ _Self = TypeVar("_Self")
 _Member = TypeVar("_Member")
 
 _NO_DLA = "tactica cannot use the DLA. Build for the GPU."
-_NO_PLUGINS = "tactica cannot load TensorRT plugins. Export the operator as standard ONNX, or use tactica.plugin."
-_NO_LAYERS = "Networks come from ONNX only: export the model, or edit its ONNX graph, and use OnnxParser."
+_NO_PLUGINS = "Only the standard plugins are built in. Export others as standard ONNX, or use tactica.plugin."
 _ADVICE = {
     "plugin": _NO_PLUGINS,
     "dla": _NO_DLA,
@@ -28,8 +27,8 @@ _ADVICE = {
     "build_cuda_engine": "That is TensorRT 7's. Use build_serialized_network(network, config).",
     "_mode": "That is TensorRT 7's. Use config.set_flag.",
     "max_workspace_size": "Use config.set_memory_pool_limit.",
-    "add_": _NO_LAYERS,
-    "layer": _NO_LAYERS,
+    "add_": "Build it from other layers, or export the model and use OnnxParser.",
+    " ilayer": "To reach the attributes of a layer that the network lists, set its __class__, as in TensorRT.",
 }
 
 

@@ -19,8 +19,9 @@ from . import _native, _precision
 from ._base import Sealed, required, version8
 from ._config import IBuilderConfig, IOptimizationProfile, IProgressMonitor, ITimingCache
 from ._engine import ICudaEngine
-from ._enums import BuilderFlag, DeviceType, EngineCapability, MemoryPoolType
+from ._enums import BuilderFlag, DeviceType, EngineCapability, MemoryPoolType, TensorLocation
 from ._logging import ILogger, reported
+from ._memory import IStreamWriter, gpu_allocator
 from ._network import INetworkDefinition
 from ._values import IHostMemory
 
@@ -108,10 +109,17 @@ def _effort(config: IBuilderConfig) -> int | None:
 
 
 def _refuse_other_hardware(config: IBuilderConfig) -> None:
-    if config.default_device_type == DeviceType.DLA or config.engine_capability == EngineCapability.DLA_STANDALONE:
+    devices = (config.default_device_type, *config._device_types.values())
+    if DeviceType.DLA in devices or config.engine_capability == EngineCapability.DLA_STANDALONE:
         raise Error("the config asks for the DLA, which tactica cannot use. Build for the GPU.")
     if config.engine_capability == EngineCapability.SAFETY or config.get_flag(BuilderFlag.SAFETY_SCOPE):
         raise Error("the config asks for the safety runtime, and tactica is not certified for safety. Clear it.")
+
+
+def _check_locations(network: INetworkDefinition, device: str) -> None:
+    for tensor in (*network._inputs, *network._outputs):
+        if tensor._location == TensorLocation.HOST and device != "cpu" and not tensor.is_shape_tensor:
+            raise Error(f"the location of {tensor.name!r} is HOST, which only a shape tensor's can be. Use DEVICE.")
 
 
 def _describe(engine: tactica.Engine, logger: ILogger) -> None:
@@ -129,7 +137,8 @@ def build(network: INetworkDefinition, config: IBuilderConfig, logger: ILogger, 
     for flag, reason in _WITHOUT_EFFECT.items():
         if config.get_flag(flag):
             logger.log(ILogger.WARNING, f"{flag} has no effect: {reason}.")
-    precision = _precision.Precision(network, config, logger, device)
+    _check_locations(network, device)
+    precision = _precision.Precision(network, model, config, logger, device)
     monitor = config.progress_monitor
     with _timing_file(config) as timings, _Phases(monitor) if monitor else contextlib.nullcontext() as progress:
         engine = tactica.build(
@@ -151,7 +160,12 @@ def build(network: INetworkDefinition, config: IBuilderConfig, logger: ILogger, 
         name=network.name,
         verbosity=int(config.profiling_verbosity),
         values=[profile._values for profile in config._profiles],
+        implicit_batch=network._implicit_batch,
     )
+    if network.has_implicit_batch_dimension:
+        logger.log(
+            ILogger.WARNING, "An implicit batch runs one item at a time. For speed, give the inputs a batch dim."
+        )
     _describe(engine, logger)
     return engine
 
@@ -161,6 +175,7 @@ class Builder(Sealed):
     platform_has_fast_fp16 = platform_has_fast_int8 = platform_has_tf32 = property(lambda self: True)
     num_DLA_cores = max_DLA_batch_size = property(lambda self: 0)
     logger = property(lambda self: self._logger)
+    gpu_allocator = gpu_allocator
     max_batch_size = version8("an optimization profile")(
         property(lambda self: self._max_batch_size, lambda self, size: setattr(self, "_max_batch_size", size))
     )
@@ -170,7 +185,7 @@ class Builder(Sealed):
         self._max_batch_size = 1
 
     def create_network(self, flags: int = 0) -> INetworkDefinition:
-        return INetworkDefinition(self._logger, int(flags))
+        return INetworkDefinition(self, self._logger, int(flags))
 
     def create_builder_config(self) -> IBuilderConfig:
         return IBuilderConfig(self._logger)
@@ -192,6 +207,16 @@ class Builder(Sealed):
     @reported(None)
     def build_serialized_network(self, network: INetworkDefinition, config: IBuilderConfig) -> IHostMemory | None:
         return IHostMemory(self._build(network, config).to_bytes())
+
+    @reported(False)
+    def build_serialized_network_to_stream(
+        self, network: INetworkDefinition, config: IBuilderConfig, writer: IStreamWriter
+    ) -> bool:
+        required(writer, IStreamWriter, "writer")
+        content = self._build(network, config).to_bytes()
+        if (written := writer.write(content)) != len(content):
+            raise Error(f"the writer says that it took {written} bytes of the engine's {len(content)}.")
+        return True
 
     @reported(None)
     def build_engine_with_config(self, network: INetworkDefinition, config: IBuilderConfig) -> ICudaEngine | None:

@@ -14,7 +14,7 @@ class IInt8Calibrator(Callback):
         raise self._missing("get_algorithm")
 
     def get_batch_size(self) -> int:
-        """Not asked: a batch has the opt shapes of the calibration profile."""
+        """Asked only for an implicit batch. Any other has the opt shapes of the calibration profile."""
         return 1
 
     def get_batch(self, names: list[str]) -> Sequence[Any] | None:

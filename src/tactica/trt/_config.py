@@ -19,6 +19,7 @@ from ._enums import (
     HardwareCompatibilityLevel,
     MemoryPoolType,
     ProfilingVerbosity,
+    RuntimePlatform,
     TacticSource,
     TilingOptimizationLevel,
 )
@@ -119,6 +120,7 @@ class IBuilderConfig(Sealed, Flags):
     l2_limit_for_tiling = -1
     quantization_flags = 0
     hardware_compatibility_level = HardwareCompatibilityLevel.NONE
+    runtime_platform = RuntimePlatform.SAME_AS_BUILD
     tiling_optimization_level = TilingOptimizationLevel.NONE
 
     def __init__(self, logger: ILogger) -> None:
@@ -136,6 +138,22 @@ class IBuilderConfig(Sealed, Flags):
         self._tactic_sources = (1 << len(TacticSource)) - 1
         self._previews: set[Any] = set()
         self._min_timing_iterations = 1
+        self._device_types: dict[Any, Any] = {}
+
+    def set_device_type(self, layer: Any, device_type: Any) -> None:
+        self._device_types[layer._real] = required(device_type, DeviceType, "device_type")
+
+    def get_device_type(self, layer: Any) -> Any:
+        return self._device_types.get(layer._real, self.default_device_type)
+
+    def is_device_type_set(self, layer: Any) -> bool:
+        return layer._real in self._device_types
+
+    def reset_device_type(self, layer: Any) -> None:
+        self._device_types.pop(layer._real, None)
+
+    def can_run_on_DLA(self, layer: Any) -> bool:
+        return False
 
     def add_optimization_profile(self, profile: IOptimizationProfile) -> int:
         self._profiles.append(required(profile, IOptimizationProfile, "profile"))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,11 +19,9 @@ from tactica.runtime.tensors import as_integers
 from . import _native
 from ._base import Callback, Sealed, address_of, item, required, version8
 from ._config import InvalidCall
+from ._interface import EngineInterface
 from ._logging import ILogger, reported
 from ._values import Dims, extents
-
-if TYPE_CHECKING:
-    from ._engine import ICudaEngine
 
 _OUTPUT_ALIGNMENT = 256
 _MAX_INFERRED = 1024
@@ -60,7 +58,7 @@ class IExecutionContext(Sealed):
     nvtx_verbosity: Any = None
     engine = property(lambda self: self._owner)
 
-    def __init__(self, engine: ICudaEngine) -> None:
+    def __init__(self, engine: EngineInterface) -> None:
         self._owner, self._engine, self._logger = engine, engine._engine, engine._logger
         self._context, self._space = self._engine.context(), _native.Space(self._engine)
         self._types = {name: port.dtype.numpy for name, port in engine._ports.items()}
@@ -378,21 +376,37 @@ class IExecutionContext(Sealed):
             _native.record_event(address_of(getattr(input_consumed, "handle", input_consumed)), stream)
         return True
 
-    def _ignore_batch_size(self, batch_size: int) -> None:
-        if batch_size != 1:
+    def _items(self, batch_size: int, bindings: Sequence[Any]) -> list[Sequence[Any]]:
+        """The bindings of each item of an implicit batch."""
+        most = self._owner._implicit_batch
+        if batch_size == 1:
+            return [bindings]
+        if most <= 1:
             self._logger.log(ILogger.WARNING, f"batch_size={batch_size} has no effect: the inputs' shapes decide.")
+            return [bindings]
+        if not 0 < batch_size <= most:
+            raise Error(f"batch_size is {batch_size}, but the engine was built with a max_batch_size of {most}.")
+        self._take(bindings)
+        shapes = {name: self.get_tensor_shape(name) for name in self._owner._names}
+        if unknown := [name for name, shape in shapes.items() if -1 in shape]:
+            raise Error(f"the size of {unknown[0]!r} depends on data, so it cannot be part of an implicit batch.")
+        steps = {name: math.prod(shape) * self._types[name].itemsize for name, shape in shapes.items()}
+        starts = self._addresses
+        return [[starts[name] and starts[name] + at * steps[name] for name in steps] for at in range(batch_size)]
 
     @version8("execute_v2")
+    @reported(False)
     def execute(self, batch_size: int = 1, bindings: Sequence[Any] = ()) -> bool:
-        self._ignore_batch_size(batch_size)
-        return self.execute_v2(bindings)
+        return all(map(self.execute_v2, self._items(batch_size, bindings)))
 
     @version8("execute_async_v3")
+    @reported(False)
     def execute_async(
         self, batch_size: int = 1, bindings: Sequence[Any] = (), stream_handle: Any = 0, input_consumed: Any = None
     ) -> bool:
-        self._ignore_batch_size(batch_size)
-        return self.execute_async_v2(bindings, stream_handle, input_consumed)
+        return all(
+            self.execute_async_v2(one, stream_handle, input_consumed) for one in self._items(batch_size, bindings)
+        )
 
     @version8("set_input_shape")
     @reported(False)

@@ -32,7 +32,7 @@ class _Enum(int, enum.Enum, metaclass=_Meta):
         return True
 
 
-def _numbered(name: str, members: str, **others: int) -> Any:
+def numbered(name: str, members: str, **others: int) -> Any:
     """`members` count from 0."""
     values = {member: value for value, member in enumerate(members.split())} | others
     return _Enum(name, values, module=__name__)  # type: ignore[call-overload,call-arg,arg-type]
@@ -86,8 +86,8 @@ def nptype(trt_type: DataType) -> Any:
     raise TypeError(f"NumPy has no type for {trt_type}.")
 
 
-Severity = _numbered("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE")
-BuilderFlag = _numbered(
+Severity = numbered("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE")
+BuilderFlag = numbered(
     "BuilderFlag",
     """FP16 INT8 DEBUG GPU_FALLBACK REFIT DISABLE_TIMING_CACHE TF32 SPARSE_WEIGHTS SAFETY_SCOPE
     OBEY_PRECISION_CONSTRAINTS PREFER_PRECISION_CONSTRAINTS DIRECT_IO REJECT_EMPTY_ALGORITHMS VERSION_COMPATIBLE
@@ -96,46 +96,47 @@ BuilderFlag = _numbered(
     DISTRIBUTIVE_INDEPENDENCE STRICT_TYPES ENABLE_TACTIC_HEURISTIC""",
     WEIGHTLESS=19,
 )
-NetworkDefinitionCreationFlag = _numbered(
+NetworkDefinitionCreationFlag = numbered(
     "NetworkDefinitionCreationFlag",
     "EXPLICIT_BATCH STRONGLY_TYPED PREFER_JIT_PYTHON_PLUGINS PREFER_AOT_PYTHON_PLUGINS EXPLICIT_PRECISION",
 )
-MemoryPoolType = _numbered(
+MemoryPoolType = numbered(
     "MemoryPoolType", "WORKSPACE DLA_MANAGED_SRAM DLA_LOCAL_DRAM DLA_GLOBAL_DRAM TACTIC_DRAM TACTIC_SHARED_MEMORY"
 )
-TensorIOMode = _numbered("TensorIOMode", "NONE INPUT OUTPUT")
-TensorLocation = _numbered("TensorLocation", "DEVICE HOST")
-DeviceType = _numbered("DeviceType", "GPU DLA")
-TensorFormat = _numbered(
+TensorIOMode = numbered("TensorIOMode", "NONE INPUT OUTPUT")
+TensorLocation = numbered("TensorLocation", "DEVICE HOST")
+DeviceType = numbered("DeviceType", "GPU DLA")
+TensorFormat = numbered(
     "TensorFormat", "LINEAR CHW2 HWC8 CHW4 CHW16 CHW32 DHWC8 CDHW32 HWC DLA_LINEAR DLA_HWC4 HWC16 DHWC"
 )
-ProfilingVerbosity = _numbered("ProfilingVerbosity", "LAYER_NAMES_ONLY NONE DETAILED", DEFAULT=0, VERBOSE=2)
-LayerInformationFormat = _numbered("LayerInformationFormat", "ONELINE JSON")
-TacticSource = _numbered("TacticSource", "CUBLAS CUBLAS_LT CUDNN EDGE_MASK_CONVOLUTIONS JIT_CONVOLUTIONS")
-PreviewFeature = _numbered(
+ProfilingVerbosity = numbered("ProfilingVerbosity", "LAYER_NAMES_ONLY NONE DETAILED", DEFAULT=0, VERBOSE=2)
+LayerInformationFormat = numbered("LayerInformationFormat", "ONELINE JSON")
+TacticSource = numbered("TacticSource", "CUBLAS CUBLAS_LT CUDNN EDGE_MASK_CONVOLUTIONS JIT_CONVOLUTIONS")
+PreviewFeature = numbered(
     "PreviewFeature",
     """PROFILE_SHARING_0806 ALIASED_PLUGIN_IO_10_03 RUNTIME_ACTIVATION_RESIZE_10_10 FASTER_DYNAMIC_SHAPES_0805
     DISABLE_EXTERNAL_TACTIC_SOURCES_FOR_CORE_0805""",
 )
-CalibrationAlgoType = _numbered(
+CalibrationAlgoType = numbered(
     "CalibrationAlgoType", "LEGACY_CALIBRATION ENTROPY_CALIBRATION ENTROPY_CALIBRATION_2 MINMAX_CALIBRATION"
 )
-QuantizationFlag = _numbered("QuantizationFlag", "CALIBRATE_BEFORE_FUSION")
-HardwareCompatibilityLevel = _numbered("HardwareCompatibilityLevel", "NONE AMPERE_PLUS SAME_COMPUTE_CAPABILITY")
-EngineCapability = _numbered("EngineCapability", "STANDARD SAFETY DLA_STANDALONE", DEFAULT=0)
-TilingOptimizationLevel = _numbered("TilingOptimizationLevel", "NONE FAST MODERATE FULL")
-ExecutionContextAllocationStrategy = _numbered(
+QuantizationFlag = numbered("QuantizationFlag", "CALIBRATE_BEFORE_FUSION")
+HardwareCompatibilityLevel = numbered("HardwareCompatibilityLevel", "NONE AMPERE_PLUS SAME_COMPUTE_CAPABILITY")
+RuntimePlatform = numbered("RuntimePlatform", "SAME_AS_BUILD WINDOWS_AMD64")
+EngineCapability = numbered("EngineCapability", "STANDARD SAFETY DLA_STANDALONE", DEFAULT=0)
+TilingOptimizationLevel = numbered("TilingOptimizationLevel", "NONE FAST MODERATE FULL")
+ExecutionContextAllocationStrategy = numbered(
     "ExecutionContextAllocationStrategy", "STATIC ON_PROFILE_CHANGE USER_MANAGED"
 )
-OnnxParserFlag = _numbered("OnnxParserFlag", "NATIVE_INSTANCENORM")
-WeightsRole = _numbered("WeightsRole", "KERNEL BIAS SHIFT SCALE CONSTANT ANY")
-ErrorCode = _numbered(
+OnnxParserFlag = numbered("OnnxParserFlag", "NATIVE_INSTANCENORM")
+WeightsRole = numbered("WeightsRole", "KERNEL BIAS SHIFT SCALE CONSTANT ANY")
+ErrorCode = numbered(
     "ErrorCode",
     """SUCCESS INTERNAL_ERROR MEM_ALLOC_FAILED MODEL_DESERIALIZE_FAILED INVALID_VALUE INVALID_GRAPH INVALID_NODE
     UNSUPPORTED_GRAPH UNSUPPORTED_NODE UNSUPPORTED_NODE_ATTR UNSUPPORTED_NODE_INPUT UNSUPPORTED_NODE_DATATYPE
     UNSUPPORTED_NODE_DYNAMIC UNSUPPORTED_NODE_SHAPE REFIT_FAILED""",
 )
-LayerType = _numbered(
+LayerType = numbered(
     "LayerType",
     """CONVOLUTION CAST ACTIVATION POOLING LRN SCALE SOFTMAX DECONVOLUTION CONCATENATION ELEMENTWISE PLUGIN UNARY
     PADDING SHUFFLE REDUCE TOPK GATHER MATRIX_MULTIPLY RAGGED_SOFTMAX CONSTANT IDENTITY PLUGIN_V2 SLICE SHAPE

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import zlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tactica.ir.values import Values
 from tactica.plan.plan import Buffer, Plan, Segment, Step, nested
@@ -12,12 +12,10 @@ from tactica.runtime.binding import choose
 
 from . import _native
 from ._base import Sealed, item
+from ._context import IExecutionContext
 from ._enums import LayerInformationFormat, ProfilingVerbosity
+from ._interface import EngineInterface
 from ._logging import reported
-
-if TYPE_CHECKING:
-    from ._context import IExecutionContext
-    from ._engine import ICudaEngine
 
 _OPT = 1
 _TYPE_NAMES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16", "float64": "FP64", "float8_e4m3fn": "FP8"}
@@ -79,7 +77,7 @@ def _one_line(layer: Any) -> str:
 class EngineInspector(Sealed):
     execution_context: IExecutionContext | None = None
 
-    def __init__(self, engine: ICudaEngine) -> None:
+    def __init__(self, engine: EngineInterface) -> None:
         self._owner, self._logger = engine, engine._logger
 
     def _layers(self) -> list[Any]:

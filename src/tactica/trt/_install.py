@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import sys
+from pathlib import Path
 
 from tactica.errors import Error
 
 from ._base import Version8
 
 APIS = (8, 10, 11)
+CHILDREN = str(Path(__file__).with_name("_children"))
+"""Holds a module and a distribution named tensorrt, for child processes and for `importlib.metadata`."""
 
 
 def install(api: int | None = None) -> None:
@@ -23,4 +26,6 @@ def install(api: int | None = None) -> None:
     if (sys.modules.get("tensorrt") or own) is not own:
         raise Error("another `tensorrt` has been imported already. Call tactica.trt.install() before that import.")
     sys.modules["tensorrt"] = own
+    if CHILDREN not in sys.path:
+        sys.path.insert(1, CHILDREN)
     Version8.hidden = api is not None and api > 8

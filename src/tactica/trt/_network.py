@@ -1,158 +1,46 @@
-"""The network that a parser fills. Each ONNX node of the main graph is one layer."""
+"""A network: the layers of a parsed model, one for each node of its main graph, and those that a script adds."""
 
 from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
+
+import onnx
 
 from tactica.errors import Error
+from tactica.importer.symbols import NeedsExample
 from tactica.ir.interface import Range
 from tactica.onnx_model import signature
+from tactica.onnx_model.reader import Recipe
 
 from . import _model
-from ._base import Sealed, item, required
-from ._enums import DataType, LayerType, TensorFormat, TensorLocation, data_type, numpy_type
-from ._layer_types import layer_type
+from ._base import item, required
+from ._enums import DataType, LayerType, is_shape_type, numpy_type
+from ._layers.assembly import assemble
+from ._layers.inference import Inference
+from ._layers.methods import Methods
+from ._layers.parsed import ParsedLayer
+from ._layers.records import LINEAR, ILayer, ITensor, flat
 from ._logging import ILogger, reported
-from ._values import Dims, extents
-
-if TYPE_CHECKING:
-    import onnx
-
-    from tactica.onnx_model.reader import Recipe
-
-_LINEAR = 1 << TensorFormat.LINEAR
+from ._model import Facts
 
 
-class ITensor(Sealed):
-    name = ""
-    allowed_formats = _LINEAR
-    dynamic_range: tuple[float, float] | None = None
-    is_execution_tensor = property(lambda self: True)
-
-    def __init__(self, network: INetworkDefinition, name: str) -> None:
-        self._network, self._logger, self._original = network, network._logger, name
-        self._dtype: DataType | None = None
-        self._shape: _model.Shape = None
-        self.name = name
-
-    @property
-    def shape(self) -> Dims:
-        return Dims._of(self._network._facts_of(self).shape if self._shape is None else self._shape)
-
-    @shape.setter
-    def shape(self, shape: Iterable[int]) -> None:
-        if not self.is_network_input:
-            raise Error(f"{self.name!r} is not an input, so its shape follows from theirs and cannot be set.")
-        self._shape = tuple(None if extent < 0 else extent for extent in extents(shape))
-        self._network._stale = True
-
-    @property
-    def dtype(self) -> DataType:
-        return self._dtype or data_type(self._network._facts_of(self).dtype, self.name)
-
-    @dtype.setter
-    def dtype(self, dtype: DataType) -> None:
-        self._dtype = required(dtype, DataType, "dtype")
-
-    @property
-    def is_network_input(self) -> bool:
-        return self in self._network._inputs
-
-    @property
-    def is_network_output(self) -> bool:
-        return self in self._network._outputs
-
-    @property
-    def is_shape_tensor(self) -> bool:
-        return self._original in self._network._shape_inputs
-
-    @property
-    def location(self) -> Any:
-        return TensorLocation.HOST if self.is_shape_tensor else TensorLocation.DEVICE
-
-    @reported(False)
-    def set_dynamic_range(self, min: float, max: float) -> bool:
-        if not -float("inf") < min <= max < float("inf"):
-            raise Error(f"the range of {self.name!r} must be finite and in order, not {min} to {max}.")
-        self.dynamic_range = (min, max)
-        return True
-
-    def reset_dynamic_range(self) -> None:
-        self.dynamic_range = None
-
-
-class ILayer(Sealed):
-    name = ""
-    metadata = ""
-    type = property(lambda self: self._type)
-    num_inputs = property(lambda self: len(self._inputs))
-    num_outputs = property(lambda self: len(self._outputs))
-    precision_is_set = property(lambda self: self._precision is not None)
-
-    def __init__(self, network: INetworkDefinition, node: onnx.NodeProto, index: int) -> None:
-        self._logger, self._type = network._logger, layer_type(node.op_type)
-        self._inputs = [network._tensor(name) if name else None for name in node.input]
-        self._outputs = [network._tensor(name) for name in node.output if name]
-        self._precision: DataType | None = None
-        self._output_types: dict[int, DataType] = {}
-        self.name = node.name or f"node_of_{next(iter(node.output), index)}"
-        self._node = self.name
-
-    @reported(None)
-    def get_input(self, index: int) -> ITensor | None:
-        return item(self._inputs, index, "input")
-
-    @reported(None)
-    def get_output(self, index: int) -> ITensor:
-        return item(self._outputs, index, "output")
-
-    @property
-    def precision(self) -> DataType:
-        return self._precision or DataType.FLOAT
-
-    @precision.setter
-    def precision(self, dtype: DataType) -> None:
-        self._precision = required(dtype, DataType, "precision")
-
-    def reset_precision(self) -> None:
-        self._precision = None
-
-    @reported(None)
-    def set_output_type(self, index: int, dtype: DataType) -> None:
-        item(self._outputs, index, "output")
-        self._output_types[index] = required(dtype, DataType, "dtype")
-
-    def get_output_type(self, index: int) -> DataType:
-        return self._output_types.get(index) or item(self._outputs, index, "output").dtype
-
-    def output_type_is_set(self, index: int) -> bool:
-        return index in self._output_types
-
-    def reset_output_type(self, index: int) -> None:
-        self._output_types.pop(index, None)
-
-
-class INetworkDefinition(Sealed):
+class INetworkDefinition(Methods):
     name = "Unnamed Network 0"
     flags = property(lambda self: self._flags)
+    builder = property(lambda self: self._builder)
     num_inputs = property(lambda self: len(self._inputs))
     num_outputs = property(lambda self: len(self._outputs))
     num_layers = property(lambda self: len(self._layers))
-    has_implicit_batch_dimension = property(lambda self: False)
+    has_implicit_batch_dimension = property(lambda self: self._implicit_batch > 1)
 
-    def __init__(self, logger: ILogger, flags: int) -> None:
-        self._logger, self._flags = logger, flags
+    def __init__(self, builder: Any, logger: ILogger, flags: int) -> None:
+        super().__init__(logger)
+        self._builder, self._flags = builder, flags
         self._recipe: Recipe | None = None
-        self._facts: dict[str, _model.Facts] = {}
-        self._stale = False
-        """Whether the shape of an input has been set since `_facts` were found."""
-        self._shape_inputs: set[str] = set()
-        self._tensors: dict[str, ITensor] = {}
-        self._inputs: list[ITensor] = []
-        self._outputs: list[ITensor] = []
-        self._layers: list[ILayer] = []
+        self._parsed_shape_inputs: set[str] = set()
+        self._inference: Inference | None = None
 
     def __bool__(self) -> bool:
         return True
@@ -161,10 +49,10 @@ class INetworkDefinition(Sealed):
         return len(self._layers)
 
     def __iter__(self) -> Iterator[ILayer]:
-        return iter(self._layers)
+        return iter([layer._as_base() for layer in self._layers])
 
     def __getitem__(self, index: int) -> ILayer:
-        return self._layers[index]
+        return self._layers[index]._as_base()
 
     def get_flag(self, flag: Any) -> bool:
         return bool(self._flags >> flag & 1)
@@ -179,48 +67,103 @@ class INetworkDefinition(Sealed):
 
     @reported(None)
     def get_layer(self, index: int) -> ILayer:
-        return item(self._layers, index, "layer")
+        return item(self._layers, index, "layer")._as_base()
 
     def mark_output(self, tensor: ITensor) -> None:
-        if required(tensor, ITensor, "the output")._network is not self:
-            raise Error(f"{tensor.name!r} belongs to another network.")
-        if tensor not in self._outputs:
+        if self._own(tensor, "the output") not in self._outputs:
             self._outputs.append(tensor)
 
     def unmark_output(self, tensor: ITensor) -> None:
         if required(tensor, ITensor, "the output") in self._outputs:
             self._outputs.remove(tensor)
 
-    def _tensor(self, name: str) -> ITensor:
-        if name not in self._tensors:
-            self._tensors[name] = ITensor(self, name)
-        return self._tensors[name]
+    @reported(None)
+    def remove_tensor(self, tensor: ITensor) -> None:
+        if self._own(tensor, "the tensor")._readers or tensor.is_network_output or not tensor.is_network_input:
+            raise Error(f"{tensor.name!r} is in use. Only an input that no layer reads can be removed.")
+        self._inputs.remove(tensor)
+
+    def set_weights_name(self, weights: Any, name: str) -> bool:
+        array = flat(weights)
+        held = (value for layer in self._layers for value in layer._settings.values() if isinstance(value, type(array)))
+        if is_held := bool(array.size) and any(value.ctypes.data == array.ctypes.data for value in held):
+            self._weight_names[array.ctypes.data] = array, name
+        return is_held
+
+    def mark_weights_refittable(self, name: str) -> bool:
+        """All weights are."""
+        named = {name for _, name in self._weight_names.values()}
+        return name in named or (self._recipe is not None and name in self._recipe.weights)
+
+    are_weights_marked_refittable = mark_weights_refittable
+
+    # Parsing
 
     def _fill(self, recipe: Recipe) -> None:
-        self._facts, self._shape_inputs = _model.analyze(recipe)
+        facts, self._parsed_shape_inputs = _model.analyze(recipe)
         self._recipe, graph = recipe, recipe.model.graph
-        self._inputs = [self._tensor(value.name) for value in graph.input]
-        self._outputs = [self._tensor(name) for name in dict.fromkeys(value.name for value in graph.output)]
-        self._layers = [ILayer(self, node, index) for index, node in enumerate(graph.node)]
-        for node, layer in zip(graph.node, self._layers, strict=True):
-            node.name = layer.name  # So that pins and the inspector know a nameless node as the script does.
+
+        def tensor(name: str) -> ITensor:
+            return self._tensors.get(name) or self._new_tensor(name)
+
+        self._inputs = [tensor(value.name) for value in graph.input]
+        self._outputs = [tensor(name) for name in dict.fromkeys(value.name for value in graph.output)]
+        for node in graph.node:
+            ParsedLayer(self, node, tensor)
+        for name in recipe.weights:  # An added tensor must not take its key.
+            tensor(name)
+        for name, made in self._tensors.items():
+            made._facts = made._parsed = facts.get(name)
+
+    # Types and shapes
+
+    def _changed(self, tensors: Iterable[ITensor]) -> None:
+        pending, stale = list(tensors), set[ITensor]()
+        while pending:
+            if (tensor := pending.pop()) not in stale:
+                stale.add(tensor)
+                tensor._facts = None
+                pending += [output for reader in tensor._readers for output in reader._outputs]
+        if self._inference and not self._inference.forget(stale):
+            self._inference = None
+
+    def _infer(self, tensors: Iterable[ITensor]) -> Inference:
+        self._inference = self._inference or Inference(self._recipe, self._tensors)
+        try:
+            self._inference.find(tensors)
+        except NeedsExample as reason:
+            if self._recipe is None:
+                raise Error(f"{reason}. Make the input that decides its rank or its axes a constant.") from None
+        return self._inference
 
     @reported(None)
-    def _refresh(self, wanted: str) -> None:
-        assert self._recipe is not None
-        self._stale = False
-        shapes = {tensor._original: tensor._shape for tensor in self._inputs if tensor._shape is not None}
-        outputs = dict.fromkeys([*(tensor._original for tensor in self._outputs), wanted])
-        self._facts = self._facts | _model.analyze(_model.reshaped(self._recipe, shapes, outputs))[0]
+    def _infer_shape(self, tensor: ITensor) -> None:
+        self._infer([tensor])
 
-    def _facts_of(self, tensor: ITensor) -> _model.Facts:
-        name = tensor._original
-        if name not in self._facts or (self._stale and not tensor.is_network_input):
-            self._refresh(name)
-        return self._facts.get(name) or _model.Facts(numpy_type(DataType.FLOAT), None)
+    def _facts_of(self, tensor: ITensor) -> Facts:
+        if tensor._facts is None:
+            if tensor._layer is None:
+                return tensor._declared()
+            self._infer_shape(tensor)
+        return tensor._facts or Facts(tensor._declared().dtype, None)
+
+    @reported(set())
+    def _shape_inputs(self) -> set[str]:
+        if all(layer._source is not None for layer in self._layers):
+            return self._parsed_shape_inputs
+        valued = self._infer(self._outputs).imported.valued_inputs
+        return {t._key for t in self._inputs if t._key in valued and is_shape_type(t._declared().dtype)}
+
+    # Building
+
+    @property
+    def _implicit_batch(self) -> int:
+        """The most items in a batch that the shapes do not show, as TensorRT 8 has with no flags; else 0."""
+        is_fixed = all(None not in (tensor._shape or ()) for tensor in self._inputs)
+        return self._builder._max_batch_size if not self._flags and self._recipe is None and is_fixed else 0
 
     def _is_quantized(self) -> bool:
-        return any(layer.type in (LayerType.QUANTIZE, LayerType.DEQUANTIZE) for layer in self._layers)
+        return any(layer._kind in (LayerType.QUANTIZE, LayerType.DEQUANTIZE) for layer in self._layers)
 
     def _check_profiles(self, profiles: list[tuple[dict[str, Range], dict[str, Range]]]) -> None:
         """Each has ranges of shapes and of values."""
@@ -228,25 +171,36 @@ class INetworkDefinition(Sealed):
         for shapes, values in profiles:
             signature.checked_profile(ports, shapes, values)
 
-    def _to_onnx(self) -> onnx.ModelProto:
-        if self._recipe is None:
-            raise Error("the network is empty. Parse a model into it, and check that the parser returned True.")
+    def _check(self) -> None:
+        if self._recipe is None and not self._layers:
+            raise Error("the network is empty. Add layers, or parse a model and check that the parser returned True.")
         if not self._outputs:
             raise Error("the network has no outputs. Mark one with mark_output.")
         if both := [tensor.name for tensor in self._outputs if tensor.is_network_input]:
-            raise Error(f"input {both[0]!r} is marked as an output too. Unmark it.")
-        tensors, edits = self._tensors.values(), {}
-        if twice := [name for name, count in Counter(tensor.name for tensor in tensors).items() if count > 1]:
-            raise Error(f"two tensors are named {twice[0]!r}. Give each a name of its own.")
+            raise Error(f"input {both[0]!r} is marked as an output too. Unmark it, or mark an identity layer's output.")
+        if any(layer._source is None for layer in self._layers):
+            self._infer(self._outputs)
         for tensor in (*self._inputs, *self._outputs):
-            if not tensor.allowed_formats & _LINEAR:
+            if not tensor.allowed_formats & LINEAR:
                 raise Error(f"{tensor.name!r} does not allow TensorFormat.LINEAR, the only format that tactica takes.")
             check_addressable(tensor.name, tensor.dtype)
-            self._facts.setdefault(tensor._original, self._facts_of(tensor))
-            edits[tensor._original] = _model.Edit(numpy_type(tensor.dtype), tensor._shape)
-        names = {tensor._original: tensor.name for tensor in tensors if tensor.name != tensor._original}
-        outputs = [tensor._original for tensor in self._outputs]
-        return _model.edited(self._recipe, self._facts, outputs, names, edits)
+
+    def _to_onnx(self) -> onnx.ModelProto:
+        self._check()
+        recipe, written = assemble(self, self._recipe)
+        # A constant layer's output is its weight, which keeps its own name.
+        constants = recipe.weights.keys() - self._tensors.keys()
+        names = {name: tensor.name for tensor, name in written.items() if name not in constants}
+        if twice := [name for name, count in Counter(names.values()).items() if count > 1]:
+            raise Error(f"two tensors are named {twice[0]!r}. Give each a name of its own.")
+        for tensor, name in written.items():
+            if tensor._parsed is not None and name != tensor._key:  # It passes through an assertion.
+                names[tensor._key] = f"{tensor._key} (unchecked)"
+        borders = {written[tensor]: tensor for tensor in (*self._inputs, *self._outputs)}
+        facts = {name: self._facts_of(tensor) for name, tensor in borders.items()}
+        edits = {name: _model.Edit(numpy_type(tensor.dtype), tensor._shape) for name, tensor in borders.items()}
+        renamed = {name: new for name, new in names.items() if name != new}
+        return _model.edited(recipe, facts, [written[tensor] for tensor in self._outputs], renamed, edits)
 
 
 def check_addressable(name: str, dtype: DataType) -> None:

@@ -94,7 +94,7 @@ class OnnxParser(ErrorList, Flags):
 
     @reported(False)
     def parse(self, model: Any, path: str | os.PathLike[str] | None = None) -> bool:
-        return self._parse(bytes(memoryview(model)), path or None)
+        return self._parse(bytes(memoryview(model)), path or os.curdir)
 
     @reported(False)
     def parse_from_file(self, model: str | os.PathLike[str]) -> bool:
@@ -111,8 +111,8 @@ class OnnxParser(ErrorList, Flags):
         return True
 
     def _check_empty(self) -> None:
-        if self._network._recipe is not None:
-            raise Error("the network already holds a model. Parse each model into a network of its own.")
+        if self._network._tensors:
+            raise Error("the network already holds a model or layers. Parse into a new network, and then add to it.")
 
     def supports_operator(self, op_name: str) -> bool:
         return _model.knows(op_name)

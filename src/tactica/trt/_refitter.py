@@ -25,6 +25,12 @@ _ROLES = {
 """Of a node's second and third inputs."""
 
 
+def _layer_and_role(name: str) -> tuple[str, Any]:
+    """An added layer's weight is named after the layer and the role."""
+    layer, _, role = name.rpartition(" ")
+    return (layer, WeightsRole[role]) if layer and role in WeightsRole.__members__ else (name, WeightsRole.CONSTANT)
+
+
 class Refitter(Sealed):
     """Weights have their ONNX names and layouts. Any of them may be given alone, so none is ever missing."""
 
@@ -85,7 +91,7 @@ class Refitter(Sealed):
             if name in names
         }
         in_layers = set(found.values())
-        return found | {(name, WeightsRole.CONSTANT): name for name in names if name not in in_layers}
+        return found | {_layer_and_role(name): name for name in names if name not in in_layers}
 
     def get_all(self) -> tuple[list[str], list[Any]]:
         return [layer for layer, _ in self._by_role], [role for _, role in self._by_role]
@@ -127,7 +133,7 @@ class OnnxParserRefitter(ErrorList):
 
     @reported(False)
     def refit_from_bytes(self, model: Any, path: str | os.PathLike[str] | None = None) -> bool:
-        return self._refit(bytes(memoryview(model)), path or None)
+        return self._refit(bytes(memoryview(model)), path or os.curdir)
 
     def _refit(self, model: str | bytes, path: str | os.PathLike[str] | None) -> bool:
         def refit() -> None:

@@ -88,6 +88,20 @@ class DimsHW(Dims2):
     w = property(lambda self: self[1], lambda self, value: self.__setitem__(1, value))
 
 
+class Permutation(Dims):
+    """Axes after those that it names stay where they are."""
+
+    def __init__(self, order: Iterable[int] = ()) -> None:
+        given = extents(order)
+        super().__init__([*given, *range(len(given), self.MAX_DIMS)])
+
+    def _order(self, rank: int) -> list[int]:
+        order = [*self, *range(len(self), rank)][:rank]
+        if sorted(order) != list(range(rank)):
+            raise ValueError(f"{tuple(order)} is no permutation of {rank} axes")
+        return order
+
+
 def volume(iterable: Iterable[int]) -> int:
     return math.prod(iterable)
 
@@ -123,6 +137,8 @@ class Weights(Object):
 
         if self._address is None:
             return self._array.reshape(-1)
+        if self.dtype.itemsize < 1:
+            raise TypeError(f"weights of {self.dtype} cannot be given by address. Give an array of ml_dtypes' type.")
         return read_anywhere(self._address, (self.size,), self._array.dtype)
 
 

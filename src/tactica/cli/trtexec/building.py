@@ -47,6 +47,10 @@ def _pin_layers(network: Any, settings: Settings) -> None:
         if layer.name in precisions:
             layer.precision = precisions[layer.name][0]
         types = output_types.get(layer.name, [])
+        if len(types) not in (0, 1, layer.num_outputs):
+            raise UsageError(
+                f"--layerOutputTypes gives {len(types)} types to the {layer.num_outputs} outputs of {layer.name!r}."
+            )
         for index, dtype in zip(range(layer.num_outputs), types * layer.num_outputs, strict=False):
             layer.set_output_type(index, dtype)
 

@@ -124,6 +124,12 @@ _NOTES = {flag.rstrip("="): note for note, flags in _WITHOUT_EFFECT.items() for 
 _REASONS = {flag: reason for reason, flags in _REFUSED.items() for flag in flags.split()}
 # Web pages and word processors turn two hyphens into a dash.
 _FLAG = re.compile("(?:-{1,2}|[\u2010-\u2015\u2212]-?)([A-Za-z][A-Za-z0-9_-]*)(?:=(.*))?", re.DOTALL)
+_TRUTHS = {
+    **dict.fromkeys(("true", "1", "on", "yes", "enable", "enabled"), True),
+    **dict.fromkeys(("false", "0", "off", "no", "disable", "disabled"), False),
+}
+_ALWAYS_ON = ("useCudaGraph", "separateProfileRun")
+_OPPOSITES = {"includeDataTransfers": "noDataTransfers"}
 _LINE_BREAKS = ("", "\\", "^", "`")
 
 
@@ -132,6 +138,8 @@ class Flags:
     values: dict[str, str] = field(default_factory=dict)
     profiles: list[dict[str, str]] = field(default_factory=lambda: [{}])
     """The shape specs of each profile, by flag."""
+    off: set[str] = field(default_factory=set)
+    """The switches that were given as false."""
     plugins: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -198,11 +206,21 @@ def _unquoted_whole(text: str) -> str:
     return text if text[:1] in inside else inside
 
 
+def _turn_off(flags: Flags, name: str) -> None:
+    flags.off.add(name)
+    if name in _OPPOSITES:
+        flags.values[_OPPOSITES[name]] = ""
+    if name in _ALWAYS_ON:
+        flags.notes.append(f"--{name} cannot be turned off: it is always so.")
+
+
 def parse(arguments: Sequence[str]) -> Flags:
     flags, profile = Flags(), 0
     for name, given in _pairs(arguments):
         value = _unquoted_whole(given or "")
         if name == "useDLACore" and value == "-1":  # That is the GPU.
+            continue
+        if name in _REASONS and name != "useDLACore" and _TRUTHS.get(value.lower()) is False:
             continue
         if name in _REASONS:
             raise UsageError(f"--{name} is refused: {_REASONS[name]}.")
@@ -213,9 +231,13 @@ def parse(arguments: Sequence[str]) -> Flags:
                 raise UsageError(f"--plugins is refused for {value!r}: {_REASONS['staticPlugins']}.")
             flags.plugins.append(value)
             continue
-        if not _TAKES_VALUE[name] and value:
-            flags.notes.append(f"--{name} is a switch, so --{name}={value} turns it on.")
+        if not _TAKES_VALUE[name] and given is not None:
+            if (is_on := _TRUTHS.get(value.lower())) is None:
+                raise UsageError(f"--{name} is a switch. Give it alone, or as true or false, not as {value!r}.")
             value = ""
+            if not is_on:
+                _turn_off(flags, name)
+                continue
         if name == "layerDeviceTypes" and re.search(r":\s*DLA\s*(,|$)", value, re.IGNORECASE):
             raise UsageError(f"--layerDeviceTypes is refused: {_REASONS['useDLACore']}.")
         if name == "profile":
@@ -227,6 +249,8 @@ def parse(arguments: Sequence[str]) -> Flags:
             raise UsageError(f"--{name} is given twice, as {held[name]!r} and as {value!r}. Give it once.")
         if name in _NOTES:
             flags.notes.append(f"--{name} has no effect: {_NOTES[name]}.")
+    if both := sorted(flags.off.intersection(flags.values)):
+        raise UsageError(f"--{both[0]} is given twice, as on and as off. Give it once.")
     return flags
 
 

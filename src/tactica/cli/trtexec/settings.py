@@ -24,7 +24,7 @@ _WRITTEN = ("saveEngine", "timingCacheFile", "exportTimes", "exportOutput", "exp
 _FOR_BUILDS = """fp16 bf16 int8 fp8 best noTF32 stronglyTyped calib precisionConstraints layerPrecisions
     layerOutputTypes inputIOFormats outputIOFormats workspace memPoolSize builderOptimizationLevel timingCacheFile
     noBuilderCache errorOnTimingCacheMiss"""
-_FOR_RUNS = "dumpOutput dumpProfile dumpRawBindingsToFile exportTimes exportOutput exportProfile"
+_FOR_RUNS = "loadInputs dumpOutput dumpProfile dumpRawBindingsToFile exportTimes exportOutput exportProfile"
 
 
 class Settings:
@@ -39,9 +39,13 @@ class Settings:
         self.profiles = [{name: specs.shapes(spec, name) for name, spec in one.items()} for one in flags.profiles]
         self.precisions = [name for name in ("fp16", "bf16", "int8", "fp8") if name in flags]
         if "best" in flags:
-            self.precisions = list(dict.fromkeys(["fp16", "int8", *self.precisions]))
+            self.precisions = [
+                name for name in dict.fromkeys(["fp16", "int8", *self.precisions]) if name not in flags.off
+            ]
         self.workspace, other_pools = specs.workspace(flags.get("workspace"), flags.get("memPoolSize"))
         self.notes += [f"The pool {pool} has no effect: it only tunes TensorRT." for pool in other_pools]
+        if "workspace" in flags and "workspace" in (flags.get("memPoolSize") or "").lower():
+            self.notes.append("--workspace has no effect: --memPoolSize gives the workspace.")
         self.level = flags.count("builderOptimizationLevel", -1, -1, MAX_EFFORT)
         self.verbosity = _VERBOSITIES[flags.choice("profilingVerbosity", _VERBOSITIES, "layer_names_only")]
         self.constraints = flags.choice("precisionConstraints", ("none", "prefer", "obey"), "none")

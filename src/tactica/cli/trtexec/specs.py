@@ -54,13 +54,14 @@ def shapes(spec: str | None, option: str) -> dict[str, Dims]:
 
 def files(spec: str | None, names: Collection[str]) -> dict[str, str]:
     """Names and paths may both hold colons, so an item is cut after the longest name that is an input's."""
-    found = {}
+    found: dict[str, str] = {}
     for item in filter(str.strip, (spec or "").split(",")):
         cuts = [(unquoted(item[:at]), unquoted(item[at + 1 :])) for at, letter in enumerate(item) if letter == ":"]
         if not cuts:
             raise UsageError(f"--loadInputs is malformed at {item!r}. Write NAME:FILE, with commas between inputs.")
         name, path = next((cut for cut in reversed(cuts) if cut[0] in names), cuts[0])
-        found[name] = path
+        if found.setdefault(name, path) != path:
+            raise UsageError(f"--loadInputs names {name!r} twice. Give it one file.")
     return matched(found, names, "loadInputs", "input tensor")
 
 
@@ -72,7 +73,12 @@ def data_type(text: str, option: str) -> Any:
 
 def layer_types(spec: str | None, option: str) -> dict[str, list[Any]]:
     items = named_items(spec, f"--{option}", "Write NODE:TYPE with commas between nodes, such as /head/*:fp32.")
-    return {name: [data_type(text, option) for text in texts.split("+")] for name, texts in items}
+    found: dict[str, list[Any]] = {}
+    for name, texts in items:
+        types = [data_type(text, option) for text in texts.split("+")]
+        if found.setdefault(name, types) != types or (types[1:] and option == "layerPrecisions"):
+            raise UsageError(f"--{option} gives {name!r} two types. Give it one.")
+    return found
 
 
 def io_types(spec: str | None, option: str) -> list[Any]:

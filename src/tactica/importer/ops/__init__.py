@@ -9,6 +9,7 @@ from . import (  # noqa: F401
     features,
     gradients,
     indexing,
+    layers,
     microsoft,
     microsoft_attention,
     normalization,

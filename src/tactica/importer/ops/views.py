@@ -195,7 +195,7 @@ def concat(g: Builder, *pieces: Tensor, axis: int) -> Tensor:
     return g.loop(shape, element, concat=(pieces, axis))
 
 
-def _padded_position(position: Size, extent: Size, mode: str) -> Size:
+def padded_position(position: Size, extent: Size, mode: str) -> Size:
     if mode == "edge":
         return sizes.clamp(position, 0, extent - 1)
     if mode == "wrap":
@@ -229,7 +229,7 @@ def pad(
     def element(*i: Size) -> Scalar:
         at = [position - before.get(axis, 0) for axis, position in enumerate(i)]
         if mode != "constant":
-            return x[[_padded_position(p, x.shape[a], mode) if a in before else p for a, p in enumerate(at)]]
+            return x[[padded_position(p, x.shape[a], mode) if a in before else p for a, p in enumerate(at)]]
         inside = sizes.product(sizes.inside(at[axis], x.shape[axis]) for axis in before)
         fill = (value[(0,) * value.rank] if value.numel != 0 else 0) if isinstance(value, Tensor) else value or 0
         return scalars.select(inside, x.masked(at, inside), fill)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from ._enums import LayerType
+from .._enums import LayerType
 
 _OPERATORS = {
     "CONVOLUTION": "Conv",

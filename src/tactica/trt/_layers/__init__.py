@@ -1,0 +1,1 @@
+"""A network as mutable records, each of which writes ONNX nodes when a shape is asked for and at the build."""
