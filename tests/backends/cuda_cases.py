@@ -106,6 +106,7 @@ CASES = {
     "product-few-rows": product((100, 1, 131), 1536, 384),
     "product-one-row": product((1, 5, 40), 1096, 200),
     "product-many-rows": product((9000, 8999, 77), 320, 512),
+    "product-wide": product((650, 130), 72, 6200, "y = Relu(s)"),
     "product-odd-columns": product((70, 3), 72, 37, "y = Relu(s)"),
     "product-narrow": product((3000, 2), 16, 48, "y = Sigmoid(s)"),
     "product-odd-depth": product((50, 7), 35, 24),

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import numpy as np
 import pytest
 from cuda_cases import CASES
 from support import assert_close, model, noise, reference
@@ -51,6 +52,20 @@ def test_other_precisions(name, precision):
 def test_each_family_stands_alone(name, disabled, monkeypatch):
     monkeypatch.setenv("TACTICA_DISABLE", disabled)
     assert not set(hold(name, "fp16").report.tactics) & set(disabled.split(","))
+
+
+def test_mma_rounds_to_tf32_and_keeps_nan(monkeypatch):
+    """Each operand is three quarters of a step above 1, which truncation would take back to 1."""
+    if open_device("cuda").capability < 80:
+        pytest.skip("TF32 needs sm_80")
+    monkeypatch.setenv("TACTICA_DISABLE", "hopper,triton,cublaslt,cudnn")
+    x = np.full((64, 64), 1 + 0.75 * 2**-10, np.float32)
+    made = model("(float[64,64] x) => (float[64,64] y) { y = MatMul(x, w) }", {"w": x})
+    engine = tactica.build(made, device="cuda", precision="tf32", effort=0)
+    wanted = np.full_like(x, 64 * (1 + 2**-10) ** 2)
+    x[0, 0], wanted[0] = np.uint32(0x7FFFFFFF).view(np.float32), np.nan
+    assert engine.report.tactics == {"mma": 1}
+    assert_close(engine.run({"x": x}), {"y": wanted}, 1e-5)
 
 
 @pytest.mark.parametrize("card", ["sm_75", "sm_86"])

@@ -16,10 +16,16 @@ struct Copy {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  ::"r"((u32)__cvta_generic_to_shared(target)), "l"(origin.pointer), "r"(origin.inside ? 16 : 0) : "memory");
   }
+  // A branch would keep the compiler from placing the copy among the products.
+  INLINE void start_if(bool is_wanted, Chunk *target, Origin origin) {
+    asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }"
+                 ::"r"((u32)__cvta_generic_to_shared(target)), "l"(origin.pointer), "r"(origin.inside ? 16 : 0), "r"((u32)is_wanted) : "memory");
+  }
   INLINE void end(Chunk *) {}
 #else
   Chunk held;
   INLINE void start(Chunk *, Origin origin) { held = origin.inside ? *(const Chunk *)origin.pointer : Chunk{}; }
+  INLINE void start_if(bool is_wanted, Chunk *target, Origin origin) { if (is_wanted) start(target, origin); }
   INLINE void end(Chunk *target) { *target = held; }
 #endif
 };

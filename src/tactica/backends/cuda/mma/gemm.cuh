@@ -1,63 +1,115 @@
 // DOWN by ACROSS warps each compute WARP_ROWS by WARP_COLUMNS results, taking CHUNKS times 16 bytes of depth at a step.
 constexpr int THREADS = 32 * DOWN * ACROSS, TILE_ROWS = DOWN * WARP_ROWS, TILE_COLUMNS = ACROSS * WARP_COLUMNS;
-constexpr int STAGE = (TILE_ROWS + TILE_COLUMNS) * CHUNKS, PASS = THREADS / CHUNKS;
+constexpr int STAGE_BYTES = (TILE_ROWS + TILE_COLUMNS) * CHUNKS * sizeof(Chunk), PASS = THREADS / CHUNKS;
 constexpr int A_COPIES = (TILE_ROWS + PASS - 1) / PASS, B_COPIES = (TILE_COLUMNS + PASS - 1) / PASS;
+constexpr int ROW_FRAGMENTS = WARP_ROWS / 16, COLUMN_FRAGMENTS = WARP_COLUMNS / 16;
+constexpr int COPIES = A_COPIES + B_COPIES, PRODUCTS = CHUNKS / 2;
+// A step's copies are spread over its products, unless those are too few or too short to hide their latency.
+constexpr int SLICES = STAGES > 2 && WARP_ROWS * WARP_COLUMNS > 2048 ? PRODUCTS : 1;
+// Where several blocks share an SM they hide each other's loads, and a second set of fragments would cost one of them.
+constexpr bool LOADS_AHEAD = WARP_ROWS * WARP_COLUMNS > 2048 || (WARP_ROWS * WARP_COLUMNS <= 1024 && CHUNKS >= 8);
 
 // The tensor cores give a thread columns 2q and 2q + 1 of every 8. This order of B's rows makes those neighbours.
 INLINE int column_in_row(int row) {
   return row / (4 * LANES) * (4 * LANES) + row % 8 / 2 * LANES + row % (4 * LANES) / 8 * 2 + row % 2;
 }
 
+// Tiles run down bands of BAND columns, so that those which run together share their operands in L2.
+INLINE u32 in_bands(u32 position, u32 rows, u32 columns) {
+  const u32 own = position % (rows * columns), first = own / (rows * BAND) * BAND;
+  const u32 within = own - first * rows, width = min(columns - first, (u32)BAND);
+  return position - own + within / width * columns + first + within % width;
+}
+
+// A warp's operands for one product of 32 bytes of depth.
+struct Fragments {
+  Chunk rows[ROW_FRAGMENTS], columns[COLUMN_FRAGMENTS];
+
+  INLINE void round() {
+#pragma unroll
+    for (int i = 0; i < 4 * (ROW_FRAGMENTS + COLUMN_FRAGMENTS); ++i) {
+      u32 &word = (i / 4 < ROW_FRAGMENTS ? rows[i / 4] : columns[i / 4 - ROW_FRAGMENTS]).w[i % 4];
+      word = rounded_to_tf32(word);
+    }
+  }
+};
+
 extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
   extern __shared__ __align__(128) Chunk memory[];
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32, chunk = threadIdx.x % CHUNKS, own = threadIdx.x / CHUNKS;
   const int top = warp / ACROSS * WARP_ROWS, left = warp % ACROSS * WARP_COLUMNS;
-  const Tile tile = locate(blockIdx.x, ARGUMENTS);
-  Copy copies[A_COPIES + B_COPIES];
-  auto copy = [&](int step, int stage, bool starting) {
+  const Tile tile = locate(BAND > 1 ? in_bands(blockIdx.x, ROW_TILES, COLUMN_TILES) : blockIdx.x, ARGUMENTS);
+  // A stage is named by its offset in bytes. Rows that lie a multiple of 8 apart are swizzled alike.
+  auto in_stage = [&](int stage, int own_chunk, int rows_on) { return (Chunk *)((char *)(memory + own_chunk) + stage) + rows_on * CHUNKS; };
+  Copy copies[COPIES];
+  // Starts or ends some of a thread's copies for a step. Those of A come first.
+  auto copy = [&](int step, int stage, int first, int last, bool starting) {
 #pragma unroll
-    for (int i = 0; i < A_COPIES + B_COPIES; ++i) {
+    for (int i = first; i < last; ++i) {
       const bool is_a = i < A_COPIES;
-      const int row = own + (is_a ? i : i - A_COPIES) * PASS, rows = is_a ? TILE_ROWS : TILE_COLUMNS;
-      if (rows % PASS && row >= rows) continue;
-      Chunk *target = memory + stage * STAGE + (is_a ? 0 : TILE_ROWS * CHUNKS) + swizzled<CHUNKS>(row, chunk);
-      if (!starting) copies[i].end(target);
-      else if (is_a) copies[i].start(target, origin_a(tile.batch, tile.row + row, step * CHUNKS + chunk, ARGUMENTS));
-      else copies[i].start(target, origin_b(tile.batch, tile.column + column_in_row(row), step * CHUNKS + chunk, ARGUMENTS));
+      const int on = (is_a ? i : i - A_COPIES) * PASS, row = own + on, at = step * CHUNKS + chunk;
+      const int rows = is_a ? TILE_ROWS : TILE_COLUMNS;
+      const bool is_wanted = step < STEPS && (on + PASS <= rows || row < rows);
+      Chunk *target = in_stage(stage, swizzled<CHUNKS>(own, chunk), on + (is_a ? 0 : TILE_ROWS));
+      if (!starting) { if (is_wanted) copies[i].end(target); }
+      else if (is_a) copies[i].start_if(is_wanted, target, origin_a(tile.batch, tile.row + row, at, ARGUMENTS));
+      else copies[i].start_if(is_wanted, target, origin_b(tile.batch, tile.column + column_in_row(row), at, ARGUMENTS));
     }
   };
+  Fragments now, next;
+  auto load = [&](int stage, int k) {
+    const int a = swizzled<CHUNKS>(top + lane % 16, 2 * k + lane / 16);
+    const int b = swizzled<CHUNKS>(left + lane / 16 * 8 + lane % 8, 2 * k + lane / 8 % 2);
+    next.rows[0] = fragments(in_stage(stage, a, 0));
+#pragma unroll
+    for (int n = 0; n < COLUMN_FRAGMENTS; ++n) next.columns[n] = fragments(in_stage(stage, b, TILE_ROWS + 16 * n));
+#pragma unroll
+    for (int m = 1; m < ROW_FRAGMENTS; ++m) next.rows[m] = fragments(in_stage(stage, a, 16 * m));
+  };
+
+  constexpr int LATE_COPIES = EARLY_WEIGHTS ? A_COPIES : COPIES;
+#pragma unroll
+  for (int step = 0; step < STAGES - 1; ++step) copy(step, step * STAGE_BYTES, LATE_COPIES, COPIES, true);
   wait_for_previous();
   let_next_start();
 #pragma unroll
   for (int step = 0; step < STAGES - 1; ++step) {
-    if (step < STEPS) copy(step, step, true), copy(step, step, false);
+    copy(step, step * STAGE_BYTES, 0, LATE_COPIES, true), copy(step, step * STAGE_BYTES, 0, LATE_COPIES, false);
     commit_copies();
   }
+  wait_copies<STAGES - 2>();
+  int stage = 0, free = (STAGES - 1) * STAGE_BYTES;
+  load(stage, 0);
+  copy(STAGES - 1, free, 0, COPIES / SLICES, true);
 
-  Accumulator sums[WARP_ROWS / 16][WARP_COLUMNS / 2] = {};
+  // The barrier between two steps comes before the last product, whose fragments are in registers by then. Its stage
+  // is thus free a product sooner, and the tensor cores have work while the next step's first fragments are loaded.
+  Accumulator sums[ROW_FRAGMENTS][WARP_COLUMNS / 2] = {};
 #pragma unroll 1
-  for (int step = 0, stage = 0, free = STAGES - 1; step < STEPS; ++step, free = stage, stage = (stage + 1) % STAGES) {
-    wait_copies<STAGES - 2>();
-    const bool more = step + STAGES - 1 < STEPS;
-    if (more) copy(step + STAGES - 1, free, true);
-    commit_copies();
-    const Chunk *a = memory + stage * STAGE, *b = a + TILE_ROWS * CHUNKS;
+  for (int step = 0; step < STEPS;) {
 #pragma unroll
-    for (int k = 0; k < CHUNKS; k += 2) {
-      Chunk rows[WARP_ROWS / 16];
+    for (int k = 1; k <= PRODUCTS; ++k) {
+      now = next;
+      if (IS_TF32) now.round();
+      if (k == PRODUCTS) {
+        copy(step + STAGES - 1, free, 0, COPIES, false);
+        commit_copies();
+        wait_copies<STAGES - 2>();
+        ++step, free = stage, stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
+      }
+      const int slice = k % PRODUCTS;
+      if (LOADS_AHEAD) load(stage, slice);
+      if (slice < SLICES) copy(step + STAGES - 1, free, COPIES * slice / SLICES, COPIES * (slice + 1) / SLICES, true);
 #pragma unroll
-      for (int m = 0; m < WARP_ROWS / 16; ++m) rows[m] = fragments(a + 16 * m * CHUNKS + swizzled<CHUNKS>(top + lane % 16, k + lane / 16));
+      for (int m = 0; m < ROW_FRAGMENTS; ++m) {
 #pragma unroll
-      for (int n = 0; n < WARP_COLUMNS / 16; ++n) {
-        const Chunk columns = fragments(b + 16 * n * CHUNKS + swizzled<CHUNKS>(left + lane / 16 * 8 + lane % 8, k + lane / 8 % 2));
-#pragma unroll
-        for (int m = 0; m < WARP_ROWS / 16; ++m) {
-          multiply(sums[m] + 8 * n, rows[m], columns.w[0], columns.w[1]);
-          multiply(sums[m] + 8 * n + 4, rows[m], columns.w[2], columns.w[3]);
+        for (int i = 0; i < 2 * COLUMN_FRAGMENTS; ++i) {
+          const int n = m % 2 ? 2 * COLUMN_FRAGMENTS - 1 - i : i;  // To and fro, so that neighbours share an operand.
+          multiply(sums[m] + 4 * n, now.rows[m], now.columns[n / 2].w[n % 2 * 2], now.columns[n / 2].w[n % 2 * 2 + 1]);
         }
       }
+      if (!LOADS_AHEAD) load(stage, slice);
     }
-    if (more) copy(step + STAGES - 1, free, false);
   }
 
 #pragma unroll

@@ -117,7 +117,11 @@ def gemm_tilings(spec: GemmSpec, target: Target, options: KernelOptions) -> list
         height, width = shape[0] * shape[2], shape[1] * shape[3]
         waves = math.ceil(batches * math.ceil(rows / height) * math.ceil(columns / width) / target.processors)
         # A block that is alone on its SM hides the memory's latency only by copying much at once.
-        for rank, chunks in enumerate((16, 8) if waves == 1 and height + width <= 128 else (4, 8)):
+        depths = (16, 8) if waves == 1 and height + width <= 128 else (4, 8)
+        # Nor has it another block to fill the gap at a barrier, so it takes long steps if it has room for three.
+        if shape[0] * shape[1] > 4 and Tiling(*shape, 8, 3).shared_bytes <= target.shared_bytes:
+            depths = (8, 4)
+        for rank, chunks in enumerate(depths):
             chunks = min(chunks, next((n for n in (2, 4, 8) if n >= length), chunks))
             room = target.shared_bytes // (1 if waves == 1 or shape[0] * shape[1] > 4 else 2)
             steps = math.ceil(length / chunks)
@@ -137,6 +141,17 @@ def rendered(
     grid, threads, shared = launch
     kernel = CudaKernel((grid,), threads, tuple(arguments), shared, dependent_launch=target.overlaps)
     return Implementation((PendingLaunch(kernel, source),), (*guard, sizes.lt(grid, 2**30), *emitter.guard))
+
+
+def _bands(
+    emitter: CudaEmitter, spec: GemmSpec, tiling: Tiling, target: Target, options: KernelOptions
+) -> dict[str, object]:
+    """The constants that make the tiles of a wave a square, where rows of tiles would be far wider than that."""
+    counts = sizes.ceildiv(spec.rows, tiling.rows), sizes.ceildiv(spec.columns, tiling.columns)
+    (down, across), band = options.point.all(counts), round(math.sqrt(target.processors * tiling.rows / tiling.columns))
+    if down * across <= target.processors or across < 1.5 * band:
+        return {"BAND": 1, "ROW_TILES": 1, "COLUMN_TILES": 1}
+    return {"BAND": band, "ROW_TILES": emitter.size(counts[0]), "COLUMN_TILES": emitter.size(counts[1])}
 
 
 def gemm(spec: GemmSpec, tiling: Tiling, target: Target, options: KernelOptions) -> Implementation:
@@ -160,6 +175,8 @@ def gemm(spec: GemmSpec, tiling: Tiling, target: Target, options: KernelOptions)
     parts.write_epilogue(emitter, spec, F32 if dtype.is_float else I32, lanes, (tiling.rows, tiling.columns))
     constants = instruction(dtype, target) | {name.upper(): value for name, value in vars(tiling).items()}
     constants |= {"LANES": lanes, "STEPS": f"(i32){emitter.size(sizes.ceildiv(chunks, tiling.chunks))}"}
+    constants |= {"IS_TF32": dtype is F32, "EARLY_WEIGHTS": spec.b.slot.fixed and target.overlaps}
+    constants |= _bands(emitter, spec, tiling, target, options)
     limits = (sizes.lt(count, 2**30) for count in (spec.rows, spec.columns, chunks))
     guard = (*library_gemm.nonempty(spec), *alignment(spec.a), *alignment(spec.b), *limits)
     launch = tiles, 32 * tiling.down * tiling.across, tiling.shared_bytes
