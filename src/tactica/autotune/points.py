@@ -94,11 +94,11 @@ class _Finder:
                 yield point
 
 
-def _check_profile(finder: _Finder, graph: Graph, report: BuildReport) -> None:
+def _check_profile(finder: _Finder, report: BuildReport, has_valid_ends: bool) -> None:
     symbols = finder.symbols
     given = [name for name in symbols.origins if name not in symbols.guessed]
     needs = [need for need in finder.needs if not symbols.is_guess(need.condition) and not need.assumed]
-    for label, position in (("opt", 1), ("min", 0), ("max", 2)):
+    for label, position in (("opt", 1), ("min", 0), ("max", 2))[: 3 if has_valid_ends else 1]:
         ends = {name: symbols.ranges[name][position // 2] for name in given} if label != "opt" else {}
         point = Values({**symbols.hints, **ends})
         if need := next((need for need in needs if not point(need.condition)), None):
@@ -111,11 +111,12 @@ def _check_profile(finder: _Finder, graph: Graph, report: BuildReport) -> None:
             )
 
 
-def find_points(graph: Graph, symbols: Symbols, effort: int, report: BuildReport) -> Points:
+def find_points(graph: Graph, symbols: Symbols, effort: int, report: BuildReport, is_decoder: bool = False) -> Points:
+    """A decoder's past and new tokens share a limit, so its min and max shapes need be no calls."""
     finder = _Finder(graph, symbols)
     if symbols.general:
         return Points(Values(symbols.hints), (), (), None)
-    _check_profile(finder, graph, report)
+    _check_profile(finder, report, not is_decoder)
     guessed = [name for name in finder.dims if name in symbols.guessed]
     opt = finder.best_guess(guessed)
     if opt is None:

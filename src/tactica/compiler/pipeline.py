@@ -26,6 +26,7 @@ from tactica.ir.recurrence import RecurrentLayer
 from tactica.ir.state import State
 from tactica.ir.values import Values
 from tactica.ir.weights import Weight
+from tactica.onnx_model.decoders import cache_pairs
 from tactica.onnx_model.reader import Recipe
 from tactica.onnx_model.signature import input_specs
 from tactica.passes.context import Context
@@ -117,7 +118,7 @@ class Pipeline:
         positions = {value.name: position for position, value in enumerate(model.output)}
         kept = place_state(graph, state.tensors, positions) if state.tensors else []
         pinned = self._pinned(graph, example is None)
-        points = find_points(graph, symbols, effort, self.report)
+        points = find_points(graph, symbols, effort, self.report, bool(state.capacity or cache_pairs(model)))
         advance()
         types = {node: backend.narrow_type(precision) or F32 for node, precision in pinned.items()}
         policy = Policy(types, frozenset(options.large_tensors), frozenset(options.large_nodes), options.all_large)

@@ -144,6 +144,8 @@ def for_state(graph: onnx.GraphProto, profile: Profile, state: State) -> list[Pr
 
     def made(past: DimRange, new: DimRange | None, switch: int = 1) -> Profile:
         own = _decoder_ranges(graph, past, new, leaders) if new else dict.fromkeys(leaders, past)
+        if new and (mask := decoders.mask_length(graph)):
+            own[mask] = *own[mask][:2], most
         values = profile.values | ({state.switch: ((switch,),) * 3} if state.switch else {})
         return _with_ranges(graph, replace(profile, values=values), ranges | own)
 
