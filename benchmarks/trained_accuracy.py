@@ -45,7 +45,7 @@ def error_of(got: np.ndarray, wanted: np.ndarray) -> float:
 def narrow_shares(engine: tactica.Engine) -> list[str]:
     """How many GEMMs read, and how many float steps store, fewer than 32 bits."""
     (plan,) = plans_of(engine).planned.plans
-    operands = [plan.buffers[step.buffers[1]].dtype for step in plan.steps() if step.flops != 0]
+    operands = [plan.buffers[step.buffers[step.written]].dtype for step in plan.steps() if step.flops != 0]
     stored = [dtype for step in plan.steps() if (dtype := plan.buffers[step.buffers[0]].dtype).is_float]
     return [f"{sum(dtype.bits < 32 for dtype in types)} of {len(types)}" for types in (operands, stored)]
 
