@@ -20,7 +20,7 @@ def build(made, device, **options):
 def narrow_operands(engine):
     (plan,) = engine._plans
     steps = (step for step in plan.steps() if step.kind in ("matmul", "conv"))
-    return {step.nodes[0] for step in steps if plan.buffers[step.buffers[1]].dtype.name == "float16"}
+    return {step.nodes[0] for step in steps if plan.buffers[step.buffers[step.written]].dtype.name == "float16"}
 
 
 # No weight is extreme, so only real inputs show that `b` is.

@@ -109,7 +109,6 @@ def difference(have, want, allowed, settled=True):
 def fault(graph, outputs, way, device, effort):
     """What is wrong with the engine that gives these outputs, if anything is."""
     model, inputs = graph.model(outputs)
-    is_widened = graph.widens_a_stem and way.precision not in ("fp32", "tf32")
     try:
         with way.applied():
             options = {"effort": effort, "simulate": way.simulate if device == "cpu" else None}
@@ -127,7 +126,7 @@ def fault(graph, outputs, way, device, effort):
                     return f"run {run} changed its inputs"
                 for value in outputs:
                     have, allowed = results[value.name], _TOLERANCES[way.precision] * value.scale
-                    if run == INFINITE_RUN and (is_widened or not value.known):
+                    if run == INFINITE_RUN and not value.known:
                         continue
                     found = difference(have, value.arrays[run], allowed, value.settled or run != INFINITE_RUN)
                     if found and not _onnxruntime_agrees(model, given, value.name, have, allowed):

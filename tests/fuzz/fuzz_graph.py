@@ -86,14 +86,6 @@ def pruned(nodes, outputs):
     return kept[::-1], needed
 
 
-def _pads_with_zero_taps(node, sources):
-    """Whether `passes.channels` may widen its window in 16 bits, so that an infinity beside that gives NaN."""
-    given = {attribute.name: attribute.ints for attribute in node.attribute}
-    if node.op_type != "Conv" or not any(np.mod(given["kernel_shape"], given["strides"])):
-        return False
-    return next(iter(sources[0].arrays.values())).shape[1] < 8
-
-
 def _follow_infinities(node, sources, value):
     """Say how far the oracle's result in `INFINITE_RUN` binds."""
     value.known = value.settled = all(source.settled for source in sources)
@@ -123,7 +115,6 @@ class Graph:
         self.inner = []
         """The results of single nodes, which a fusion may expect nobody else to want."""
         self.has_infinities = parent.has_infinities if parent else False
-        self.widens_a_stem = False
         self._numbers = parent._numbers if parent else itertools.count()
         self._noise = np.random.default_rng(rng.getrandbits(32))
 
@@ -217,7 +208,6 @@ class Graph:
             value.scale = max([1, value.scale, *(source.scale for source in sources)])
             if self.has_infinities:
                 _follow_infinities(node, sources, value)
-                self.top.widens_a_stem |= _pads_with_zero_taps(node, inputs)
             results.append(value)
         self.nodes.append(node)
         self.inner += [] if any_magnitude else results

@@ -14,7 +14,9 @@ def build(made, device, precision="fp16", **options):
 
 def operand_types(engine):
     (plan,) = engine._plans
-    return {step.nodes[0]: plan.buffers[step.buffers[1]].dtype.name for step in plan.steps() if step.flops != 0}
+    return {
+        step.nodes[0]: plan.buffers[step.buffers[step.written]].dtype.name for step in plan.steps() if step.flops != 0
+    }
 
 
 WEIGHTS = {

@@ -29,7 +29,7 @@ def operand_types(engine):
     """The type in which each product reads its operands, by its node."""
     (plan,) = engine._plans
     products = (step for step in plan.steps() if step.kind == "matmul")
-    return {step.nodes[0]: plan.buffers[step.buffers[1]].dtype.name for step in products}
+    return {step.nodes[0]: plan.buffers[step.buffers[step.written]].dtype.name for step in products}
 
 
 def assert_holds_at_once(engine, made, inputs, tolerance):

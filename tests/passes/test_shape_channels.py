@@ -42,6 +42,10 @@ def test_an_infinity_reaches_only_its_own_outputs_of_a_stem(device, channels, ta
     assert set(engine.report.tactics) - {"generic"}
 
 
-@pytest.mark.xfail(strict=True, reason="16-bit stems keep taps of zero weight, and zero times infinity is NaN")
-def test_an_infinity_reaches_only_its_own_outputs_of_a_stem_in_16_bits():
-    check(convolution(3, 8, 3, 2), with_an_infinity(3), **ON_CARD)
+@pytest.mark.parametrize(("value", "precision"), [(np.inf, "fp16"), (np.nan, "bf16")])
+def test_in_16_bits_a_stem_is_rebuilt_once_for_what_is_not_finite(value, precision, device, caplog):
+    card = {"simulate": "sm_90"} if device == "cpu" else {"device": device}
+    x = noise(2, 3, 15, 15)
+    finite, x[0, 0, 6, 6] = {"x": x.copy()}, value
+    check(convolution(3, 8, 3, 2), finite, {"x": x}, {"x": x}, precision=precision, tolerance=1e-2, **card)
+    assert caplog.text.count("rebuilt without the shortcuts") == 1

@@ -14,7 +14,7 @@ from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Atom, Monomial, Shape, Size
 
 from . import c_operations as c
-from .overflow import quantizer_inputs
+from .overflow import must_be_finite
 from .specs import TRUE, Slot, Store
 
 _MAX_UNROLLED_TRIPS = 7
@@ -213,8 +213,7 @@ class Emitter:
                 wrapped = self.let("i64", f"{args[0]} < 0 ? {args[0]} + {args[1]} : {args[0]}")
                 self.line(f"if ((u64){wrapped} >= (u64){args[1]}) *flag = {node.detail + 1};")
                 text = f"(u64){wrapped} < (u64){args[1]} ? {wrapped} : 0"
-            case "watched":
-                self.report_overflow(f"bits_of_float({args[0]}) << 1 == 0xff000000u")
+            case "finite":
                 return args[0]
             case _:
                 text = self.operation(node, args)
@@ -267,9 +266,9 @@ class Emitter:
         self.reports = True
         self.line(f"if (const i32 found = {condition}) flag[1] = found;")
 
-    def watch_quantizers(self, values: Sequence[Scalar]) -> None:
-        if names := self.values([steps for value in values for steps in quantizer_inputs(value)]):
-            self.report_overflow(" | ".join(f"!(fabsf({name}) <= 3.4e38f)" for name in names))
+    def watch_finite(self, values: Sequence[Scalar]) -> None:
+        if names := self.values([part for value in values for part in must_be_finite(value)]):
+            self.report_overflow(" | ".join(f"!(fabsf({name}) <= 3.40282347e38f)" for name in names))
 
     def store(self, store: Store, combine: str | None = None) -> None:
         value, mask = self.values([store.value, store.mask])
@@ -281,4 +280,4 @@ class Emitter:
             self.line(f"{target} = {c.encoded(dtype, value)};")
             if store.slot.watched:
                 self.report_overflow(f"overflows_float16({value})")
-            self.watch_quantizers([store.value])
+            self.watch_finite([store.value])

@@ -12,7 +12,6 @@ from tactica.ir.sizes import Shape, Size
 
 from . import specs
 from .describe import normalized
-from .overflow import watched_result
 from .specs import AttentionSpec, GemmSpec, LoopSpec, NormedGemmSpec, Slot, Store, Strided
 from .tactics import Implementation, joined
 
@@ -79,7 +78,8 @@ class Stages:
     def loaded(self, result: Strided, row: Size, column: Size) -> Scalar:
         """An element of what the library stored, which cannot itself report an overflow."""
         value = result.load(row, column)
-        return watched_result(value) if result.slot.dtype is F16 and self._spec.store.slot.watched else value
+        is_watched = result.slot.dtype is F16 and self._spec.store.slot.watched
+        return scalars.apply("finite", value) if is_watched else value
 
     def finish(self, result: Scalar | None) -> Implementation:
         spec = self._spec

@@ -10,7 +10,7 @@ from tactica.ir.graph import Attention, LoopNest, Op, Tensor
 from tactica.ir.scalars import Scalar
 
 _BOUNDED = {"sigmoid", "tanh", "erf", "sin", "cos"}
-_NO_LARGER = {"cast", "neg", "abs", "max", "min"}
+_NO_LARGER = {"cast", "neg", "abs", "max", "min", "finite"}
 _KEEPS_FINITE = {*_BOUNDED, *_NO_LARGER, "add", "sub", "mul", "select"}
 _UNBOUNDED = {"div", "pow", "exp", "expm1", "log", "log1p", "tan", "sinh", "cosh", "atanh"}
 
@@ -69,21 +69,18 @@ def _may_be_nonfinite(node: Scalar) -> bool:
     return node.op not in _KEEPS_FINITE and not (node.op == "div" and node.args[1].number)
 
 
-def quantizer_inputs(value: Scalar) -> list[Scalar]:
-    """The floats in a stored value that a calibrated int8 quantizer would turn from NaN or infinity into a number.
+def must_be_finite(value: Scalar) -> list[Scalar]:
+    """The floats in a stored value that are marked `finite`, or that a calibrated int8 quantizer takes to be.
 
     Most epilogues of int8 GEMMs have none, since all that they read is integers and weights.
     """
     found = []
     for node in scalars.walk(value, into=lambda node: node.op not in ("load", "reduce")):
-        if node.op == "select" and node.args[0].op == "eq" and node.args[2].number == 0:
+        if node.op == "finite":
+            found.append(node.args[0])
+        elif node.op == "select" and node.args[0].op == "eq" and node.args[2].number == 0:
             steps = node.args[0].args[0]
             if node.args[0].args[1] is steps and node.args[1] is scalars.clamp(steps, -128, 127):
                 parts = scalars.walk(steps, into=lambda part: part.dtype.is_float and part.op != "load")
                 found += [steps] * any(_may_be_nonfinite(part) for part in parts if part.dtype.is_float)
     return found
-
-
-def watched_result(result: Scalar) -> Scalar:
-    """The same value, which a library has stored as float16. An infinity there is reported as an overflow."""
-    return scalars.node("watched", result.dtype, (result,))

@@ -36,6 +36,8 @@ class Options:
     """With `large_tensors`, what real inputs showed to need float32."""
     all_large: bool = False
     """Whether every tensor is taken to be large, after an overflow that could not be traced to one."""
+    nonfinite: bool = False
+    """Whether a run has met an infinity or NaN where a pass had assumed that there is none."""
     plugins: dict[str, str] = dataclasses.field(default_factory=dict)
     """The module of each plugin that the model uses, by "domain::Op"."""
     ranges: dict[str, float] = dataclasses.field(default_factory=dict)
@@ -90,6 +92,7 @@ class Options:
         return cls(
             profiles,
             **{name: stored[name] for name in ("precision", "workspace", "effort", "pins") if name in stored},
+            nonfinite=bool(stored.get("nonfinite")),
             all_large=bool(stored.get("all_large")),
             large_tensors=tuple(map(str, stored.get("large_tensors", ()))),
             large_nodes=tuple(map(str, stored.get("large_nodes", ()))),

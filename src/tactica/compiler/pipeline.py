@@ -19,6 +19,7 @@ from tactica.backends.tactics import Backend, Implementation, KernelOptions
 from tactica.errors import DeviceError
 from tactica.importer.convert import Imported, convert
 from tactica.importer.matching import parameters
+from tactica.ir import scalars
 from tactica.ir.dtypes import F32, OBJECT, DType
 from tactica.ir.graph import Contraction, Graph, LoopGroup, LoopNest, Op, Phase, Primitive, Scatter, Tensor
 from tactica.ir.interface import Example, Profile, TensorSpec
@@ -122,6 +123,7 @@ class Pipeline:
         advance()
         types = {node: backend.narrow_type(precision) or F32 for node, precision in pinned.items()}
         policy = Policy(types, frozenset(options.large_tensors), frozenset(options.large_nodes), options.all_large)
+        policy.assumes_finite = fuse and not options.nonfinite
         context = Context(
             points.opt, backend.narrow_type(options.storage), backend.tensor_cores, policy, eight_bit, fuse
         )
@@ -168,6 +170,7 @@ class Pipeline:
                 plans.StateBuffer(buffer, one.length, one.is_overwritten)
                 for buffer, one in zip(assembler.state_buffers, kept, strict=True)
             ),
+            any(node.op == "finite" for op in described for node in scalars.walk(*op.bodies())),
         )
         if dump:
             dump.plan(plan)

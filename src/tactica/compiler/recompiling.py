@@ -69,19 +69,22 @@ def _widen(report: BuildReport, plans: PlanSet, inputs: Mapping[str, Any]) -> Pl
     options = Options.from_json(plans.contents.options)
     exact = _in_fp32(plans, options)
     found = find_overflows(Session(exact, pooled=True), [inputs], None)
-    wider = found.added_to(options)
+    wider, lines = found.added_to(options) if options.uses_fp16 else options, []
     if wider != options:
         narrow = {buffer.name for one in plans for buffer in one.plan.buffers if buffer.dtype is F16 and buffer.name}
         lines = found.lines("in a run", narrow)
+        more = f"; and {len(lines) - 3} more" * (len(lines) > 3)
+        why = f"Float16 overflowed, so the engine is being rebuilt with more in float32: {'; '.join(lines[:3])}{more}"
+    elif found.nonfinite and not options.nonfinite and any(one.plan.assumes_finite for one in plans):
+        wider = replace(options, nonfinite=True)
+        why = "A run met an infinity or NaN, so the engine is being rebuilt without the shortcuts that spread those"
     elif found.nonfinite_input or options.all_large or (found.nonfinite and options.ranges):  # int8 has no NaN.
         _log.warning("This call is repeated in float32, which is slow, since it holds an infinity or NaN.")
         return exact
     else:
-        wider, lines = replace(options, all_large=True), ["every tensor, since the overflow could not be traced"]
-    _log.warning(
-        "Float16 overflowed, so the engine is being rebuilt with more kept in float32: %s. Save it to keep that.",
-        "; ".join(lines[:3]) + f"; and {len(lines) - 3} more" * (len(lines) > 3),
-    )
+        wider, lines = replace(options, all_large=True), ["every tensor, since an overflow could not be traced"]
+        why = "Float16 overflowed at no tensor that could be found, so the engine is being rebuilt in float32"
+    _log.warning("%s. Save it to keep that.", why)
     contents = replace(plans.contents, options=wider.to_json())
     built = wider if plans.planned.tuned_on else replace(wider, effort=0)
     pairs = zip(plans.planned.plans, options.profiles, strict=True)

@@ -59,6 +59,8 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "complex": _complex, "real": np.real, "imag": np.imag,
     # A product that is rounded before it is used, never contracted into a fused multiply-add.
     "exact_mul": np.multiply,
+    # The same value, of which a faster form of some operation assumes that it is finite. A store checks that.
+    "finite": np.positive,
 }  # fmt: skip
 
 

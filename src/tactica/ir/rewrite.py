@@ -108,7 +108,7 @@ class Rewriter:
                 return scalars.cast(args[0], node.dtype)
             case "select":
                 return scalars.select(*args)
-            case "bitcast" | "across_threads" | "watched":
+            case "bitcast" | "across_threads":
                 return scalars.node(node.op, node.dtype, tuple(args), node.detail)
         return scalars.apply(node.op, *args)
 

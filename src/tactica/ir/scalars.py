@@ -39,7 +39,6 @@ class Scalar:
 
     const (text)        size (a size or condition)    load (Access)       reduce (Reduction)
     cast, bitcast       checked (the number of the node to blame)         operand (a name)
-    watched (see `backends.overflow`)
     """
 
     __slots__ = (

@@ -6,8 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 
 from tactica.ir import graph as ir
-from tactica.ir import sizes
-from tactica.ir.graph import Conv, Graph, Op, Tensor, Window
+from tactica.ir import scalars, sizes
+from tactica.ir.graph import Conv, Graph, Op, Phase, Tensor, Window
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 
@@ -38,15 +38,16 @@ class _Reshaper:
     def pad_inputs(self, channels: int) -> None:
         self.op.a, self.op.b = (self._padded(x, 1, _rounded(channels, 16)) for x in (self.op.a, self.op.b))
 
-    def unfold_stem(self, channels: int, taps: Sequence[int], itemsize: int) -> None:
+    def unfold_stem(self, channels: int, taps: Sequence[int], itemsize: int, may_add_taps: bool) -> None:
         """Space to depth: move each stride's pixels into channels, with the padding made real.
 
         Where the stride does not divide the window, that adds taps of zero weight, which turn an infinity beside the
         window into NaN. So only their common factor is moved, unless 16-bit pixels would then be mostly padding.
+        Then the copy checks that each pixel is finite, and a run that finds otherwise has the engine rebuilt.
         """
         op, x, w = self.op, self.op.a, self.op.b
         steps, rank = tuple(map(math.gcd, taps, op.window.strides)), len(taps)
-        if itemsize < 4 and math.prod(steps) * channels < _MULTIPLE:
+        if may_add_taps and itemsize < 4 and math.prod(steps) * channels < _MULTIPLE:
             steps = op.window.strides
         strides, cell = (
             tuple(stride // step for stride, step in zip(op.window.strides, steps, strict=True)),
@@ -69,7 +70,9 @@ class _Reshaper:
             sizes.maximum((n - 1) * stride + count, 0)
             for n, stride, count in zip(op.shape[2:], strides, cells, strict=True)
         ]
-        op.a = pixels = self._loop((x.shape[0], width, *space), gathered(x, op.window.pads))
+        pixel, adds_taps = gathered(x, op.window.pads), any(n % step for n, step in zip(taps, steps, strict=True))
+        checked = (lambda *i: scalars.apply("finite", pixel(*i))) if adds_taps else pixel
+        op.a = pixels = self._loop((x.shape[0], width, *space), checked)
         op.b = filters = self._loop((w.shape[0], width, *cells), gathered(w, [0] * rank))
         op.window = Window(strides, (1,) * rank, (0,) * rank)
         run = width * cells[-1]
@@ -102,7 +105,8 @@ def _reshaped(op: Conv, context: Context) -> list[Op]:
     filters, channels, *taps = dims
     reshaper = _Reshaper(op)
     if channels < _FEW_CHANNELS and set(op.window.dilations) == {1}:
-        reshaper.unfold_stem(channels, taps, min(op.a.dtype.itemsize, (context.narrow or op.a.dtype).itemsize))
+        itemsize = min(op.a.dtype.itemsize, (context.narrow or op.a.dtype).itemsize)
+        reshaper.unfold_stem(channels, taps, itemsize, context.precision.assumes_finite and op.a.phase is Phase.RUN)
     elif channels % _MULTIPLE:
         reshaper.pad_inputs(channels)
     if filters % _MULTIPLE == 0:

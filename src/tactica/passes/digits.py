@@ -29,7 +29,7 @@ from .context import Context
 
 _PERIODIC = {"sin", "cos", "tan", "rem"}
 _ROUNDING = {"floor", "ceil", "round"}
-_LINEAR = {"cast", "add", "sub", "mul", "exact_mul", "div", "neg", "abs", "min", "max", "reduce", "select"}
+_LINEAR = {"cast", "finite", "add", "sub", "mul", "exact_mul", "div", "neg", "abs", "min", "max", "reduce", "select"}
 _SHORT_K = 16
 """A GEMM with no more terms than this waits for memory, so it loses little without the tensor cores."""
 

@@ -55,7 +55,7 @@ class _Operand:
             if not isinstance(producer, LoopNest) or producer.body.reduces:
                 return None
             return self._factored(producer.at(*value.detail[1:]))
-        if value.op == "cast":
+        if value.op in ("cast", "finite"):
             return self._factored(value.args[0])
         if value.op == "select" and self._is_steady(value.args[0]):
             return self._chosen(*value.args)

@@ -19,6 +19,8 @@ class Policy:
     large_nodes: frozenset[str] = frozenset()
     """The nodes that made such a tensor, named or not."""
     all_large: bool = False
+    assumes_finite: bool = True
+    """Whether a pass may multiply data by zeros that the model lacks. It must mark that data as `finite`."""
 
     wide: set[Tensor] = field(default_factory=set)
     """Those that need the digits of float32."""

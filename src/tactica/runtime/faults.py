@@ -40,11 +40,10 @@ class Faults:
                 raise Overflowed
             self.was_late = True
             raise Error(
-                "float16 overflowed in a run that was not waited for, or an int8 layer met NaN or an infinity, so the "
-                "results since the last wait may be wrong. "
-                "Run those inputs again: this context now waits for each call, until one overflows and the engine is "
-                "rebuilt wider. Then capture any CUDA graph again. To avoid this, build with such inputs as "
-                "`sample_inputs`, or in bf16."
+                "float16 overflowed in a run that was not waited for, or a kernel met NaN or an infinity that it "
+                "cannot carry, so the results since the last wait may be wrong. Run those inputs again: this context "
+                "now waits for each call, until the engine has been rebuilt for them. Then capture any CUDA graph "
+                "again. To avoid overflows, build with such inputs as `sample_inputs`, or in bf16."
             )
         blamed = self.plan.blamed if self.plan else ()
         node = blamed[blame - 1] if blame <= len(blamed) else "a node"

@@ -103,7 +103,7 @@ class Session:
         try:
             plans = self.plans.after_overflow(version, inputs)
         except DeviceError as error:
-            raise DeviceError(f"float16 overflowed, and the engine cannot be rebuilt wider: {error}") from None
+            raise DeviceError(f"these inputs overflow or are not finite, and the rebuild failed: {error}") from None
         if self.state and plans is not self.plans:
             raise Error("this call meets an infinity or NaN, which a float16 engine with state cannot take. Check it.")
         if self.state and self._faults.has_spoiled_state and not self.state.is_empty:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from tactica.backends import c_operations as c
 from tactica.backends import specs
 from tactica.backends.c_emitter import Emitter
-from tactica.backends.overflow import quantizer_inputs
+from tactica.backends.overflow import must_be_finite
 from tactica.backends.portable import PortableKernel
 from tactica.backends.specs import LoopSpec
 from tactica.backends.tactics import NAME, Implementation, PendingLaunch, Source
@@ -144,7 +144,7 @@ def loop(spec: LoopSpec) -> Implementation:
     at = sizes.unflatten(task, list(map(specs.extent, outer)))
     body = spec.rewritten(rewrite.Rewriter(rewrite.binding(outer, at)))
     independent = not spec.serial and not any(node.op in ("checked", "reduce") for node in scalars.walk(*body.roots()))
-    watches = any(store.slot.watched or quantizer_inputs(store.value) for store in body.stores)
+    watches = any(store.slot.watched or must_be_finite(store.value) for store in body.stores)
     if watches:
         emitter.line("i32 overflowed = 0;")
     if independent and not inner:

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from tactica.backends import specs
 from tactica.backends.c_emitter import by_varying_factor
-from tactica.backends.overflow import quantizer_inputs
+from tactica.backends.overflow import must_be_finite
 from tactica.backends.portable import PortableKernel
 from tactica.backends.specs import LoopSpec, Slot
 from tactica.backends.tactics import NAME, Implementation, PendingLaunch, Source
@@ -146,7 +146,7 @@ def loop(spec: LoopSpec) -> Implementation:
         writer.lines.append(f"store({', '.join(arguments)})")
         if store.slot.watched:
             writer.lines.append(f"watch({writer.names[store.value]}, {writer.names[store.mask]}, flag)")
-        for steps in quantizer_inputs(store.value):
+        for steps in must_be_finite(store.value):
             writer.lines.append(f"watch_finite({writer.names[steps]}, {writer.names[store.mask]}, flag)")
     tasks = specs.volume(outer) * spec.active * sizes.ge(specs.volume(looped), 1)
     work = specs.work_per_point(spec, outer) // 4

@@ -271,7 +271,7 @@ class CudaEmitter(Emitter):
                     self.line(f"*(Words<{len(words)}> *)({target}) = Words<{len(words)}>{{{{{', '.join(words)}}}}};")
                 if slot.watched:
                     self.watch([value for _, value in items])
-                self.watch_quantizers([value for _, value in items])
+                self.watch_finite([value for _, value in items])
 
     def watch(self, values: Sequence[Scalar]) -> None:
         """Report if float16 cannot hold any of these. Give them in the order in which they were packed."""

@@ -141,7 +141,7 @@ def _levels(g: Builder, x: Tensor, peaks: Tensor, dtype: DType, zero: int = 0) -
 
     def level(value: Scalar, factor: Scalar) -> Scalar:
         steps = value.to(F32) * abs(factor)  # The absolute value tells the passes that it keeps values in order.
-        # fp8 would saturate an infinity, so that becomes NaN. For int8, see `backends.overflow.quantizer_inputs`.
+        # fp8 would saturate an infinity, so that becomes NaN. For int8, see `backends.overflow.must_be_finite`.
         steps = steps + steps * 0 if dtype.is_float else steps + zero
         return quantized(steps, scalars.const(0, I32), dtype, nan_is_zero=True)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from tactica.backends.c_emitter import by_varying_factor
 from tactica.backends.cuda.emitter import Widths, allows_fast_math, exact_nodes
-from tactica.backends.overflow import quantizer_inputs
+from tactica.backends.overflow import must_be_finite
 from tactica.backends.specs import TRUE, Slot, Store
 from tactica.backends.tactics import KernelOptions
 from tactica.ir import scalars, sizes
@@ -29,7 +29,7 @@ _ANY_TYPE = {
 }  # fmt: skip
 _ON_FLOATS = {
     "div": "libdevice.div_rn({}, {})", "exact_mul": "libdevice.mul_rn({}, {})", "round": "libdevice.rint({})",
-    "pow": "libdevice.pow({}, {})", "sigmoid": "1 / (1 + libdevice.exp(-{}))",
+    "finite": "{}", "pow": "libdevice.pow({}, {})", "sigmoid": "1 / (1 + libdevice.exp(-{}))",
     **{name: f"libdevice.{name}({{}})" for name in ("floor", "ceil", "sqrt", "erf", "tanh")},
     **{name: f"libdevice.{name}({{}})" for name in ("exp", "expm1", "log", "log1p")},
 }  # fmt: skip
@@ -196,7 +196,7 @@ class TritonEmitter:
             finite = " & ".join([f"({size} < float('inf'))", *filter(None, masks)])
             with self.scope(f"if tl.max({size}) >= {F16.largest}:"):
                 self.line(f"tl.store(flag + 1, 1, tl.max(tl.where({finite}, {size}, 0.0)) >= {F16.largest})")
-        for steps in quantizer_inputs(store.value):
+        for steps in must_be_finite(store.value):
             self.reports, size = True, self.let(f"tl.abs({self.value(steps)}) + tl.zeros({shape}, tl.float32)")
             lost = " & ".join([f"(({size} != {size}) | ({size} == float('inf')))", *filter(None, masks)])
             self.line(f"tl.store(flag + 1, 1, tl.max(({lost}).to(tl.int32)) > 0)")
