@@ -57,7 +57,7 @@ def hold(made, inputs, precision, effort=0):
         ("LSTM", 168, 'direction="reverse"', "tf32", "grid", (8, 1, 1)),
         ("GRU", 37, BOTH, "tf32", "cluster", (1, 4, 4)),
         ("GRU", 24, f"{BOTH}, linear_before_reset=1", "bf16", "block", (4, 1, 1)),
-        ("GRU", 40, 'direction="forward"', "fp16", "grid", (2, 1, 1)),
+        ("GRU", 40, 'direction="forward"', "fp16", "grid", (3, 1, 1)),
         ("RNN", 13, 'activations=["Softsign"]', "fp32", "block", (2, 2, 1)),
     ],
 )

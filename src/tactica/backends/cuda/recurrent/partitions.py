@@ -70,7 +70,7 @@ class Partition:
 
     @property
     def kept_spans(self) -> int:
-        registers = _KEPT_REGISTERS[max(self.threads, 256)] - 16 * (self.item_tiles > 1)
+        registers = _KEPT_REGISTERS[256 if self.threads <= 256 else 512] - 16 * (self.item_tiles > 1)
         if 4 * self._gate_rows * self.spans > registers:
             registers //= 2  # The others are needed for the weights on their way.
         return min(registers // (4 * self._gate_rows), self.spans)
@@ -114,7 +114,7 @@ def partitions(spec: RecurrenceSpec, request: Request) -> list[Partition]:
     is_mma = spec.weights.dtype in operand_types(target, request.options)
     has_clusters = any(family.name == "hopper" for family in request.families)
     for unit_tiles, split_k, item_tiles, exchange in itertools.product(
-        (1, 2, 4, 8, 16), (1, 2, 4, 8), (1, 2, 4) if is_mma else (1,), _EXCHANGE_CYCLES
+        (1, 2, 3, 4, 6, 8, 12, 16), (1, 2, 4, 8), (1, 2, 4) if is_mma else (1,), _EXCHANGE_CYCLES
     ):
         one = Partition(spec, is_mma, unit_tiles, split_k, item_tiles, exchange)
         most = {"block": 1, "cluster": _MAX_CLUSTER * has_clusters, "grid": target.processors}[exchange]
@@ -125,6 +125,8 @@ def partitions(spec: RecurrenceSpec, request: Request) -> list[Partition]:
             and one.shared_bytes <= target.shared_bytes
         ):
             found.append(one)
+    if not found:
+        raise ValueError(f"this card has too few SMs to share {spec.operation.shape[3]} hidden units among them")
     found.sort(key=lambda one: (one.cycles(request), one.threads))
     leaders = {one.exchange: one for one in reversed(found) if one.cycles(request) < 3 * found[0].cycles(request)}
     return sorted(found, key=lambda one: leaders.get(one.exchange) is not one)
