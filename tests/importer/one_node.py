@@ -61,3 +61,14 @@ def agrees(device, op, *runs, oracle=reference, tolerance=1e-4, **settings):
     for inputs in feeds:
         assert_close(engine.run(inputs), oracle(made, inputs), tolerance)
     return engine
+
+
+def giving(function):
+    """An oracle from a function of the inputs that are not weights, which gives one array or a list of them."""
+
+    def results(made, inputs):
+        found = function(*inputs.values())
+        arrays = [found] if isinstance(found, np.ndarray) else found
+        return dict(zip((value.name for value in made.graph.output), arrays, strict=True))
+
+    return results

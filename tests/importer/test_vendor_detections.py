@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from one_node import agrees, built, one_node
+from one_node import agrees, built, giving, one_node
 from support import assert_close, noise
 
 import tactica
@@ -70,13 +70,6 @@ def padded(found, rows, width=4, unused=0):
     return np.int32([len(kept) for kept in found]), boxes, scores, classes, indices
 
 
-def oracle(function):
-    def results(made, inputs):
-        return dict(zip((value.name for value in made.graph.output), function(*inputs.values()), strict=True))
-
-    return results
-
-
 def runs(classes, kinds=1):
     """Many boxes, fewer than the rows, and none that scores."""
     boxes, scores = scene(1, 9, classes, kinds)
@@ -116,7 +109,7 @@ def test_efficient_nms(device, domain, kinds, anchored, settings):
             (b / 20, s, scene(len(b) if anchored == 2 else 1, b.shape[1], 1, seed=1)[0][:, :, 0]) for b, s in given
         ]
     fields = {"score_threshold": 0.6, "iou_threshold": 0.3, "max_output_boxes": 40, **settings}
-    agrees(device, f"{domain}::EfficientNMS_TRT", *given, oracle=oracle(expected), outputs=EFFICIENT, **fields)
+    agrees(device, f"{domain}::EfficientNMS_TRT", *given, oracle=giving(expected), outputs=EFFICIENT, **fields)
 
 
 def test_efficient_nms_includes_its_thresholds_and_takes_fields_as_arrays(device):
@@ -125,6 +118,12 @@ def test_efficient_nms_includes_its_thresholds_and_takes_fields_as_arrays(device
     made, (inputs,) = one_node("TRT::EfficientNMS_TRT", (boxes, scores), outputs=EFFICIENT, **fields)
     got = built(made, device).run(inputs)
     np.testing.assert_array_equal(got["scores"], np.float16([[0.9, 0.25, 0, 0]]), strict=True)
+
+
+def test_negative_scores_come_back(device):
+    boxes, scores = np.float32([[[0, 0, 1, 1], [2, 2, 3, 3], [4, 4, 5, 5]]]), np.float32([[[-3.5], [np.nan], [0]]])
+    made, (inputs,) = one_node("EfficientNMS_TRT", (boxes, scores), outputs=EFFICIENT, score_threshold=-9.0)
+    assert built(made, device).run(inputs)["scores"][0, :3].tolist() == [0, -3.5, 0]
 
 
 def test_efficient_nms_looks_at_the_best_5000_and_takes_no_boxes(device):
@@ -149,7 +148,7 @@ def test_batched_nms(device, name, kinds, normalized, caffe):
 
     given = [(boxes[..., [2, 1, 0, 3]] / (20 if normalized else 1), scores) for boxes, scores in runs(3, kinds)]
     agrees(
-        device, name, *given, oracle=oracle(expected), outputs=EFFICIENT, shareLocation=kinds == 1, numClasses=3,
+        device, name, *given, oracle=giving(expected), outputs=EFFICIENT, shareLocation=kinds == 1, numClasses=3,
         backgroundLabelId=0, topK=30, keepTopK=25, scoreThreshold=0.2, iouThreshold=0.3, isNormalized=normalized,
         clipBoxes=normalized, caffeSemantics=caffe,
     )  # fmt: skip
@@ -163,7 +162,7 @@ def test_tensorflows_nms_limits_each_class(device):
         return count[:, None], *rest
 
     fields = {"max_output_size_per_class": 4, "max_total_size": 20, "pad_per_class": 1}
-    agrees(device, "EfficientNMS_Explicit_TF_TRT", *runs(3), oracle=oracle(expected), outputs=EFFICIENT, **fields)
+    agrees(device, "EfficientNMS_Explicit_TF_TRT", *runs(3), oracle=giving(expected), outputs=EFFICIENT, **fields)
 
 
 def turned(boxes):
@@ -184,7 +183,7 @@ def test_mmdeploys_nms(device, is_rotated):
 
     agrees(
         device, f"mmdeploy::TRTBatched{'Rotated' * is_rotated}NMS",
-        *[(turned(boxes) if is_rotated else boxes, scores) for boxes, scores in runs(2)], oracle=oracle(expected),
+        *[(turned(boxes) if is_rotated else boxes, scores) for boxes, scores in runs(2)], oracle=giving(expected),
         outputs=("dets", "labels", "indices"), num_classes=2, topk=5000, keep_topk=50, score_threshold=0.3,
         iou_threshold=0.3, return_index=1,
     )  # fmt: skip
@@ -193,11 +192,11 @@ def test_mmdeploys_nms(device, is_rotated):
 def test_nms_that_gives_indices(device):
     boxes, scores = scene(1, 40, 1)
     (kept,) = greedy(turned(boxes), scores, 40, lambda s: s > 0.1, lambda a, b: rotated_iou(a, b) > 0.2)
-    wanted = oracle(lambda *_: [np.int64([[0, 0, one[3]] for one in kept])])
+    wanted = giving(lambda *_: [np.int64([[0, 0, one[3]] for one in kept])])
     given = turned(boxes)[:, :, 0], scores.reshape(1, 1, -1)
     agrees(device, "mmdeploy::NMSRotated", given, oracle=wanted, iou_threshold=0.2, score_threshold=0.1)
     (kept,) = greedy(boxes, scores, 40, lambda s: True, lambda a, b: iou(a, b, 1, 1) >= 0.4)
-    wanted = oracle(lambda *_: [np.int64([one[3] for one in kept])])
+    wanted = giving(lambda *_: [np.int64([one[3] for one in kept])])
     agrees(
         device, "mmcv::NonMaxSuppression", (boxes[0, :, 0], scores.ravel()), oracle=wanted, iou_threshold=0.4, offset=1
     )
@@ -216,7 +215,7 @@ def test_ssds_detection_output(device, code):
     given = offsets, np.stack([priors, np.tile(variance, (30, 1))])[None], logits
     agrees(
         device, "NMSDynamic_TRT", [x.reshape(len(x), -1, 1, 1) for x in given], outputs=("rows", "count"),
-        oracle=oracle(lambda *_: [rows[:, None], count.reshape(2, 1, 1, 1)]), numClasses=3, topK=30, keepTopK=20,
+        oracle=giving(lambda *_: [rows[:, None], count.reshape(2, 1, 1, 1)]), numClasses=3, topK=30, keepTopK=20,
         confidenceThreshold=0.7, nmsThreshold=0.4, confSigmoid=1, codeType=code,
     )  # fmt: skip
 

@@ -28,8 +28,12 @@ def operator_tables():
         yield f"| {', '.join(dict.fromkeys(name for _, name in group))} | {when[0].upper()}{when[1:]} |"
     yield from ("", f"| Domain | Operators beyond those of onnx {onnx.__version__.rpartition('.')[0]} |", "|---|---|")
     extra = sorted(key for key in own_operators() if not onnx.defs.has(key[1], key[0]))
-    for domain, group in itertools.groupby(extra, lambda key: key[0]):
-        yield f"| {DOMAINS.get(domain, f'`{domain}`')} | {', '.join(name for _, name in group)} |"
+    homes = {}
+    for domain, name in extra:
+        homes.setdefault(name, []).append(DOMAINS.get(domain, f"`{domain}`"))
+    rows = sorted((", ".join(domains), name) for name, domains in homes.items())
+    for domains, group in itertools.groupby(rows, lambda row: row[0]):
+        yield f"| {domains} | {', '.join(name for _, name in group)} |"
     yield ""
 
 

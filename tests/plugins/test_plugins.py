@@ -57,6 +57,14 @@ def build(made, device="cpu", **options):
     return tactica.build(made, device=device, precision="fp32", effort=0, **options)
 
 
+def test_a_plugin_takes_the_place_of_a_built_in_one():
+    made, x = using("y = com.example.LReLU_TRT<negSlope = 0.5>(x)"), np.float32([[-2, 2]])
+    assert build(made).run({"x": x})["y"].tolist() == [[-1, 2]]
+    tactica.plugin("com.example", "LReLU_TRT")(lambda x, negSlope: x * negSlope)
+    engine = build(made)
+    assert engine.run({"x": x})["y"].tolist() == [[-1, 1]] and len(engine.plugins) == 1
+
+
 @pytest.mark.parametrize("example", sorted(path.name for path in EXAMPLES.glob("*.py")))
 def test_the_manual_shows_each_example_as_it_is_tested(example):
     assert (EXAMPLES / example).read_text() in (ROOT / "docs" / "plugins.md").read_text()

@@ -44,6 +44,13 @@ def read(path):
     return json.loads(Path(path).read_text())
 
 
+def test_a_plugin_library_is_accepted_when_every_operator_is_built_in(execute):
+    line = f"--onnx={MODEL} --plugins=libmmdeploy_tensorrt_ops.so --staticPlugins=a.so --staticPlugins=b.so --buildOnly"
+    text = "(float[1,4] x) => (float[1,4] y) {{ y = {}<negSlope=0.1>(x) }}".format
+    assert "C++ plugins are not loaded" in execute(line, model(text("LReLU_TRT"))).err
+    assert "MyOwn_TRT" in execute(line, model(text("MyOwn_TRT")), passes=False).err
+
+
 def test_a_pasted_command_builds_times_and_exports(execute):
     x = noise(3, 4)
     x.tofile("x:1.bin")
@@ -188,7 +195,6 @@ def test_an_engine_is_refitted_from_a_model(execute):
         ("--useDLACore=0 --allowGPUFallback", "cannot use the DLA"),
         ("--layerDeviceTypes=product:DLA", "cannot use the DLA"),
         ("--safe", "safety"),
-        ("--plugins=libmine.so", "C++ plugins"),
         ("--plugins=absent.py", "cannot load the plugin module 'absent.py'"),
         ("--FP16", "Unknown option: --FP16. Did you mean --fp16?"),
         ("stray", "Unknown option: stray"),

@@ -68,10 +68,17 @@ def _arguments(spec: PrimitiveSpec, point: Values, rng: np.random.Generator) -> 
         case primitives.Sort():  # Keys repeat, so that a sort which is not stable is caught.
             length, kinds = point(operation.length), point(operation.length) // 2 + 1 if operation.words == 1 else 3
             keys = rng.integers(0, 2**first.dtype.bits, min(kinds, _MOST_DRAWN), first.dtype.numpy)
-            return [rng.choice(keys, drawn), *([np.arange(length), counts(length)] if spec.inputs[1:] else [])]
+            usual = min(length, point(operation.keep))  # Of a compacted row, `keep` is a cap that few runs reach.
+            return [rng.choice(keys, drawn), *([np.arange(length), counts(usual)] if spec.inputs[1:] else [])]
         case primitives.Suppress():  # Boxes of 20 to 120 pixels in a picture of 640.
-            length = point(operation.length)
-            corners = rng.uniform(0, 520, (length, 2))
-            boxes = np.hstack([corners, corners + rng.uniform(20, 120, (length, 2))])
-            return [boxes, rng.permutation(length), counts(length), point(operation.most), 0.5]
+            length, ranked = point(operation.length), point(operation.ranked)
+            corners, sides = rng.uniform(0, 520, (length, 2)), rng.uniform(20, 120, (length, 2))
+            areas, angles, spare = sides.prod(1), rng.uniform(0, 3, length), np.zeros(length)
+            fields = {
+                "corners": [corners, corners + sides],
+                "grouped": [corners, corners + sides, areas, rng.integers(0, 4, length), spare, spare],
+                "rotated": [corners, sides / 2, np.cos(angles), np.sin(angles), areas, spare],
+            }
+            boxes = np.column_stack(fields[operation.geometry])
+            return [boxes, rng.permutation(length)[:ranked], counts(ranked), point(operation.most), 0.5]
     return []

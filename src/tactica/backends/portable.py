@@ -198,7 +198,7 @@ _SUPPRESS = """
 #define GREATER(x, y) ((x) > (y) ? (x) : (y))
 SHARED bool alive[LANES];
 const float *of_image = boxes + task / classes * length * {fields}, above = threshold[0];
-const i64 count = counts[task], wanted = limit[0] < most ? limit[0] : most;
+const i64 count = counts[task] < ranked ? counts[task] : ranked, wanted = limit[0] < most ? limit[0] : most;
 i64 taken = 0;
 for (i64 start = 0; start < count && taken < wanted; start += LANES) {{
   const i64 number = order[task * ranked + (start + lane < count ? start + lane : start)];
@@ -221,7 +221,7 @@ if (lane == 0) kept_counts[task] = taken;
 _SUPPRESS_IN_NUMPY = """
 for task, count in enumerate(counts):
     of_image = boxes.reshape(-1, {fields})[task // classes * length :][:length]
-    rest, taken = order[task * ranked :][:count], 0
+    rest, taken = order[task * ranked :][: min(count, ranked)], 0
     while rest.size and taken < min(limit[0], most):
         best, rest = rest[0], rest[1:]
         kept[task * most + taken], taken = best, taken + 1
@@ -274,6 +274,42 @@ def _determinant(determinant: primitives.Determinant, spec: PrimitiveSpec) -> Po
     scratch, in_numpy = Scratch(spec), "y[:] = np.linalg.det(x.reshape(y.size, n, n))"
     arrays = _named("y x spare", *spec.outputs, *spec.inputs, scratch.take(F64, spec.inputs[0].count))
     return PortableKernel(arrays, {"n": determinant.side}, determinant.count, _DETERMINANT, in_numpy, scratch.sizes)
+
+
+# Gauss-Jordan elimination with row swaps, of the matrix with the identity beside it.
+_INVERSE = """
+const i64 width = 2 * n;
+double *a = spare + task * n * width;
+for (i64 e = lane; e < n * width; e += LANES)
+  a[e] = e % width < n ? x[(task * n + e / width) * n + e % width] : e % width - n == e / width;
+SYNC();
+for (i64 k = 0; k < n; ++k) {
+  i64 best = k;
+  for (i64 i = k + 1; i < n; ++i) if (fabs(a[i * width + k]) > fabs(a[best * width + k])) best = i;
+  const double pivot = a[best * width + k];
+  SYNC();
+  for (i64 j = k + lane; j < width; j += LANES) {
+    const double chosen = a[best * width + j];
+    a[best * width + j] = a[k * width + j];
+    a[k * width + j] = chosen / pivot;
+  }
+  SYNC();
+  for (i64 e = lane; e < n * width; e += LANES)
+    if (e / width != k && e % width > k) a[e] -= a[e / width * width + k] * a[k * width + e % width];
+  SYNC();
+}
+for (i64 e = lane; e < n * n; e += LANES) y[task * n * n + e] = a[e / n * width + n + e % n];
+"""
+_INVERSE_IN_NUMPY = """
+for matrix, result in zip(x.reshape(count, n, n), y.reshape(count, n, n)):
+    result[:] = np.linalg.inv(matrix) if np.linalg.slogdet(matrix)[0] else np.nan
+"""
+
+
+def _inverse(inverse: primitives.Inverse, spec: PrimitiveSpec) -> PortableKernel:
+    scratch, parameters = Scratch(spec), {"n": inverse.side, "count": inverse.count}
+    arrays = _named("y x spare", *spec.outputs, *spec.inputs, scratch.take(F64, 2 * spec.inputs[0].count))
+    return PortableKernel(arrays, parameters, inverse.count, _INVERSE, _INVERSE_IN_NUMPY, scratch.sizes)
 
 
 _REINTERPRET = f"""
@@ -342,6 +378,7 @@ _KERNELS: dict[type, Callable[[Any, PrimitiveSpec], PortableKernel]] = {
     primitives.Sort: _sort,
     primitives.Suppress: _suppress,
     primitives.Determinant: _determinant,
+    primitives.Inverse: _inverse,
     primitives.Reinterpret: _reinterpret,
     primitives.Entropy: _entropy,
     primitives.Twister: _twister,

@@ -62,8 +62,8 @@ class Suppress(Operation):
     -> (kept[tasks, most], counts)
 
     Greedy non-maximum suppression. A task is one class of one image, and its candidates are the first `counts` of its
-    `order`. It keeps up to `limit` of them: those whose IoU with each box kept before is not above `threshold`.
-    A row of `kept` is undefined past its count. By `geometry`, a box is:
+    `order`, or all of that. It keeps up to `limit` of them: those whose IoU with each box kept before is not above
+    `threshold`. A row of `kept` is undefined past its count. By `geometry`, a box is:
 
     corners  its least corner, and then its greatest
     grouped  those, its area, its group and two spare floats. Boxes of different groups do not overlap.
@@ -89,6 +89,14 @@ class Suppress(Operation):
 @dataclass(frozen=True)
 class Determinant(Operation):
     """(matrices[count, side, side]) -> (determinants[count]), in float64."""
+
+    count: Size
+    side: Size
+
+
+@dataclass(frozen=True)
+class Inverse(Operation):
+    """(matrices[count, side, side]) -> (inverses), in float64. That of a singular matrix is not finite."""
 
     count: Size
     side: Size

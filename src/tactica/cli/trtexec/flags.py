@@ -18,7 +18,7 @@ HONOURED: dict[str, dict[str, str]] = {
         "loadEngine=FILE": "A tactica engine to run",
         "saveEngine=FILE": "Where to write the engine",
         "refitFromOnnx=FILE": "Give the engine this model's weights",
-        "plugins=FILE.py": "A file of tactica plugins; it may be repeated",
+        "plugins=FILE.py": "A file of tactica plugins; it may be repeated. A library is not loaded",
     },
     "Build": {
         "minShapes=SPEC": "NAME:1x3x8x8,NAME:...; for a shape tensor, its values",
@@ -86,6 +86,8 @@ HONOURED: dict[str, dict[str, str]] = {
 }
 _OLDER_NAMES = {"buildOnly": "skipInference", "streams": "infStreams", "nvtxMode": "profilingVerbosity", "h": "help"}
 
+_BUILT_IN = "C++ plugins are not loaded. The standard ones are built in, and the build names any operator that is not"
+_LIBRARY_FLAGS = ("staticPlugins", "dynamicPlugins", "setPluginsToSerialize")
 _WITHOUT_EFFECT = {
     "it only tunes TensorRT": """minTiming= avgTiming= heuristic tacticSources= preview= sparsity= maxAuxStreams=
         maxTactics= tilingOptimizationLevel= l2LimitForTiling= persistentCacheRatio= noCompilationCache directIO
@@ -100,12 +102,10 @@ _WITHOUT_EFFECT = {
         allowWeightStreaming weightStreamingBudget=""",
     "the model's own nodes say which weights have four bits": "int4",
     "no data is calibrated on here": "minShapesCalib= optShapesCalib= maxShapesCalib= calibProfile=",
+    _BUILT_IN: " ".join(f"{name}=" for name in _LIBRARY_FLAGS),
     "runs always replay a CUDA graph": "noCudaGraph",
 }
 _REFUSED = {
-    "tactica cannot load TensorRT's C++ plugins. Export the operator as standard ONNX, or write a tactica plugin": (
-        "staticPlugins dynamicPlugins setPluginsToSerialize"
-    ),
     "tactica cannot use the DLA. Leave it out, to build for the GPU": """useDLACore buildDLAStandalone
         enableUInt8AsymmetricQuantizationDLA reportCapabilityDLA adjustForDLA""",
     "tactica has no safety runtime, and is not certified for safety": "safe restricted consistency",
@@ -226,10 +226,11 @@ def parse(arguments: Sequence[str]) -> Flags:
             raise UsageError(f"--{name} is refused: {_REASONS[name]}.")
         if _TAKES_VALUE[name] and not value:
             raise UsageError(f"--{name} needs a value. Write --{name}=VALUE.")
-        if name == "plugins":
-            if not value.endswith(".py"):
-                raise UsageError(f"--plugins is refused for {value!r}: {_REASONS['staticPlugins']}.")
-            flags.plugins.append(value)
+        if name == "plugins" or name in _LIBRARY_FLAGS:  # These may be repeated.
+            if value.endswith(".py"):
+                flags.plugins.append(value)
+            else:
+                flags.notes.append(f"--{name}={value} has no effect: {_BUILT_IN}.")
             continue
         if not _TAKES_VALUE[name] and given is not None:
             if (is_on := _TRUTHS.get(value.lower())) is None:

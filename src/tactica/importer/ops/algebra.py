@@ -1,10 +1,10 @@
-"""Einsum, GroupedMatMul and Det."""
+"""Einsum, GroupedMatMul, Det and Inverse."""
 
 from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tactica.importer.builder import Builder
@@ -12,7 +12,7 @@ from tactica.importer.registry import lowering
 from tactica.ir import graph, scalars, sizes
 from tactica.ir.dtypes import F64
 from tactica.ir.graph import Tensor
-from tactica.ir.primitives import Determinant
+from tactica.ir.primitives import Determinant, Inverse
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 
@@ -25,23 +25,45 @@ _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")
 _MAX_EXPANDED = 3
 
 
-@lowering("Det")
-def determinant(g: Builder, x: Tensor) -> Tensor:
+def _square(g: Builder, x: Tensor) -> Size:
     if x.rank < 2:
         raise ValueError("its input must have at least two dims")
-    batch, n = x.shape[:-2], g.same(x.shape[-2], x.shape[-1], "the sides of its matrices")
+    return g.same(x.shape[-2], x.shape[-1], "the sides of its matrices")
 
-    def by_minors(at: tuple[Size, ...], columns: list[int]) -> Scalar:
-        terms = (
-            x[(*at, len(columns) - 1, c)].to(F64) * by_minors(at, columns[:k] + columns[k + 1 :]) * (-1) ** k
-            for k, c in enumerate(columns)
-        )
-        return scalars.fold("add", terms) if columns else scalars.const(1, F64)
 
+def _by_minors(entry: Callable[[int, int], Scalar], columns: Sequence[int]) -> Scalar:
+    """The determinant of the first rows, as many as there are columns."""
+    last = len(columns) - 1
+    terms = (
+        entry(last, c).to(F64) * _by_minors(entry, [*columns[:k], *columns[k + 1 :]]) * (-1) ** (last + k)
+        for k, c in enumerate(columns)
+    )
+    return scalars.fold("add", terms) if columns else scalars.const(1, F64)
+
+
+@lowering("Det")
+def determinant(g: Builder, x: Tensor) -> Tensor:
+    batch, n = x.shape[:-2], _square(g, x)
     if isinstance(n, int) and n <= _MAX_EXPANDED:
-        return g.loop(batch, lambda *i: by_minors(i, list(reversed(range(n)))).to(x.dtype))
+        return g.loop(batch, lambda *i: _by_minors(lambda r, c: x[(*i, r, c)], range(n)).to(x.dtype))
     (result,) = g.primitive(Determinant(sizes.product(batch), n), [g.cast(x, F64)], (F64, batch))
     return g.cast(result, x.dtype)
+
+
+@lowering("Inverse", domain="com.microsoft")
+def inverse(g: Builder, x: Tensor) -> Tensor:
+    n = _square(g, x)
+    if not isinstance(n, int) or n > _MAX_EXPANDED + 1:
+        operation = Inverse(sizes.product(x.shape[:-2]), n)
+        return g.cast(g.primitive(operation, [g.cast(x, F64)], (F64, x.shape))[0], x.dtype)
+
+    def element(*i: Size) -> Scalar:
+        *at, column, row = i
+        minor = _by_minors(lambda r, c: x[(*at, r + sizes.le(row, r), c + sizes.le(column, c))], range(n - 1))
+        whole = _by_minors(lambda r, c: x[(*at, r, c)], range(n))
+        return (scalars.select((row + column) % 2, -minor, minor) / whole).to(x.dtype)
+
+    return g.loop(x.shape, element)
 
 
 @lowering("GroupedMatMul", since=29)

@@ -17,11 +17,9 @@ from .attention import reader
 from .attributes import check_among, check_rank, check_shape, evenly, one_of
 from .elementwise import gelu, swish
 from .normalization import affine, group_norm, rms_normalized, standardized
-from .pooling import average_pool
 from .products import conv, gemm, matmul
-from .quantized import MICROSOFT, dequantize, integer_matmul, quantize, quantize_dynamically, quantized, scaled_matmul
-from .reductions import mean
-from .views import concat, reshaped, transpose
+from .quantized import MICROSOFT, dequantize, integer_matmul, quantize, quantize_dynamically, scaled_matmul
+from .views import moved, reshaped, transpose
 
 pointwise("Gelu", domain=MICROSOFT)(lambda x: gelu(x))
 pointwise("BiasGelu", domain=MICROSOFT)(lambda x, bias: gelu(x + bias))
@@ -29,7 +27,7 @@ pointwise("FastGelu", domain=MICROSOFT)(lambda *terms: gelu(scalars.fold("add", 
 pointwise("QuickGelu", domain=MICROSOFT)(lambda x, alpha=1.702: swish(x, alpha))
 pointwise("BiasAdd", domain=MICROSOFT)(lambda x, bias, skip: x + bias + skip)
 
-_ACTIVATIONS: dict[str, Callable[..., Scalar]] = {
+ACTIVATIONS: dict[str, Callable[..., Scalar]] = {
     "": lambda x: x,
     "Relu": lambda x: maximum(x, 0),
     "Tanh": lambda x: apply("tanh", x),
@@ -49,7 +47,7 @@ def gated_gelu(g: Builder, x: Tensor, bias: Tensor) -> Tensor:
 # Norms
 
 
-def _summed(g: Builder, *terms: Tensor | None) -> Tensor:
+def summed(g: Builder, *terms: Tensor | None) -> Tensor:
     return g.map(lambda *values: scalars.fold("add", values), *(term for term in terms if term is not None))
 
 
@@ -65,7 +63,7 @@ def skip_layer_norm(
     epsilon: float = 1e-12,
 ) -> list[Tensor]:
     # The bias comes first, so that it can go into the epilogue of the GEMM that made x.
-    total = _summed(g, _summed(g, x, bias), skip)
+    total = summed(g, summed(g, x, bias), skip)
     normal, center, inverse = standardized(g, total, [total.rank - 1], epsilon)
     return [affine(g, normal, scale, shift, x), center, inverse, total]
 
@@ -74,7 +72,7 @@ def skip_layer_norm(
 def skip_rms_norm(
     g: Builder, x: Tensor, skip: Tensor, scale: Tensor, bias: Tensor | None = None, *, epsilon: float = 1e-12
 ) -> list[Tensor]:
-    total = _summed(g, _summed(g, x, bias), skip)
+    total = summed(g, summed(g, x, bias), skip)
     normal, inverse = rms_normalized(g, total, [total.rank - 1], epsilon)
     center = g.loop(inverse.shape, lambda *_: scalars.const(0, inverse.dtype))
     return [affine(g, normal, scale, None, x), center, inverse, total]
@@ -116,7 +114,7 @@ def embed_layer_norm(
             (batch, length, width), lambda n, i, d: table[g.index(read(n, i), table.shape[0]) if read else i, d]
         )
 
-    total = _summed(g, *(looked_up(*lookup) for lookup in lookups))
+    total = summed(g, *(looked_up(*lookup) for lookup in lookups))
     seen = reader(g, mask, "mask", tokens.shape) if mask else None
 
     def count(n: Size) -> Scalar:
@@ -134,7 +132,7 @@ def quantized_embed_layer_norm(g: Builder, *inputs: Any, **attributes: Any) -> l
     return embed_layer_norm(g, *(*inputs[:2], *tables, inputs[7]), **attributes)
 
 
-def _channels_first(g: Builder, x: Tensor, channels_last: int, function: Callable[[Tensor], Tensor]) -> Tensor:
+def channels_first(g: Builder, x: Tensor, channels_last: int, function: Callable[[Tensor], Tensor]) -> Tensor:
     if not channels_last:
         return function(x)
     y = function(transpose(g, x, perm=(0, x.rank - 1, *range(1, x.rank - 1))))
@@ -153,10 +151,22 @@ def fused_group_norm(
     channels_last: int = 1,
     epsilon: float = 1e-5,
 ) -> Tensor:
-    y = _channels_first(
+    y = channels_first(
         g, x, channels_last, lambda t: group_norm(g, t, scale, shift, num_groups=groups, epsilon=epsilon)
     )
     return g.map(swish, y) if activation else y
+
+
+@lowering("SkipGroupNorm", domain=MICROSOFT)
+def skip_group_norm(
+    g: Builder, x: Tensor, scale: Tensor, shift: Tensor, skip: Tensor, bias: Tensor | None = None, **settings: Any
+) -> list[Tensor]:
+    check_rank(x, "input", 4)
+    trailing = [] if settings.get("channels_last", 1) else [1, 1]
+    if skip.rank == 2:
+        skip = reshaped(g, skip, (*skip.shape, 1, 1) if trailing else (skip.shape[0], 1, 1, skip.shape[1]))
+    total = summed(g, summed(g, x, bias and reshaped(g, bias, (bias.numel, *trailing))), skip)
+    return [fused_group_norm(g, total, scale, shift, **settings), total]
 
 
 # Products
@@ -185,7 +195,7 @@ def fused_matmul(
 def fused_gemm(g: Builder, *inputs: Any, activation: str = "", **attributes: Any) -> Tensor:
     names = ("activation_alpha", "activation_beta", "activation_gamma")
     settings = [attributes.pop(name) for name in names if name in attributes]
-    function = one_of(activation, "activation", _ACTIVATIONS)
+    function = one_of(activation, "activation", ACTIVATIONS)
     return g.map(lambda y: function(y, *settings), gemm(g, *inputs, **attributes))
 
 
@@ -201,8 +211,21 @@ def fused_conv(
     activation_params: Sequence[float] = (),
     **geometry: Any,
 ) -> Tensor:
-    function = one_of(activation, "activation", _ACTIVATIONS)
-    return g.map(lambda y: function(y, *activation_params), _summed(g, conv(g, x, w, bias, **geometry), skip))
+    function = one_of(activation, "activation", ACTIVATIONS)
+    return g.map(lambda y: function(y, *activation_params), summed(g, conv(g, x, w, bias, **geometry), skip))
+
+
+@lowering("NhwcConv", "NhwcFusedConv", domain=MICROSOFT)
+def channels_last_conv(
+    g: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None, skip: Tensor | None = None, **settings: Any
+) -> Tensor:
+    w, skip = moved(g, w, -1, 1), skip and moved(g, skip, -1, 1)
+    return channels_first(g, x, 1, lambda t: fused_conv(g, t, w, bias, skip, **settings))
+
+
+@lowering("GemmFastGelu", domain=MICROSOFT)
+def matmul_gelu(g: Builder, x: Tensor, w: Tensor, bias: Tensor | None = None) -> Tensor:
+    return g.map(lambda y: gelu(y, "tanh"), summed(g, matmul(g, x, w), bias))
 
 
 @lowering("MatMulNBits", domain=MICROSOFT)
@@ -227,7 +250,7 @@ def packed_matmul(
     if weight_prepacked:
         raise ValueError("its weights are packed for one of onnxruntime's kernels; export it without prepacking")
     if b.numel == 0:  # This stands for a projection that was left out.
-        return _summed(g, g.loop((*a.shape[:-1], g.dim(N)), lambda *_: scalars.const(0, a.dtype)), bias)
+        return summed(g, g.loop((*a.shape[:-1], g.dim(N)), lambda *_: scalars.const(0, a.dtype)), bias)
     if b.dtype is not U8 or block_size < 16 or block_size & (block_size - 1):
         raise ValueError("it needs uint8 weights, and a block_size that is a power of two from 16")
     blocks, per_byte = -(-K // block_size), 8 // bits
@@ -253,7 +276,7 @@ def packed_matmul(
             zero = unpacked(zeros, n, block) if zeros.dtype is U8 else zeros[n, block].to(F32)
         return ((unpacked(b, n, k) - zero) * scales[n, block].to(F32)).to(a.dtype)
 
-    return _summed(g, matmul(g, a, g.loop((K, N), weight)), bias)
+    return summed(g, matmul(g, a, g.loop((K, N), weight)), bias)
 
 
 lowering("MatMulIntegerToFloat", domain=MICROSOFT)(scaled_matmul)
@@ -285,49 +308,5 @@ def quantized_gemm(
     transB: int = 0,
 ) -> Tensor:
     accumulators = integer_matmul(g, transpose(g, a) if transA else a, transpose(g, b) if transB else b, a_zero, b_zero)
-    y = g.map(lambda total, s, t: total.to(F32) * (s * t * alpha), _summed(g, accumulators, bias), a_scale, b_scale)
+    y = g.map(lambda total, s, t: total.to(F32) * (s * t * alpha), summed(g, accumulators, bias), a_scale, b_scale)
     return y if scale is None else quantize(g, y, scale, zero)
-
-
-# Other operators between a DequantizeLinear and a QuantizeLinear
-
-
-def _stored_like(g: Builder, y: Tensor, scale: Tensor, zero: Tensor | None, like: Tensor) -> Tensor:
-    origin = zero or g.constant(0, like.dtype)
-    return g.map(lambda value, step, z: quantized(value / step, z, like.dtype), y, scale, origin)
-
-
-@lowering("QLinearAdd", "QLinearMul", domain=MICROSOFT)
-def quantized_pair(g: Builder, *inputs: Any) -> Tensor:
-    op = "add" if g.node.op_type == "QLinearAdd" else "mul"
-    y = g.map(lambda a, b: apply(op, a, b), dequantize(g, *inputs[:3]), dequantize(g, *inputs[3:6]))
-    return _stored_like(g, y, inputs[6], (*inputs, None)[7], inputs[0])
-
-
-@lowering("QLinearSigmoid", "QLinearLeakyRelu", "QLinearGlobalAveragePool", "QLinearAveragePool", domain=MICROSOFT)
-def quantized_single(
-    g: Builder,
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero: Tensor | None,
-    scale: Tensor,
-    zero: Tensor | None = None,
-    *,
-    alpha: float = 0.01,
-    channels_last: int = 0,
-    **geometry: Any,
-) -> Tensor:
-    functions: dict[str, Callable[[Tensor], Tensor]] = {
-        "QLinearSigmoid": lambda t: g.map(_ACTIVATIONS["Sigmoid"], t),
-        "QLinearLeakyRelu": lambda t: g.map(lambda value: _ACTIVATIONS["LeakyRelu"](value, alpha), t),
-        "QLinearGlobalAveragePool": lambda t: mean(g, t, range(2, t.rank)),
-        "QLinearAveragePool": lambda t: average_pool(g, t, **geometry),
-    }
-    y = _channels_first(g, dequantize(g, x, x_scale, x_zero), channels_last, functions[g.node.op_type])
-    return _stored_like(g, y, scale, zero, x)
-
-
-@lowering("QLinearConcat", domain=MICROSOFT)
-def quantized_concat(g: Builder, scale: Tensor, zero: Tensor, *triples: Tensor, axis: int) -> Tensor:
-    pieces = (dequantize(g, *triples[start : start + 3]) for start in range(0, len(triples), 3))
-    return concat(g, *(_stored_like(g, piece, scale, zero, zero) for piece in pieces), axis=axis)

@@ -114,7 +114,7 @@ def rms_norm(
     return [affine(g, normal, scale, None, scale), g.cast(inverse, element_type(stash_type))]
 
 
-@lowering("MeanVarianceNormalization")
+@lowering("MeanVarianceNormalization", since=9)
 def mean_variance_norm(g: Builder, x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
     over, wide = sorted({axis_of(axis, x.rank) for axis in axes or range(x.rank)}), g.cast(x, x.dtype.compute)
     centered = g.map(lambda value, middle: value - middle, wide, mean(g, wide, over))

@@ -19,8 +19,8 @@ struct Task {
 
   INLINE Task(u32 task, const float *all_boxes, const Position *orders, const Position *counts, const float *overlap,
               i64 length, i64 ranked, u32 classes)
-      : boxes((const Box *)all_boxes + task / classes * length), order(orders + task * ranked), count(counts[task]),
-        threshold(*overlap) {}
+      : boxes((const Box *)all_boxes + task / classes * length), order(orders + task * ranked),
+        count(min((i64)counts[task], ranked)), threshold(*overlap) {}
 
   INLINE bool overlaps(Box one, Box other) const {
     const float *a = one.fields, *b = other.fields, above = threshold;
