@@ -51,7 +51,8 @@ def _show(report: "Check", model: str) -> None:
         findings.section("A profile that suits it", [shell_words(profile_words(report.proposed_profile))])
     if report.runs:
         device = f"a simulated {report.simulated}" if report.simulated else report.device
-        findings.heading(f"tactica on {device} against {report.reference}, within {report.tolerance:.0e}")
+        within = f"{report.tolerance:.1e}".replace(".0e", "e")
+        findings.heading(f"tactica on {device} against {report.reference}, within {within}")
     for run in report.runs:
         output.say(f"  {'OK' if run.ok else 'not OK'}: {_listed(run.shapes)}")
         for one in run.outputs:
