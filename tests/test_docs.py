@@ -7,13 +7,16 @@ from pathlib import Path
 import demo
 import numpy as np
 import onnx
+from decoding import greedy
 from support import assert_close, noise, reference
+
+from benchmarks.decoders import decoder
 
 ROOT = Path(__file__).parents[1]
 
 
-def examples(language):
-    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / "usage.md").read_text(), re.DOTALL)
+def examples(language, page="usage.md"):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
 def test_the_examples_of_the_usage_page_run(cli, tmp_path, monkeypatch):
@@ -29,6 +32,16 @@ def test_the_examples_of_the_usage_page_run(cli, tmp_path, monkeypatch):
     names = {}
     exec("".join(examples("python")), names)
     assert_close({"detections": names["detections"]}, reference(made, {"images": names["photo"]}), 1e-2)
+
+
+def test_the_examples_of_the_decoders_page_run(cli, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(decoder("genai"), "decoder.onnx")
+    exec("".join(examples("python", "decoders.md")), {})
+    assert capsys.readouterr().out.split()[:5] == list(map(str, greedy("genai", [12, 7, 31], 5)))
+    for _, command, *arguments in map(shlex.split, "".join(examples("sh", "decoders.md")).splitlines()):
+        done = cli(command, *arguments, *(["--iterations", 1] if command == "bench" else []))
+        assert done.status == 0, done.err
 
 
 def test_the_architecture_page_names_files_that_exist():
