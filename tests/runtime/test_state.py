@@ -209,7 +209,7 @@ def test_wrong_settings_name_the_cause(options, message):
         tactica.build(model(HISTORY.format("Identity(all)"), HISTORY_WEIGHTS), device="cpu", **options)
 
 
-@pytest.mark.parametrize("layout", ["optimum", "genai"])
+@pytest.mark.parametrize("layout", LAYOUTS)
 def test_a_cache_passed_by_hand_starts_empty_on_the_same_plans(layout, device, caplog):
     engine = tactica.build(decoder(layout), {"past_sequence_length": 64}, device, "fp32", effort=0)
     context, expected = engine.context(), Reference(layout, 1)

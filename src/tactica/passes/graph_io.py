@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
-from tactica.ir.dtypes import OBJECT
-from tactica.ir.graph import Contraction, Control, Graph, LoopNest, Op, Place, Primitive, Scatter
+from tactica.ir.dtypes import F32, OBJECT
+from tactica.ir.graph import Attention, Contraction, Control, Graph, LoopNest, Op, Place, Primitive, Scatter
 
 from .context import Context
-from .simplify import copy_of
+from .simplify import behind, copy_of
+
+
+def _is_cache_update(op: Op | None) -> bool:
+    return isinstance(op, Scatter) or (isinstance(op, LoopNest) and bool(op.concat or op.cache_write))
 
 
 def isolate_graph_io(graph: Graph, context: Context) -> None:
-    """Make each output a tensor that only its own kernel writes and nothing reads, and mark what the host touches."""
+    """Make each output a tensor that only its own kernel writes and nothing reads, and mark what the host touches.
+
+    Attention does read a KV cache that is an output, where it takes it in the same type, since a copy would be large.
+    """
     outputs, seen = list(graph.outputs), set()
+    attended = (behind(x)[1].detail.source for op in graph.ops if isinstance(op, Attention) for x in (op.k, op.v))
+    caches = {x for x in attended if (x.dtype is not F32 or context.narrow is None) and _is_cache_update(x.producer)}
     for position, tensor in enumerate(graph.outputs):
         is_computed = isinstance(tensor.producer, (LoopNest, Contraction, Primitive))
-        own = is_computed and len(tensor.users) == 1 and tensor not in seen
+        own = (tensor in caches or (is_computed and len(tensor.users) == 1)) and tensor not in seen
         seen.add(tensor)
         if not (own or tensor.place) and tensor.dtype is not OBJECT:  # One with a place is state.
             graph.append(copy := copy_of(tensor))

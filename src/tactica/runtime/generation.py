@@ -137,7 +137,7 @@ class _Feed:
             self._staged[start : start + typed.nbytes] = typed.reshape(-1).view(np.uint8)
             begin, end = min(begin, start), max(end, start + typed.nbytes)
         if begin < end:
-            with self._session.executor.queue.on(self._stream) as queue:
+            with self._session.lock, self._session.executor.queue.on(self._stream) as queue:
                 queue.upload(self._memory.address + begin, self._staged[begin:end])
 
 
@@ -260,7 +260,7 @@ class _Sequence:
             self._choosing |= {"draws": feed.tensor(_DRAWS, batch, 3)} if self._sampling.temperature else {}
             self._chosen = {"ids": feed.tensor(tokens.name, batch, 1)}
         self._chooser.run({"logits": logits, **self._choosing}, self._chosen, stream)
-        with self._session.executor.queue.on(stream) as queue:
+        with self._session.lock, self._session.executor.queue.on(stream) as queue:
             return queue.download_later(np.empty(batch, tokens.dtype.numpy), feed.address(tokens.name))
 
     def until(self, stops: list[int]) -> Iterator[_Numbers]:
