@@ -11,7 +11,7 @@ TACTICS = "tests/backends/test_cuda_tactics.py::"
 DECODING = "tests/backends/test_cuda_decoding.py::"
 UNTIMED = [f"{TACTICS}test_the_first_choices_are_right[{name}]" for name in ("conv-strided", "attention-32-padded")]
 SLICES = {
-    "sm_90,processors=2": ["tests/emulator/kernel_checks.py"],
+    "sm_90,processors=2,triton=1": ["tests/emulator/kernel_checks.py", "tests/emulator/triton_checks.py"],
     "sm_75": [*UNTIMED, f"{DECODING}test_packed_weights_can_be_refitted"],
     "sm_90,processors=16,seed=2": [f"{DECODING}test_one_query_reads_no_key_past_its_length[64-heads0--1]"],
     "sm_86,seed=1": [*UNTIMED, f"{TACTICS}test_the_first_choices_are_right[layer-norm]"],
