@@ -130,6 +130,17 @@ def test_a_card_that_is_newer_than_nvrtc_runs_ptx(driver):
     assert any("does not know sm_120, so kernels are sm_89 PTX" in line for line in report["fallbacks"])
 
 
+def test_a_cooperative_launch_needs_no_launch_attributes_of_an_old_driver():
+    code = """
+import sys, pytest
+from tactica.runtime.cuda import driver, kernel
+kernel._FIRST_DRIVER_WITH_ATTRIBUTES, driver.cu.cuLaunchKernelEx = 99000, None
+sys.exit(pytest.main(["-qx", "-pno:cacheprovider", sys.argv[1]]))
+"""
+    case = f"{SCRIPT.with_name('test_cuda_tactics.py')}::test_the_first_choices_are_right[lstm]"
+    assert "1 passed" in emulator.python("sm_75", "-c", code, case)
+
+
 def test_bindings_that_are_too_new_for_the_driver_name_the_extra(driver):
     assert "[cuda12]" in built_on("sm_86,driver=12040")["error"]
 

@@ -178,7 +178,8 @@ def captured(context, inputs, outputs):
     context.run(inputs, outputs, stream)
     ok(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL))
     context.run(inputs, outputs, stream)
-    graph = ok(cu.cuGraphInstantiate(ok(cu.cuStreamEndCapture(stream)), 0))
+    instantiate = getattr(cu, "cuGraphInstantiateWithFlags", cu.cuGraphInstantiate)  # As CUDA 11's bindings name it.
+    graph = ok(instantiate(ok(cu.cuStreamEndCapture(stream)), 0))
 
     def replay():
         ok(cu.cuGraphLaunch(graph, stream))

@@ -20,6 +20,7 @@ from .stream import Stream
 from .tensor_map import TensorMap
 
 _MAX_BLOCKS = 2**31 - 1
+_FIRST_DRIVER_WITH_ATTRIBUTES = 11080
 
 
 @functools.cache
@@ -70,7 +71,8 @@ class Kernel(PreparedLaunch):
                 words[at] = queue.flag_address
         self._hold(array("Q", words), maps)
         self._extended: Any = None
-        if (attributes := _attributes(kernel.dependent_launch, kernel.cooperative)) and not self.is_empty:
+        has_attributes = queue.device.driver_version >= _FIRST_DRIVER_WITH_ATTRIBUTES and not self.is_empty
+        if has_attributes and (attributes := _attributes(kernel.dependent_launch, kernel.cooperative)):
             self._extended = self._shaped(cu.CUlaunchConfig())
             self._extended.attrs, self._extended.numAttrs = attributes, len(attributes)
 
@@ -125,7 +127,10 @@ class Kernel(PreparedLaunch):
             result = cu.cuLaunchKernelEx(self._extended, self._function, self._arguments, 0)
         else:
             shape = *self._grid, self.launch.threads, 1, 1, self.launch.shared
-            result = cu.cuLaunchKernel(self._function, *shape, self._queue.stream, self._arguments, 0)
+            if self.launch.cooperative:
+                result = cu.cuLaunchCooperativeKernel(self._function, *shape, self._queue.stream, self._arguments)
+            else:
+                result = cu.cuLaunchKernel(self._function, *shape, self._queue.stream, self._arguments, 0)
         check(result, "launching a kernel")
 
     def node_parameters(self) -> Any:
