@@ -5,12 +5,13 @@ import ctypes
 import numpy as np
 import pytest
 from cuda.bindings import driver as cu
-from .kernel_checks import downloaded, gpu, uploaded  # noqa: F401
 from support import noise
 
 from tactica.backends.cuda import ptxas
 from tactica.backends.cuda.target import Target
 from tactica.runtime.cuda.driver import check
+
+from .kernel_checks import downloaded, gpu, uploaded  # noqa: F401
 
 triton, tl = pytest.importorskip("triton", "3.6"), pytest.importorskip("triton.language")
 FLOAT16 = 6

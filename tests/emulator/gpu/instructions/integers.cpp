@@ -1,4 +1,6 @@
 // Arithmetic and logic on integers and predicates.
+#include <limits>
+
 #include "../decoder.h"
 
 namespace {
@@ -60,8 +62,9 @@ template <class T> Action on_numbers(Decoder &d) {
   constexpr bool SIGNED = std::is_signed_v<T>;
   const string &name = d.name;
   if (name == "setp") return comparison<T>(d);
-  if (name == "min") return lanewise<T, T, T>(d, [](T a, T b) { return a < b ? a : b; });
-  if (name == "max") return lanewise<T, T, T>(d, [](T a, T b) { return a > b ? a : b; });
+  const T least = (name == "min" || name == "max") && d.has("relu") ? 0 : std::numeric_limits<T>::min();
+  if (name == "min") return lanewise<T, T, T>(d, [=](T a, T b) { return std::max(least, std::min(a, b)); });
+  if (name == "max") return lanewise<T, T, T>(d, [=](T a, T b) { return std::max(least, std::max(a, b)); });
   if (name == "abs") return lanewise<T, T>(d, [](T a) { return SIGNED && a >> (BITS - 1) ? -a : a; });
   if (name == "div") return lanewise<T, T, T>(d, [](T a, T b) -> T { return !b ? -1 : SIGNED && b == (T)-1 ? -a : a / b; });
   if (name == "rem") return lanewise<T, T, T>(d, [](T a, T b) -> T { return !b ? -1 : SIGNED && b == (T)-1 ? 0 : a % b; });
@@ -111,6 +114,21 @@ Action with_carry(Decoder &d) {
 
 Action on_words(Decoder &d) {
   const string &name = d.name;
+  if (const int is_signed = d.which({"u16x2", "s16x2"}); is_signed >= 0 && (name == "add" || name == "min" || name == "max"))
+    return lanewise<u32, u32, u32>(d, [=, adds = name == "add", is_min = name == "min", least = d.has("relu") ? 0 : INT32_MIN](u32 a, u32 b) {
+      u32 result = 0;
+      for (int shift = 0; shift < 32; shift += 16) {
+        const i32 x = is_signed ? (i16)(a >> shift) : (u16)(a >> shift), y = is_signed ? (i16)(b >> shift) : (u16)(b >> shift);
+        result |= (u32)(u16)(adds ? x + y : std::max(least, is_min ? std::min(x, y) : std::max(x, y))) << shift;
+      }
+      return result;
+    });
+  if (name == "szext")
+    return lanewise<u32, u32, u32>(d, [clamps = d.which({"wrap", "clamp"}), extends = is_signed(d.type())](u32 a, u32 length) {
+      length = clamps ? std::min(length, 32u) : length & 31;
+      const u64 kept = (1ull << length) - 1, sign = extends && length ? kept / 2 + 1 : 0;
+      return ((a & kept) ^ sign) - sign;
+    });
   if (name == "prmt")
     return lanewise<u32, u32, u32, u32>(d, [](u32 a, u32 b, u32 selectors) {
       u32 result = 0;
