@@ -47,10 +47,10 @@ def other_devices(targets: Sequence[str], present: Device) -> list[Device]:
     return [device for architecture, device in found.items() if architecture != present.architecture]
 
 
-def _common(ports: Sequence[TensorSpec]) -> TensorSpec:
+def _common(specs: Sequence[TensorSpec]) -> TensorSpec:
     """What all profiles agree on."""
-    first, shapes = ports[0], [port.shape for port in ports if port.shape is not None]
-    if len(shapes) < len(ports) or len(set(map(len, shapes))) > 1:
+    first, shapes = specs[0], [spec.shape for spec in specs if spec.shape is not None]
+    if len(shapes) < len(specs) or len(set(map(len, shapes))) > 1:
         return TensorSpec(first.name, first.dtype, None)
     return TensorSpec(
         first.name, first.dtype, tuple(n[0] if len(set(n)) == 1 else None for n in zip(*shapes, strict=True))

@@ -177,11 +177,11 @@ class Pipeline:
         self._summarize(plan, points.opt, imported.node_count)
         return plan
 
-    def _quantized(self, native: tuple[DType, ...]) -> Recipe:
+    def _quantized(self, eight_bit: tuple[DType, ...]) -> Recipe:
         options, pins = self.options, Pins(self.options.pins)
         simulate = self.device.shares_host_memory and options.simulate is None
         return with_quantizers(
-            self.recipe, options.precision, options.quantization, native, simulate, pins.of, self.report
+            self.recipe, options.precision, options.quantization, eight_bit, simulate, pins.of, self.report
         )
 
     def _pinned(self, graph: Graph, check: bool) -> dict[str, str]:
