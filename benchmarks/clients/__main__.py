@@ -1,11 +1,14 @@
-"""Run programs written for TensorRT on tactica, unedited: Polygraphy, Ultralytics, and the two example scripts.
+"""Run programs written for TensorRT on tactica, unedited.
 
-It needs a GPU, PyTorch, transformers, timm, onnxruntime, polygraphy and ultralytics. It uses no network.
+It needs PyTorch, transformers, timm, onnxruntime, pytest, polygraphy and ultralytics, and uses no network. The checks of
+torch2trt, tensorrtx and TensorRT's repository need checkouts of those in --sources. Only they run with --cpu too.
 """
 
 import argparse
+import contextlib
 import importlib.util
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -20,17 +23,24 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-ROOT = Path(__file__).resolve().parent.parent
+ROOT = Path(__file__).resolve().parents[2]
 # An engine may use TF32, which keeps as many bits as float16.
 TOLERANCE = 1e-2
 SHAPES = "--trt-min-shapes x:[1,3,8,8] --trt-opt-shapes x:[2,3,32,32] --trt-max-shapes x:[4,3,64,64]"
+TENSORRTX = (
+    "lenet/lenet.py",
+    "alexnet/alexnet.py",
+    "resnet/resnet50.py",
+    "densenet/densenet121.py",
+    "mobilenet/mobilenetv2/mobilenet_v2.py",
+)
 
 
 class Check:
     """Commands that run in one folder, with one log and one deadline."""
 
-    def __init__(self, folder: Path, deadline: float) -> None:
-        self.folder, self._deadline = folder, deadline
+    def __init__(self, folder: Path, deadline: float, sources: Path | None) -> None:
+        self.folder, self._deadline, self.sources = folder, deadline, sources
         folder.mkdir(parents=True, exist_ok=True)
 
     def python(self, *arguments: object, log: str = "log") -> None:
@@ -38,6 +48,13 @@ class Check:
             command, left = [sys.executable, "-u", *map(str, arguments)], self._deadline - time.monotonic()
             print("$", shlex.join(command), file=file, flush=True)
             subprocess.run(command, cwd=self.folder, stdout=file, stderr=file, timeout=max(left, 1), check=True)
+
+    def launch(self, libraries: str, *arguments: object) -> None:
+        """`libraries` are those through which the program reaches CUDA."""
+        self.python("-m", "benchmarks.clients.launch", libraries, *arguments)
+
+    def found(self, pattern: str) -> list[str]:
+        return re.findall(pattern, (self.folder / "log").read_text(errors="replace"), re.MULTILINE)
 
     def tail(self, lines: int) -> str:
         logs = (path.read_text(errors="replace").splitlines()[-lines:] for path in sorted(self.folder.glob("log*")))
@@ -74,9 +91,9 @@ def polygraphy(check: Check) -> str:
 
 
 def ultralytics(check: Check, *options: str) -> str:
-    check.python("-m", "benchmarks.clients_ultralytics", "export", *options)
+    check.python("-m", "benchmarks.clients.yolo", "export", *options)
     for api in (8, 10):
-        check.python("-m", "benchmarks.clients_ultralytics", "predict", "--api", api, *options)
+        check.python("-m", "benchmarks.clients.yolo", "predict", "--api", api, *options)
     lines = (check.folder / "log").read_text().splitlines()
     return "; ".join(line for line in lines if line.startswith("api "))
 
@@ -103,16 +120,54 @@ def examples(check: Check) -> str:
     return found
 
 
+def suite(check: Check, libraries: str, least: int, *folders: str) -> str:
+    """Some of a client's own tests need what tactica lacks, so the check is that no fewer pass than docs/ say."""
+    paths = [check.sources / folder for folder in folders]
+    with contextlib.suppress(subprocess.CalledProcessError):
+        check.launch(libraries, "-m", "pytest", "-q", "--tb=line", "-p", "no:cacheprovider", *paths)
+    (summary,) = check.found(r"^(\d+ \w+(?:, \d+ \w+)*) in [\d.]+s")
+    if int(re.search(r"(\d+) passed", summary)[1]) < least:
+        raise AssertionError(f"{summary}, but at least {least} should pass")
+    return summary
+
+
+def tensorrtx(check: Check) -> str:
+    scripts = [check.sources / "tensorrtx" / script for script in TENSORRTX]
+    check.launch("pycuda", "-m", "benchmarks.clients.builders", "tensorrtx", *scripts)
+    return "relative errors against PyTorch: " + ", ".join(check.found("^result: (.*)"))
+
+
+def samples(check: Check) -> str:
+    folder, driver = check.sources / "TensorRT/samples/python", ("-m", "benchmarks.clients.builders")
+    check.launch("polygraphy", folder / "stream_writer/build.py")
+    check.launch("cuda", *driver, "mnist", folder / "network_api_pytorch_mnist/sample.py")
+    check.launch(
+        "polygraphy", *driver, "notebook", folder / "refactored/2_construct_network_with_layer_apis/main.ipynb"
+    )
+    return "three samples pass; relative error against PyTorch: " + ", ".join(check.found("^result: (.*)"))
+
+
+FROM_SOURCES: dict[str, Callable[[Check], str]] = {
+    "torch2trt": lambda check: suite(
+        check, "torch", 1, "torch2trt/tests/converter_tests", "torch2trt/tests/feature_tests"
+    ),
+    "tensorrtx": tensorrtx,
+    "samples": samples,
+    "polygraphy-tests": lambda check: suite(
+        check, "torch,polygraphy", 1, "TensorRT/tools/Polygraphy/tests/backend/trt"
+    ),
+}
 CHECKS: dict[str, Callable[[Check], str]] = {
     "polygraphy": polygraphy,
     "ultralytics": ultralytics,
     "ultralytics-dynamic-fp16": lambda check: ultralytics(check, "--dynamic", "--fp16"),
     "examples": examples,
+    **FROM_SOURCES,
 }
 
 
-def attempt(name: str, folder: Path, deadline: float) -> bool:
-    began, check = time.monotonic(), Check(folder / name, deadline)
+def attempt(name: str, folder: Path, deadline: float, sources: Path | None) -> bool:
+    began, check = time.monotonic(), Check(folder / name, deadline, sources)
     try:
         passed, told = True, CHECKS[name](check)
     except Exception:
@@ -121,12 +176,14 @@ def attempt(name: str, folder: Path, deadline: float) -> bool:
     return passed
 
 
-def prepare_environment(folder: Path, level: int | None) -> None:
+def prepare_environment(folder: Path, level: int | None, sources: Path | None) -> None:
     def append(variable: str, paths: list[str]) -> None:
         present = os.environ.get(variable, "").split(os.pathsep)
         os.environ[variable] = os.pathsep.join(os.path.abspath(path) for path in (*present, *paths) if path)
 
     append("PYTHONPATH", [str(ROOT), str(ROOT / "src")])
+    if sources:
+        append("PYTHONPATH", [str(sources / "torch2trt"), str(sources / "TensorRT/tools/Polygraphy")])
     # Polygraphy loads libcudart itself, and does not know where CUDA 13's wheel keeps it.
     wheels = spec.submodule_search_locations if (spec := importlib.util.find_spec("nvidia")) else ()
     append("LD_LIBRARY_PATH", [str(found.parent) for one in wheels for found in Path(one).glob("*/lib/libcudart.so*")])
@@ -137,15 +194,24 @@ def prepare_environment(folder: Path, level: int | None) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.clients", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=list(CHECKS), default=list(CHECKS))
+    parser.add_argument("--only", nargs="+", choices=list(CHECKS))
+    parser.add_argument("--sources", type=Path, metavar="DIR", help="holds torch2trt, tensorrtx and TensorRT (v10.16)")
+    parser.add_argument("--cpu", action="store_true", help="host memory stands in for CUDA's")
     parser.add_argument("--level", type=int, choices=range(6), help="the optimization level of every build")
     parser.add_argument("--seconds", type=float, default=900, help="what has not ended by then fails")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="where to leave the models and the logs")
     args = parser.parse_args()
+    sources = args.sources and args.sources.resolve()
+    usable = [name for name in CHECKS if (sources if name in FROM_SOURCES else not args.cpu)]
+    if not usable or set(args.only or ()) - set(usable):
+        parser.error(f"{', '.join(FROM_SOURCES)} need --sources, and the other checks need a GPU.")
+    if args.cpu:
+        os.environ["TACTICA_TRT_DEVICE"] = "cpu"
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(len(CHECKS)) as pool:
         folder = (args.keep or Path(scratch)).resolve()
-        prepare_environment(folder, args.level)
-        results = list(pool.map(partial(attempt, folder=folder, deadline=time.monotonic() + args.seconds), args.only))
+        prepare_environment(folder, args.level, sources)
+        run = partial(attempt, folder=folder, deadline=time.monotonic() + args.seconds, sources=sources)
+        results = list(pool.map(run, args.only or usable))
     return 0 if all(results) else 1
 
 

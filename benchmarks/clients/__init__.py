@@ -1,0 +1,1 @@
+"""Programs written for TensorRT, run unedited on tactica."""
