@@ -1,7 +1,8 @@
 """Run programs written for TensorRT on tactica, unedited.
 
-It needs PyTorch, transformers, timm, onnxruntime, pytest, polygraphy and ultralytics, and uses no network. The checks of
-torch2trt, tensorrtx and TensorRT's repository need checkouts of those in --sources. Only they run with --cpu too.
+It needs PyTorch, transformers, timm, onnxruntime, polygraphy and ultralytics, and uses no network. The checks of
+torch2trt, tensorrtx and TensorRT's repository need checkouts of those in --sources, pytest 8, onnx-graphsurgeon and,
+on a GPU, PyCUDA. Only they can run with --cpu.
 """
 
 import argparse
@@ -121,10 +122,24 @@ def examples(check: Check) -> str:
 
 
 def suite(check: Check, libraries: str, least: int, *folders: str) -> str:
-    """Some of a client's own tests need what tactica lacks, so the check is that no fewer pass than docs/ say."""
+    """Some of a client's own tests need what tactica lacks, so the check is that no fewer pass than docs/ say.
+
+    Those that would load TensorRT's own libraries are left out.
+    """
     paths = [check.sources / folder for folder in folders]
     with contextlib.suppress(subprocess.CalledProcessError):
-        check.launch(libraries, "-m", "pytest", "-q", "--tb=line", "-p", "no:cacheprovider", *paths)
+        check.launch(
+            libraries,
+            "-m",
+            "pytest",
+            "-q",
+            "--tb=line",
+            "-k",
+            "not libnvinfer and not lean_runtime",
+            "-p",
+            "no:cacheprovider",
+            *paths,
+        )
     (summary,) = check.found(r"^(\d+ \w+(?:, \d+ \w+)*) in [\d.]+s")
     if int(re.search(r"(\d+) passed", summary)[1]) < least:
         raise AssertionError(f"{summary}, but at least {least} should pass")

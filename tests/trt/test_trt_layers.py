@@ -200,6 +200,8 @@ def test_shuffles_slices_and_fills():
         input2=net.constant([15, 3, 1]),
     )
     net.expect(y, np.arange(7, 37, dtype=np.int32).reshape(2, 5, 3))
+    net.expect(net.add("fill", [], trt.FillOperation.LINSPACE, input0=net.constant(2)), np.float32([0, 1]))
+    net.expect(net.add("fill", [], trt.FillOperation.LINSPACE, alpha=4), np.float32(4))
     net.expect(net.constant(v), v)
     net.check()
 
@@ -316,6 +318,7 @@ def test_a_network_lists_its_layers_as_tensorrt_does():
     listed.__class__ = parsed.__class__ = trt.IActivationLayer
     listed.alpha, listed.name = 0.5, "mine"
     assert (added.alpha, added.name) == (0.5, "mine")
+    assert "alpha" in dir(listed) and "alpha" not in dir(parsed)
     with pytest.raises(AttributeError, match="is an ONNX node"):
         parsed.alpha = 1
     with pytest.raises(TypeError, match="ActivationType"):

@@ -18,6 +18,7 @@ from ._enums import (
     EngineCapability,
     HardwareCompatibilityLevel,
     MemoryPoolType,
+    PreviewFeature,
     ProfilingVerbosity,
     RuntimePlatform,
     TacticSource,
@@ -27,6 +28,7 @@ from ._logging import ILogger
 from ._values import Dims, IHostMemory, extents
 
 _NO_LIMIT = 1 << 40
+_DEFAULT_LIMITS = {MemoryPoolType.TACTIC_SHARED_MEMORY: 1 << 30}
 _DEFAULT_LEVEL = 3
 
 
@@ -135,8 +137,8 @@ class IBuilderConfig(Sealed, Flags):
         self._limits: dict[Any, int] = {}
         self._effort: int | None = None
         self._timing_cache: ITimingCache | None = None
-        self._tactic_sources = (1 << len(TacticSource)) - 1
-        self._previews: set[Any] = set()
+        self._tactic_sources = 1 << TacticSource.EDGE_MASK_CONVOLUTIONS | 1 << TacticSource.JIT_CONVOLUTIONS
+        self._previews: set[Any] = {PreviewFeature.PROFILE_SHARING_0806}
         self._min_timing_iterations = 1
         self._device_types: dict[Any, Any] = {}
 
@@ -172,7 +174,8 @@ class IBuilderConfig(Sealed, Flags):
         self._limits[required(pool, MemoryPoolType, "pool")] = int(pool_size)
 
     def get_memory_pool_limit(self, pool: Any) -> int:
-        return self._limits.get(pool, 0 if pool.name.startswith("DLA") else _NO_LIMIT)
+        default = 0 if pool.name.startswith("DLA") else _DEFAULT_LIMITS.get(pool, _NO_LIMIT)
+        return self._limits.get(pool, default)
 
     max_workspace_size = version8("set_memory_pool_limit")(
         property(

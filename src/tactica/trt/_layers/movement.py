@@ -63,13 +63,13 @@ class IFillLayer(ILayer):
     def _write(
         self, w: Writer, dims: Value | None = None, alpha: Value | None = None, beta: Value | None = None
     ) -> str:
-        shape, dtype = w.integers(dims, self.shape), numpy_type(self.to_type)
+        shape, dtype = w.reshape(w.integers(dims, self.shape), -1), numpy_type(self.to_type)
         wide = np.dtype(np.float32) if dtype.itemsize < 4 else dtype  # 16 bits cannot count far.
         a, b = (
             w.constant(n, wide) if x is None else w.cast(x, wide) for x, n in [(alpha, self.alpha), (beta, self.beta)]
         )
         if self.operation == FillOperation.LINSPACE:
-            if (rank := len(self.shape) if dims is None else dims.shape[0]) is None:
+            if (rank := len(self.shape) if dims is None else (*dims.shape, 1)[0]) is None:
                 raise ValueError("the length of its shape input must be fixed")
             y, steps = w.Expand(w.reshape(a), shape), w.Expand(b, w.constant([rank]))
             for axis in range(rank):

@@ -191,7 +191,7 @@ class ILayer(Sealed):
         return self._view
 
     def __dir__(self) -> list[str]:
-        return [name for name in super().__dir__() if name[0] != "_"]
+        return [name for name in (super().__dir__() if self._source is None else dir(ILayer)) if name[0] != "_"]
 
     def _reads(self) -> list[ITensor]:
         return [tensor for tensor in self._inputs if tensor is not None]
