@@ -2,9 +2,10 @@
 
 import numpy as np
 import pytest
-from support import noise
+from support import model, noise
 from trt_support import Layers
 
+import tactica
 import tactica.trt as trt
 
 Op, Output, Limit = trt.ElementWiseOperation, trt.LoopOutput, trt.TripLimit
@@ -80,6 +81,19 @@ def test_branches_may_differ_in_shape(taken):
     y = choice.add_output(net.add("concatenation", [x, x]), x).get_output(0)
     assert net.expect(y, np.concatenate([v, v]) if taken else v) == (-1, 3)
     net.check()
+
+
+def test_a_loop_and_an_assertion_join_a_parsed_model_of_an_old_opset():
+    net, v = Layers(model("(float[N,3] x) => (float[N,3] y) { y = Neg(x) }", opset=9)), noise(2, 3)
+    net.inputs["x"], y, loop = v, net.network.get_output(0), net.network.add_loop()
+    loop.add_trip_limit(net.constant(3), Limit.COUNT)
+    net.network.add_assertion(net.add("elementwise", net.add("shape", y), net.constant([1]), Op.GREATER), "rows")
+    net.expect(y, -v)
+    net.expect(last(loop, summing(net, loop, y, y)), -4 * v)
+    net.check()
+    net.inputs["x"] = v[:1]
+    with pytest.raises(tactica.ShapeError, match="assertion to hold: 'rows'"):
+        net.check()
 
 
 @pytest.mark.parametrize("cause", ["no trip limit", "no next value", "belongs inside"])

@@ -208,10 +208,10 @@ def test_shuffles_slices_and_fills():
 
 def test_random_fills_follow_their_parameters():
     net = Layers()
-    for op in ("RANDOM_UNIFORM", "RANDOM_NORMAL"):
+    for op in ("RANDOM_UNIFORM", "RANDOM_UNIFORM", "RANDOM_NORMAL"):
         net.network.mark_output(net.add("fill", [4000], trt.FillOperation[op], alpha=2, beta=3))
-    uniform, gaussian = run(net.engine().create_execution_context()).values()
-    assert 2 <= uniform.min() < 2.01 and 2.99 < uniform.max() <= 3
+    uniform, other, gaussian = run(net.engine().create_execution_context()).values()
+    assert 2 <= uniform.min() < 2.01 and 2.99 < uniform.max() <= 3 and abs(np.corrcoef(uniform, other)[0, 1]) < 0.1
     assert abs(gaussian.mean() - 2) < 0.3 and abs(gaussian.std() - 3) < 0.3
 
 
