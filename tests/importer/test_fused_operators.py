@@ -215,3 +215,9 @@ def test_a_form_that_is_not_supported_is_named():
     inputs = [*noise(3, 1, 1, 16), None, None, None, *noise(2, 1, 2, 3, 8), np.int32([1])]
     with pytest.raises(tactica.ModelError, match="does not support its past_sequence_length"):
         built(one_node(ms("MultiHeadAttention"), inputs, num_heads=2)[0], "cpu")
+
+
+def test_log_softmax_keeps_a_probability_that_is_nearly_one(device):
+    made, (inputs,) = one_node("LogSoftmax", [np.float32([[0, -30, -30], [5, 5, -np.inf]])])
+    wanted = [[-2 * np.exp(-30), -30, -30], [-np.log(2), -np.log(2), -np.inf]]
+    np.testing.assert_allclose(built(made, device).run(inputs)["y"], wanted, rtol=1e-5)

@@ -4,12 +4,14 @@ import itertools
 import re
 from pathlib import Path
 
-import onnx
-from known_failures import FAILURES, GPU_FAILURES
+from known_failures import GPU_FAILURES, IN_ANY_VERSION
 
 from tactica.importer import ops, registry
+from tactica.onnx_model import graphs
 
 PAGE = Path(__file__).parents[2] / "docs" / "operators.md"
+LISTED_AFTER = 28
+"""The newest opset of onnx 1.23, so that the page is the same with that and with later releases."""
 DOMAINS = {"": "The default one", registry.ANY_DOMAIN: "Any"}
 
 
@@ -20,14 +22,18 @@ def own_operators():
     return {key for key in own if key[0] != "tactica.internal"}
 
 
+def listed_operators():
+    return sorted(key for key in own_operators() if graphs.schema(*key, LISTED_AFTER) is None)
+
+
 def operator_tables():
     """What runs on the host, and then the operators that are not standard. All the standard ones are there."""
     hosted = sorted((when, name) for (_, name), when in registry.HOSTED.items() if (_, name) in own_operators())
     yield from ("| Operators | When they run on the host |", "|---|---|")
     for when, group in itertools.groupby(hosted, lambda pair: pair[0]):
         yield f"| {', '.join(dict.fromkeys(name for _, name in group))} | {when[0].upper()}{when[1:]} |"
-    yield from ("", f"| Domain | Operators beyond those of onnx {onnx.__version__.rpartition('.')[0]} |", "|---|---|")
-    extra = sorted(key for key in own_operators() if not onnx.defs.has(key[1], key[0]))
+    yield from ("", f"| Domain | Operators beyond those of opset {LISTED_AFTER} |", "|---|---|")
+    extra = listed_operators()
     homes = {}
     for domain, name in extra:
         homes.setdefault(name, []).append(DOMAINS.get(domain, f"`{domain}`"))
@@ -39,7 +45,7 @@ def operator_tables():
 
 def _failure_table():
     yield from ("| Tests | Why they fail |", "|---|---|")
-    failures = FAILURES | GPU_FAILURES
+    failures = IN_ANY_VERSION | GPU_FAILURES
     for reason, names in itertools.groupby(failures, failures.get):
         yield f"| {', '.join(f'`{name}`' for name in names)} | {reason} |"
     yield ""

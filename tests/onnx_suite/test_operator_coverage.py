@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import operators_page
 import pytest
-from known_failures import FAILURES, GPU_FAILURES
+from known_failures import GPU_FAILURES, IN_ANY_VERSION
 from numpy.testing import assert_array_equal
 
 import tactica.backend
@@ -38,9 +38,9 @@ def test_every_form_of_every_operator_is_known_with_all_its_attributes():
 
 def test_the_docs_list_every_operator_and_every_failure():
     page = operators_page.PAGE.read_text()
-    names = [name for domain, name in operators_page.own_operators() if not onnx.defs.has(name, domain)]
+    names = [name for _, name in operators_page.listed_operators()]
     names += [text for (_, name), when in registry.HOSTED.items() if when for text in (name, when[1:])]
-    wanted = [*names, *FAILURES, *GPU_FAILURES]
+    wanted = [*names, *IN_ANY_VERSION, *GPU_FAILURES]
     assert [text for text in wanted if text not in page] == [], "run python tests/onnx_suite/operators_page.py"
 
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tactica.backends.specs import LoopSpec, PrimitiveSpec, RecurrenceSpec, Slot, Spec
+from tactica.backends.specs import LoopSpec, PackedGemmSpec, PrimitiveSpec, RecurrenceSpec, Slot, Spec
 from tactica.ir import primitives, scalars
 from tactica.ir.values import Values
 
@@ -21,6 +21,8 @@ def patterns(spec: Spec, point: Values) -> dict[int, _Array]:
     found: dict[Slot, Any] = {}
     if isinstance(spec, RecurrenceSpec):
         found = _stable_recurrence(spec, point, rng)
+    elif isinstance(spec, PackedGemmSpec):  # Words of 0 and 1 would leave most levels unchecked.
+        found = {spec.weights.words: rng.integers(0, 2**32, min(point(spec.weights.words.count), _MOST_DRAWN))}
     elif isinstance(spec, PrimitiveSpec):
         found = dict(zip(spec.inputs, _arguments(spec, point, rng), strict=False))
     elif isinstance(spec, LoopSpec):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tactica.importer.builder import Builder, axis_of, replaced
 from tactica.importer.registry import lowering
@@ -17,12 +17,26 @@ from .reductions import mean, reduced
 from .views import flatten, reshaped
 
 
+def _log_of_sum(g: Builder, shifted: Tensor, axis: int) -> Tensor:
+    """log(sum(exp(x))) where the greatest x is 0. The 1 that it adds is counted apart, so that it swamps no others."""
+
+    def element(*i: Size) -> Scalar:
+        def total(term: Callable[[Scalar], Scalar]) -> Scalar:
+            return graph.reduce("add", [shifted.shape[axis]], lambda k: term(shifted[replaced(i, axis, k)]))
+
+        # A greatest x stands for its own exp(x) - 1, whose value and slope it has.
+        rest = total(lambda x: select(scalars.equal(x, 0), x, apply("exp", x)))
+        return apply("log1p", rest + (total(lambda x: scalars.equal(x, 0).to(x.dtype)) - 1))
+
+    return g.loop(replaced(shifted.shape, axis, 1), element)
+
+
 def softmax(g: Builder, x: Tensor, axis: int, log: bool = False) -> Tensor:
     wide = g.cast(x, x.dtype.compute)
     shifted = g.map(lambda value, top: value - top, wide, reduced(g, "max", wide, [axis]))
-    total = reduced(g, "add", shifted, [axis], lambda value: apply("exp", value))
     if log:
-        return g.map(lambda value, summed: (value - apply("log", summed)).to(x.dtype), shifted, total)
+        return g.map(lambda value, summed: (value - summed).to(x.dtype), shifted, _log_of_sum(g, shifted, axis))
+    total = reduced(g, "add", shifted, [axis], lambda value: apply("exp", value))
     return g.loop(
         x.shape,
         lambda *i: (apply("exp", shifted[i]) * (1 / total[replaced(i, axis, 0)])).to(x.dtype),

@@ -13,6 +13,7 @@ from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Size
 
 from .indexing import strict_index
+from .normalization import softmax
 from .reductions import reduced
 from .views import reshaped
 
@@ -72,10 +73,7 @@ def cross_entropy_loss(
 ) -> list[Tensor]:
     if x.rank < 2:
         raise ValueError("its scores must be [batch, class, ...]")
-    wide = g.cast(x, x.dtype.compute)
-    lowered = g.map(lambda value, peak: value - peak, wide, reduced(g, "max", wide, [1]))
-    total = reduced(g, "add", lowered, [1], lambda value: apply("exp", value), lambda summed: apply("log", summed))
-    logs = g.map(lambda value, shift: value - shift, lowered, total)
+    logs = softmax(g, g.cast(x, x.dtype.compute), 1, log=True)
     loss = likelihood_loss(g, logs, target, weights, ignore_index=ignore_index, reduction=reduction)
     return [g.cast(loss, x.dtype), g.cast(logs, x.dtype)]
 
