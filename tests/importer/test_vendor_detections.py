@@ -220,6 +220,24 @@ def test_ssds_detection_output(device, code):
     )  # fmt: skip
 
 
+def test_faster_rcnns_proposals(device):
+    def expected(scores, offsets):
+        moves = offsets.reshape(2, 4, 4, 3, 5).transpose(0, 1, 3, 4, 2)
+        sides = np.float32([[8, 8], [16, 4], [14, 14], [28, 7]])[:, None, None]
+        centres = (np.dstack(np.indices((3, 5))[::-1]) + 0.5) * 8 + moves[..., :2] * sides
+        halves = np.exp(moves[..., 2:]) * sides / 2
+        boxes = np.concatenate([centres - halves, centres + halves], -1).clip(0, [39, 23] * 2).reshape(2, -1, 1, 4)
+        scores = np.where((boxes[..., 2:] - boxes[..., :2]).min(-1) > 4, scores.reshape(2, -1, 1), -np.inf)
+        found = greedy(boxes, scores, 25, np.isfinite, lambda a, b: iou(a, b, 1, 1) > 0.4, ranked=30)
+        return (padded(found, 25)[1] / np.float32([39, 23] * 2))[..., [1, 0, 3, 2], None]
+
+    agrees(
+        device, "ProposalDynamic", (noise(2, 4, 3, 5), noise(2, 16, 3, 5) / 3), oracle=giving(expected),
+        input_height=24, input_width=40, rpn_stride=8, roi_min_size=4.0, nms_iou_threshold=0.4, pre_nms_top_n=30,
+        post_nms_top_n=25, anchor_sizes=[8.0, 14.0], anchor_ratios=[1.0, 4.0],
+    )  # fmt: skip
+
+
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
