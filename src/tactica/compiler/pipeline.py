@@ -86,11 +86,13 @@ class Pipeline:
     timing_cache: str | os.PathLike[str] | None = None
     progress: Progress | None = None
     dump: str | os.PathLike[str] | None = None
+    backend: Backend | None = None
+    """One to use in the place of the device's own."""
 
     @collecting_rarely()
     def plan(self, profile: Profile, example: Example | None = None) -> Plan:
         """With an example, an untuned plan that holds for it. Without, raises `NeedsExample` if it needs one."""
-        with contextlib.closing(backend_for(self.device, self.options.simulate)) as backend:
+        with contextlib.closing(self.backend or backend_for(self.device, self.options.simulate)) as backend:
             self.report.device, self.report.toolchain = self.device.description, backend.toolchain
             for note in backend.notes if example is None else ():
                 self.report.fall_back(note, Cause.MISSING_TOOL)

@@ -37,7 +37,7 @@ class Loaded:
     """Whether float16 could not hold one of its constants, so that it must not run."""
 
 
-def _value(buffer: Buffer, plan: Plan, weights: Mapping[str, np.ndarray[Any, Any]]) -> np.ndarray[Any, Any]:
+def raw_value(buffer: Buffer, plan: Plan, weights: Mapping[str, np.ndarray[Any, Any]]) -> np.ndarray[Any, Any]:
     if buffer.weight is not None:
         return np.require(weights[buffer.weight], requirements=("C", "A"))
     blob, shape = plan.blobs[buffer.literal or ""], [sizes.hi(extent) for extent in buffer.shape]
@@ -56,18 +56,18 @@ def _allocate(device: Device, wanted: Mapping[int, tuple[tuple[int, ...], DType]
     return {b: Array(block.address + at, *wanted[b], block) for b, at in zip(wanted, starts, strict=True)}
 
 
-def _is_raw(buffer: Buffer) -> bool:
+def is_raw(buffer: Buffer) -> bool:
     return buffer.weight is not None or buffer.literal is not None
 
 
-def _derivations(plan: Plan) -> dict[int, str]:
+def derivations_of(plan: Plan) -> dict[int, str]:
     """For each constant, a hash of how it is made: kernels are named by content, so other plans arrive at the same."""
 
     def digest(number: int, *how: Any) -> str:
         facts = (plan.buffers[number].dtype, plan.buffers[number].shape, how)
         return hashlib.sha256(json.dumps(facts, default=repr).encode()).hexdigest()
 
-    found = {n: digest(n, buffer.weight, buffer.literal) for n, buffer in enumerate(plan.buffers) if _is_raw(buffer)}
+    found = {n: digest(n, buffer.weight, buffer.literal) for n, buffer in enumerate(plan.buffers) if is_raw(buffer)}
     for step in plan.setup.steps:
         made, *read = step.buffers
         launches = [tactic.launches for tactic in step.tactics]
@@ -75,7 +75,7 @@ def _derivations(plan: Plan) -> dict[int, str]:
     return found
 
 
-def _without(setup: Segment, present: Container[int]) -> Segment:
+def setup_without(setup: Segment, present: Container[int]) -> Segment:
     """The part of the setup that makes the constants that are still missing."""
     results = tuple(number for number in setup.results if number not in present)
     needed, steps = set(results), []
@@ -108,12 +108,12 @@ def _load(
     shared: MutableMapping[str, Array],
 ) -> Loaded:
     queue.flag[0] = 0  # An interrupted load may have left it set.
-    values, derivations = Values({}), _derivations(plan)
+    values, derivations = Values({}), derivations_of(plan)
     arrays = {number: shared[derivations[number]] for number in plan.setup.results if derivations[number] in shared}
-    setup = _without(plan.setup, arrays)
+    setup = setup_without(plan.setup, arrays)
     kept = set(setup.results)
     touched = dict.fromkeys((*setup.results, *(number for step in setup.steps for number in step.buffers)))
-    raw = {n: _value(plan.buffers[n], plan, weights) for n in touched if _is_raw(plan.buffers[n]) and n not in arrays}
+    raw = {n: raw_value(plan.buffers[n], plan, weights) for n in touched if is_raw(plan.buffers[n]) and n not in arrays}
     arrays |= {
         number: Array(0 if dtype is OBJECT else value.ctypes.data, value.shape, dtype, value, True)
         for number, value in raw.items()

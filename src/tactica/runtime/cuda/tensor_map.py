@@ -15,8 +15,8 @@ from .driver import check, cu, describe
 _BYTES = 128
 _FIRST_DRIVER = 12000
 # The driver's numbers for these. Any other type has one byte, and is number 0.
-_TYPES = {"float16": 6, "bfloat16": 9, "float32": 11}
-_SWIZZLES = {32: 1, 64: 2, 128: 3}
+TYPES = {"float16": 6, "bfloat16": 9, "float32": 11}
+SWIZZLES = {32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _FETCH_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 _ANY_ADDRESS = 1 << 32
 _Storage = ctypes.c_char * (2 * _BYTES)
@@ -40,7 +40,7 @@ def _shared_array(kind: Any, *values: int) -> Any:
 
 class TensorMap:
     def __init__(self, described: TmaDescriptor[int]) -> None:
-        self.slot, self._form = described.slot, (_TYPES.get(described.dtype.name, 0), len(described.dims))
+        self.slot, self._form = described.slot, (TYPES.get(described.dtype.name, 0), len(described.dims))
         self._describe(described)
         self._allocate()
         self.point_at(_ANY_ADDRESS)  # A refusal must come while another tactic can still be taken.
@@ -57,7 +57,7 @@ class TensorMap:
             _array(ctypes.c_uint64, described.strides),
             *box,
             _array(ctypes.c_uint32, described.element_strides or [1] * len(dims)),
-            *(_NO_INTERLEAVE, _SWIZZLES[described.swizzle], _FETCH_128_BYTES, _FILL_WITH_ZEROS),
+            *(_NO_INTERLEAVE, SWIZZLES[described.swizzle], _FETCH_128_BYTES, _FILL_WITH_ZEROS),
         )
 
     def _allocate(self) -> None:
