@@ -164,12 +164,12 @@ def samples(check: Check) -> str:
 
 FROM_SOURCES: dict[str, Callable[[Check], str]] = {
     "torch2trt": lambda check: suite(
-        check, "torch", 1, "torch2trt/tests/converter_tests", "torch2trt/tests/feature_tests"
+        check, "torch", 269, "torch2trt/tests/converter_tests", "torch2trt/tests/feature_tests"
     ),
     "tensorrtx": tensorrtx,
     "samples": samples,
     "polygraphy-tests": lambda check: suite(
-        check, "torch,polygraphy", 1, "TensorRT/tools/Polygraphy/tests/backend/trt"
+        check, "torch,polygraphy", 257, "TensorRT/tools/Polygraphy/tests/backend/trt"
     ),
 }
 CHECKS: dict[str, Callable[[Check], str]] = {

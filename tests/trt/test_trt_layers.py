@@ -412,7 +412,8 @@ def test_a_standard_plugin_is_appended_to_a_parsed_model():
 
 def test_an_implicit_batch_of_version_8_and_a_refit_by_layer_and_role():
     net, w, k, matrix = Layers(flags=0), noise(3, 4, 1, 1), noise(3), noise(5, 3 * 6 * 7)
-    net.builder.max_batch_size = 2
+    net.builder.max_batch_size, net.builder.max_workspace_size = 2, 1 << 20
+    assert net.log.said("max_workspace_size has no effect", trt.ILogger.WARNING)
     y = net.add("convolution", net.input(IMAGE[0]), 3, trt.DimsHW(1, 1), w * 0, stride=(1, 1), name="conv")
     y = net.add("scale", y, trt.ScaleMode.CHANNEL, None, k * 0, name="norm")
     net.network.mark_output(net.add("fully_connected", y, 5, empty := matrix * 0))

@@ -184,6 +184,12 @@ class Builder(Sealed):
         self._logger = required(logger, ILogger, "logger")
         self._max_batch_size = 1
 
+    def _ignore_workspace(self, size: int) -> None:
+        self._logger.log(ILogger.WARNING, "Builder.max_workspace_size has no effect. Use config.set_memory_pool_limit.")
+
+    # Scripts from TensorRT 7 set it beside a config. It cannot be read, so that a probe does not take their path.
+    max_workspace_size = property(None, _ignore_workspace)
+
     def create_network(self, flags: int = 0) -> INetworkDefinition:
         return INetworkDefinition(self, self._logger, int(flags))
 
