@@ -31,10 +31,19 @@ class _Kernel:
     op: Op
     nodes: int
     absorbed: list[LoopNest] = field(default_factory=list)
+    rows: set[frozenset[sizes.Atom]] = field(default_factory=set)
+    """For each of its reductions, the kernel's variables that the reduction depends on."""
 
 
 def _cost(body: Scalar) -> int:
     return sum(_COSTS.get(node.op, 1 if node.op in _SIMPLE else 16) for node in scalars.walk(body) if node.varying)
+
+
+def _reduced_rows(op: Op, *bodies: Scalar) -> set[frozenset[sizes.Atom]]:
+    if not isinstance(op, LoopNest):
+        return set()
+    own = frozenset().union(*map(sizes.free, op.variables))
+    return {node.free & own for node in scalars.walk(*bodies, into=lambda node: node.reduces) if node.op == "reduce"}
 
 
 def _needs_no_mask(load: Scalar) -> bool:
@@ -90,6 +99,7 @@ class _Inliner:
         return self._final.scalar(self._body(load)) if load.detail.source in self._inlined else load
 
     def _note(self, kernel: _Kernel, bodies: list[Scalar], depth: int) -> None:
+        kernel.rows |= _reduced_rows(kernel.op, *bodies)
         for node in scalars.walk(*bodies):
             kernel.nodes += 1
             if node.op == "load":
@@ -125,7 +135,10 @@ class _Inliner:
         if len(reads) < len(uses):
             self._read_alike.add(tensor)
         if tensor in self._row_lengths:
-            return len(reads) == 1 and self._is_row_statistic(tensor, kernel.op, reads[0])
+            if len(reads) > 1 or not self._is_row_statistic(tensor, kernel.op, reads[0]):
+                return False
+            # A kernel has one kind of row, so it would repeat a reduction over larger ones for each of them.
+            return not kernel.rows or _reduced_rows(kernel.op, loop.at(reads[0].detail.indices)) <= kernel.rows
         repeats = [self._evaluations(kernel.op, load) / max(self._hint(tensor.numel), 1) for load in reads]
         is_piece = len(reads) == 1 and reads[0].detail.mask != 1 and not self._in_reduction(kernel.op, reads[0])
         if is_piece and (repeats[0] <= _MAX_MASKED_WASTE or cost <= _CHEAP):

@@ -166,10 +166,12 @@ def schedules(spec: LoopSpec, target: Target, options: KernelOptions) -> Iterato
                 wish = min(value(length) / 2, 4 * full * lanes / count)
                 team = _power_of_two(least if 0 < least <= 32 and 4 * count >= full else wish, 2, 1024 // width)
                 by_columns.append(Schedule(lanes, max(team * width, 32), team))
+    # A thread for each element repeats its row's reductions, which only a row that is always short can afford.
+    most_alone = _SHORT_REDUCTION if across else 4096
     if not is_contiguous(longest) and not across:
         short = value(length) <= _SHORT_REDUCTION or (count >= 4 * full and len(reductions) == 1)
         yield from (*pointwise, *by_columns) if short else (*by_columns, *pointwise[:1], *by_rows[:1])
-    elif value(length) <= _SHORT_REDUCTION // (4 if across else 1) and sizes.hi(length) <= 4096:
+    elif value(length) <= _SHORT_REDUCTION // (4 if across else 1) and sizes.hi(length) <= most_alone:
         yield from (*pointwise[:3], *by_rows)
     else:
         yield from by_rows
