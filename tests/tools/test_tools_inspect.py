@@ -12,7 +12,7 @@ import tactica
 from tactica import tools
 from tactica.backends.cpu.backend import CpuBackend
 from tactica.runtime import engine_file
-from tactica.tools.inspecting import engines
+from tactica.runtime.cpu import CpuDevice
 
 MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><!-- {{data}} \u2028"
 PROFILE = {"x": ((1, 64), (32, 64), (64, 64))}
@@ -53,7 +53,7 @@ def test_describes_an_engines_steps_and_the_tactics_that_lost(cli, tmp_path, mon
 
     monkeypatch.setattr(CpuBackend, "candidates", twice)
     tactica.build(network(), [PROFILE], device, "fp32", effort=2).save(path := tmp_path / "m.engine")
-    found = json.loads(cli("inspect", path, "--json", "--device", device).out)
+    found = json.loads(cli("inspect", path, "--json", "--measure", "--device", device).out)
     (target,) = found["targets"]
     (plan,) = target["plans"]
     product, last = plan["steps"][0], plan["steps"][-1]
@@ -68,11 +68,17 @@ def test_describes_an_engines_steps_and_the_tactics_that_lost(cli, tmp_path, mon
     assert product["beaten"][0]["tactic"] in cli("inspect", path, "--device", device).out
 
 
-def test_an_engine_can_be_read_without_running_it(monkeypatch):
+def test_a_files_code_runs_only_when_timing_is_asked_for(cli, tmp_path, monkeypatch):
     engine = tactica.build(network(), [PROFILE], "cpu")
-    monkeypatch.setattr(engines.api, "load", None)
-    (plan,) = tools.inspect(engine, measure=False).targets[0].plans
-    assert (plan.times_from, plan.steps[0].ms, plan.steps[0].name) == (None, None, "fc")
+    engine.save(path := tmp_path / "m.engine")
+    np.save(tmp_path / "x.npy", noise(32, 64))
+    assert "from a run on cpu" in cli("inspect", path, "--input", tmp_path / "x.npy").out
+    monkeypatch.setattr(CpuDevice, "function", None)
+    for view in (tools.inspect(path), tools.inspect(engine.to_bytes()), tools.inspect(engine, measure=False)):
+        (plan,) = view.targets[0].plans
+        assert (plan.times_from, plan.steps[0].ms, plan.steps[0].name, view.notes) == (None, None, "fc", [])
+    assert "--measure" in cli("inspect", path).out
+    assert cli("inspect", path, "--html").status == 0
 
 
 def test_plans_for_other_machines_and_versions_are_shown(tmp_path):
@@ -80,7 +86,7 @@ def test_plans_for_other_machines_and_versions_are_shown(tmp_path):
     (own,) = contents.targets
     contents.targets = [own | {"architecture": "sm_12"}, own | {"format": 0}]
     engine_file.write(tmp_path / "m.engine", contents)
-    found = tools.inspect(tmp_path / "m.engine")
+    found = tools.inspect(tmp_path / "m.engine", measure=True)
     assert [len(target.plans) for target in found.targets] == [1, 0]
     assert "another version" in found.notes[-1]
 

@@ -86,8 +86,12 @@ def inspect(
     ] = None,
     everything: Annotated[bool, typer.Option("--all", help="List every node, weight and beaten tactic.")] = False,
     measure: Annotated[
-        bool, typer.Option(help="Run an engine to time its steps. That runs the native code in it.")
-    ] = True,
+        bool | None,
+        typer.Option(
+            help="Run an engine, and so its native code, to time its steps.  [default: with --input]",
+            show_default=False,
+        ),
+    ] = None,
     inputs: options.Input = None,
     device: options.Device = "auto",
     plugins: options.Plugin = None,
@@ -100,7 +104,7 @@ def inspect(
 
     specs: Any = ()
     if inputs:
-        if not engine_file.is_engine(path) or not measure:
+        if not engine_file.is_engine(path) or measure is False:
             raise UsageError("--input is for timing an engine's steps. Leave it out.")
         specs = signature.input_specs(reader.from_parts(engine_file.read(path).graph, {}).model.graph)
     html = path + ".html" if html == "" else html

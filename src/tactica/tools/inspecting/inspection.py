@@ -22,17 +22,19 @@ def inspect(
     source: graphs.Source | Engine,
     html: str | os.PathLike[str] | None = None,
     *,
-    measure: bool = True,
+    measure: bool | None = None,
     inputs: Mapping[str, Any] | None = None,
     device: str = "auto",
 ) -> ModelView | EngineView:
     """Describe a model or an engine: a path, its bytes, an onnx.ModelProto or a tactica.Engine.
 
     html     also write a page that draws it, and needs no network
-    measure  run an engine, if it has a plan for this machine, to time its steps. That runs its native code.
+    measure  run an engine, if it has a plan for this machine, to time its steps. That runs its native code, so by
+             default it is done only if `inputs` are given, or the source is an Engine, whose code is loaded already.
     inputs   arrays to run it on, by name. The others are random.
     """
     tactica.load_plugins()
+    measure = bool(inputs) or isinstance(source, Engine) if measure is None else measure
     content = source.to_bytes() if isinstance(source, Engine) else source
     path = Path(content) if isinstance(content, (str, os.PathLike)) else None
     found: ModelView | EngineView

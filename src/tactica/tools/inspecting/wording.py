@@ -55,5 +55,5 @@ def plan_facts(plan: PlanView) -> Iterator[tuple[str, list[str]]]:
     yield "At", [", ".join(f"{name} {format_shape(shape)}" for name, shape in plan.shapes.items()) or "any shapes"]
     yield "Steps", [f"{len(plan.steps)}, of which {fused} fuse several nodes; {plan.steps_at_load} more at load"]
     timed = f"{time_text(plan.ms)}, the sum of the steps' own times, from {plan.times_from}"
-    yield "Time", [timed if plan.times_from else "not measured: it was not tuned, and was not run here"]
+    yield "Time", [timed if plan.times_from else "not measured: it was not tuned, and was not run here (--measure)"]
     yield "Memory", [f"{format_bytes(plan.weight_bytes)} of weights, {format_bytes(plan.arena_bytes)} of arena"]
