@@ -163,7 +163,9 @@ def test_check_runs_each_image(cli):
     assert [(run["ok"], run["shapes"]) for run in report["runs"]] == [(True, {"x": [1, 3, 8, 8]})] * 3
 
 
-@pytest.mark.parametrize(("given", "peak"), [("", 1), ("--mean 0.5 --std 0.25", 2)])
+@pytest.mark.parametrize(
+    ("given", "peak"), [("--scale 1/255", 1), ("--mean 0 --std 1", 1), ("--mean 0.5 --std 0.25", 2)]
+)
 def test_calibration_sees_the_images_as_a_run_does(cli, given, peak):
     weights = {"copy": np.eye(16, 3, dtype=np.float32).reshape(16, 3, 1, 1), "w": noise(16, 16, 3, 3)}
     made = model("(float[N,3,H,W] x) => (float[N,16,?,?] y) { a = Conv(x, copy)  y = Conv(a, w) }", weights)
@@ -172,4 +174,12 @@ def test_calibration_sees_the_images_as_a_run_does(cli, given, peak):
     done = cli(*line.split())
     found = json.loads(done.out)["calibration"]
     assert (found["samples"], found["ranges"]["a"]) == (3, pytest.approx(peak))
-    assert ("no mean or std" in done.err) == (not given)
+
+
+@pytest.mark.parametrize("given", ["", "--image-fit crop", "--bgr"])
+def test_calibration_does_not_guess_how_pixels_are_scaled(cli, given):
+    made = model("(float[1,3,8,8] x) => (y) { a = Conv(x, v)  y = Conv(a, w) }",
+                 {"v": noise(16, 3, 1, 1), "w": noise(16, 16, 3, 3)})  # fmt: skip
+    onnx.save(made, "m.onnx")
+    done = cli(*f"build m.onnx --device cpu --precision int8 --calibration photos {given}".split())
+    assert (done.status, "--mean" in done.err, os.path.exists("m.engine")) == (1, True, False)

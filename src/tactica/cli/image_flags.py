@@ -61,8 +61,8 @@ class ImageFlags:
                 path,
                 (size * 2 if len(size) == 1 else size) if size else None,  # type: ignore[arg-type]
                 self.image_layout and self.image_layout.strip().lower(),
-                _numbers(self.mean or "0", "--mean"),
-                _numbers(self.std or "1", "--std"),
+                _numbers(self.mean, "--mean") if self.mean else None,
+                _numbers(self.std, "--std") if self.std else None,
                 scale[0] if scale else None,
                 (self.image_fit or "stretch").strip().lower(),
                 bool(self.bgr),

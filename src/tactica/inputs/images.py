@@ -54,7 +54,7 @@ class Images:
 
     size       (height, width). By default the model's own, or else the profile's opt, or else each image's.
     layout     "nchw" or "nhwc". By default the channels are on the axis that has 1, 3 or 4 of them.
-    mean, std  one number, or one for each channel in the model's order
+    mean, std  one number, or one for each channel in the model's order. By default 0 and 1.
     scale      by default 1/255 for a float input, and 1 for an integer one
     fit        "stretch" to the size, "crop" the middle, or "pad" with gray
     bgr        whether the model takes blue first, as with OpenCV
@@ -63,8 +63,8 @@ class Images:
     path: str | os.PathLike[str]
     size: tuple[int, int] | None = None
     layout: str | None = None
-    mean: float | Sequence[float] = 0.0
-    std: float | Sequence[float] = 1.0
+    mean: float | Sequence[float] | None = None
+    std: float | Sequence[float] | None = None
     scale: float | None = None
     fit: str = "stretch"
     bgr: bool = False
@@ -76,18 +76,22 @@ class Images:
         if self.size is not None and (np.shape(self.size) != (2,) or not all(_is_extent(n) for n in self.size)):
             raise Error(f"the images' size is a height and a width, both above 0, not {self.size!r}.")
         for name, least in (("mean", -math.inf), ("std", 0), ("scale", 0)):
-            numbers = np.ravel(1 if name == "scale" and self.scale is None else getattr(self, name))
+            numbers = np.ravel(1 if getattr(self, name) is None else getattr(self, name))
             if numbers.dtype.kind not in "iuf" or not ((least < numbers) & (numbers < math.inf)).all():
                 raise Error(
                     f"the images' {name} must be finite{' and above 0' * (least == 0)}, not {numbers.tolist()}."
                 )
         if self.scale is not None and self.scale > 1:
             raise Error(f"the images' scale multiplies each pixel. To divide by {self.scale:g}, give 1/{self.scale:g}.")
-        if self.scale is None and max(*np.ravel(self.mean), *np.ravel(self.std)) > 1:
+        if self.scale is None and max(map(np.max, self._mean_and_std())) > 1:
             raise Error(
                 "the images' mean or std is above 1, but pixels are first scaled to 0..1. If those numbers are for "
                 "pixels of 0..255, give a scale of 1."
             )
+
+    def _mean_and_std(self) -> tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]:
+        mean, std = 0 if self.mean is None else self.mean, 1 if self.std is None else self.std
+        return np.ravel(mean).astype(np.float32), np.ravel(std).astype(np.float32)
 
     def files(self) -> list[Path]:
         """The file, or the images in the folder and below it, sorted. Hidden ones are left out."""
@@ -102,7 +106,7 @@ class Images:
         """Each of the fewest images that the input takes. `shapes` is its range in the profile."""
         form, files = self._form(spec, shapes), self.files()
         scale = self.scale or (1 / 255 if spec.dtype.is_float else 1)
-        mean, std = (np.ravel(numbers).astype(np.float32) for numbers in (self.mean, self.std))
+        mean, std = self._mean_and_std()
         if not {len(mean), len(std)} <= {1, form.channels}:
             raise ShapeError(f"input {spec.name!r} has {form.channels} channels. Give as many means and stds, or one.")
         is_plain = scale == 1 and not mean.any() and (std == 1).all()

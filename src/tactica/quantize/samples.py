@@ -34,11 +34,17 @@ def _labelled(data: Any, inputs: Sequence[TensorSpec], profile: Profile) -> tupl
             return ((repr(str(path)), read_arrays(path)) for path in paths), len(paths)
         if not any(map(is_image, found)):
             raise Error(f"the calibration folder {os.fspath(data)!r} holds no .npz or .npy file, and no image.")
-        _log.warning("The calibration images have no mean or std. If the model expects them, give them.")
         data = Images(data)
     if isinstance(data, Images):
         if len(inputs) != 1:
             raise Error(f"images can calibrate a model with one input, not {len(inputs)}. Give .npz files of them all.")
+        # Ranges from wrongly scaled pixels clip the real inputs, and the comparison on the same pixels cannot tell.
+        if inputs[0].dtype.is_float and data.mean is None and data.std is None and data.scale is None:
+            raise Error(
+                f"calibration must scale the images as your program does for {inputs[0].name!r}, and the model does "
+                "not say how. Give --mean and --std, or --scale 1/255 for pixels of 0..1, or --scale 1 for 0..255. In "
+                "Python, give them to tactica.Images."
+            )
         batches = data.batches(inputs[0], profile.shapes.get(inputs[0].name))
         return ((repr(str(batch.files[0])), batch.array) for batch in batches), 0
     data = [data] if isinstance(data, Mapping) or hasattr(data, "shape") else data
