@@ -153,6 +153,14 @@ def test_a_wrong_rewrite_is_caught_and_nothing_is_written(tmp_path, monkeypatch,
     assert not list(tmp_path.iterdir())
 
 
+def test_given_inputs_are_never_left_out_of_the_comparison(tmp_path):
+    made = model("(float[n] x, int64[m] at) => (float[m] y) { y = Gather(x, at) }")
+    assert tools.sanitize(made, inputs={"x": noise(4), "at": ints(3)}).verification.shapes[0]["x"] == (4,)
+    with pytest.raises(tactica.Error, match="cannot be checked on the given inputs"):
+        tools.sanitize(made, tmp_path / "out.onnx", inputs={"x": noise(4), "at": ints(9)})
+    assert not list(tmp_path.iterdir())
+
+
 @pytest.mark.parametrize(
     ("body", "words"),
     [

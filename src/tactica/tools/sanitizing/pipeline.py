@@ -237,7 +237,8 @@ def sanitize(
         with contextlib.suppress(NeedsExample):
             study.calls = study.calls or [Example(example_of(specs, samples.call_of(inputs).shapes).shapes, {})]
         calls = [samples.inputs_for(original.graph, call, seed) for seed, call in enumerate(study.calls)]
-        verifier = Verifier(original, [call | inputs if at == 0 else call for at, call in enumerate(calls)])
+        calls = [call | inputs if at == 0 else call for at, call in enumerate(calls)]
+        verifier = Verifier(original, calls, bool(inputs))
 
     job = _Job(original, study, infer_shapes, passes or _MOST_PASSES, largest_fold, notes)
     for absorb in (fold_constants, False):

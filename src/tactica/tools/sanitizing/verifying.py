@@ -50,7 +50,9 @@ def _ends(model: onnx.ModelProto) -> dict[Any, str]:
 class Verifier:
     """It runs the original at once, so that it need not be kept."""
 
-    def __init__(self, original: onnx.ModelProto, calls: Sequence[Mapping[str, Any]]) -> None:
+    def __init__(self, original: onnx.ModelProto, calls: Sequence[Mapping[str, Any]], has_given: bool) -> None:
+        """`has_given` says that the first call holds the user's inputs, which must then be among those compared."""
+        self._has_given = has_given
         original = comparing.without_noise(original)
         self._ends, self._report = _ends(original), Verification()
         self._runs: list[tuple[Mapping[str, Any], dict[str, Any]]] = []
@@ -61,10 +63,13 @@ class Verifier:
             try:
                 self._runs = list(self._results(self._part(original, self._ends), runtime, calls))
             except Error as error:
-                refusal = f"the original does not run, perhaps for want of real inputs: {comparing.first_line(error)}"
+                failure = comparing.first_line(error)
+                refusal = f"the original does not run, perhaps for want of real inputs: {failure}"
             else:
                 self._report.runtime = runtime
                 return
+        if has_given and self._ends and calls:
+            raise Error(f"the result cannot be checked on the given inputs, so nothing is written: {failure}.")
         self._report.caveat = refusal
 
     @staticmethod
@@ -72,12 +77,14 @@ class Verifier:
         return graphs.part(model, model.graph.node, list(ends.values()))
 
     def _results(self, model: onnx.ModelProto, runtime: str, calls: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
-        """For each call that runs. One must."""
+        """For each call that runs. One must, and so must the user's."""
         run, errors = _runner(model, runtime), []
         for inputs in calls:
             try:
                 yield inputs, run(inputs)
             except Error as error:
+                if self._has_given and inputs is calls[0]:
+                    raise
                 errors.append(error)
         if len(errors) == len(calls):
             raise errors[0]
