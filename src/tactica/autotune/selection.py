@@ -318,7 +318,8 @@ class Selector:
         timings: dict[str, tuple[tuple[str, float], ...]] = {}
         for tuning, names in zip(job.tunings, picks, strict=True):
             timed = ((name, time / 1e3) for name in self._names(job, tuning) if (time := tuning.times.get(name)))
-            timings.setdefault(next(iter(names), GENERIC), tuple(sorted(timed, key=lambda pair: pair[1])))
+            winner = next((name for name in names if name in self._names(job, tuning)), GENERIC)
+            timings.setdefault(winner, tuple(sorted(timed, key=lambda pair: pair[1])))
         tactics: list[Tactic] = []
         settled = False
         named = {name: (one.family, one.settings) for c in job.tunings for name, one in c.candidates.items()}
