@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from tactica.backends import library_gemm, portable, specs
@@ -15,7 +16,7 @@ from tactica.plan.launches import BlasGemm, View
 from tactica.runtime.cpu import thread_count
 from tactica.runtime.threads import Workers
 
-from . import c_kernels, numpy_kernels
+from . import c_kernels, numpy_kernels, tiled_gemm
 from .compiler import Processes, find_compiler
 
 _KERNELS_PER_LIBRARY = 12
@@ -42,6 +43,11 @@ def _multiply(batch: Shape, a: Strided, b: Strided, c: Strided) -> Implementatio
     return Implementation((PendingLaunch(BlasGemm(c.slot.dtype, described(a), described(b, -1), described(c))),))
 
 
+def _where(condition: Size, candidate: Candidate) -> Implementation:
+    made = candidate.render()
+    return replace(made, guard=(*made.guard, condition))
+
+
 class CpuBackend(Backend):
     default_effort = 0
 
@@ -49,6 +55,8 @@ class CpuBackend(Backend):
         self._compiler = find_compiler()
         self._kernels = c_kernels if self._compiler else numpy_kernels
         self.toolchain = f"generated C ({self._compiler.version}) and BLAS" if self._compiler else "NumPy and BLAS"
+        # With AVX-512, BLAS has vectors twice as wide as those of the tiled GEMM.
+        self._has_tiles = self._compiler is not None and "-march=x86-64-v3" in self._compiler.command
         self.notes = []
         if self._compiler is None:
             self.notes.append(
@@ -79,7 +87,15 @@ class CpuBackend(Backend):
         is_depthwise = spec.space and spec.batch and setting.point(spec.columns) < _MIN_GROUP_WIDTH
         if is_depthwise or not library.operand_type.is_float:
             return []
-        return [Candidate("blas", "im2col" if spec.space else "", partial(library_gemm.gemm, spec, library))]
+        blas = Candidate("blas", "im2col" if spec.space else "", partial(library_gemm.gemm, spec, library))
+        if not self._has_tiles or library.rounded or not tiled_gemm.suits(spec, setting.point):
+            return [blas]
+        found = [Candidate("c", "tiled", partial(tiled_gemm.render, spec)), blas]
+        if not spec.space and sizes.lo(spec.rows) < tiled_gemm.MIN_ROWS:
+            most = tiled_gemm.MIN_ROWS - 1
+            render = partial(_where, sizes.le(spec.rows, most), blas)
+            found.append(Candidate("blas", "few rows", render, most_rows=most, is_untimed=True))
+        return found
 
     def compile(self, sources: Sequence[Source], advance: Callable[[], None]) -> list[Compiled]:
         batches = [sources[at : at + _KERNELS_PER_LIBRARY] for at in range(0, len(sources), _KERNELS_PER_LIBRARY)]

@@ -28,11 +28,11 @@ PRELUDE = r"""
 #else
 #define EXPORT
 #endif
-// Integers that are in the same order as the floats, with NaN above all.
+// Integers that are in the same order as the floats, with NaN above all. A branch would not be vectorized.
 #define RANKS(type, bits) \
   INLINE i##bits rank_of_##type(type x) { \
-    i##bits raw = bits_of_##type(x), top = (u##bits)-1 >> 1; \
-    return x != x ? top : raw ^ (raw >> (bits - 1) & top); \
+    i##bits raw = bits_of_##type(x), top = (u##bits)-1 >> 1, nan = -(i##bits)(x != x); \
+    return (raw ^ (raw >> (bits - 1) & top)) & ~nan | top & nan; \
   } \
   INLINE type type##_of_rank(i##bits rank) { return type##_of_bits(rank ^ (rank >> (bits - 1) & (u##bits)-1 >> 1)); }
 RANKS(float, 32) RANKS(double, 64)
@@ -47,7 +47,7 @@ INLINE float float_of_i64(i64 x) {
 """
 
 
-class _CpuEmitter(Emitter):
+class CpuEmitter(Emitter):
     def __init__(self) -> None:
         super().__init__()
         self.touched_anyway: dict[specs.Slot, None] = {}
@@ -125,7 +125,7 @@ def tasks_and_inner(spec: LoopSpec) -> tuple[Shape, Shape]:
     return spec.variables[:split], spec.variables[split:]
 
 
-def _function(emitter: _CpuEmitter, slots: Sequence[tuple[str, specs.Slot]], tasks: Size, work: Size) -> Implementation:
+def function(emitter: CpuEmitter, slots: Sequence[tuple[str, specs.Slot]], tasks: Size, work: Size) -> Implementation:
     head = [f"EXPORT void {NAME}(char *const *buffers, const i64 *parameters, i32 *flag, i64 begin, i64 end) {{"]
     for name, slot in slots:
         address = f"(void *)buffers[{slot.index}]"
@@ -139,7 +139,7 @@ def _function(emitter: _CpuEmitter, slots: Sequence[tuple[str, specs.Slot]], tas
 
 
 def loop(spec: LoopSpec) -> Implementation:
-    emitter, (outer, inner) = _CpuEmitter(), tasks_and_inner(spec)
+    emitter, (outer, inner) = CpuEmitter(), tasks_and_inner(spec)
     task = sizes.index("task", specs.volume(outer))
     at = sizes.unflatten(task, list(map(specs.extent, outer)))
     body = spec.rewritten(rewrite.Rewriter(rewrite.binding(outer, at)))
@@ -159,13 +159,13 @@ def loop(spec: LoopSpec) -> Implementation:
         emitter.line("if (overflowed) flag[1] = 1;")
     tasks = specs.volume(outer) * spec.active * sizes.ge(specs.volume((*inner, *spec.serial)), 1)
     slots = [(repr(slot), slot) for slot in emitter.slots.values()]
-    return _function(emitter, slots, tasks, specs.work_per_point(spec, outer))
+    return function(emitter, slots, tasks, specs.work_per_point(spec, outer))
 
 
 def portable(kernel: PortableKernel) -> Implementation:
-    emitter = _CpuEmitter()
+    emitter = CpuEmitter()
     emitter.parameters = {(name, size): name for name, size in kernel.parameters.items()}
     with emitter.scope("for (i64 task = begin, lane = 0; task < end; ++task)"):
         emitter.line(kernel.c)
-    made = _function(emitter, list(kernel.arrays.items()), kernel.tasks, _PORTABLE_WORK)
+    made = function(emitter, list(kernel.arrays.items()), kernel.tasks, _PORTABLE_WORK)
     return replace(made, scratch=kernel.scratch)

@@ -39,7 +39,8 @@ _LIMITED = ("/bin/sh", "-c", f'ulimit -v {4 << 20} 2>/dev/null; ulimit -t {_TIME
 
 @functools.cache
 def _prelude() -> str:
-    return resources.files(__package__).joinpath("prelude.h").read_text() + c_operations.PRELUDE + c_kernels.PRELUDE
+    first, last = (resources.files(__package__).joinpath(name).read_text() for name in ("prelude.h", "gemm.h"))
+    return first + c_operations.PRELUDE + c_kernels.PRELUDE + last
 
 
 class Processes:
