@@ -47,7 +47,7 @@ def main():
         features = processor(samples[start : start + RATE * SECONDS], sampling_rate=RATE, return_tensors="np")
         encoded = {"encoder_hidden_states": encoder.run(features.input_features)["last_hidden_state"]}
         tokens = list(decoder.generate(prompt, POSITIONS - len(prompt), stop=end, inputs=encoded))
-        print(processor.decode(tokens, skip_special_tokens=True).strip())
+        print(processor.decode(tokens, skip_special_tokens=True, clean_up_tokenization_spaces=False).strip())
 
 
 if __name__ == "__main__":
