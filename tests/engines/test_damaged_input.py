@@ -16,7 +16,7 @@ import small
 from support import assert_close, noise
 
 import tactica
-from tactica.api import _options_of
+from tactica.api import options_of
 from tactica.cli import shapes
 from tactica.runtime import engine_file
 
@@ -142,7 +142,7 @@ def test_a_sealed_index_of_any_form_is_read_or_refused(stored, bounded_memory):
             holder[key] = rng.choice(ODD_VALUES)
         with contextlib.suppress(tactica.EngineFileError):
             contents = engine_file.read(resealed(stored, index))
-            for profile in _options_of(contents).profiles:
+            for profile in options_of(contents).profiles:
                 assert all(len(three) == 3 for three in profile.shapes.values())
             assert [array.tobytes() for array in contents.weights.values()] == [
                 small.WEIGHTS.tobytes(),

@@ -58,6 +58,31 @@ def test_a_shared_binding_grows_and_still_checks_constraints(device, bindings):
         context.run({"x": noise(7), "z": noise(2)})
 
 
+def test_shapes_that_keep_coming_get_bindings_of_their_own(device, bindings):
+    context = tactica.build(model("(float[n] x) => (float[n] y) { y = Neg(x) }"), device=device, effort=0).context()
+    bindings.clear()
+    for counts, made in [([1, 2, 3, 4], 2), ([4, 4], 3), ([2, 3] * 20, 3), ([2, 3] * 20, 5)]:
+        for count in counts:
+            assert_close(context.run({"x": noise(count)}), {"y": -noise(count)})
+        assert len(bindings) == made
+
+
+@pytest.mark.gpu
+def test_images_of_new_sizes_resize_a_convolutions_tensor_maps(bindings):
+    made = model(
+        """(float[n, 64, h, w] x) => (y) {
+        a = Conv <pads = [1, 1, 1, 1]> (x, k) b = Relu(a) y = Conv <strides = [2, 2]> (b, k) }""",
+        {"k": noise(64, 64, 3, 3) / 24},
+    )
+    profile = {"x": ((1, 64, 4, 4), (1, 64, 12, 12), (3, 64, 24, 24))}
+    context = tactica.build(made, profile, "cuda", "fp16", effort=0).context()
+    bindings.clear()
+    for batch, height, width in [(1, 12, 12), (2, 9, 13), (1, 20, 7), (3, 8, 8), (1, 5, 17), (2, 14, 11)]:
+        call = {"x": noise(batch, 64, height, width)}
+        assert_close(context.run(call), reference(made, call), 3e-3)
+    assert len(bindings) <= 3
+
+
 def test_counts_found_at_run_time_share_a_binding(device, bindings):
     made = model(
         "(float[64] x) => (float[?] y) { i = NonZero(x) j = Squeeze(i, a) g = Gather(x, j) y = Softmax(g) }", {"a": [0]}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, Generic, TypeAlias, TypeVar, overload
+from typing import Any, ClassVar, Generic, TypeAlias, TypeVar
 
 from tactica.ir.dtypes import DType
 from tactica.ir.sizes import Expr, Size
@@ -213,9 +213,6 @@ def substituted(launch: Launch[Size], change: Callable[[Size], Size]) -> Launch[
     return found
 
 
-@overload
-def evaluated(item: Launch[Size], values: Values) -> Launch[int]: ...
-@overload
-def evaluated(item: TmaDescriptor[Size], values: Values) -> TmaDescriptor[int]: ...
-def evaluated(item: Any, values: Values) -> Any:
-    return _evaluated(item, values)
+def evaluated(launch: Launch[Size], values: Values) -> Launch[int]:
+    found: Launch[int] = _evaluated(launch, values)
+    return found

@@ -177,7 +177,7 @@ class Executor:
         if self.step_runner or not numbers:
             return None
         if (history := self._histories.get((loaded, segment))) is None:
-            history = self._histories[loaded, segment] = ShapeHistory(segment)
+            history = self._histories[loaded, segment] = ShapeHistory(loaded.plan, segment)
         if not capturing and history.deserves_own_binding(shape):
             return None
         try:

@@ -21,7 +21,7 @@ from tactica.plan.symbols import expressions_in
 from .binding import Binding, Layout, Preparer, choose
 from .device import Array, Device, PreparedLaunch, Queue, Resize
 
-_RECENT_SHAPES, _FREQUENT = 32, 32
+_RECENT_SHAPES, _FREQUENT = 256, 32
 """A shape gets a binding of its own if it is the first, comes twice in a row, or comes this often while recent."""
 _MAX_VARIANTS = 4096
 _LEAST_ROOM, _AFFORDABLE = 1 << 20, 32 << 20
@@ -49,8 +49,10 @@ def _every_run(segment: Segment) -> Segment:
 class ShapeHistory:
     """The shapes that a session has given a segment, and which of them can share a binding."""
 
-    def __init__(self, segment: Segment) -> None:
+    def __init__(self, plan: Plan, segment: Segment) -> None:
         self.segment = _every_run(segment)
+        # Each length of a growing state comes once in every sequence, and binding it would stall that token.
+        self._frequent = math.inf if expressions_in([one.length for one in plan.state]) else _FREQUENT
         self._latest: Hashable = None
         self._visits: OrderedDict[Hashable, int] = OrderedDict()
         self._rooms: dict[Shape, int] = {}
@@ -61,10 +63,12 @@ class ShapeHistory:
     def deserves_own_binding(self, shape: Hashable) -> bool:
         """Take note of a visit. With its own, a shape costs the host nothing, and its per-shape work is done once."""
         is_repeat, self._latest = self._latest in (shape, None), shape
-        self._visits[shape] = visits = self._visits.pop(shape, 0) + 1
+        if (visits := self._visits.pop(shape, 0) + 1) >= self._frequent or is_repeat:
+            return True
+        self._visits[shape] = visits
         if len(self._visits) > _RECENT_SHAPES:
             self._visits.popitem(last=False)
-        return is_repeat or visits >= _FREQUENT
+        return False
 
     def variant(self, symbols: Mapping[str, int]) -> int | None:
         """Equal for shapes that take the same launches. None for one that breaks a constraint."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from tactica.ir.sizes import Size
 from tactica.ir.values import Values
-from tactica.plan.launches import CudaKernel, Divisor, Integer, Pointer, TmaDescriptor, evaluated
+from tactica.plan.launches import CudaKernel, Divisor, Integer, Pointer, TmaDescriptor
 from tactica.plan.symbols import expressions_in
 from tactica.runtime.device import PreparedLaunch, Unsupported
 
@@ -158,7 +158,7 @@ class KernelResizer:
             for kernel in copies:
                 kernel._words[at] = word
         for at, descriptor in self._maps:
-            tensor_maps.resize([kernel._maps[at] for kernel in copies], evaluated(descriptor, values))
+            tensor_maps.resize([kernel._maps[at] for kernel in copies], descriptor, values)
         if (grid := _checked_grid(values.all(self._grid))) != copies[0]._grid:
             if (shared := copies[0]._extended) is not None:
                 shared.gridDimX, shared.gridDimY, shared.gridDimZ = grid

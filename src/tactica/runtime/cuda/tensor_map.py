@@ -7,6 +7,8 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from tactica.ir.sizes import Size
+from tactica.ir.values import Values
 from tactica.plan.launches import TmaDescriptor
 from tactica.runtime.device import Unsupported
 
@@ -19,6 +21,7 @@ TYPES = {"float16": 6, "bfloat16": 9, "float32": 11}
 SWIZZLES = {32: 1, 64: 2, 128: 3}
 _NO_INTERLEAVE, _FETCH_128_BYTES, _FILL_WITH_ZEROS = 0, 2, 0
 _ANY_ADDRESS = 1 << 32
+_NO_SYMBOLS = Values({})
 _Storage = ctypes.c_char * (2 * _BYTES)
 
 
@@ -41,20 +44,20 @@ def _shared_array(kind: Any, *values: int) -> Any:
 class TensorMap:
     def __init__(self, described: TmaDescriptor[int]) -> None:
         self.slot, self._form = described.slot, (TYPES.get(described.dtype.name, 0), len(described.dims))
-        self._describe(described)
+        self._describe(described, _NO_SYMBOLS)
         self._allocate()
         self.point_at(_ANY_ADDRESS)  # A refusal must come while another tactic can still be taken.
 
-    def _describe(self, described: TmaDescriptor[int]) -> None:
-        self._offset, dims = described.offset, described.dims
+    def _describe(self, described: TmaDescriptor[Size], values: Values) -> None:
+        self._offset, dims = values(described.offset), values.all(described.dims)
         if described.corners:
             self._encode = _encoder("cuTensorMapEncodeIm2col")
-            box = (*(_array(ctypes.c_int32, corner) for corner in described.corners), *described.box)
+            box = (*(_array(ctypes.c_int32, values.all(corner)) for corner in described.corners), *described.box)
         else:
             self._encode, box = _encoder("cuTensorMapEncodeTiled"), (_array(ctypes.c_uint32, described.box),)
         self._tail = (
             _array(ctypes.c_uint64, dims),
-            _array(ctypes.c_uint64, described.strides),
+            _array(ctypes.c_uint64, values.all(described.strides)),
             *box,
             _array(ctypes.c_uint32, described.element_strides or [1] * len(dims)),
             *(_NO_INTERLEAVE, SWIZZLES[described.swizzle], _FETCH_128_BYTES, _FILL_WITH_ZEROS),
@@ -78,10 +81,10 @@ class TensorMap:
             self._tensor = address
 
 
-def resize(copies: Sequence[TensorMap], described: TmaDescriptor[int]) -> None:
+def resize(copies: Sequence[TensorMap], described: TmaDescriptor[Size], values: Values) -> None:
     """The layers that share a descriptor often share its address in the arena too, and so its encoding."""
     first, encoded = copies[0], dict[int, int]()
-    first._describe(described)
+    first._describe(described, values)
     for copy in copies:
         copy._offset, copy._tail, tensor = first._offset, first._tail, copy._tensor
         if tensor in encoded:
