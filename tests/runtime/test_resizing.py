@@ -6,6 +6,7 @@ import tactica
 from tactica.ir import sizes
 from tactica.ir.values import Evaluator, Values
 from tactica.runtime import binding
+from tactica.runtime.context import session_of
 
 
 @pytest.fixture
@@ -53,7 +54,8 @@ def test_a_shared_binding_grows_and_still_checks_constraints(device, bindings):
     for count in (4, 6, 8, 700_000, 10, 700_002, 12):
         call = {"x": noise(count), "z": noise(2)}
         assert_close(context.run(call), reference(made, call))
-    assert len(bindings) <= 4
+    first, *shared = bindings
+    assert len(shared) <= 3 and first in session_of(context).executor._bindings.values()
     with pytest.raises(tactica.ShapeError, match="Reshape"):
         context.run({"x": noise(7), "z": noise(2)})
 

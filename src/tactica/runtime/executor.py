@@ -33,7 +33,7 @@ _log = logging.getLogger("tactica")
 _NOTICEABLE_FLOPS = 10_000_000
 _MAX_BINDINGS = 1024
 _MAX_BOUND_STEPS = 32768
-_MAX_PER_SHAPE_BYTES = 256 << 20
+_MAX_PER_SHAPE_BYTES = _MAX_OUTGROWN_BYTES = 256 << 20
 
 
 @dataclass(slots=True)
@@ -73,6 +73,8 @@ class Executor:
         self.step_runner: Callable[[Binding], None] | None = None
         """If set, it launches each segment's steps in the place of the segment's program."""
         self._arena: Memory = device.allocate(0)
+        self._outgrown: list[Memory] = []
+        """Earlier arenas that bindings still use. Together they are no larger than the present one."""
         self._staging = StagingBuffer(device)
         self._bindings: OrderedDict[BindingKey, Binding] = OrderedDict()
         self._histories: dict[tuple[Loaded, Segment], ShapeHistory] = {}
@@ -86,7 +88,8 @@ class Executor:
 
     @property
     def nbytes(self) -> int:
-        return self._arena.nbytes + self.pool.nbytes + self._staging.nbytes + self._per_shape_bytes
+        arenas = sum(arena.nbytes for arena in (self._arena, *self._outgrown))
+        return arenas + self.pool.nbytes + self._staging.nbytes + self._per_shape_bytes
 
     @property
     def captured_plans(self) -> list[Loaded]:
@@ -108,6 +111,7 @@ class Executor:
     def forget(self) -> None:
         self._bindings.clear()
         self._histories.clear()
+        self._outgrown.clear()
         self._latest_key = self._latest = None
         self._bound_steps = self._per_shape_bytes = 0
 
@@ -148,7 +152,7 @@ class Executor:
         else:
             self._bindings.move_to_end(key)
             if self.queue.capturing:
-                self._captured.update((binding, self._arena, key[0]))
+                self._captured.update((binding, self._arena, *self._outgrown, key[0]))
         return binding
 
     def bind(self, loaded: Loaded, segment: Segment, symbols: Mapping[str, int]) -> Binding:
@@ -232,9 +236,10 @@ class Executor:
             return binding
 
     def _make_room(self, arena_bytes: int) -> None:
-        grows = arena_bytes > self._arena.nbytes
+        grows, old = arena_bytes > self._arena.nbytes, [*self._outgrown, self._arena]
+        may_keep = not self._is_lent and sum(one.nbytes for one in old) <= min(arena_bytes, _MAX_OUTGROWN_BYTES)
         while self._bindings and (
-            grows
+            (grows and not may_keep)
             or len(self._bindings) >= _MAX_BINDINGS
             or self._bound_steps > _MAX_BOUND_STEPS
             or self._per_shape_bytes > _MAX_PER_SHAPE_BYTES
@@ -243,7 +248,8 @@ class Executor:
             self._drop(next(iter(self._bindings)))
         if grows:
             self.queue.synchronize()
-            self._arena = self.device.allocate(0)  # The old one goes first, so that the two need not both fit.
+            self._outgrown = old = old if self._bindings else []
+            self._arena = self.device.allocate(0)  # A large one goes first, so that the two need not both fit.
             self._arena, self._is_lent = self.device.allocate(arena_bytes), False
 
     def execute(self, block: Block, run: Run) -> list[Array]:

@@ -223,7 +223,7 @@ class _Sequence:
         if step < 2:
             values[_LAST] = self._last * (1 - step)
         if sampling.temperature:
-            draws = np.full((batch, 3), (0, sampling.temperature, sampling.top_p), np.float32)
+            draws = np.full((batch, 3), (0, *np.clip([sampling.temperature, sampling.top_p], 1e-30, 1e30)), np.float32)
             draws[:, 0], values[_DRAWS] = self._random.random(batch, np.float32), draws
         if ports.positions:
             values[ports.positions.name] = self._lengths + (step - 1) if step else self._positions
