@@ -32,11 +32,13 @@ def attention():
     )
 
 
-def test_new_shapes_share_a_binding_and_give_the_bits_of_their_own(device, bindings):
+@pytest.mark.parametrize("is_idle", [False, True])
+def test_new_shapes_share_a_binding_and_give_the_bits_of_their_own(device, bindings, monkeypatch, is_idle):
     made = attention()
     engine = tactica.build(made, {"batch": (1, 2, 4), "length": (2, 40, 200)}, device, "fp16", effort=0)
     context, shapes = engine.context(), [(2, 40), (1, 9), (3, 131), (2, 64), (1, 65), (4, 17), (1, 9), (2, 3), (1, 200)]
     calls = [{"x": noise(b, n, 64), "mask": np.arange(n) < np.full((b, 1, 1, 1), n - 1)} for b, n in shapes]
+    monkeypatch.setattr(session_of(context).executor.queue, "is_idle", lambda: is_idle, raising=False)
     bindings.clear()
     results = [np.asarray(context.run({k: context.to_device(x) for k, x in call.items()})["y"]) for call in calls]
     assert len(bindings) <= 3

@@ -83,6 +83,15 @@ def test_the_cache_is_kept_in_the_narrow_type(device):
     follow(engine.context(), Reference("optimum", 2), [4, *[1] * 8], 2, tolerance=5e-3)
 
 
+def test_a_refit_reaches_every_plan(device):
+    engine, made = tactica.load(stateful("genai", device).to_bytes(), device), decoder("genai")
+    head = made.graph.node[-1].input[1]
+    engine.refit({head: -engine.weights[head]})
+    context, expected = engine.context(), Reference("genai", 1)
+    for ids in (tokens(1, 3), tokens(1, 1)):
+        assert_close(context.run(expected.inputs(ids)), {"logits": -expected.logits(ids)})
+
+
 def by_hand(made, engine, state, calls):
     """Holds a context against onnxruntime, to which the state is passed."""
     context = engine.context()

@@ -19,6 +19,8 @@ from .bench import Latency
 from .samples import complete_inputs
 
 _USUAL_PROMPT, _USUAL_TOKENS = 512, 128
+_PROMPTS_TO_SETTLE = 2
+"""A shape that repeats gets a binding of its own, and then a CUDA graph."""
 
 
 @dataclass(frozen=True)
@@ -77,12 +79,14 @@ def measure_pace(
     seconds: float,
     iterations: int | None = None,
 ) -> Pace:
-    """Generates greedily, once to warm up, and then `iterations` times or else for about `seconds`."""
+    """Generates greedily, to warm up, and then `iterations` times or else for about `seconds`."""
 
     def arrivals() -> list[float]:
         return [time.perf_counter(), *(time.perf_counter() for _ in context.generate(ids, tokens, inputs=inputs))]
 
     arrivals()
+    for _ in range(_PROMPTS_TO_SETTLE):
+        list(context.generate(ids, 1, inputs=inputs))
     runs = [arrivals()]
     while len(runs) < iterations if iterations else runs[-1][-1] - runs[0][0] < seconds:
         runs.append(arrivals())

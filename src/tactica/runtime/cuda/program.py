@@ -26,6 +26,7 @@ _VISITS_WITH_MANY, _VISITS_WITH_FEW = 2, 8
 _MAX_WITH_EXTRA_GRAPHS = 32
 """This limit on programs and the next on the graphs of each bound the memory that graphs hold."""
 _MAX_KEPT = 8
+_MOST = 0.75
 _MAX_SEEN = 32
 
 
@@ -59,7 +60,7 @@ class GraphProgram(Program):
         self._addresses: tuple[int, ...] = ()
         self._visits: dict[tuple[int, ...], int] = {}
         self._kept: dict[tuple[int, ...], _Pieces] = {}
-        self._has_run = False
+        self._has_run = self._is_mostly_resized = False
 
     def _record(self) -> tuple[_Pieces, dict[PreparedLaunch, Updater]]:
         pieces: _Pieces = []
@@ -102,6 +103,7 @@ class GraphProgram(Program):
         self._stale.update(launches)
         self._kept.clear()
         self._visits.clear()
+        self._is_mostly_resized = len(launches) >= _MOST * len(self.launches)
 
     def _should_keep(self, visits: int) -> bool:
         if len(self._kept) >= _MAX_KEPT or (not self._kept and len(self._with_extra_graphs) >= _MAX_WITH_EXTRA_GRAPHS):
@@ -129,6 +131,11 @@ class GraphProgram(Program):
             self._has_run = True
             super().run()
             return
+        if self._is_mostly_resized:
+            self._is_mostly_resized = False
+            if self._queue.is_idle():  # It would wait for every update, where it can start on the first launch.
+                super().run()
+                return
         if self._pieces is None:
             self.settle()
         for piece in (self._after_moving() if self._stale else self._pieces) or ():

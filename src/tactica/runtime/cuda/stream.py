@@ -149,6 +149,10 @@ class Stream(Queue):
         while self._kept:
             self._spare_events.append(self._kept.popleft()[0])
 
+    def is_idle(self) -> bool:
+        with self.device.current():
+            return not cu.cuStreamQuery(self.stream)[0]
+
     def note_idle(self) -> None:
         if self._handle is None:
             self._busy_on = _IDLE
