@@ -19,7 +19,7 @@ from .indexing import scattered
 from .normalization import root
 from .reductions import mean, reduced
 from .views import reshaped
-from .windows import per_axis, slide
+from .windows import overlap_add, per_axis, slide
 
 
 def over_window(
@@ -146,29 +146,11 @@ def columns_to_image(g: Builder, x: Tensor, image_shape: Tensor, block_shape: Te
     channels = evenly(g, x.shape[1], sizes.product(taps), "rows")
     g.same(x.shape[2], sizes.product(blocks), "the number of its columns and that of the blocks in its image")
 
-    # With no dilation the blocks that cover a pixel are neighbours, and may be far fewer than the taps.
-    counts = tuple(
-        sizes.minimum(sizes.ceildiv(size, stride), count) if dilation == 1 else size
-        for size, count, stride, dilation in zip(taps, blocks, window.strides, window.dilations, strict=True)
-    )
-
-    def source(axis: int, pixel: Size, turn: Size) -> tuple[Size, Size, Size]:
-        """A block and a tap along an axis, and whether they meet at the pixel."""
-        padded, stride, dilation = pixel + window.pads[axis], window.strides[axis], window.dilations[axis]
-        if dilation == 1:
-            block = sizes.minimum(padded // stride, blocks[axis] - 1) - turn
-            tap = padded - block * stride
-            return block, tap, sizes.inside(tap, taps[axis])
-        start = padded - turn * dilation
-        return start // stride, turn, sizes.eq(start % stride, 0)
-
     def element(columns: Tensor, n: Size, c: Size, *pixel: Size) -> Scalar:
-        def term(*turns: Size) -> Scalar:
-            block, tap, meet = zip(*map(source, range(len(turns)), pixel, turns), strict=True)
-            covers = sizes.product((*meet, *map(sizes.inside, block, blocks)))
+        def read(block: Shape, tap: Shape, covers: Size) -> Scalar:
             row = sizes.flatten((c, *tap), (channels, *taps))
             return columns.masked((n, row, sizes.flatten(block, blocks)), covers)
 
-        return graph.reduce("add", counts, term)
+        return overlap_add(window, blocks, taps, pixel, read)
 
     return by_parts(g, lambda columns: g.loop((x.shape[0], channels, *space), lambda *i: element(columns, *i)), x)

@@ -14,12 +14,14 @@ from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F64
 from tactica.ir.graph import Conv, MatMul, Tensor, Window
 from tactica.ir.scalars import Scalar
-from tactica.ir.sizes import Size
+from tactica.ir.sizes import Shape, Size
 
 from .attributes import check_among, evenly
 from .normalization import per_channel
 from .views import reshaped, transpose
-from .windows import PADDINGS, per_axis, slide
+from .windows import PADDINGS, overlap_add, per_axis, slide
+
+_MAX_PADDING_WASTE = 8
 
 
 def _same_type(a: Tensor, b: Tensor) -> None:
@@ -160,6 +162,31 @@ def _convolve_phases(
     ).output
 
 
+def _spread_pixels(g: Builder, x: Tensor, w: Tensor, group: int, window: Window, space: Shape) -> Tensor:
+    """A transposed convolution as each pixel's product with the whole kernel, and an overlap-add of those."""
+    pixels, taps, filters, per_group = x.shape[2:], w.shape[2:], w.shape[1], w.shape[0] // group
+    rows, columns = (x.shape[0], *pixels), (filters, *taps)
+
+    def pixel(part: Size, row: Size, c: Size) -> Scalar:
+        n, *at = sizes.unflatten(row, rows)
+        return x[(n, part * per_group + c, *at)]
+
+    def weight(part: Size, c: Size, column: Size) -> Scalar:
+        return w[(part * per_group + c, *sizes.unflatten(column, columns))]
+
+    left = g.loop((group, sizes.product(rows), per_group), pixel)
+    products = matmul(g, left, g.loop((group, per_group, sizes.product(columns)), weight))
+
+    def element(n: Size, f: Size, *at: Size) -> Scalar:
+        def read(block: Shape, tap: Shape, covers: Size) -> Scalar:
+            row, column = sizes.flatten((n, *block), rows), sizes.flatten((f % filters, *tap), columns)
+            return products.masked((f // filters, row, column), covers)
+
+        return overlap_add(window, pixels, taps, at, read)
+
+    return g.loop((x.shape[0], group * filters, *space), element)
+
+
 @lowering("ConvTranspose")
 def conv_transpose(
     g: Builder,
@@ -200,6 +227,11 @@ def conv_transpose(
         space.append(g.dim(wanted))
     evenly(g, channels, group, "channels")
     filters, ends = w.shape[1], [extent + crop for extent, crop in zip(space, crops, strict=True)]
+    # Where the kernel is far larger than the input, the convolutions would multiply little but padding.
+    cells = math.prod(sizes.lo(sizes.ceildiv(end, step)) for end, step in zip(ends, steps, strict=True))
+    if set(gaps) == {1} and cells > _MAX_PADDING_WASTE * math.prod(map(sizes.hi, x.shape[2:])):
+        window = Window(tuple(steps), tuple(gaps), tuple(crops))
+        return _biased(g, _spread_pixels(g, x, w, group, window, tuple(space)), bias)
     runs = (_Phases(step, gap).split(taps) for step, gap, taps in zip(steps, gaps, w.shape[2:], strict=True))
     parts = {axes: _convolve_phases(g, x, w, group, axes, ends) for axes in itertools.product(*runs)}
 

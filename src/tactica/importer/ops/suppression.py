@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
-from tactica.ir import graph, scalars, sizes
+from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F32, I64, DType
 from tactica.ir.graph import Tensor
 from tactica.ir.primitives import Sort, Suppress
@@ -14,7 +14,7 @@ from tactica.ir.scalars import Scalar, apply, maximum, minimum, select
 from tactica.ir.sizes import Size
 
 from .indexing import stored_index
-from .scans import compacted, counted, index_type, running
+from .scans import compacted, counted, index_type
 from .sorting import sort_key
 
 
@@ -99,13 +99,14 @@ def selected(
     kept, taken = g.primitive(
         operation, [shapes, order, counts, *settings], (position, (tasks, most)), (position, [tasks])
     )
-    ends = running(g, "add", g.cast(taken, I64))
-    count = counted(g, g.loop([], lambda: ends.masked([tasks - 1], sizes.ge(tasks, 1))), tasks * most)
-    owners = g.loop([count], lambda k: graph.reduce("add", [tasks], lambda t: (ends[t] <= k).to(I64)))
+    is_taken = g.loop([tasks * most], lambda slot: scalars.of_size(slot % most) < taken[slot // most].to(I64))
+    slots, total = compacted(g, is_taken)
+    count = counted(g, g.cast(total, I64), tasks * most)
 
     def element(k: Size, field: Size) -> Scalar:
-        task = stored_index(owners[k], tasks)
-        box = kept[task, stored_index(scalars.of_size(k) - ends[task] + taken[task].to(I64), most)].to(I64)
+        slot = stored_index(slots[k], tasks * most)
+        task = slot // most
+        box = kept[task, slot % most].to(I64)
         place = select(sizes.eq(field, 0), scalars.of_size(task // classes), task % classes)
         return select(sizes.eq(field, 2), box, place)
 

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tactica.importer.builder import Builder
-from tactica.ir import sizes
+from tactica.ir import graph, sizes
 from tactica.ir.graph import Window
+from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 
 from .attributes import check_among
@@ -64,3 +65,30 @@ def slide(
         after.append(last)
         shape.append(g.dim(count))
     return Window(steps, gaps, tuple(before)), tuple(shape), tuple(after)
+
+
+def overlap_add(
+    window: Window, blocks: Shape, taps: Shape, pixel: Shape, read: Callable[[Shape, Shape, Size], Scalar]
+) -> Scalar:
+    """The sum of read(block, tap, mask) over the places of the window, and its taps, that fall on a pixel."""
+    # With no dilation the blocks that cover a pixel are neighbours, and may be far fewer than the taps.
+    counts = tuple(
+        sizes.minimum(sizes.ceildiv(size, stride), count) if dilation == 1 else size
+        for size, count, stride, dilation in zip(taps, blocks, window.strides, window.dilations, strict=True)
+    )
+
+    def source(axis: int, turn: Size) -> tuple[Size, Size, Size]:
+        """A block and a tap along an axis, and whether they meet at the pixel."""
+        padded, stride, dilation = pixel[axis] + window.pads[axis], window.strides[axis], window.dilations[axis]
+        if dilation == 1:
+            block = sizes.minimum(padded // stride, blocks[axis] - 1) - turn
+            tap = padded - block * stride
+            return block, tap, sizes.inside(tap, taps[axis])
+        start = padded - turn * dilation
+        return start // stride, turn, sizes.eq(start % stride, 0)
+
+    def term(*turns: Size) -> Scalar:
+        block, tap, meet = zip(*map(source, range(len(turns)), turns), strict=True)
+        return read(block, tap, sizes.product((*meet, *map(sizes.inside, block, blocks))))
+
+    return graph.reduce("add", counts, term)

@@ -1,4 +1,4 @@
-"""No kernel computes a reduction again for each element. The work is counted from the plan, and not timed."""
+"""Work grows in proportion to size. It is counted from the plan, and not timed."""
 
 import pytest
 from optimizing import CARD, ops, optimized
@@ -94,3 +94,23 @@ def test_col2im_visits_only_the_blocks_that_cover_a_pixel(is_strided):
         return work_of(check(made, {"x": noise(1, size, blocks)}))
 
     assert work(200) / work(20) < 11
+
+
+def test_nms_does_not_search_all_classes_for_each_box_that_it_keeps():
+    made = model("(float[1,6,4] b, float[1,500,6] s) => (y) { y = NonMaxSuppression(b, s, most) }", {"most": [3]})
+    bodies = [body for op in optimized(made).ops for body in op.bodies()]
+    assert bodies and not any(body.reduces for body in bodies)
+
+
+@pytest.mark.parametrize("attributes", ["group=1", "group=2, strides=[2,1], pads=[1,0,2,3], output_padding=[1,0]"])
+def test_a_transposed_convolution_by_a_long_kernel_multiplies_no_padding(attributes, device):
+    def flops(taps):
+        made = model(
+            f"(float[n,4,2,3] x) => (y) {{ y = ConvTranspose<{attributes}>(x, w, b) }}",
+            {"w": noise(4, 3, 5, taps), "b": noise(3 * int(attributes[6]))},
+        )
+        runs, profile = ({"x": noise(n, 4, 2, 3)} for n in (1, 2)), {"x": [(n, 4, 2, 3) for n in (1, 1, 2)]}
+        (plan,) = plans_of(check(made, *runs, device=device, profiles=[profile])).planned.plans
+        return sum(sizes.hi(step.flops) for step in plan.steps())
+
+    assert flops(300) == 10 * flops(30) > 0
