@@ -32,6 +32,7 @@ MOST_TIES = 40
 SECONDS, MEMORY = 30, 3 << 30
 FLOORS = {"run time": 5e-5, "build time": 0.01, "compiler time": 0.1, "memory": 1 << 16}
 """A smaller figure counts as this one, since it is mostly noise."""
+TENSORS = (np.ndarray, np.generic, onnx.TensorProto)
 DEFINED_WORK = {
     "Det": lambda x: x.size * x.shape[-1],
     "NonMaxSuppression": lambda boxes, scores, *_: scores.size * boxes.shape[1],
@@ -47,8 +48,12 @@ class Site(NamedTuple):
     is_value: bool
 
 
+def as_array(tensor):
+    return numpy_helper.to_array(tensor) if isinstance(tensor, onnx.TensorProto) else np.asarray(tensor)
+
+
 def holds_sizes(array):
-    return array.dtype == np.int64 and array.ndim <= 1 and array.size <= 8
+    return array.dtype in (np.int32, np.int64) and array.ndim <= 1 and array.size <= 8
 
 
 def sites_of(arrays):
@@ -160,7 +165,7 @@ def compare(make, factor, wanted):
 def comparisons(case):
     """Each axis that can grow, by name, with its comparison."""
     model, (arrays, wanted) = case.model, case.data_sets[0]
-    arrays, node = list(map(np.asarray, arrays)), model.graph.node[0]
+    arrays, wanted, node = list(map(as_array, arrays)), list(map(as_array, wanted)), model.graph.node[0]
     extents, done = sites_of(arrays), set()
     for first, extent in extents.items():
         if first in done or (holds_sizes(arrays[first.input]) and not first.is_value):
@@ -208,7 +213,7 @@ def cases_by_operator():
         cases = node.collect_testcases(None)
     found = defaultdict(list)
     for case in cases:
-        is_plain = all(isinstance(one, (np.ndarray, np.generic)) for side in case.data_sets[0] for one in side)
+        is_plain = all(isinstance(one, TENSORS) for side in case.data_sets[0] for one in side)
         if len(case.model.graph.node) == 1 and "_expanded" not in case.name:
             found[case.model.graph.node[0].op_type] += [case] * is_plain
     return found
