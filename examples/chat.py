@@ -30,7 +30,8 @@ def main():
     else:
         ids = tokenizer.encode(given.prompt)
 
-    engine = tactica.build(given.model, precision=given.precision, state="auto", capacity=len(ids) + given.tokens)
+    capacity = max(len(ids) + given.tokens, 2048)  # With the same capacity, a later run finds its kernels cached.
+    engine = tactica.build(given.model, precision=given.precision, state="auto", capacity=capacity)
     printer = TextStreamer(tokenizer, skip_special_tokens=True)
     for token in engine.context().generate(
         ids, given.tokens, temperature=given.temperature, stop=tokenizer.eos_token_id

@@ -100,6 +100,7 @@ def test_each_build_option_reaches_the_library(call, device, monkeypatch):
     assert given == {
         "device": device,
         "progress": None,
+        "dump": None,
         "precision": "int8",
         "workspace": 1024,
         "effort": 2,

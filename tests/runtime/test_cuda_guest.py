@@ -96,6 +96,24 @@ def test_runs_leave_another_threads_capture_whole(engine, gpu):
         assert_close(outputs, wanted(sample(0)), 2e-3)
 
 
+def test_shapes_that_share_a_binding_can_each_be_captured(engine, gpu):
+    context, stream, calls, graphs = engine.context(), new_stream(), [], []
+    for rows in (40, 7, 130, 65):
+        x = sample(rows, rows)
+        buffers = {name: context.to_device(np.zeros_like(y)) for name, y in wanted(x).items()}
+        calls.append(({"x": context.to_device(np.zeros_like(x))}, buffers))
+        context.run(*calls[-1], stream)
+    for given, buffers in calls:
+        given["x"] = context.to_device(sample(1, given["x"].shape[0]))
+        ok(cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL))
+        context.run(given, buffers, stream)
+        graphs.append(ok(cu.cuGraphInstantiate(ok(cu.cuStreamEndCapture(stream)), 0)))
+    for graph, (given, buffers) in zip(graphs, calls, strict=True):
+        ok(cu.cuGraphLaunch(graph, stream))
+        ok(cu.cuStreamSynchronize(stream))
+        assert_close(buffers, wanted(given["x"].numpy()), 2e-3)
+
+
 def test_a_call_leaves_the_threads_cuda_context_as_it_was(engine):
     seen = []
 

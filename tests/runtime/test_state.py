@@ -55,6 +55,15 @@ def test_a_refused_call_leaves_the_state_whole(layout, device):
     follow(context, expected, [1, 1, 1])
 
 
+@pytest.mark.parametrize("layout", LAYOUTS[:2])
+def test_a_mask_that_forgets_the_past_is_refused(layout, device):
+    context, expected = stateful(layout, device).context(), Reference(layout, 1)
+    follow(context, expected, [3])
+    with pytest.raises(tactica.ShapeError, match="'attention_mask'"):
+        context.run(Reference(layout, 1).inputs(tokens(1, 2)))
+    follow(context, expected, [1])
+
+
 @needs_recent_reference
 def test_a_position_past_a_fixed_cache_writes_nothing(device):
     context, expected = stateful("static", device).context(), Reference("static", 1)

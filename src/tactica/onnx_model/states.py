@@ -93,7 +93,9 @@ class _Shapes:
             else:
                 raise ModelError(
                     f"the state {name!r} has a dynamic axis {at}, which no other input decides. Give its size in the "
-                    f"profile, as in {{{dim or name!r}: (min, opt, max)}} with all three equal, or give a capacity."
+                    f"profile, as in {{{dim or name!r}: (min, opt, max)}} with all three equal."
+                    + " If it is to grow, give a capacity."
+                    * (self._asked is None)
                 )
         leader = "" if axis is None else self._alike[0] if name in self._alike else name
         return StateSpec(

@@ -74,7 +74,7 @@ class Context:
         top_k: int | None = None,
         top_p: float = 1.0,
         seed: int | None = None,
-        stop: Iterable[int] | int = (),
+        stop: Iterable[int] | int | None = None,
         inputs: Mapping[str, Any] | None = None,
     ) -> Iterator[Any]:
         """Reset the state, and give the tokens that follow a prompt as they come.
@@ -88,7 +88,9 @@ class Context:
         inputs          the model's other inputs, such as an encoder's result
         """
         sampling = Sampling(temperature, top_k, top_p, seed)
-        return self._generator.generate(ids, max_new_tokens, attention_mask, sampling, stop, inputs or {})
+        return self._generator.generate(
+            ids, max_new_tokens, attention_mask, sampling, () if stop is None else stop, inputs or {}
+        )
 
     @functools.cached_property
     def _generator(self) -> Generator:

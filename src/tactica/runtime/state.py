@@ -76,6 +76,13 @@ class StateMemory:
                 )
         self._new_tokens = shapes[state.tokens][1] if state.tokens else 0
         self.check_room(self._new_tokens)
+        if state.mask and state.pads_right and self._leaders:
+            covered = shapes[state.mask][1]  # GroupQueryAttention would take a short mask, and write over the cache.
+            if covered < self._tokens + self._new_tokens:
+                raise ShapeError(
+                    f"input {state.mask!r} covers {covered} tokens, but the state holds {self._tokens} and the call "
+                    f"adds {self._new_tokens}. Let it cover them all, or call reset() to start a new sequence."
+                )
         shapes.update((spec.input, self._filled(spec)) for _, spec in self._leaders)
         if state.switch:
             values[state.switch] = (int(not self.is_empty),)
