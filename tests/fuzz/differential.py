@@ -2,7 +2,10 @@
 
     python tests/fuzz/differential.py --graphs 500 --seed 0 --device cuda --processes 16
 
-A seed decides a graph and the way in which it is built. `--show SEED` cuts a failing graph down and prints it.
+A seed decides a graph, and the profile, precision and workspace of its build, which most often simulates sm_90.
+`--show SEED` cuts a failing graph down and prints it. To run a sample under NVIDIA's memory checker:
+
+    compute-sanitizer --report-api-errors no python tests/fuzz/differential.py --worker --device cuda --graphs 20
 """
 
 import argparse

@@ -1,6 +1,28 @@
 """The engine file: a header, a JSON index, and aligned raw sections, each with a checksum.
 
-bytes 0-7 magic   8-11 format version   12-15 CRC-32 of the index   16-23 length of the index
+Numbers are little-endian, and checksums are zlib's CRC-32. There is no pickle, clock time or path.
+
+    bytes 0-7    MAGIC
+    8-11         the format version
+    12-15        the checksum of the index
+    16-23        the length of the index
+    from 24      the index: JSON, padded with spaces to end on a multiple of 64 bytes
+    the rest     the body: sections in the order of the index, each padded with zeros to a multiple of 64 bytes
+
+The index gives a section as [start in the body, length, checksum]. Its keys are:
+
+    graph        the section of the `onnx.ModelProto`, without its weights
+    weights      by name: `type`, `shape`, and the section `data`, which is row-major with at least one byte for each
+                 element. Strings are a JSON list.
+    options      the fields of `compiler.options.Options`. Only `profiles` is required, and unknown keys are kept.
+    targets      for each architecture: `architecture`, the plans' `format`, `tuned_on`, the libraries that it `needs`,
+                 its `frozen` weights, the keys of its `blobs`, and `plans`
+    blobs        by key, the sections of compiled code and of literals
+    length       the length of the body
+
+What is under `plans` is private to its `format`: raise `PLAN_FORMAT` when its meaning changes, and old plans are built
+again. For any other change, raise `FORMAT_VERSION`, keep reading the old versions, and add a fixture with
+`python tests/small.py`. The tests load and run every file of `tests/engines/fixtures/`.
 """
 
 from __future__ import annotations
