@@ -4,6 +4,9 @@
 
 Each client sends its next request when it has the answer to its last. The clients share one process on the server's
 machine, and use tritonclient with binary tensors. Every answer is held against the bare engine's.
+
+The figures of docs/serving.md are for the MiniLM of examples/embed.py, with TACTICA_THREADS=1 and OMP_NUM_THREADS=1.
+Its inputs were built with --min 1x16, --opt 16x16 and --max 32x16. It needs the extras `serve` and `test-serve`.
 """
 
 from __future__ import annotations

@@ -1,4 +1,9 @@
-"""Embed each line of a text file with MiniLM in a Ray Data job, and write Parquet. See docs/serving.md."""
+"""Embed each line of a text file with MiniLM in a Ray Data job, and write Parquet. See docs/serving.md.
+
+pip install "tokenizers>=1" huggingface_hub
+hf download Xenova/all-MiniLM-L6-v2 onnx/model.onnx tokenizer.json --local-dir minilm
+python examples/embed.py minilm/onnx/model.onnx minilm/tokenizer.json lines.txt embeddings
+"""
 
 import argparse
 from pathlib import Path
@@ -30,7 +35,7 @@ class Embedder:
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("model", type=Path, help="MiniLM's model.onnx")
     parser.add_argument("tokenizer", type=Path, help="its tokenizer.json")
     parser.add_argument("text", type=Path, help="UTF-8, one text a line; empty lines are left out")

@@ -11,6 +11,7 @@ from decoding import greedy
 from support import assert_close, noise, reference
 
 from benchmarks.decoders import decoder
+from tactica.passes import pipeline
 
 ROOT = Path(__file__).parents[1]
 
@@ -48,3 +49,23 @@ def test_the_architecture_page_names_files_that_exist():
     named = re.findall(r"`([\w/]+/\w+\.py)`", (ROOT / "docs" / "architecture.md").read_text())
     assert named
     assert [path for path in named if not any((base / path).exists() for base in (ROOT, ROOT / "src/tactica"))] == []
+
+
+def test_the_architecture_page_names_every_pass():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    modules = {run.__module__.rpartition(".")[2] for run in (*pipeline.ALGEBRA, *pipeline.MEMORY)}
+    assert sorted(name for name in modules if f"`{name}`" not in page) == []
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    def anchors(page):
+        headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+    broken = []
+    for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md"), *ROOT.glob("benchmarks/*.md")):
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, path, anchor))
+    assert broken == []

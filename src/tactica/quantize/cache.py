@@ -1,4 +1,15 @@
-"""TensorRT's calibration cache, with lines of the same form for what else calibration decides."""
+"""TensorRT's calibration cache, with lines of the same form for what else calibration decides.
+
+    TRT-101600-MinMaxCalibration
+    images: 3c010204
+
+Each line is a tensor's name and the float32 bits of its range over 127. Names that no layer reads are skipped.
+
+    NAME [channel 7], NAME [channel *]   the range of one channel, and of all the others
+    NAME [zero point]                    the zero point plus 128, as an integer
+    NAME [not int8], NAME [not fp8]      no value: the layers that read it stay in 16 bits
+    [weights]                            a checksum of the weights on which the ranges depend
+"""
 
 from __future__ import annotations
 
