@@ -164,7 +164,7 @@ CASES = {
             t = MatMul(x, u) f = Add(t, far) n = LayerNormalization(f, g, g) p = MatMul(n, w) a = Relu(p)
             o = MatMul(a, v) y = Add(o, n) }""",
         {"u": (96, 96), "w": (96, 128), "v": (128, 96), "g": noise(96), "far": np.float32(2)},
-        ({"x": (150, 96)}, {"x": (3, 96)}),
+        ({"x": (30, 96)}, {"x": (150, 96)}, {"x": (3, 96)}),
     ),
     "conv-upsampled": Case(
         """(float[N,16,H,W] x) => (float[N,32,?,?] y) {

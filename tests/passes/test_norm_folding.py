@@ -71,3 +71,17 @@ def test_tiny_gains_do_not_underflow_in_the_weights(device):
 def test_what_cannot_be_folded_stays_a_step(norm, tail, device):
     assert kinds(optimized(normed(norm, tail), **CARD)) == ["LoopNest", "MatMul", "LoopNest", "MatMul"]
     hold(normed(norm, tail), device)
+
+
+@pytest.mark.parametrize(
+    ("name", "rows", "columns", "folds"),
+    [
+        ("LayerNormalization", 128, 32, False),
+        ("LayerNormalization", 1 << 15, 32, True),
+        ("LayerNormalization", 1 << 15, 2048, False),
+        ("RMSNorm spelled out", 128, 2048, True),
+    ],
+)
+def test_a_norm_is_folded_only_where_that_pays(name, rows, columns, folds):
+    text = f"(float[{rows},32] t) => (y) {{ x = MatMul(t, u) {NORMS[name]} y = MatMul(n, w) }}"
+    assert kinds(optimized(model(text, WEIGHTS | {"w": noise(32, columns)}), **CARD)).count("LoopNest") == 2 - folds

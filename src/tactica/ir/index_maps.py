@@ -29,7 +29,9 @@ def _divisions(size: Size) -> Iterator[Atom]:
 
 def _next_split(found: Split, exact: bool) -> tuple[Size, Shape, dict[Atom, Size]] | None:
     """A variable, those that take its place, and the substitution."""
-    for atom in (atom for index in found.indices for atom in _divisions(index)):
+    # The largest divisor comes first, so that equal indices split alike, and into the fewest variables.
+    divisions = (atom for index in found.indices for atom in _divisions(index))
+    for atom in sorted(divisions, key=lambda atom: -sizes.hi(atom.args[1])):
         dividend, divisor = atom.args
         for variable in (one for one in found.variables if sizes.free(one) <= atom.free):
             shift, extent, name = dividend - variable, sizes.extent_of(variable), repr(variable)

@@ -8,7 +8,7 @@ the rows of x, which pass through it anyway.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from tactica.ir import graph as ir
@@ -23,6 +23,9 @@ from .context import Context
 _ONE = scalars.const(1, F32)
 _MAX_TERMS = 4
 _K_MULTIPLE = 16
+_FEW_ROWS = 32
+_NARROW_COLUMNS = 1024
+_LARGE_NORM = 1 << 20
 
 
 class _Term(NamedTuple):
@@ -233,6 +236,18 @@ def _recomputed(op: MatMul, norm: _Norm, source: Tensor) -> Callable[[Scalar], S
     return replaced
 
 
+def _pays(gemms: Mapping[MatMul, _Norm], context: Context) -> bool:
+    """Each tile of columns finds the statistics again, and a mean and a variance cost it twice what an RMS does.
+
+    So a LayerNorm gains only before narrow GEMMs where its own kernel would be long, or before those of a few rows.
+    """
+    rows, k = map(context.hint, next(iter(gemms)).views["a"].shape)
+    factors = scalars.walk(*(term.row for norm in gemms.values() for term in norm.terms))
+    if rows <= _FEW_ROWS or not any(node.op == "operand" and node.detail in (MEAN, VARIANCE) for node in factors):
+        return True
+    return rows * k >= _LARGE_NORM and sum(context.hint(gemm.shape[1]) for gemm in gemms) <= _NARROW_COLUMNS
+
+
 def fold_norms(graph: Graph, context: Context) -> None:
     """A norm that also feeds a residual sum, as BERT's does, is computed again in that sum's epilogue."""
     position = {op: at for at, op in enumerate(graph.ops)}
@@ -249,7 +264,7 @@ def fold_norms(graph: Graph, context: Context) -> None:
             users[0],
             [user for user in users if any(x.detail.source is source for x in scalars.loads(*user.bodies()))],
         )
-        if not isinstance(first, MatMul) or first not in gemms or first in others:
+        if not isinstance(first, MatMul) or first not in gemms or first in others or not _pays(gemms, context):
             continue
         if any(
             user not in gemms and (not isinstance(user, Contraction) or source in user.operands()) for user in users

@@ -154,6 +154,8 @@ class CudaEmitter(Emitter):
         """The block's threads and the size of its array `shared`, in a kernel that reduces across threads."""
         self.members: list[tuple[str, str, Scalar]] | None = None
         """While it is a list, loads are assigned to members of a struct, listed here as (type, name, first load)."""
+        self.keeps_largest = self.has_largest = False
+        """Whether `watch` may leave its test to the template, through the variable `largest`, and whether it has."""
 
     def values(self, roots: Sequence[Scalar]) -> list[str]:
         while self.exchange_bytes and (ready := self._ready_exchanges(roots)):
@@ -275,9 +277,14 @@ class CudaEmitter(Emitter):
 
     def watch(self, values: Sequence[Scalar]) -> None:
         """Report if float16 cannot hold any of these. Give them in the order in which they were packed."""
-        names = self.values(values)
-        test = "infinite_halves" if infinity_means_overflow(values[0]) else "overflowing_halves"
-        tests = [f"{test}({a}, {b})" for a, b in zip(names[::2], names[1::2], strict=False)]
+        names, is_simple = self.values(values), infinity_means_overflow(values[0])
+        pairs = list(zip(names[::2], names[1::2], strict=False))
+        if is_simple and self.keeps_largest and len(names) % 2 == 0:
+            self.has_largest = True
+            for a, b in pairs:
+                self.line(f"largest = larger_halves(largest, {a}, {b});")
+            return
+        tests = [f"{'infinite' if is_simple else 'overflowing'}_halves({a}, {b})" for a, b in pairs]
         self.report_overflow(" | ".join(tests + [f"overflows_float16({names[-1]})"] * (len(names) % 2)))
 
     def _packed(self, values: Sequence[Scalar], dtype: DType) -> str:

@@ -73,11 +73,13 @@ def write_epilogue(
     lanes: int,
     tile: tuple[int, int],
     surplus: int = 0,
+    watches_by_tile: bool = False,
 ) -> None:
     """The struct `Epilogue`, for `lanes` neighbouring columns, whose `column` counts in such units.
 
     Its `row` counts `surplus` more for each line of a convolution's pixels, at which nothing is stored. After a
-    folded norm, the row's three statistics follow the results.
+    folded norm, the row's three statistics follow the results. With `watches_by_tile` it keeps the largest half that
+    it has stored, which the template then gives to `watch_tile`.
     """
     flat, unbatched = specs.flat_batch(spec.batch)
     rows, columns = _result_shape(spec)
@@ -126,7 +128,14 @@ def write_epilogue(
             emitter.stores(of_rows, f"column == 0 && row < {emitter.size(counted)}")
 
     emitter.keep_exact(roots)
-    two_step_struct(emitter, "Epilogue", roots, place, f"const {'float' if result.is_float else 'int'} *result", finish)
+    given_values = f"const {'float' if result.is_float else 'int'} *result" + ", u32 &largest" * watches_by_tile
+    emitter.keeps_largest = watches_by_tile
+    two_step_struct(emitter, "Epilogue", roots, place, given_values, finish)
+    emitter.keeps_largest = False
+    if watches_by_tile:
+        with function(emitter, "void watch_tile(u32 largest", {}):
+            if emitter.has_largest:
+                emitter.report_overflow("halves_of_size(largest, 0x7c00u)")
 
 
 def is_centred(spec: GemmSpec) -> bool:

@@ -209,6 +209,7 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
           }
         wait_barrier(summed, 0);
       }
+      u32 largest = 0;
 #pragma unroll
       for (int own = 0; own < OWN_UNITS; ++own) {
         Accumulator result[LANES + 3];
@@ -228,13 +229,14 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
               for (int i = 0; i < 4; ++i) result[4 * four + i] += got.x[i];
             }
         }
-        epilogues[own].finish(result, tile.batch, row_of(own), column_of(own), ARGUMENTS);
+        epilogues[own].finish(result, largest, tile.batch, row_of(own), column_of(own), ARGUMENTS);
         if ((own + 1) % OWN_ROWS == 0) {
 #pragma unroll
           for (int next = own + 1 + AHEAD - OWN_ROWS; next <= own + AHEAD && next < OWN_UNITS; ++next)
             epilogues[next].load(tile.batch, row_of(next), column_of(next), ARGUMENTS);
         }
       }
+      watch_tile(largest, ARGUMENTS);
     }
   }
 }

@@ -82,7 +82,9 @@ def render(found: Operands, tiling: Tiling, target: Target, options: KernelOptio
         emitter.line(f"return {{{at[0]}, {at[1]} + half * {tiling.rows}, {at[2]}}};")
     _write_copies(emitter, found, tiling)
     dtype = spec.a.slot.dtype
-    parts.write_epilogue(emitter, spec, F32 if dtype.is_float else I32, lanes, (band, tiling.columns), found.reach)
+    parts.write_epilogue(
+        emitter, spec, F32 if dtype.is_float else I32, lanes, (band, tiling.columns), found.reach, watches_by_tile=True
+    )
 
     cluster = tiling.split_k * tiling.multicast
     slots: Size = target.processors * tiling.blocks_per_sm // tiling.multicast

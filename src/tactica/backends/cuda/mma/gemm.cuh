@@ -112,6 +112,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
     }
   }
 
+  u32 largest = 0;
 #pragma unroll
   for (int group = 0; group < WARP_COLUMNS / (4 * LANES); ++group) {
     const int first = tile.row + top + lane / 4, column = (tile.column + left) / LANES + 4 * group + lane % 4;
@@ -123,7 +124,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
       Accumulator result[LANES];
 #pragma unroll
       for (int i = 0; i < LANES; ++i) result[i] = sums[m / 2][(group * LANES / 2 + i / 2) * 4 + m % 2 * 2 + i % 2];
-      epilogues[m].finish(result, tile.batch, first + 8 * m, column, ARGUMENTS);
+      epilogues[m].finish(result, largest, tile.batch, first + 8 * m, column, ARGUMENTS);
     }
   }
+  watch_tile(largest, ARGUMENTS);
 }

@@ -172,7 +172,9 @@ def gemm(spec: GemmSpec, tiling: Tiling, target: Target, options: KernelOptions)
     write_origin(emitter, spec, "a", (spec.rows, chunks), (tiling.rows, tiling.chunks), of_a)
     write_origin(emitter, spec, "b", (spec.columns, chunks), (tiling.columns, tiling.chunks), of_b)
     lanes = _lanes(spec, tiling.warp_columns)
-    parts.write_epilogue(emitter, spec, F32 if dtype.is_float else I32, lanes, (tiling.rows, tiling.columns))
+    parts.write_epilogue(
+        emitter, spec, F32 if dtype.is_float else I32, lanes, (tiling.rows, tiling.columns), watches_by_tile=True
+    )
     constants = instruction(dtype, target) | {name.upper(): value for name, value in vars(tiling).items()}
     constants |= {"LANES": lanes, "STEPS": f"(i32){emitter.size(sizes.ceildiv(chunks, tiling.chunks))}"}
     constants |= {"IS_TF32": dtype is F32, "EARLY_WEIGHTS": spec.b.slot.fixed and target.overlaps}
