@@ -131,7 +131,8 @@ def on_cudnn(monkeypatch):
     """A model and its engine."""
     pytest.importorskip("cudnn")
     monkeypatch.setenv("TACTICA_DISABLE", "hopper,mma,triton,cublaslt")
-    made = model("(float[N,16,23,19] x) => (float[N,24,21,17] y) { y = Conv(x, w) }", {"w": noise(24, 16, 3, 3)})
+    text = "(float[N,16,23,19] x) => (float[N,24,?,?] y) { c = Conv(x, w) y = MaxPool<kernel_shape=[2,2]>(c) }"
+    made = model(text, {"w": noise(24, 16, 3, 3)})
     profile = {"x": ((1, 16, 23, 19), (5, 16, 23, 19), (9, 16, 23, 19))}
     engine = tactica.build(made, [profile], "cuda", "fp16", effort=0)
     assert "cudnn" in engine.report.tactics

@@ -91,7 +91,7 @@ def test_a_transposed_view_is_never_taken_for_the_tensor_behind_it(engine, torch
 
 def test_inputs_that_are_dropped_at_once_last_until_the_run_has_read_them(engine, to_gpu, torch):
     context, xs = warmed(engine, to_gpu(sample(0))), [sample(seed) for seed in range(6)]
-    context._session._results._spare = type(context._session._results._spare)(maxlen=64)
+    context._session._results = type(context._session._results)(context._device, 64)
     list(map(context.run, [{"x": to_gpu(xs[0])}] * 8))  # Spare results, since allocating would wait for the card.
     given = [to_gpu(x) for x in xs]
     context.synchronize()

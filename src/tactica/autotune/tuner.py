@@ -15,7 +15,7 @@ from tactica.backends.specs import LoopSpec, Slot, Store
 from tactica.backends.worker import Worker, WorkerLost
 from tactica.errors import DeviceError
 from tactica.ir import scalars, sizes
-from tactica.ir.dtypes import F32, DType
+from tactica.ir.dtypes import F16, F32, DType
 from tactica.ir.scalars import Scalar
 from tactica.plan.launches import Kernel
 from tactica.runtime.device import Device, Unsupported
@@ -53,7 +53,10 @@ def comparison(dtype: DType, quantized: bool) -> LoopSpec:
     got, wanted = got.to(F32), wanted.to(F32)
     if quantized:
         agree |= abs(got - wanted) <= _step(dtype, scalars.maximum(abs(got), abs(wanted)))
-    error = scalars.select(agree, 0, got - wanted if dtype.is_float else scalars.const(float("inf"), F32))
+    difference = got - wanted if dtype.is_float else scalars.const(float("inf"), F32)
+    if dtype is F16:  # At the end of its range, one sound kernel rounds up to infinity and another down.
+        difference = scalars.clamp(got, -F16.largest, F16.largest) - scalars.clamp(wanted, -F16.largest, F16.largest)
+    error = scalars.select(agree, 0, difference)
     term = scalars.select(half, scalars.select(abs(wanted) < 1e15, wanted, 0), error)
     value = scalars.reduce("add", [turn], term * term)
     return LoopSpec((half, part), Store(Slot(0, F32, 2 * PARTS), half * PARTS + part, value))
