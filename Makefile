@@ -19,7 +19,7 @@ INSTALL := $(RUN) -m pip install --quiet --disable-pip-version-check --editable
 # The extra that suits this machine's NVIDIA driver, or nothing where there is none.
 GPU_EXTRA := $(RUN) -c "from tactica.runtime.discovery import *; v = driver_version(); print(extra_for(v) if v else '')"
 
-.PHONY: demo test test-gpu test-emulated test-serve lint clean
+.PHONY: demo test test-gpu test-emulated test-serve test-torch lint clean
 
 demo: $(call needs,gpu)
 	$(RUN) examples/demo.py build/demo
@@ -36,6 +36,9 @@ test-emulated: $(call needs,test)
 # Starts real servers, on loopback.
 test-serve: $(call needs,serve) $(TRITON_VENV)/.ready
 	TACTICA_TRITON_VENV="$(TRITON_VENV)" $(RUN) -m pytest tests/serving/live_ray.py tests/serving/live_triton.py $(ARGS)
+
+test-torch: $(call needs,torch)
+	$(RUN) -m pytest tests/pytorch $(ARGS)
 
 lint: $(call needs,lint)
 	$(RUN) -m ruff check .
@@ -62,6 +65,10 @@ $(VENV)/.has-test: $(VENV)/.has-base
 
 $(VENV)/.has-serve: $(VENV)/.has-test
 	$(INSTALL) ".[serve,test-serve]"
+	@touch $@
+
+$(VENV)/.has-torch: $(VENV)/.has-test
+	$(INSTALL) ".[torch]"
 	@touch $@
 
 $(TRITON_VENV)/.ready: pyproject.toml

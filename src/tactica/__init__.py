@@ -1,5 +1,6 @@
 """tactica turns an ONNX model into a tuned engine, and runs it."""
 
+import concurrent.futures.thread  # noqa: F401  # filelock needs it, and it fails once the main thread has ended.
 import importlib
 from typing import TYPE_CHECKING
 
@@ -10,6 +11,7 @@ if TYPE_CHECKING:
     from tactica.engine import Engine
     from tactica.inputs.images import Images
     from tactica.plugins.registry import load_plugins, plugin
+    from tactica.pytorch.modules import compile
     from tactica.quantize.settings import Calibration
     from tactica.report import BuildReport
     from tactica.runtime.context import Context, StepTime
@@ -31,6 +33,7 @@ __all__ = [
     "ShapeError",
     "StepTime",
     "build",
+    "compile",
     "load",
     "load_plugins",
     "plugin",
@@ -39,6 +42,7 @@ __all__ = [
 _HOMES = {
     "build": "api",
     "load": "api",
+    "compile": "pytorch.modules",
     "Engine": "engine",
     "Images": "inputs.images",
     "load_plugins": "plugins.registry",

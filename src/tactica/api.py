@@ -26,11 +26,13 @@ from tactica.runtime.targets import Planned, Unusable
 if TYPE_CHECKING:
     import onnx
 
+    from tactica.onnx_model.reader import Recipe
+
 _log = logging.getLogger("tactica")
 
 
 def build(
-    model: str | os.PathLike[str] | bytes | onnx.ModelProto,
+    model: str | os.PathLike[str] | bytes | onnx.ModelProto | Recipe,
     profiles: Sequence[Mapping[str, Any]] | None = None,
     device: str = "auto",
     precision: str = "tf32",
@@ -52,7 +54,7 @@ def build(
     """Compile an ONNX model for a device.
 
     profiles       each gives (min, opt, max) shapes by input name or pattern, or sizes by the model's name for a dim.
-                   What none names takes any size.
+                   What none names takes any size, and so does an input with (None, opt, None).
     device         "auto", "cpu", "cuda" or "cuda:N"
     precision      what it may use inside: "fp32", "tf32", "fp16", "bf16", "int8" or "fp8". Inputs and outputs keep
                    their types.

@@ -125,8 +125,8 @@ def find_points(graph: Graph, symbols: Symbols, effort: int, report: BuildReport
                 "No valid shape could be guessed, so tactics were picked untimed. Give a profile.", Cause.UNTUNED
             )
         return Points(finder.resolved({}), (), (), None)
-    if guessed and effort:
-        named = {symbols.origins[name].input for name in guessed}
+    named = {symbols.origins[name].input for name in guessed}.difference(symbols.profile.usual)
+    if named and effort:
         shapes = (f"{t.name!r} {constraints.format_shape(opt.all(t.shape))}" for t in graph.inputs if t.name in named)
         report.fall_back(
             f"With no profile, the engine is tuned for a guess: {', '.join(shapes)}. Any size will run.", Cause.PROFILE

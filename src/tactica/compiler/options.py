@@ -84,9 +84,7 @@ class Options:
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> Options:
         """Raises ValueError, TypeError, LookupError or AttributeError for what no build would have written."""
-        profiles = tuple(
-            Profile(_ranges(p["shapes"]), _ranges(p["values"]), _dims(p.get("dims", {}))) for p in stored["profiles"]
-        )
+        profiles = tuple(map(_profile, stored["profiles"]))
         if not profiles:
             raise ValueError("there is no profile")
         return cls(
@@ -108,6 +106,11 @@ class Options:
             simulate=stored.get("simulate"),
             state=State.from_json(stored["state"]) if stored.get("state") else None,
         )
+
+
+def _profile(stored: dict[str, Any]) -> Profile:
+    usual = {name: tuple(map(operator.index, shape)) for name, shape in stored.get("usual", {}).items()}
+    return Profile(_ranges(stored["shapes"]), _ranges(stored["values"]), _dims(stored.get("dims", {})), usual)
 
 
 def _dims(by_name: dict[str, Any]) -> dict[str, tuple[DimRange | None, ...]]:

@@ -104,6 +104,7 @@ class Symbols:
                 shape.append(self._of_input(origin, 0, self.example.shapes[spec.name][axis], _MAX_DIM, False))
             else:
                 guess = 1 if axis == 0 and len(declared) > 1 else _GUESS_BY_RANK.get(len(declared), 32)
+                guess = max(usual[axis], 1) if (usual := self.profile.usual.get(spec.name)) else guess
                 shape.append(self._of_input(origin, 1, guess, UNLIMITED, True))
                 anything = sizes.symbol(self._names[origin])
                 holds = sizes.inside(anything - 1, UNLIMITED)

@@ -37,6 +37,8 @@ class Profile:
     values: dict[str, Range] = field(default_factory=dict)
     dims: dict[str, tuple[DimRange | None, ...]] = field(default_factory=dict)
     """By axis, for the inputs of which only some dims have a range."""
+    usual: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    """The shapes to tune for, of inputs that take any size."""
 
     def by_axis(self) -> dict[str, tuple[DimRange | None, ...]]:
         """The ranges of `shapes` and `dims` in one form."""

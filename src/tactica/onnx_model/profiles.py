@@ -42,6 +42,10 @@ def _dim_range(name: str, given: Any, may_be_empty: bool, is_batch: bool) -> Dim
     return low, best, high
 
 
+def _is_opt_alone(three: Any) -> bool:
+    return isinstance(three, (tuple, list)) and len(three) == 3 and three[0] is None and three[2] is None
+
+
 def read(graph: onnx.GraphProto, given: Any, values: Mapping[str, Any] | None) -> Profile:
     """An input's own name counts first, then the last pattern that matches it, and then the names of its dims."""
     specs = input_specs(graph)
@@ -49,7 +53,7 @@ def read(graph: onnx.GraphProto, given: Any, values: Mapping[str, Any] | None) -
         return checked_profile(specs, given, values)
     names, lengths = [spec.name for spec in specs], set(_cache_lengths(graph))
     dims = {Origin(value.name, axis): name for value in graph.input for axis, name in dynamic_dims(value).items()}
-    shapes, ranges = {}, DimRanges()
+    shapes, ranges = dict[str, Any](), DimRanges()
     for key, three in given.items():
         if key in names:
             continue
@@ -65,9 +69,12 @@ def read(graph: onnx.GraphProto, given: Any, values: Mapping[str, Any] | None) -
                 f"{', '.join(map(repr, names)) or 'none'}.{f' Its dims are named {known}.' if known else ''}"
             )
     shapes |= {name: three for name, three in given.items() if name in names}
+    open_ended = {name: (three[1],) * 3 for name, three in shapes.items() if _is_opt_alone(three)}
+    usual = {name: three[1] for name, three in checked_profile(specs, open_ended, None).shapes.items()}
+    shapes = {name: three for name, three in shapes.items() if name not in usual}
     if alone := [name for name, three in shapes.items() if isinstance(three, tuple) and three[:1] == (None,)]:
         raise ShapeError(f"input {alone[0]!r} has a max alone, as only a named dim may. Give it an opt or a min too.")
-    profile = checked_profile(specs, shapes, values)
+    profile = replace(checked_profile(specs, shapes, values), usual=usual)
     return _with_ranges(graph, profile, ranges | ranges_of(profile))
 
 
@@ -89,7 +96,7 @@ def _with_ranges(graph: onnx.GraphProto, profile: Profile, ranges: DimRanges) ->
                 shapes[spec.name] = low, best, high
             else:
                 dims[spec.name] = tuple(own)
-    return Profile(shapes | profile.shapes if ranges == ranges_of(profile) else shapes, profile.values, dims)
+    return replace(profile, shapes=shapes | profile.shapes if ranges == ranges_of(profile) else shapes, dims=dims)
 
 
 def _cache_lengths(graph: onnx.GraphProto) -> list[Origin]:

@@ -34,10 +34,12 @@ class Recipe:
 
 
 def read(
-    source: str | os.PathLike[str] | bytes | onnx.ModelProto, origin: str | os.PathLike[str] | None = None
+    source: str | os.PathLike[str] | bytes | onnx.ModelProto | Recipe, origin: str | os.PathLike[str] | None = None
 ) -> Recipe:
     """`origin` is the path that bytes or a ModelProto came from, beside which their external data lies."""
     raw: _Raw
+    if isinstance(source, Recipe):
+        return source
     if isinstance(source, onnx.ModelProto):
         label, model, raw = "the model", source, [None] * len(source.graph.initializer)
     elif isinstance(source, (bytes, bytearray, memoryview)):

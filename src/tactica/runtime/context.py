@@ -14,8 +14,7 @@ import numpy as np
 from tactica.ir.dtypes import OBJECT, from_numpy
 
 from .binding import Binding
-from .device import Array
-from .dlpack import DeviceArray
+from .dlpack import uploaded
 from .generation import Choosers, Generator, Sampling
 from .session import Session
 
@@ -109,10 +108,7 @@ class Context:
         dtype = from_numpy(array.dtype)
         if self._device.shares_host_memory or dtype is None or dtype is OBJECT:
             return array.copy()
-        memory = self._device.allocate(array.nbytes)
-        with self._device.spare_queue() as queue:
-            queue.upload(memory.address, np.asarray(array, order="C"))
-        return DeviceArray(Array(memory.address, array.shape, dtype, memory), self._device, 0)
+        return uploaded(array, dtype, self._device)
 
     def profile(self, inputs: Mapping[str, Any]) -> list[StepTime]:
         """Time each step on its own, in the order in which they run. The state is left as it was."""

@@ -163,3 +163,10 @@ class DeviceArray:
             self._device.order(self._stream, stream)
         else:
             self._fence.hold(stream)
+
+
+def uploaded(array: np.ndarray[Any, Any], dtype: DType, device: Device) -> DeviceArray:
+    memory = device.allocate(array.nbytes)
+    with device.spare_queue() as queue:
+        queue.upload(memory.address, np.asarray(array, order="C"))
+    return DeviceArray(Array(memory.address, array.shape, dtype, memory), device, 0)
