@@ -65,8 +65,7 @@ def each_ms(call: Callable[[Any], object], items: Iterable[Any], end: Callable[[
 
 def with_state(options: argparse.Namespace, layout: str, int4: bool = False, batch: int = 1) -> Measure:
     capacity = 2 * options.prompt
-    profile = {"batch_size": (batch,) * 3}
-    engine = built(options, layout, profile, int4, state="auto", capacity=capacity)
+    engine = built(options, layout, None, int4, state="auto", capacity=capacity)
     context, ids = engine.context(), prompts(options, batch)
     list(context.generate(ids[:, :2], 2))  # It compiles the choice of a token.
 

@@ -6,6 +6,7 @@ from support import assert_close, model, needs_recent_reference, noise, referenc
 import tactica
 from benchmarks.decoders import decoder
 from tactica.engine import plans_of
+from tactica.ir.values import Values
 
 LAYOUTS = ["optimum", "genai", pytest.param("static", marks=needs_recent_reference)]
 
@@ -90,6 +91,13 @@ def test_the_cache_is_kept_in_the_narrow_type(device):
     for plan in plans_of(engine).planned.plans:
         assert {plan.buffers[one.buffer].dtype.name for one in plan.state} == {"float16"}
     follow(engine.context(), Reference("optimum", 2), [4, *[1] * 8], 2, tolerance=5e-3)
+
+
+def test_single_tokens_are_tuned_for_larger_batches_too():
+    made = decoder("genai", TINY._replace(layers=1))
+    engine = tactica.build(made, {"sequence_length": (1, 1, 1)}, "cpu", effort=1, state="auto", capacity=CAPACITY)
+    (plan,) = plans_of(engine).planned.plans
+    assert [Values(point)(plan.buffers[plan.body.inputs[0]].shape[0]) for point in plan.tuned_for] == [1, 2, 16]
 
 
 def test_a_refit_reaches_every_plan(device):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tactica.errors import ShapeError
 from tactica.importer.symbols import Symbols
-from tactica.ir import constraints
+from tactica.ir import constraints, sizes
 from tactica.ir.constraints import Constraint
 from tactica.ir.graph import Contraction, Graph, Require
 from tactica.ir.values import Values
@@ -17,6 +17,7 @@ from tactica.report import BuildReport, Cause
 _GRAINS = (1, 2, 4, 8, 16, 32, 64, 128)
 _GUESS_GROWTHS = (1, 4, 16, 64)
 _MAX_POINTS_EACH_WAY = (0, 0, 1, 3, 4, 6)  # by effort
+_DECODING_BATCHES = (2, 16)
 _RAGGED_EXTENTS = (3, 37, 45, 29)
 
 
@@ -92,6 +93,17 @@ class _Finder:
             wanted = {name: max(opt.symbols[name], 1) * ratio ** (step / count) for name, ratio in ratios.items()}
             if point := self.near({**opt.symbols, **wanted}, self.dims):
                 yield point
+
+
+def with_batches(points: Points, graph: Graph, symbols: Symbols, tokens: str) -> Points:
+    """A decoder's plan for one new token is timed at larger batches too, since what wins for one row may not scale."""
+    shape = next((tensor.shape for tensor in graph.inputs if tensor.name == tokens), ())
+    if not points.timed or shape[1:2] != (1,) or len(names := sizes.free(shape[0])) != 1:
+        return points
+    finder, (name,) = _Finder(graph, symbols), (atom.args[0] for atom in names)
+    wanted = (finder.near({**points.opt.symbols, name: batch}, [name]) for batch in _DECODING_BATCHES)
+    more = tuple(point for point in wanted if point and point.symbols[name] > points.opt.symbols[name])
+    return replace(points, timed=points.timed + more, finely_timed=points.finely_timed + more)
 
 
 def _check_profile(finder: _Finder, report: BuildReport, has_valid_ends: bool) -> None:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tactica.autotune.kernels import Kernels
-from tactica.autotune.points import Points, find_points
+from tactica.autotune.points import Points, find_points, with_batches
 from tactica.autotune.selection import GenericFailed, Job, Selector
 from tactica.autotune.timing_cache import TimingCache
 from tactica.backends import specs
@@ -27,7 +27,7 @@ from tactica.ir.recurrence import RecurrentLayer
 from tactica.ir.state import State
 from tactica.ir.values import Values
 from tactica.ir.weights import Weight
-from tactica.onnx_model.decoders import cache_pairs
+from tactica.onnx_model.decoders import cache_pairs, token_input
 from tactica.onnx_model.reader import Recipe
 from tactica.onnx_model.signature import input_specs
 from tactica.passes.context import Context
@@ -121,7 +121,10 @@ class Pipeline:
         positions = {value.name: position for position, value in enumerate(model.output)}
         kept = place_state(graph, state.tensors, positions) if state.tensors else []
         pinned = self._pinned(graph, example is None)
-        points = find_points(graph, symbols, effort, self.report, bool(state.capacity or cache_pairs(model)))
+        is_decoder = bool(state.capacity or cache_pairs(model))
+        points = find_points(graph, symbols, effort, self.report, is_decoder)
+        if is_decoder and effort:
+            points = with_batches(points, graph, symbols, token_input(model))
         advance()
         types = {node: backend.narrow_type(precision) or F32 for node, precision in pinned.items()}
         policy = Policy(types, frozenset(options.large_tensors), frozenset(options.large_nodes), options.all_large)
