@@ -219,14 +219,14 @@ def decoder(
         update = w.linear(w.Mul(w.Mul(gate, w.Sigmoid(gate)), up), sizes.mlp, sizes.hidden)
     w.linear(w.normalized(stream, update)[1], sizes.hidden, sizes.vocabulary, results=("logits",))
 
-    port, new, total = helper.make_tensor_value_info, "sequence_length", "total_sequence_length"
+    info, new, total = helper.make_tensor_value_info, "sequence_length", "total_sequence_length"
     counted = {"input_ids": new, "attention_mask": total, "position_ids": new}
     counted.pop({"genai": "position_ids", "static": "attention_mask"}.get(layout), None)
-    inputs = [port(name, TensorProto.INT64, ["batch_size", length]) for name, length in counted.items()]
-    outputs = [port("logits", w.code, ["batch_size", new, sizes.vocabulary])]
+    inputs = [info(name, TensorProto.INT64, ["batch_size", length]) for name, length in counted.items()]
+    outputs = [info("logits", w.code, ["batch_size", new, sizes.vocabulary])]
     for past, present in caches:
-        inputs.append(port(past, w.code, ["batch_size", sizes.kv_heads, "past_sequence_length", sizes.head]))
-        outputs.append(port(present, w.code, ["batch_size", sizes.kv_heads, total, sizes.head]))
+        inputs.append(info(past, w.code, ["batch_size", sizes.kv_heads, "past_sequence_length", sizes.head]))
+        outputs.append(info(present, w.code, ["batch_size", sizes.kv_heads, total, sizes.head]))
     opsets = [helper.make_opsetid("", 24 if layout == "static" else 21), helper.make_opsetid(MICROSOFT, 1)]
     graph = helper.make_graph(w.nodes, "decoder", inputs, outputs, w.weights)
     return helper.make_model(graph, opset_imports=opsets, ir_version=10)

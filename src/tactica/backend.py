@@ -22,18 +22,18 @@ _TOLERANCES = ("rtol", "atol")
 class _Prepared(base.BackendRep):
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._result = base.namedtupledict("Outputs", [port.name for port in engine.outputs])
+        self._result = base.namedtupledict("Outputs", [spec.name for spec in engine.outputs])
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` is a dict by name, a list in the model's order, or the one array of a model with one input."""
-        names = [port.name for port in self.engine.inputs]
+        names = [spec.name for spec in self.engine.inputs]
         if not isinstance(inputs, Mapping):
             listed = inputs if isinstance(inputs, (list, tuple)) else [inputs]
             if len(listed) != len(names):
                 raise ShapeError(f"the model takes {len(names)} inputs, {names}, but was given {len(listed)}.")
             inputs = dict(zip(names, listed, strict=True))
         outputs = self.engine.run(inputs)
-        return self._result(*(outputs[port.name] for port in self.engine.outputs))
+        return self._result(*(outputs[spec.name] for spec in self.engine.outputs))
 
 
 def supports_device(device: str) -> bool:

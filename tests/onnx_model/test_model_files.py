@@ -66,7 +66,7 @@ def test_a_dim_written_as_0_may_really_have_to_be_0(device):
 def test_initializers_listed_as_inputs_are_weights(device):
     made = dense()
     made.graph.input.insert(0, helper.make_tensor_value_info("w", TensorProto.FLOAT, [40, 40]))
-    assert [port.name for port in assert_is_dense(made, device).inputs] == ["x"]
+    assert [spec.name for spec in assert_is_dense(made, device).inputs] == ["x"]
 
 
 @pytest.mark.parametrize(

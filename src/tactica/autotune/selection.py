@@ -311,8 +311,8 @@ class Selector:
                 entries += [(name, bound) for name in names]
         # What won elsewhere still beats the generic kernel where a winner's own guard fails.
         entries += [(name, 1) for _, names in reversed(ranked) for name in names if name != GENERIC]
-        is_heavy = not _generic_competes(job.spec) and job.each_run and job.tunings[0].point(job.work)
-        if job.tunings[0].candidates and not entries and is_heavy:
+        needs_fast_tactic = not _generic_competes(job.spec) and job.each_run and job.tunings[0].point(job.work)
+        if job.tunings[0].candidates and not entries and needs_fast_tactic:
             limit = self.workspace
             self._report_generic_steps("works" if limit is None else f"fits a workspace of {limit} bytes")
         timings: dict[str, tuple[tuple[str, float], ...]] = {}

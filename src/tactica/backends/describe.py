@@ -261,7 +261,7 @@ def normalized(weighted: Scalar, weight: Scalar, key: Size, zero_nans: bool) -> 
 
 
 def _as_matmul(spec: GemmSpec) -> GemmSpec:
-    """A convolution of single pixels that lie evenly in memory is a plain product."""
+    """A convolution of single pixels that lie evenly in memory is a plain GEMM."""
     a, b, window = spec.a, spec.b, spec.window
     if set(spec.taps) != {1} or set(window.pads) != {0}:
         return spec

@@ -1,4 +1,4 @@
-"""Products and attention as calls to a library's matrix product, with loops before and after."""
+"""Convolutions, GEMMs and attention as calls to a library's GEMM, with loops before and after."""
 
 from __future__ import annotations
 

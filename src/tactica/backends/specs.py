@@ -122,7 +122,7 @@ class GemmSpec:
     """result[*batch, row, column] = the dot product of a row of `a` and one of `b`, stored through an epilogue.
 
     In a convolution, a is [image, channel, *space] and b is [column, channel, *taps]; the batch is the group,
-    and the rows are the images' output pixels. A matrix product is the same with no space.
+    and the rows are the images' output pixels. A plain GEMM is the same with no space.
     """
 
     batch: Shape

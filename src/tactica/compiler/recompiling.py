@@ -55,11 +55,11 @@ def _in_fp32(plans: PlanSet, options: Options) -> PlanSet:
     def general(contents: Contents, profile: Profile, call: Example, reason: str | None) -> Plan:
         return _plan(contents, unfused, plans.device, profile, call)
 
-    ports = plans.planned.signature
+    specs = plans.planned.signature
     if options.state:  # These plans take the state as inputs.
         graph = recipe_of(plans.contents).model.graph
-        ports = signature.input_specs(graph), signature.declared_outputs(graph)
-    return PlanSet(plans.contents, Planned(ports, (None,)), unfused.profiles, plans.device, general)
+        specs = signature.input_specs(graph), signature.declared_outputs(graph)
+    return PlanSet(plans.contents, Planned(specs, (None,)), unfused.profiles, plans.device, general)
 
 
 def _widen(report: BuildReport, plans: PlanSet, inputs: Mapping[str, Any]) -> PlanSet:
@@ -77,7 +77,7 @@ def _widen(report: BuildReport, plans: PlanSet, inputs: Mapping[str, Any]) -> Pl
         why = f"Float16 overflowed, so the engine is being rebuilt with more in float32: {'; '.join(lines[:3])}{more}"
     elif found.nonfinite and not options.nonfinite and any(one.plan.assumes_finite for one in plans):
         wider = replace(options, nonfinite=True)
-        why = "A run met an infinity or NaN, so the engine is being rebuilt without the shortcuts that spread those"
+        why = "A run met an infinity or NaN, so the engine is being rebuilt without the fast paths that spread those"
     elif found.nonfinite_input or options.all_large or (found.nonfinite and options.ranges):  # int8 has no NaN.
         _log.warning("This call is repeated in float32, which is slow, since it holds an infinity or NaN.")
         return exact

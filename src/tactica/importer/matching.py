@@ -27,8 +27,8 @@ _PARAMETER_NAME = re.compile(r"(weight|bias|gamma|beta|alpha|logit_scale)$")
 def parameters(recipe: Recipe) -> set[str]:
     """The float weights that training is likely to change, as against constants of the model's formulas."""
     nodes = recipe.model.graph.node
-    products = {name for node in nodes if node.op_type in _LEARNING for name in node.output}
-    learning = (n for n in nodes if n.op_type in _LEARNING or (n.op_type == "Add" and products.intersection(n.input)))
+    results = {name for node in nodes if node.op_type in _LEARNING for name in node.output}
+    learning = (n for n in nodes if n.op_type in _LEARNING or (n.op_type == "Add" and results.intersection(n.input)))
     names = {name for node in learning for name in node.input}
     return {
         name

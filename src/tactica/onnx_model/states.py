@@ -23,19 +23,19 @@ DEFAULT_CAPACITY = 2048
 
 def _pairs(graph: onnx.GraphProto, asked: Any) -> dict[str, str]:
     inputs, outputs = ([value.name for value in values] for values in (graph.input, graph.output))
-    ports = f"Its inputs are {', '.join(map(repr, inputs))}, and its outputs {', '.join(map(repr, outputs))}."
+    listing = f"Its inputs are {', '.join(map(repr, inputs))}, and its outputs {', '.join(map(repr, outputs))}."
     if isinstance(asked, str) and asked == "auto":
         if pairs := decoders.cache_pairs(graph):
             return pairs
         raise ModelError(
             "the model has no input such as 'past_key_values.0.key' with an output such as 'present.0.key'. "
-            f"Name its state, as in {{'h_in': 'h_out'}}. {ports}"
+            f"Name its state, as in {{'h_in': 'h_out'}}. {listing}"
         )
     if not isinstance(asked, Mapping) or not asked:
         raise Error(f'`state` is "auto" or a dict from input name to output name, not {asked!r}.')
     for role, names, known in (("input", asked, inputs), ("output", asked.values(), outputs)):
         if unknown := [name for name in names if name not in known]:
-            raise ModelError(f"the state names {unknown[0]!r}, which is not an {role} of the model. {ports}")
+            raise ModelError(f"the state names {unknown[0]!r}, which is not an {role} of the model. {listing}")
     if twice := [name for name in asked.values() if [*asked.values()].count(name) > 1]:
         raise ModelError(f"the state names output {twice[0]!r} for several inputs. Give each input its own.")
     return {name: asked[name] for name in inputs if name in asked}

@@ -14,7 +14,7 @@ from .context import Context
 
 MAX_HEAD_SIZE = 256
 _MAX_NODES = 200
-_MAX_PRODUCTS = 4
+_MAX_GEMMS = 4
 """With relative positions, several MatMuls meet in a score. One is QK, and the others make its bias."""
 _CHEAP_IN_SCORES = {
     "const",
@@ -37,14 +37,14 @@ _CHEAP_IN_SCORES = {
 class _Matcher:
     def __init__(self, graph: Graph) -> None:
         position = {op: position for position, op in enumerate(graph.ops)}
-        self._products: dict[Tensor, list[MatMul]] = {}
+        self._gemms: dict[Tensor, list[MatMul]] = {}
         """The last few MatMuls that each tensor comes from through loops alone, the latest first."""
         for op in graph.ops:
             if isinstance(op, MatMul):
-                self._products[op.output] = [op]
+                self._gemms[op.output] = [op]
             elif isinstance(op, LoopNest):
-                found = {product for tensor in op.inputs() for product in self._products.get(tensor, ())}
-                self._products[op.output] = sorted(found, key=position.__getitem__, reverse=True)[:_MAX_PRODUCTS]
+                found = {gemm for tensor in op.inputs() for gemm in self._gemms.get(tensor, ())}
+                self._gemms[op.output] = sorted(found, key=position.__getitem__, reverse=True)[:_MAX_GEMMS]
         self._after_softmax: set[Tensor] = set()
         for op in graph.ops:
             if isinstance(op, LoopNest) and (
@@ -86,10 +86,10 @@ class _Matcher:
         others = [index for position, index in enumerate(at) if position != axis]
         if at[axis] != key or scores.shape[axis] != sizes.extent_of(key) or _depend(others, [key]):
             return None
-        for first in self._products.get(scores, ()):
+        for first in self._gemms.get(scores, ()):
             known = len(self._nodes)
-            score = self._expanded(scores[at], lambda loop: first in self._products.get(loop.output, ()))  # noqa: B023
-            products = [load for load in scalars.loads(score) if first in self._products.get(load.detail.source, ())]
+            score = self._expanded(scores[at], lambda loop: first in self._gemms.get(loop.output, ()))  # noqa: B023
+            products = [load for load in scalars.loads(score) if first in self._gemms.get(load.detail.source, ())]
             if len(products) == 1 and products[0].detail.source is first.output and products[0].detail.mask == 1:
                 outer = products[0].detail.indices[:-2]
                 if products[0].detail.indices[-2:] == (query, key) and not _depend(outer, [query, key]):
@@ -148,7 +148,7 @@ class _Matcher:
         replacements = {}
         for part in dict.fromkeys(arg for node in scalars.walk(score) if node in with_product for arg in node.args):
             if part not in with_product and part.varying:
-                whole = self._expanded(part, lambda loop: not self._products.get(loop.output))
+                whole = self._expanded(part, lambda loop: not self._gemms.get(loop.output))
                 # What stays in the kernel is the cheap work that has as many indices as the whole has.
                 for axes in ([query, key], [query, key, *(axis for axis in batch if _depend([axis], [whole]))]):
                     kept = {node for node in scalars.walk(whole) if all(_depend([axis], [node]) for axis in axes)}

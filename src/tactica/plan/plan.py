@@ -164,7 +164,7 @@ class Plan:
     state: tuple[StateBuffer, ...] = ()
     """In the order of the engine's `State.tensors`. They are not among the inputs and outputs."""
     assumes_finite: bool = False
-    """Whether it has a shortcut that is wrong for an infinity or NaN, which a run then reports."""
+    """Whether it has a fast path that is wrong for an infinity or NaN, which a run then reports."""
 
     def steps(self) -> list[Step]:
         """The steps of every run, those of both branches included."""

@@ -24,7 +24,7 @@ _LAST, _DRAWS = " last", " draws"
 """Inputs of the chooser, under names that no model has."""
 
 
-class DecoderPorts(NamedTuple):
+class DecoderIO(NamedTuple):
     """The inputs that generation makes, and the output that it reads."""
 
     tokens: TensorSpec
@@ -34,7 +34,7 @@ class DecoderPorts(NamedTuple):
     logits: TensorSpec
 
     @classmethod
-    def of(cls, plans: PlanSet) -> DecoderPorts:
+    def of(cls, plans: PlanSet) -> DecoderIO:
         if plans.state is None:
             raise ModelError('`generate` needs an engine with state. Build it with state="auto".')
         specs = {spec.name: spec for spec in plans.inputs}
@@ -146,17 +146,17 @@ class Generator:
 
     def __init__(self, session: Session, choosers: Choosers) -> None:
         self.session, self._choosers, self._sessions = session, choosers, dict[Choice, Session]()
-        self.ports = DecoderPorts.of(session.plans)
+        self.io = DecoderIO.of(session.plans)
         assert session.state is not None
         self.memory = session.state
 
     def chooser(self, logits: Any, sampling: Sampling) -> Session:
-        ports = self.ports
-        if len(logits.shape) != 3 or not ports.logits.dtype.is_float:
-            raise ModelError(f"`generate` needs logits by batch, position and token, and {ports.logits.name!r} is not.")
+        io = self.io
+        if len(logits.shape) != 3 or not io.logits.dtype.is_float:
+            raise ModelError(f"`generate` needs logits by batch, position and token, and {io.logits.name!r} is not.")
         vocabulary = logits.shape[2]
         ranked = min(sampling.top_k or vocabulary * (sampling.top_p < 1), vocabulary) * bool(sampling.temperature)
-        choice = Choice(ports.logits.dtype, vocabulary, ports.tokens.dtype, bool(sampling.temperature), int(ranked))
+        choice = Choice(io.logits.dtype, vocabulary, io.tokens.dtype, bool(sampling.temperature), int(ranked))
         if choice not in self._sessions:
             self._sessions[choice] = Session(self._choosers(choice))
         return self._sessions[choice]
@@ -170,10 +170,10 @@ class Generator:
         stops = list(stop) if isinstance(stop, Iterable) else [stop]
         for token in stops:
             _check_count("a token of `stop`", token)
-        ports = self.ports
-        if made := {spec.name for spec in ports.inputs}.intersection(inputs):
+        io = self.io
+        if made := {spec.name for spec in io.inputs}.intersection(inputs):
             raise ShapeError(f"`generate` makes input {min(made)!r} itself. Leave it out of `inputs`.")
-        if len(set(map(len, prompts))) > 1 and not (ports.mask or (self.memory.state.pads_right and ports.positions)):
+        if len(set(map(len, prompts))) > 1 and not (io.mask or (self.memory.state.pads_right and io.positions)):
             raise ShapeError("the prompts differ in length, but the model has no attention mask to hide their padding.")
         self.session.reset()
         self.memory.check_room(max(map(len, prompts)))
@@ -198,17 +198,17 @@ class _Sequence:
         self._is_padded, self._positions = not self._seen.all(), np.maximum(offsets, 0)
         self._ids, self._last = np.zeros((batch, width), np.int64), starts + self._lengths - 1
         self._ids[self._seen] = np.concatenate(prompts)
-        if (self._ids != self._ids.astype(generator.ports.tokens.dtype.numpy)).any() or self._ids.min() < 0:
+        if (self._ids != self._ids.astype(generator.io.tokens.dtype.numpy)).any() or self._ids.min() < 0:
             raise ShapeError(f"the token ids go from {self._ids.min()} to {self._ids.max()}, which is out of range.")
         specs = {spec.name: spec for spec in self._session.plans.inputs}
         self._others = {name: value for name, value in inputs.items() if name not in specs or tensors.is_on_gpu(value)}
         self._fixed = {name: self._checked(inputs[name], specs[name]) for name in inputs if name not in self._others}
         # What each step writes lies together, and after the ids, which the device writes.
         rooms = {name: (value.size, specs[name].dtype) for name, value in self._fixed.items()}
-        tokens, *others = generator.ports.inputs
+        tokens, *others = generator.io.inputs
         rooms |= {tokens.name: (batch * width, tokens.dtype), _LAST: (batch, I64), _DRAWS: (3 * batch, F32)}
         for spec in others:
-            rooms[spec.name] = batch * (width + self._steps * (spec is generator.ports.mask)), spec.dtype
+            rooms[spec.name] = batch * (width + self._steps * (spec is generator.io.mask)), spec.dtype
         self._feed, self._changes = _Feed(self._session, rooms, self._stream), generator.memory.changes
 
     @staticmethod
@@ -218,21 +218,21 @@ class _Sequence:
 
     def _values(self, step: int) -> dict[str, _Numbers]:
         """What the host knows of a step's inputs without waiting for any token."""
-        ports, batch, width, sampling = self._generator.ports, self._batch, self._width, self._sampling
-        values = {} if step else {**self._fixed, ports.tokens.name: self._ids}
+        io, batch, width, sampling = self._generator.io, self._batch, self._width, self._sampling
+        values = {} if step else {**self._fixed, io.tokens.name: self._ids}
         if step < 2:
             values[_LAST] = self._last * (1 - step)
         if sampling.temperature:
             draws = np.full((batch, 3), (0, *np.clip([sampling.temperature, sampling.top_p], 1e-30, 1e30)), np.float32)
             draws[:, 0], values[_DRAWS] = self._random.random(batch, np.float32), draws
-        if ports.positions:
-            values[ports.positions.name] = self._lengths + (step - 1) if step else self._positions
-        if ports.cache_positions:
-            values[ports.cache_positions.name] = np.arange(width + step - 1 if step else 0, width + step)
-        if ports.mask and self._is_padded:
-            values[ports.mask.name] = np.concatenate([self._seen, np.ones((batch, step), bool)], axis=1)
-        elif ports.mask and not step:
-            values[ports.mask.name] = np.ones(batch * (width + self._steps), bool)
+        if io.positions:
+            values[io.positions.name] = self._lengths + (step - 1) if step else self._positions
+        if io.cache_positions:
+            values[io.cache_positions.name] = np.arange(width + step - 1 if step else 0, width + step)
+        if io.mask and self._is_padded:
+            values[io.mask.name] = np.concatenate([self._seen, np.ones((batch, step), bool)], axis=1)
+        elif io.mask and not step:
+            values[io.mask.name] = np.ones(batch * (width + self._steps), bool)
         return values
 
     def _enqueue(self, step: int) -> Callable[[], _Numbers]:
@@ -241,13 +241,13 @@ class _Sequence:
         if generator.memory.changes != self._changes:
             raise Error("the context was used for something else while it generated, so these tokens cannot go on.")
         feed.write(self._values(step))
-        new, ports, tokens = 1 if step else self._width, generator.ports, generator.ports.tokens
+        new, io, tokens = 1 if step else self._width, generator.io, generator.io.tokens
         inputs = {name: feed.tensor(name, *value.shape) for name, value in self._fixed.items()} | self._others
-        for spec in ports.inputs:
-            length = self._width + step if spec is ports.mask else new
-            inputs[spec.name] = feed.tensor(spec.name, *[batch] * (spec is not ports.cache_positions), length)
+        for spec in io.inputs:
+            length = self._width + step if spec is io.mask else new
+            inputs[spec.name] = feed.tensor(spec.name, *[batch] * (spec is not io.cache_positions), length)
         # The prompt is waited for, so that an overflow in it is mended.
-        logits = self._session.run(inputs, None, stream, wait=not step)[ports.logits.name]
+        logits = self._session.run(inputs, None, stream, wait=not step)[io.logits.name]
         self._changes = generator.memory.changes
         if not step:
             self._chooser = generator.chooser(logits, self._sampling)

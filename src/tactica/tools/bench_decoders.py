@@ -13,7 +13,7 @@ import numpy as np
 
 import tactica
 from tactica.engine import plans_of
-from tactica.runtime.generation import DecoderPorts
+from tactica.runtime.generation import DecoderIO
 
 from .bench import Latency
 from .samples import complete_inputs
@@ -45,10 +45,10 @@ def is_decoder(engine: tactica.Engine) -> bool:
 
 def call_after(engine: tactica.Engine, seen: int, ids: np.ndarray[Any, Any]) -> dict[str, Any]:
     """The ids, mask and positions of a call on a state that holds `seen` tokens."""
-    ports, (batch, new) = DecoderPorts.of(plans_of(engine)), ids.shape
+    io, (batch, new) = DecoderIO.of(plans_of(engine)), ids.shape
     positions = np.arange(seen, seen + new)
-    made = (ports.tokens, ids), (ports.mask, np.ones((batch, seen + new)))
-    counted = (ports.positions, np.tile(positions, (batch, 1))), (ports.cache_positions, positions)
+    made = (io.tokens, ids), (io.mask, np.ones((batch, seen + new)))
+    counted = (io.positions, np.tile(positions, (batch, 1))), (io.cache_positions, positions)
     return {spec.name: value.astype(spec.dtype.numpy) for spec, value in (*made, *counted) if spec}
 
 

@@ -61,7 +61,7 @@ class IExecutionContext(Sealed):
     def __init__(self, engine: EngineInterface) -> None:
         self._owner, self._engine, self._logger = engine, engine._engine, engine._logger
         self._context, self._space = self._engine.context(), _native.Space(self._engine)
-        self._types = {name: port.dtype.numpy for name, port in engine._ports.items()}
+        self._types = {name: spec.dtype.numpy for name, spec in engine._specs.items()}
         self._profile = 0
         self._shapes = self._fixed_shapes()
         self._addresses: dict[str, int] = {}
@@ -186,7 +186,7 @@ class IExecutionContext(Sealed):
 
     @reported(Dims._of(None))
     def get_tensor_shape(self, name: str) -> Dims:
-        declared = self._owner._shapes[self._owner._port(name).name]
+        declared = self._owner._shapes[self._owner._spec(name).name]
         if name in self._owner._inputs:
             return Dims._of(self._shapes.get(name, declared))
         shape = known.shapes[name] if (known := self._known_shapes()) else declared
@@ -200,7 +200,7 @@ class IExecutionContext(Sealed):
 
     @reported(-1)
     def get_max_output_size(self, name: str) -> int:
-        if self._owner._port(name).name in self._owner._inputs:
+        if self._owner._spec(name).name in self._owner._inputs:
             raise Error(f"{name!r} is an input.")
         self._check_shapes()
         bounds: Any = known.bounds[name] if (known := self._known_shapes()) else (None,)
@@ -209,14 +209,14 @@ class IExecutionContext(Sealed):
         return math.prod(bounds) * self._types[name].itemsize
 
     def _check_shapes(self) -> None:
-        if missing := [port for name, port in self._owner._inputs.items() if name not in self._shapes]:
+        if missing := [spec for name, spec in self._owner._inputs.items() if name not in self._shapes]:
             raise ShapeError(f"input {missing[0].name!r} is {missing[0].dims}, and its shape has not been set.")
 
     # Memory
 
     @reported(False)
     def set_tensor_address(self, name: str, memory: Any) -> bool:
-        self._point(self._owner._port(name).name, address_of(memory))
+        self._point(self._owner._spec(name).name, address_of(memory))
         self._values.pop(name, None)
         return True
 
@@ -229,7 +229,7 @@ class IExecutionContext(Sealed):
 
     @reported(False)
     def set_output_allocator(self, name: str, output_allocator: IOutputAllocator | None) -> bool:
-        if self._owner._port(name).name in self._owner._inputs:
+        if self._owner._spec(name).name in self._owner._inputs:
             raise Error(f"{name!r} is an input, and only outputs have allocators.")
         self._ready = None
         if output_allocator is None:
@@ -292,7 +292,7 @@ class IExecutionContext(Sealed):
     def _arguments(self, stream: int) -> tuple[_Tensors, _Tensors]:
         """The inputs, and the outputs that can be written in place."""
         self._check_shapes()
-        values = self._read([port.name for port in _native.valued_inputs(self._engine)], stream)
+        values = self._read([spec.name for spec in _native.valued_inputs(self._engine)], stream)
         inputs = {
             name: values[name] if name in values else self._tensor(name, self._addresses.get(name, 0), shape)
             for name, shape in self._shapes.items()

@@ -82,21 +82,21 @@ class ICudaEngine(EngineInterface):
         return item(self._names, index, "input or output")
 
     def get_tensor_mode(self, name: str) -> Any:
-        if required(name, str, "a tensor's name") not in self._ports:
+        if required(name, str, "a tensor's name") not in self._specs:
             return TensorIOMode.NONE
         return TensorIOMode.INPUT if name in self._inputs else TensorIOMode.OUTPUT
 
     @reported(Dims._of(None))
     def get_tensor_shape(self, name: str) -> Dims:
-        return Dims._of(self._shapes[self._port(name).name])
+        return Dims._of(self._shapes[self._spec(name).name])
 
     @reported(DataType.FLOAT)
     def get_tensor_dtype(self, name: str) -> DataType:
-        return self._types[self._port(name).name]
+        return self._types[self._spec(name).name]
 
     @reported(False)
     def is_shape_inference_io(self, name: str) -> bool:
-        return self._port(name).name in self._on_host
+        return self._spec(name).name in self._on_host
 
     def get_tensor_location(self, name: str) -> Any:
         return TensorLocation.HOST if self.is_shape_inference_io(name) else TensorLocation.DEVICE

@@ -33,8 +33,8 @@ def _name(step: Step) -> str:
 
 def _details(plan: Plan, tuned: dict[Segment, Values], has_shapes: bool) -> list[dict[str, Any]]:
     """`tuned` gives the sizes at which tactics are named. They are also shown if the caller has set them."""
-    ports = zip((*plan.body.inputs, *plan.body.outputs), (*plan.inputs, *plan.outputs), strict=True)
-    names = {buffer: port.name for buffer, port in ports}
+    specs = zip((*plan.body.inputs, *plan.body.outputs), (*plan.inputs, *plan.outputs), strict=True)
+    names = {buffer: spec.name for buffer, spec in specs}
     layers = []
     for segment in nested(plan.body.items):
         if not isinstance(segment, Segment):

@@ -26,13 +26,13 @@ class EngineInterface(Sealed):
 
     def __init__(self, engine: tactica.Engine, logger: ILogger) -> None:
         self._engine, self._logger, self._notes = engine, logger, _native.notes_of(engine)
-        self._inputs = {port.name: port for port in engine.inputs}
-        self._outputs = {port.name: port for port in engine.outputs}
+        self._inputs = {spec.name: spec for spec in engine.inputs}
+        self._outputs = {spec.name: spec for spec in engine.outputs}
         if both := [name for name in self._inputs if name in self._outputs]:
             raise Error(f"{both[0]!r} is both an input and an output. Parse the model again to give each a name.")
-        self._ports = self._inputs | self._outputs
-        self._names = list(self._ports)
-        self._types = {name: data_type(port.dtype.numpy, name) for name, port in self._ports.items()}
+        self._specs = self._inputs | self._outputs
+        self._names = list(self._specs)
+        self._types = {name: data_type(spec.dtype.numpy, name) for name, spec in self._specs.items()}
         self._implicit_batch: int = self._notes.get("implicit_batch", 0)
         self._on_host = dict.fromkeys(_native.shape_tensors(engine))
 
@@ -40,13 +40,13 @@ class EngineInterface(Sealed):
     def profiling_verbosity(self) -> Any:
         return ProfilingVerbosity(self._notes.get("verbosity", ProfilingVerbosity.DETAILED))
 
-    def _port(self, name: str) -> TensorSpec:
-        if required(name, str, "a tensor's name") not in self._ports:
+    def _spec(self, name: str) -> TensorSpec:
+        if required(name, str, "a tensor's name") not in self._specs:
             raise Error(f"there is no input or output {name!r}. They are: {', '.join(map(repr, self._names))}.")
-        return self._ports[name]
+        return self._specs[name]
 
     def _input(self, name: str) -> TensorSpec:
-        if self._port(name).name not in self._inputs:
+        if self._spec(name).name not in self._inputs:
             raise Error(f"{name!r} is an output. The inputs are: {', '.join(map(repr, self._inputs)) or 'none'}.")
         return self._inputs[name]
 
@@ -62,7 +62,7 @@ class EngineInterface(Sealed):
     @functools.cached_property
     def _shapes(self) -> dict[str, tuple[int | None, ...] | None]:
         """A dim that every profile fixes at one size is not dynamic."""
-        shapes = {name: port.shape for name, port in self._ports.items()}
+        shapes = {name: spec.shape for name, spec in self._specs.items()}
         for name in self._inputs:
             ranges = [self._shape_range(name, at) for at in range(self.num_optimization_profiles)]
             points = [point for three in ranges for point in three or ()]

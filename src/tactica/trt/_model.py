@@ -65,11 +65,11 @@ def analyze(recipe: Recipe) -> tuple[dict[str, Facts], set[str]]:
     tactica.load_plugins()
     graph = recipe.model.graph
     facts = {name: Facts(array.dtype, array.shape) for name, array in recipe.weights.items()}
-    inputs = {port.name: Facts(port.dtype.numpy, port.shape) for port in signature.input_specs(graph)}
+    inputs = {spec.name: Facts(spec.dtype.numpy, spec.shape) for spec in signature.input_specs(graph)}
     try:
         imported = convert(recipe, Profile())
     except NeedsExample:
-        declared = {port.name: Facts(port.dtype.numpy, port.shape) for port in signature.declared_outputs(graph)}
+        declared = {spec.name: Facts(spec.dtype.numpy, spec.shape) for spec in signature.declared_outputs(graph)}
         return facts | declared | inputs, set()
     for name, tensor in imported.tensors.items():
         facts[name] = Facts(tensor.dtype.numpy, tuple(n if isinstance(n, int) else None for n in tensor.shape))
@@ -138,12 +138,12 @@ def edited(
     model = whole(reshaped(recipe, shapes, outputs))
     graph = model.graph
     inputs = {value.name for value in graph.input}
-    borders = [(value.name, value) for value in (*graph.input, *graph.output)]
+    graph_io = [(value.name, value) for value in (*graph.input, *graph.output)]
     casts = {n: edit.dtype for n, edit in edits.items() if edit.dtype is not None and edit.dtype != facts[n].dtype}
     inner = {name: f"{names.get(name, name)} (as {facts[name].dtype.name})" for name in casts}
     if names or inner:
         _rename(graph, {**names, **inner})
-    for name, value in borders:
+    for name, value in graph_io:
         value.name = names.get(name, name)
         if name in casts:
             value.type.tensor_type.elem_type = _code(casts[name])

@@ -169,7 +169,7 @@ def valued_inputs(engine: Engine) -> list[TensorSpec]:
 
 
 def shape_tensors(engine: Engine) -> list[str]:
-    return [port.name for port in valued_inputs(engine) if is_shape_type(port.dtype.numpy)]
+    return [spec.name for spec in valued_inputs(engine) if is_shape_type(spec.dtype.numpy)]
 
 
 def value_range(engine: Engine, name: str, profile: int) -> Range | None:

@@ -167,9 +167,9 @@ class INetworkDefinition(Methods):
 
     def _check_profiles(self, profiles: list[tuple[dict[str, Range], dict[str, Range]]]) -> None:
         """Each has ranges of shapes and of values."""
-        ports = signature.input_specs(self._to_onnx().graph)
+        specs = signature.input_specs(self._to_onnx().graph)
         for shapes, values in profiles:
-            signature.checked_profile(ports, shapes, values)
+            signature.checked_profile(specs, shapes, values)
 
     def _check(self) -> None:
         if self._recipe is None and not self._layers:
@@ -196,9 +196,9 @@ class INetworkDefinition(Methods):
         for tensor, name in written.items():
             if tensor._parsed is not None and name != tensor._key:  # It passes through an assertion.
                 names[tensor._key] = f"{tensor._key} (unchecked)"
-        borders = {written[tensor]: tensor for tensor in (*self._inputs, *self._outputs)}
-        facts = {name: self._facts_of(tensor) for name, tensor in borders.items()}
-        edits = {name: _model.Edit(numpy_type(tensor.dtype), tensor._shape) for name, tensor in borders.items()}
+        graph_io = {written[tensor]: tensor for tensor in (*self._inputs, *self._outputs)}
+        facts = {name: self._facts_of(tensor) for name, tensor in graph_io.items()}
+        edits = {name: _model.Edit(numpy_type(tensor.dtype), tensor._shape) for name, tensor in graph_io.items()}
         renamed = {name: new for name, new in names.items() if name != new}
         return _model.edited(recipe, facts, [written[tensor] for tensor in self._outputs], renamed, edits)
 

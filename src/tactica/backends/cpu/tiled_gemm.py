@@ -40,7 +40,7 @@ def _reads_in_place(spec: GemmSpec) -> bool:
 
 
 def suits(spec: GemmSpec, point: Values) -> bool:
-    """Whether it can read the operands, and the product is large enough to fill its tiles."""
+    """Whether it can read the operands, and the GEMM is large enough to fill its tiles."""
     a, b = spec.a, spec.b
     if type(spec) is not GemmSpec or spec.is_paired or {a.slot.dtype, b.slot.dtype} != {F32}:
         return False

@@ -17,8 +17,8 @@ from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 
 from .attributes import check_rank, check_shape
+from .contractions import matmul
 from .indexing import strict_index
-from .products import matmul
 from .views import reshaped
 
 _TERM = re.compile(r"[a-zA-Z]*(\.\.\.)?[a-zA-Z]*")

@@ -15,8 +15,8 @@ from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Shape, Size
 
 from .attributes import check_among, check_rank, check_shape, evenly
+from .contractions import matmul
 from .normalization import softmax
-from .products import matmul
 from .views import concat, transpose
 
 Adjust: TypeAlias = Callable[[Scalar, Size, Size, Size, Size], Scalar]

@@ -15,9 +15,9 @@ from tactica.ir.sizes import Size
 
 from .attention import reader
 from .attributes import check_among, check_rank, check_shape, evenly, one_of
+from .contractions import conv, gemm, matmul
 from .elementwise import gelu, swish
 from .normalization import affine, group_norm, rms_normalized, standardized
-from .products import conv, gemm, matmul
 from .quantized import MICROSOFT, dequantize, integer_matmul, quantize, quantize_dynamically, scaled_matmul
 from .views import moved, reshaped, transpose
 
@@ -169,7 +169,7 @@ def skip_group_norm(
     return [fused_group_norm(g, total, scale, shift, **settings), total]
 
 
-# Products
+# GEMMs
 
 
 @lowering("FusedMatMul", "TransposeMatMul", domain=MICROSOFT)

@@ -26,7 +26,7 @@ from .attention import (
     split_heads,
 )
 from .attributes import check_rank, check_shape, evenly, only
-from .products import matmul
+from .contractions import matmul
 from .quantized import MICROSOFT, scaled_matmul
 from .views import concat, narrowed, reshaped
 

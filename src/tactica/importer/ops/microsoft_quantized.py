@@ -15,11 +15,11 @@ from tactica.ir.sizes import Size
 
 from .attention import reader
 from .attributes import check_among, check_rank, check_shape, one_of
+from .contractions import matmul
 from .indexing import stored_index
 from .microsoft import ACTIVATIONS, channels_first
 from .normalization import softmax
 from .pooling import average_pool
-from .products import matmul
 from .quantized import MICROSOFT, dequantize, quantized, quantized_conv
 from .recurrent import lstm
 from .reductions import mean

@@ -15,11 +15,11 @@ from tactica.ir.sizes import Size
 
 from .attention import split_heads
 from .attributes import check_among, check_rank, check_shape, evenly, one_of
+from .contractions import conv_transpose, matmul
 from .indexing import gather, gather_nd, stored_index
 from .microsoft import channels_first, summed
 from .normalization import softmax
 from .pooling import max_pool
-from .products import conv_transpose, matmul
 from .quantized import MICROSOFT
 from .signals import fourier
 from .sorting import unique

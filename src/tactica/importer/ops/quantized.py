@@ -18,7 +18,7 @@ from tactica.onnx_model.signature import element_type
 
 from .attributes import check_shape, evenly, only
 from .casts import converted, rounded
-from .products import conv, matmul
+from .contractions import conv, matmul
 from .reductions import reduced
 from .views import narrowed, reshaped
 

@@ -14,9 +14,9 @@ from tactica.ir.graph import Tensor, variables
 from tactica.ir.scalars import Scalar, apply, clamp, maximum, select
 from tactica.ir.sizes import Size
 
+from .contractions import matmul
 from .control import count_through
 from .indexing import stored_index, strict_index
-from .products import matmul
 from .views import concat, moved, narrowed, reshaped, transpose
 
 _STEPS_PER_TRIP = 4
@@ -49,7 +49,7 @@ class _Cell(NamedTuple):
     fed: Callable[[int], Scalar]
     """X W + Wb, by gate."""
     echo: Callable[[int], Scalar]
-    """The stage's product, by gate."""
+    """The stage's recurrent GEMM, by gate."""
 
 
 class _Stage(NamedTuple):
@@ -130,7 +130,7 @@ class _Layer:
         return self._bias_at(at.way, self._width + gate * self.hidden + at.unit)
 
     def total(self, at: _Cell, gate: int) -> Scalar:
-        """A gate before its activation. The product comes last, since the rest need not wait for it."""
+        """A gate before its activation. The recurrent GEMM comes last, since the rest need not wait for it."""
         return at.fed(gate) + self.recurrent_bias(at, gate) + at.echo(gate)
 
     def _bias_at(self, way: Size, position: Size) -> Scalar:

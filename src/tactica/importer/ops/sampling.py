@@ -16,7 +16,7 @@ from tactica.ir.sizes import Size
 
 from .attributes import check_among, check_shape, evenly, one_of
 from .complex_parts import by_parts
-from .products import conv
+from .contractions import conv
 from .windows import slide
 
 _GRID_MODES = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}

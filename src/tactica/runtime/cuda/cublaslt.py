@@ -21,7 +21,7 @@ from .stream import Stream
 _TYPES = {"float32": 0, "float64": 1, "float16": 2, "bfloat16": 14}  # cudaDataType
 _COMPUTE_32F, _COMPUTE_64F, _COMPUTE_TF32 = 68, 70, 77
 _ANY_SIDE = 512
-_SUM_IN_WORKSPACE = 2  # Split sums are added in the compute type, in a fixed order.
+_SUM_IN_WORKSPACE = 2  # Split-K partial results are added in the compute type, in a fixed order.
 
 
 def _set(setter: Any, handle: int, attribute: Any, value: Any) -> None:
