@@ -47,7 +47,7 @@ def other_devices(targets: Sequence[str], present: Device) -> list[Device]:
     return [device for architecture, device in found.items() if architecture != present.architecture]
 
 
-def _common(specs: Sequence[TensorSpec]) -> TensorSpec:
+def common_spec(specs: Sequence[TensorSpec]) -> TensorSpec:
     """What all profiles agree on."""
     first, shapes = specs[0], [spec.shape for spec in specs if spec.shape is not None]
     if len(shapes) < len(specs) or len(set(map(len, shapes))) > 1:
@@ -118,7 +118,7 @@ class Job:
                 plans.append(None)
         cache.trim_if_grown()
         typed, graph = [plan.outputs for plan in plans if plan], self.recipe.model.graph
-        outputs = tuple(map(_common, zip(*typed, strict=True))) if typed else signature.declared_outputs(graph)
+        outputs = tuple(map(common_spec, zip(*typed, strict=True))) if typed else signature.declared_outputs(graph)
         state = options.state or State(())
         inputs = tuple(spec for spec in signature.input_specs(graph) if spec.name not in state.inputs)
         return Planned((inputs, tuple(spec for spec in outputs if spec.name not in state.outputs)), tuple(plans))

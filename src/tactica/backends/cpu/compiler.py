@@ -38,7 +38,7 @@ _LIMITED = ("/bin/sh", "-c", f'ulimit -v {4 << 20} 2>/dev/null; ulimit -t {_TIME
 
 
 @functools.cache
-def _prelude() -> str:
+def prelude() -> str:
     first, last = (resources.files(__package__).joinpath(name).read_text() for name in ("prelude.h", "gemm.h"))
     return first + c_operations.PRELUDE + c_kernels.PRELUDE + last
 
@@ -97,7 +97,7 @@ class Compiler:
     version: str
 
     def build(self, functions: str, processes: Processes | None = None) -> Compiled:
-        text = _prelude() + functions
+        text = prelude() + functions
         key = (self.command, self.version, text)
         if found := code_cache.find(key):
             return found

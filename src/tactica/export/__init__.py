@@ -1,0 +1,1 @@
+"""Writes an engine as a C project, which runs with no Python."""

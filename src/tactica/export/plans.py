@@ -1,0 +1,115 @@
+"""The plans that an export holds, and what it refuses."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from tactica.backends.cpu import c_kernels
+from tactica.backends.cpu.backend import CpuBackend
+from tactica.backends.cpu.simulation import SimulatedBackend
+from tactica.backends.cuda.target import Target
+from tactica.backends.tactics import Compiled, Source
+from tactica.compiler.options import Options
+from tactica.compiler.pipeline import Pipeline
+from tactica.compiler.refit import recipe_of
+from tactica.errors import ModelError
+from tactica.importer.symbols import NeedsExample
+from tactica.ir.dtypes import OBJECT
+from tactica.plan import codec
+from tactica.plan.launches import LibraryCall
+from tactica.plan.plan import PLAN_FORMAT, HostStep, Plan, Step, Tactic, nested
+from tactica.plugins import registry
+from tactica.report import BuildReport
+from tactica.runtime.cpu import CpuDevice
+from tactica.runtime.engine_file import Contents
+from tactica.runtime.targets import AbsentDevice, Planned
+
+_log = logging.getLogger("tactica")
+
+
+class _SourceBackend(CpuBackend):
+    """Leaves each kernel's source where its code would be, since the project compiles it for its own machine."""
+
+    def __init__(self, *target: Target) -> None:
+        super().__init__(*target)
+        self._kernels, self.notes = c_kernels, []
+        self._has_tiles = False  # The tiled GEMM is for AVX2 alone, and needs a large stack.
+
+    def compile(self, sources: Sequence[Source], advance: Callable[[], None]) -> list[Compiled]:
+        return [Compiled(source.text.encode()) for source in sources]
+
+
+class _SimulatedSourceBackend(_SourceBackend, SimulatedBackend):
+    pass
+
+
+def target_of(contents: Contents, asked: str | None) -> str:
+    """Either "cpu" or a card's architecture. By default, what the engine was built on."""
+    if asked is not None:
+        return asked if asked == "cpu" else Target.named(asked).name
+    first = contents.targets[0]["architecture"] if contents.targets else ""
+    return Target.named(first).name if first.startswith("sm_") else "cpu"
+
+
+def without_libraries(step: Step) -> list[Tactic]:
+    """A tactic that needs no library always follows one that does."""
+    return [one for one in step.tactics if not any(isinstance(launch, LibraryCall) for launch in one.launches)]
+
+
+def _stored(contents: Contents, target: str) -> tuple[Plan | None, ...]:
+    for entry in contents.targets:
+        if (entry["architecture"], entry["format"]) == (target, PLAN_FORMAT):
+            return Planned(*codec.decode(entry["plans"], contents.blobs)).plans
+    return ()
+
+
+def _compiled(contents: Contents, options: Options, target: str) -> list[Plan]:
+    registry.require(options.plugins, "to compile the engine for its export")
+    pipeline = Pipeline(recipe_of(contents), replace(options, effort=0), AbsentDevice(target), BuildReport())
+    if target == "cpu":
+        simulated = options.simulate and _SimulatedSourceBackend(Target.named(options.simulate))
+        pipeline.device, pipeline.backend = CpuDevice(), simulated or _SourceBackend()
+    try:
+        return [pipeline.plan(profile) for profile in options.profiles]
+    except NeedsExample as reason:
+        raise ModelError(
+            f"the engine cannot be exported, since it is compiled only when it runs: {reason}. "
+            "Build it with a profile for that input."
+        ) from None
+
+
+def _refuse_host_work(plan: Plan) -> None:
+    hosted = [item for item in nested(plan.body.items) if isinstance(item, HostStep)]
+    if nodes := list(dict.fromkeys(item.nodes[-1] for item in hosted if item.nodes)):
+        more = f", as do {len(nodes) - 1} more" * (len(nodes) > 1)
+        raise ModelError(
+            f"the engine cannot be exported: node {nodes[0]!r} runs as Python on the host{more}. "
+            "Cut the model before or after such nodes."
+        )
+    if (held := next((buffer for buffer in plan.buffers if buffer.dtype is OBJECT), None)) or hosted:
+        what = f"{held.name!r} holds strings, a sequence or a map" if held else "a step runs as Python on the host"
+        raise ModelError(f"the engine cannot be exported: {what}, and C takes only tensors of numbers.")
+
+
+def _warn_of_speed(plans: Sequence[Plan], target: str) -> None:
+    if not all(plan.tuned_on for plan in plans):
+        _log.warning("The plan for %s is untuned. To tune it, run `tactica tune` on such a card.", target)
+    if slowed := [step for plan in plans for step in plan.steps() if len(without_libraries(step)) < len(step.tactics)]:
+        first = next(iter(slowed[0].nodes), slowed[0].kind)
+        _log.warning(
+            "%d steps, such as %r, were fastest in cuBLASLt or cuDNN, and take their next tactic.", len(slowed), first
+        )
+
+
+def plans_for(contents: Contents, options: Options, target: str) -> list[Plan]:
+    """One for each profile. The CPU's hold their kernels as source."""
+    plans = [plan for plan in _stored(contents, target) if plan]
+    if len(plans) != len(options.profiles):
+        plans = _compiled(contents, options, target)
+    for plan in plans:
+        _refuse_host_work(plan)
+    if target != "cpu":
+        _warn_of_speed(plans, target)
+    return plans

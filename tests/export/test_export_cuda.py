@@ -1,0 +1,95 @@
+"""An export for a GPU. Where there is none, these run on the emulator."""
+
+import os
+
+import emulator
+import numpy as np
+import pytest
+from projects import MIXED_CALLS, SANITIZERS, Runner, build, export, mixed_call, mixed_engine, needs
+from support import assert_close, model, noise, reference
+
+import tactica
+from tactica.plan.launches import TmaDescriptor
+from tactica.runtime.discovery import driver_version
+
+_ASAN = {"ASAN_OPTIONS": "protect_shadow_gap=0:detect_leaks=0"}  # The driver maps memory there, and keeps some.
+
+
+def built(engine, folder, environment=os.environ, **options):
+    export(engine, folder / "project", **options)
+    build(folder / "project", folder / "build", flags=SANITIZERS)
+    return Runner([folder / "build" / "run"], {**environment, **_ASAN})
+
+
+def network():
+    """A convolution, a GEMM, a recurrent layer with state, and an index."""
+    return model(
+        """(float[n, 64, 8, 8] x, int64[2] picks, float[1, 2, 64] h) => (float[n, 2] y, float[1, 2, 64] h2) {
+          c = Conv <pads = [1, 1, 1, 1]> (x, filters) r = Relu(c) flat = Reshape(r, rows)
+          m = MatMul(flat, w) t = ReduceMean <keepdims = 0> (m, one) y = Gather <axis = 1> (t, picks)
+          steps = Reshape(t, pairs) all, h2 = RNN <hidden_size = 64> (steps, rw, rr, "", "", h) }""",
+        {
+            "filters": noise(64, 64, 3, 3) / 24,
+            "w": noise(64, 64) / 8,
+            "rw": noise(1, 64, 32) / 6,
+            "rr": noise(1, 64, 64) / 8,
+            "rows": [-1, 64, 64],
+            "pairs": [-1, 2, 32],
+            "one": [1],
+        },
+    )
+
+
+@pytest.mark.gpu
+def test_half_precision_with_state_gives_the_bits_of_python(tmp_path, monkeypatch):
+    from tactica.backends.cuda.recurrent import kernels
+
+    ways = kernels.partitions
+    monkeypatch.setattr(kernels, "partitions", lambda *given: [one for one in ways(*given) if one.exchange == "grid"])
+    engine = tactica.build(network(), None, "cuda", "fp16", effort=0, state={"h": "h2"})
+    launches = list(engine._plans[0].launches())
+    if engine.targets[0] == "sm_90":
+        maps = [one for launch in launches for one in launch.arguments if isinstance(one, TmaDescriptor)]
+        assert {one.corners is None for one in maps} == {True, False}
+        assert any(one.dependent_launch for one in launches) and any(one.cooperative for one in launches)
+    runner, context = built(engine, tmp_path), engine.context()
+    # The second call builds a graph. The third outgrows the arena, so the last updates that graph.
+    calls = [{"x": noise(n, 64, 8, 8, seed=at), "picks": np.array([at, -1])} for at, n in enumerate((1, 1, 3, 1))]
+    for call, got in zip(calls, runner.results(tmp_path, calls, ["y"]), strict=True):
+        assert_close(got, context.run(call), 0)
+    assert "float16 overflowed" in runner.failure(tmp_path, [calls[0] | {"x": calls[0]["x"] * 1e6}])
+    assert "index that is out of range" in runner.failure(tmp_path, [calls[0] | {"picks": np.array([0, 64])}])
+    assert "there is no device cuda:99" in runner.failure(tmp_path, [], "--device", 99)
+
+
+@pytest.mark.gpu
+def test_control_flow_gives_the_bits_of_python(tmp_path):
+    engine = mixed_engine((1, 200), device="cuda")
+    runner, calls = built(engine, tmp_path), [*MIXED_CALLS, MIXED_CALLS[0]]
+    for call, got in zip(calls, runner.results(tmp_path, calls, [spec.name for spec in engine.outputs]), strict=True):
+        assert_close(got, engine.run(call), 0)
+    assert "indices do not fit in 32 bits" in runner.failure(tmp_path, [mixed_call(3, count=2**45)])
+
+
+@pytest.mark.gpu
+def test_it_exports_for_a_card_that_is_absent(tmp_path):
+    if not emulator.is_active():
+        pytest.skip("only the emulator can be another card")
+    made, inputs = (
+        model("(float[n, 32] x) => (float[n, 32] y) { y = MatMul(x, w) }", {"w": noise(32, 32)}),
+        noise(5, 32),
+    )
+    runner = built(tactica.build(made, None, "cpu", "fp16"), tmp_path, target="sm_87")
+    assert "exported for sm_87, and this GPU is" in runner.failure(tmp_path, [])
+    runner.environment |= emulator.Machine.named("sm_87").variables()
+    for got in runner.results(tmp_path, [{"x": inputs}] * 2, ["y"]):
+        assert_close(got, reference(made, {"x": inputs}), 1e-2)
+    for setting, words in (("memory_bytes=4096", "the GPU is out of memory"), ("driver=11040", "driver may be older")):
+        runner.environment |= emulator.Machine.named(f"sm_87,{setting}").variables()
+        assert words in runner.failure(tmp_path, [{"x": inputs}])
+
+
+@pytest.mark.skipif(driver_version() is not None, reason="the tests run on this GPU")
+def test_on_the_emulator():
+    needs("cmake", "cc")
+    assert "3 passed" in emulator.python("sm_90,processors=16", "-m", "pytest", "-qx", "-pno:cacheprovider", __file__)
