@@ -124,7 +124,7 @@ class Engine:
 
     @property
     def frozen_weights(self) -> frozenset[str]:
-        """Those whose values were compiled in, such as shapes and the constants of formulas."""
+        """The weights whose values were compiled in, such as shapes and the constants of formulas."""
         own = (name for plan in self._plans if plan for name in plan.frozen)
         return frozenset((*own, *(name for entry in self._other_targets() for name in entry["frozen"])))
 

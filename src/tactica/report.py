@@ -70,7 +70,7 @@ class BuildReport:
     fallbacks: list[Entry] = field(default_factory=list)
     """Whatever makes the engine slower than it could be, or the build less sure."""
     slow_steps: list[Entry] = field(default_factory=list)
-    """Those that take over a tenth of a run on a GPU, at more than five times their floor."""
+    """The steps that take over a tenth of a run on a GPU, at more than five times their floor."""
     kept_wide: list[str] = field(default_factory=list)
     """What float16 might not hold, and why, which therefore stays in float32."""
     targets: list[str] = field(default_factory=list)

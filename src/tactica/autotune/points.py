@@ -27,7 +27,7 @@ class Points:
     timed: tuple[Values, ...]
     """The opt point first. Empty where no valid point is known."""
     finely_timed: tuple[Values, ...]
-    """The same with smaller steps between them, for a model with few kinds of step."""
+    """The points to time at, with smaller steps between them, for a model with few kinds of step."""
     ragged: Values | None
     """A small one, as irregular as the model allows."""
 

@@ -32,7 +32,7 @@ from .timing_cache import TimingCache
 from .trials import Problem, SizedTactic
 
 _FEW_JOBS = 20
-"""With no more than this, as in a transformer, there is time to tune at more shapes."""
+"""With no more jobs than this, as in a transformer, there is time to tune at more shapes."""
 _LIBRARY_HANDICAP = 1.03
 """A library must be loaded, and plans each new shape anew, so it has to win clearly."""
 
@@ -48,10 +48,10 @@ class Job:
     spec: Spec
     node: str
     work: Size
-    """Grows with the time that it takes."""
+    """An estimate of the job's work, which grows with the time that it takes."""
     each_run: bool
     implementations: dict[str, Implementation | None] = field(default_factory=dict)
-    """By tactic. None for one that has failed."""
+    """Each tactic's implementation, by name. None for one that has failed."""
     tunings: list[_Tuning] = field(default_factory=list)
 
 
@@ -97,7 +97,7 @@ class Selector:
     options: KernelOptions
     points: Points
     known_symbols: set[str]
-    """Those whose values at the points are valid ones."""
+    """The symbols whose values at the points are valid ones."""
     workspace: int | None
     cache: TimingCache | None
     report: BuildReport

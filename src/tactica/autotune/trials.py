@@ -43,7 +43,7 @@ class Problem:
     reads_output: bool
     reference: SizedTactic
     comparisons: tuple[SizedTactic, ...]
-    """One for each output, of (sums, got, wanted): gives the squared error of each part, and then its squared size."""
+    """For each output, a kernel of (sums, got, wanted) that writes each part's squared error, and its squared norm."""
     tolerance: float
     patterns: dict[int, np.ndarray[Any, Any]] = field(default_factory=dict)
     """By slot, the elements that an input repeats, where it is not to hold noise."""

@@ -233,7 +233,7 @@ class RecurrenceSpec(PrimitiveSpec):
     operation: Recurrence
     weights: Slot
     stores: tuple[Store, ...]
-    """That of each step, and then those after the last."""
+    """The store made at each time step, and then those made after the last."""
     is_watched: bool
     """Whether it multiplies float32 states as float16, and must report one that is too large."""
 

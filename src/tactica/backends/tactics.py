@@ -104,7 +104,7 @@ class Backend(ABC):
     packs_weights = False
     """Whether its GEMMs read `ir.packed_weights`."""
     eight_bit_types: tuple[DType, ...] = ()
-    """Those in which its fast GEMMs can read both operands."""
+    """The types in which its fast GEMMs can read both operands."""
     notes: list[str]
     """What it lacks, and what that costs."""
     toolchain: str

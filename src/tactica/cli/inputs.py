@@ -146,5 +146,5 @@ def load_inputs(
     flags: ImageFlags | None = None,
     ranges: Mapping[str, Range] | None = None,
 ) -> Arrays:
-    """Those of the first run."""
+    """The inputs of the first run."""
     return next(input_sets(specs, tensor_specs, flags, ranges))[1]

@@ -169,7 +169,7 @@ class BuildFlags(ImageFlags):
         return {name: value for name, value in found.items() if value is not None}
 
     def files(self) -> list[str]:
-        """Those that the build reads, besides the model."""
+        """The files that the build reads, besides the model."""
         paths = self.timing_cache, self.calibration_cache, *(self.sample_inputs or ())
         return [os.path.expanduser(path) for path in paths if path]
 

@@ -56,7 +56,7 @@ def _by_name(given: Mapping[str, Any], old: Weights) -> Weights:
 
 
 def new_weights(contents: Contents, source: Any, frozen: Collection[str]) -> Weights:
-    """Those that a refit replaces, from a mapping by name or from a model."""
+    """The weights that a refit replaces, from a mapping by name or from a model."""
     old = contents.weights
     if isinstance(source, Mapping):
         new = _by_name(source, old)

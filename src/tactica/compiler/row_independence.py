@@ -154,7 +154,7 @@ def _baked(constant: Tensor, rows: int) -> _Formula | None:
 
 
 def _sizes_held(op: Op) -> list[Size]:
-    """Those that a primitive or a plugin's kernel is given beside its tensors."""
+    """The sizes that a primitive or a plugin's kernel is given beside its tensors."""
     fields = [*vars(op).values(), *(vars(op.operation).values() if isinstance(op, ir.Primitive) else ())]
     items = (item for field in fields for item in (field if isinstance(field, tuple) else (field,)))
     return [item for item in items if isinstance(item, sizes.Expr)]

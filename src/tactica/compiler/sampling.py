@@ -43,7 +43,7 @@ class Overflows:
         return replace(options, large_tensors=tuple(sorted(tensors)), large_nodes=tuple(sorted(nodes)))
 
     def lines(self, where: str, narrow: Container[str] = ()) -> list[str]:
-        """Those of the `narrow` tensors come first, and masks last, since they are wide anyway."""
+        """The report's lines. The `narrow` tensors come first, and masks last, since they are wide anyway."""
 
         def what(name: str, nodes: tuple[str, ...]) -> str:
             made = f" of node {nodes[0]!r}" if nodes else ""

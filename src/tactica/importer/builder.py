@@ -83,7 +83,7 @@ class Builder:
 
     @property
     def must_restart(self) -> bool:
-        """Whether dims have turned out to be equal that the graph so far treats as different."""
+        """Whether dims that the graph so far treats as different have turned out to be equal."""
         return self._restart_at is not None
 
     # Tensors
@@ -126,7 +126,7 @@ class Builder:
 
     @contextlib.contextmanager
     def over(self, extents: Sequence[Size]) -> Iterator[None]:
-        """While a body is written for each point of a box. If that has none, its indices need not be valid."""
+        """A scope for writing a loop's body. If the loop is empty, the body's indices need not be valid."""
         outer, self._is_vacant = self._is_vacant, 0 in extents
         try:
             yield

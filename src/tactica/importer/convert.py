@@ -53,7 +53,7 @@ class Imported:
     blamed: list[str]
     node_count: int
     tensors: Mapping[str, Tensor]
-    """Those of the main graph, by their names in the model."""
+    """The tensors of the main graph, by their names in the model."""
     known: Mapping[Tensor, Sequence[Scalar]]
     """The elements of the small tensors that the host can compute."""
 
@@ -65,7 +65,7 @@ class _Scope:
     functions: Mapping[tuple[str, str, str], onnx.FunctionProto]
     budget: _Budget
     attributes: Mapping[str, AttributeProto] = field(default_factory=dict)
-    """Those of the call, inside a function."""
+    """Inside a function, the attributes of its call."""
     prefix: str = ""
     depth: int = 0
     standard: bool = False

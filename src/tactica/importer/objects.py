@@ -24,7 +24,7 @@ class Form:
     """What a container may hold. At run time a sequence is a list, a map is a dict, and an empty optional is None."""
 
     dtype: DType | None = None
-    """That of its tensors. None for maps."""
+    """The type of its tensors. None for maps."""
     shapes: tuple[Dims, ...] = ()
     """One for each rank that its tensors may have."""
     sources: frozenset[str] = frozenset()

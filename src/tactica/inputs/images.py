@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 FORMATS = ("BMP", "JPEG", "JPEG2000", "TIFF", "PNG", "WEBP", "PPM")
-"""Those that ONNX's ImageDecoder names. Some of Pillow's others start programs."""
+"""The formats that ONNX's ImageDecoder names. Some of Pillow's others start programs."""
 # The last three cannot be read. They are listed so that they are refused, and not skipped in silence.
 _SUFFIXES = ".bmp .jpg .jpeg .jfif .jp2 .tif .tiff .png .webp .ppm .pgm .pbm .gif .heic .avif"
 _CHOICES = {"layout": (None, "nchw", "nhwc"), "fit": ("stretch", "crop", "pad")}

@@ -19,7 +19,7 @@ class Split(NamedTuple):
 
 
 def _divisions(size: Size) -> Iterator[Atom]:
-    """Those by a divisor that does not vary, the innermost first."""
+    """The divisions by a divisor that does not vary, the innermost first."""
     for atom in sizes.atoms(size):
         if atom.kind in ("div", "mod") and atom.varying:
             yield from _divisions(atom.args[0])

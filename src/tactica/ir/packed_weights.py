@@ -52,7 +52,7 @@ class Packing:
 
     @property
     def blocks_shape(self) -> tuple[int, ...]:
-        """That of the scales, of which those of one segment of a tile lie together."""
+        """The shape of the scales. Those of one segment of a tile lie together."""
         tiles, segments = -(-self.columns // TILE_COLUMNS), -(-self.depth // self.segment)
         return tiles, segments, TILE_COLUMNS, self.segment // self.block
 
@@ -71,7 +71,7 @@ class PackedWeights(Generic[_Buffer]):
     zero: int
     """The zero point of every block, where there are no `zeros`."""
     gains: _Buffer | None
-    """Those of a norm that was folded in. None is larger than 1, so they can as well scale the other operand."""
+    """The gains of a norm that was folded in. Each is at most 1, so they can safely scale the activations instead."""
 
     def buffers(self) -> list[_Buffer]:
         return [buffer for buffer in (self.words, self.scales, self.zeros, self.gains) if buffer is not None]

@@ -16,7 +16,7 @@ class StateSpec:
     output: str
     dtype: str
     shape: tuple[int | Origin, ...]
-    """That of its memory. An `Origin` is a dim of one of the caller's inputs, such as the batch."""
+    """The shape of its memory. An `Origin` is a dim of one of the caller's inputs, such as the batch."""
     axis: int | None = None
     """The axis along which it grows from nothing. Its memory has room there for the capacity."""
     leader: str = ""
@@ -48,7 +48,7 @@ class State:
 
     @property
     def inputs(self) -> frozenset[str]:
-        """Those that the caller does not pass."""
+        """The model's inputs that the caller does not pass."""
         return frozenset(spec.input for spec in self.tensors) | {self.switch} - {""}
 
     @property

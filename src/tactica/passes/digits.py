@@ -61,7 +61,7 @@ def _compares(node: Scalar) -> bool:
 
 
 def _is_running_sum(op: Op) -> bool:
-    """As a loop, it is a sum whose mask moves with the output while its terms stay."""
+    """Whether it is a running sum. As a loop, that is a sum whose mask moves with the output while its terms stay."""
 
     def moving(parts: Iterable[sizes.Size]) -> set[sizes.Atom]:
         return {atom for part in parts for atom in sizes.free(part) if atom.kind == "index"}
@@ -173,7 +173,7 @@ def keep_digits(graph: Graph, context: Context) -> None:
             policy.needed_by.update((tensor, cause) for block in op.blocks() for tensor in block.outputs)
     policy.needed_by.update(causes)
 
-    # Elsewhere it is enough to go back to a deep GEMM, which averages the errors of its operands.
+    # Elsewhere it is enough to go back to a GEMM with a large K, which averages the errors of its operands.
     needed, counted = {*angles, *compared, *others, *causes}, _from_integers(ops)
     for op in reversed(ops):
         if isinstance(op, LoopNest) and op.output in needed:

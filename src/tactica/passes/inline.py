@@ -64,7 +64,7 @@ class _Inliner:
         """For each tensor, the kernels that load it, how, and below how many inlined loops."""
         self._inlined: dict[Tensor, LoopNest] = {}
         self._read_alike: set[Tensor] = set()
-        """Those with reads that differ only in their masks, and can share their work without them."""
+        """The tensors with reads that differ only in their masks, and can share their work without them."""
         self._bodies: dict[Scalar, Scalar] = {}
         self._final = rewrite.Rewriter(on_load=self._resolve)
 

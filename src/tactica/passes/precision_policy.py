@@ -15,7 +15,7 @@ class Policy:
     pinned: dict[str, DType] = field(default_factory=dict)
     """The type in which a node reads and stores float32 tensors, by its name."""
     large_tensors: frozenset[str] = frozenset()
-    """Those that real inputs took too near the limit of float16."""
+    """The tensors that real inputs took too near the limit of float16."""
     large_nodes: frozenset[str] = frozenset()
     """The nodes that made such a tensor, named or not."""
     all_large: bool = False
@@ -23,7 +23,7 @@ class Policy:
     """Whether a pass may multiply data by zeros that the model lacks. It must mark that data as `finite`."""
 
     wide: set[Tensor] = field(default_factory=set)
-    """Those that need the digits of float32."""
+    """The tensors that need the digits of float32."""
     exact: dict[Op, str | None] = field(default_factory=dict)
     """The contractions that read float32 with TF32 off unless pinned. Where that costs time, the node that needs it."""
     needed_by: dict[Tensor, str] = field(default_factory=dict)

@@ -171,7 +171,7 @@ class Plan:
         return [step for item in nested(self.body.items) if isinstance(item, Segment) for step in item.steps]
 
     def launches(self) -> Iterator[Launch[Size]]:
-        """Those of every tactic, whether or not any shape takes it."""
+        """The launches of every tactic, whether or not any shape takes it."""
         for segment in self.segments():
             for step in (*segment.shape_steps, *segment.steps):
                 for tactic in step.tactics:

@@ -30,7 +30,7 @@ from .settings import Calibration, CalibrationReport, Quantization
 _MARGIN = 0.9
 """The search computes in fp32, so it aims this far below what the real engine may err."""
 _MAX_BUILDS = 5
-"""The last of them keeps every layer in 16 bits."""
+"""The last build keeps every layer in 16 bits."""
 _QUANTIZING = ("Quant", "Dequant", "DynamicQuant", "QLinear", "MatMulInteger", "ConvInteger", "MatMulNBits")
 
 

@@ -60,7 +60,7 @@ def _weight(name: str, recipe: Recipe, producers: Mapping[str, onnx.NodeProto]) 
 
 
 def find_layers(recipe: Recipe) -> list[Layer]:
-    """Those whose K suits the tensor cores, which leaves out image stems and depthwise convolutions."""
+    """The layers whose K suits the tensor cores, which leaves out image stems and depthwise convolutions."""
     nodes = recipe.model.graph.node
     producers = {name: node for node in nodes for name in node.output}
     layers = []

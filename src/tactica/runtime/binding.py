@@ -52,7 +52,7 @@ class BoundStep:
     tactic: Tactic
     launches: list[PreparedLaunch]
     addresses: list[int]
-    """By slot. It is stale for the slots in `external`, for which `Binding.address` answers."""
+    """The address of each slot. It is stale for the slots in `external`, for which `Binding.address` answers."""
     external: dict[int, int]
     """The slots that hold the segment's reads and results, each with its position in what `Binding.point_at` takes."""
 
@@ -104,7 +104,7 @@ class Preparer:
         self._blobs, self._values, self._queue = plan.blobs, values, queue
         self._first: dict[int, tuple[Launch[int], PreparedLaunch]] = {}
         self.changing: list[PreparedLaunch] = []
-        """Those whose sizes may change later."""
+        """The launches whose sizes may change later."""
 
     def launch(self, launch: Launch[Size]) -> PreparedLaunch:
         if id(launch) in self._first:

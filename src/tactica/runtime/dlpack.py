@@ -89,7 +89,7 @@ class DeviceArray:
     def __init__(self, array: Array, device: Device, stream: int, fence: Fence = Fence()) -> None:  # noqa: B008
         self._array, self._device, self._fence = array, device, fence
         self._stream = stream
-        """That of its run. Unless it is the default one it may be gone by now, so it is only ever compared."""
+        """The stream of the run that made it. The caller may have destroyed that, so it is only ever compared."""
         self.shape, self.dtype = array.shape, array.dtype.numpy
 
     def __repr__(self) -> str:

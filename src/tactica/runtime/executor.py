@@ -81,7 +81,7 @@ class Executor:
         self._is_lent = False
         self._latest_key: BindingKey | None = None
         self._latest: Binding | None = None
-        """The last that was looked up. A repeated call finds it without hashing its key."""
+        """The binding that was last looked up. A repeated call finds it without hashing its key."""
         self._bound_steps = self._per_shape_bytes = 0
         self._captured: set[Any] = set()
         """What the caller's own CUDA graphs point into, which must outlive the caches."""

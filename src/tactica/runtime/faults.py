@@ -25,7 +25,7 @@ class Faults:
         self.has_spoiled_state = False
         """Whether a run that failed has left its mark on the session's state."""
         self.plan = plan
-        """That of the latest run, which gives the flag's numbers their meaning."""
+        """The plan of the latest run, which gives the flag's numbers their meaning."""
 
     def check(self, repeatable: bool = False) -> None:
         """Raise what the runs that have ended reported, once. With `repeatable`, that is the present call alone."""

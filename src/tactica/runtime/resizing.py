@@ -25,7 +25,7 @@ _RECENT_SHAPES, _FREQUENT = 256, 32
 """A shape gets a binding of its own if it is the first, comes twice in a row, or comes this often while recent."""
 _MAX_VARIANTS = 4096
 _LEAST_ROOM, _AFFORDABLE = 1 << 20, 32 << 20
-"""A buffer whose profile bounds it by the second gets that much room at once."""
+"""A buffer that the profile bounds by `_AFFORDABLE` bytes gets room for its largest size at once."""
 
 
 def _structure(launch: Launch[Size]) -> Shape:
@@ -38,7 +38,7 @@ def _structure(launch: Launch[Size]) -> Shape:
 
 
 def _every_run(segment: Segment) -> Segment:
-    """The same, with the work that depends on shapes alone among its steps."""
+    """The segment, with the work that depends on shapes alone moved among the steps of every run."""
     first, last = len(segment.shape_steps), len(segment.shape_steps) + len(segment.steps) - 1
     lives = [(buffer, start + first, end + first) for buffer, start, end in segment.lifetimes]
     lives += [(buffer, 0, last) for buffer in segment.per_shape]
@@ -71,7 +71,7 @@ class ShapeHistory:
         return False
 
     def variant(self, symbols: Mapping[str, int]) -> int | None:
-        """Equal for shapes that take the same launches. None for one that breaks a constraint."""
+        """A number that is equal for shapes that take the same launches. None for a shape that breaks a constraint."""
         segment = self.segment
         if self._conditions is None:
             tactics = {id(tactic): tactic for step in segment.steps for tactic in step.tactics}.values()

@@ -45,7 +45,7 @@ class Session:
         self._unchecked = False
         """Whether a run was enqueued since the last wait."""
         self._version, self._overflows = plans.version, 0
-        """The plans' and the faults', when it last dropped its bindings."""
+        """The plans' version and the count of overflows when the session last dropped its bindings."""
         if not pooled and not plans.device.shares_host_memory:
             self._queue.fence.check = self._faults.check
         self._signature = tensors.Signature(plans.inputs, plans.outputs)

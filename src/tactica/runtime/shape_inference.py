@@ -26,7 +26,7 @@ class InferredShapes:
     bounds: dict[str, tuple[int | None, ...]]
     """The most that each dim can be, with None where nothing limits it."""
     segments: list[tuple[Plan, Segment, Values]]
-    """Those that are sure to run at known sizes."""
+    """The segments that are sure to run at known sizes."""
 
     @property
     def arena_bytes(self) -> int:

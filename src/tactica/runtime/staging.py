@@ -24,7 +24,7 @@ _MIN_BUDGET, _MAX_BUDGET = 256 << 10, 8 << 20
 
 
 class StagingBuffer:
-    """One for all of a context's shapes, since every run fills what it reads. Old blocks stay, as graphs hold them."""
+    """A context's shapes share it, since each run fills what it reads. Outgrown blocks stay, as graphs hold them."""
 
     def __init__(self, device: Device) -> None:
         self._device = device

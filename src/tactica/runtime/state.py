@@ -38,7 +38,7 @@ class StateMemory:
         self._arrays: list[Array] = []
         self._by_buffer: tuple[Plan | None, dict[int, Array]] = None, {}
         self.changes = 0
-        """Grows with each call and each reset."""
+        """Counts the calls and the resets."""
         self.reset()
 
     @property

@@ -55,7 +55,7 @@ def call_after(engine: tactica.Engine, seen: int, ids: np.ndarray[Any, Any]) -> 
 def other_inputs(
     engine: tactica.Engine, batch: int, shapes: Mapping[str, tuple[int, ...]], given: Mapping[str, Any], seed: int
 ) -> dict[str, Any]:
-    """Those that `generate` does not make, such as an encoder's result."""
+    """The inputs that `generate` does not make, such as an encoder's result."""
     own = call_after(engine, 0, np.zeros((1, 1)))
     found = complete_inputs(
         [spec for spec in engine.inputs if spec.name not in own], engine.profiles, shapes, given, seed

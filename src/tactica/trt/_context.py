@@ -66,7 +66,7 @@ class IExecutionContext(Sealed):
         self._shapes = self._fixed_shapes()
         self._addresses: dict[str, int] = {}
         self._values: dict[str, np.ndarray[Any, Any]] = {}
-        """Those of `set_shape_input`, which stand in for an address."""
+        """The values from `set_shape_input`, which stand in for an address."""
         self._allocators: dict[str, IOutputAllocator] = {}
         self._found: dict[str, tuple[int, ...]] = {}
         """The shapes of the last run's outputs, until an input's shape changes."""

@@ -53,7 +53,7 @@ def suits(spec: GemmSpec, point: Values) -> bool:
 
 
 def _point_at_rows(spec: GemmSpec, emitter: CpuEmitter) -> None:
-    """The last row stands in for those past the end, and zeros for the padding."""
+    """Write the pointers to a tile's rows. The last row stands in for those past the end, and zeros for padding."""
     a, rows = spec.a, emitter.size(spec.rows)
     with emitter.scope(f"for (i64 r = 0; r < {_TILE_ROWS}; ++r)"):
         emitter.define(spec.row, emitter.let("i64", f"first_row + r < {rows} ? first_row + r : {rows} - 1"))

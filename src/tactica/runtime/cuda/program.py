@@ -56,7 +56,7 @@ class GraphProgram(Program):
         self._pieces: _Pieces | None = None
         self._updaters: dict[PreparedLaunch, Updater] = {}
         self._stale: set[PreparedLaunch] = set()
-        """Those that have moved since their nodes were last updated."""
+        """The launches whose buffers have moved since their nodes were last updated."""
         self._addresses: tuple[int, ...] = ()
         self._visits: dict[tuple[int, ...], int] = {}
         self._kept: dict[tuple[int, ...], _Pieces] = {}

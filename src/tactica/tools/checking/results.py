@@ -54,5 +54,5 @@ class Check:
     runs: list[Run] = field(default_factory=list)
     departure: Departure | None = None
     pins: dict[str, str] = field(default_factory=dict)
-    """Those that cure an engine's departure."""
+    """The pins that cure an engine's departure."""
     reduced: Reduced | None = None

@@ -58,7 +58,7 @@ class Step:
     tuned_ms: float | None = None
     beaten: list[Timed] = field(default_factory=list)
     other_tactics: list[str] = field(default_factory=list)
-    """Those that take over at other shapes."""
+    """The tactics that take over at other shapes."""
     precision: str = ""
     ms: float | None = None
     flops: int | None = None
@@ -104,7 +104,7 @@ class EngineView:
     capacity: int | None
     targets: list[Target]
     operators: dict[str, str]
-    """That of each of the model's nodes."""
+    """The operator of each of the model's nodes."""
     notes: list[str]
 
 

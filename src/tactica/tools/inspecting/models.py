@@ -55,7 +55,7 @@ class ModelView:
     weights: list[Weight]
     """The largest first."""
     nodes: list[Node]
-    """Those of the main graph, sorted."""
+    """The nodes of the main graph, sorted."""
     notes: list[str]
 
 

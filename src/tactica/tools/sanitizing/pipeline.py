@@ -51,7 +51,7 @@ class Sanitized:
 
 
 def node_count(model: onnx.ModelProto) -> int:
-    """Those of subgraphs included."""
+    """The nodes of subgraphs count too."""
     return sum(1 for _ in graphs.walk(model.graph.node))
 
 

@@ -34,7 +34,7 @@ class Records(Sealed, abc.ABC):
         self._outputs: list[ITensor] = []
         self._layers: list[ILayer] = []
         self._weight_names: dict[int, tuple[Array, str]] = {}
-        """Those that `set_weights_name` gave, by the address of the weights, which it keeps alive."""
+        """The names that `set_weights_name` gave, by the address of the weights, which it keeps alive."""
 
     @abc.abstractmethod
     def _facts_of(self, tensor: ITensor) -> Facts: ...
