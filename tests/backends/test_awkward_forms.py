@@ -34,3 +34,8 @@ def test_a_dim_with_no_profile_may_have_to_be_one(device, rest):
         {"five": noise(5), "three": noise(3), "axis": [0]},
     )
     check(made, {"x": noise(1)}, device=device)
+
+
+def test_a_dim_with_no_profile_may_have_to_be_zero(device):
+    made = model("(float[N,6] x) => (float[0,2,3] y) { y = Reshape<allowzero=1>(x, shape) }", {"shape": [0, 2, 3]})
+    check(made, {"x": noise(0, 6)}, device=device)

@@ -315,12 +315,15 @@ class Builder:
         self.require(sizes.ge(size, 0), f"{what} not to have a negative size, such as {{}}", size)
         return size if sizes.lo(size) >= 0 else sizes.make_atom("max", (size, 0), 0, sizes.hi(size), [size])
 
+    def require_equal(self, a: Size, b: Size, need: str) -> None:
+        if 0 in (a, b) and sizes.eq(a, b) == 0 and self.symbols.from_inputs(a + b) and self.symbols.is_guess(a + b):
+            raise NeedsExample(f"{self.node} needs an empty input, and dims with no profile are taken not to be 0")
+        self.require(sizes.eq(a, b), need, a, b)
+
     def same(self, a: Size, b: Size, what: str) -> Size:
         """Require two sizes to be equal, and give the simpler."""
         a, b = self.symbols.resolved(a), self.symbols.resolved(b)
-        if 0 in (a, b) and sizes.eq(a, b) == 0 and self.symbols.from_inputs(a + b) and self.symbols.is_guess(a + b):
-            raise NeedsExample(f"{self.node} needs an empty input, and dims with no profile are taken not to be 0")
-        self.require(sizes.eq(a, b), what + " to be equal, but they are {} and {}", a, b)
+        self.require_equal(a, b, what + " to be equal, but they are {} and {}")
         return self._unify(a, b)
 
     def _unify(self, a: Size, b: Size) -> Size:

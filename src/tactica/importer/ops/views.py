@@ -57,7 +57,7 @@ def reshape(g: Builder, x: Tensor, shape: Ints, *, allowzero: int = 0) -> Tensor
         for flag, extent in zip(inferred, given, strict=True)
     ]
     count = sizes.product(dims)
-    g.require(sizes.eq(x.numel, count), "as many elements after as before, but {} become {}", x.numel, count)
+    g.require_equal(x.numel, count, "as many elements after as before, but {} become {}")
     return reshaped(g, x, dims)
 
 
