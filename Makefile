@@ -35,7 +35,7 @@ test-emulated: $(call needs,test)
 
 # Starts real servers, on loopback.
 test-serve: $(call needs,serve) $(TRITON_VENV)/.ready
-	TACTICA_TRITON_VENV="$(TRITON_VENV)" $(RUN) -m pytest tests/serving/live_ray.py tests/serving/live_triton.py $(ARGS)
+	TACTICA_TRITON_VENV="$(TRITON_VENV)" $(RUN) -m pytest tests/serving/live_*.py $(ARGS)
 
 test-torch: $(call needs,torch)
 	$(RUN) -m pytest tests/pytorch $(ARGS)

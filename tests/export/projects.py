@@ -11,7 +11,7 @@ import pytest
 from support import model, noise
 
 import tactica
-from tactica.export.project import write_project
+from tactica.export.project import Export
 
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 ODD_NAME = 'a/../b "%s" \\ ??/ */ ${x} @KERNELS@ é\n#error'
@@ -37,7 +37,7 @@ def build(source, folder, *settings, flags=""):
 
 def export(engine, folder, **options):
     engine.save(path := folder.with_suffix(".engine"))
-    write_project(path, folder, **options)
+    Export(path, **options).write(folder)
 
 
 @dataclass

@@ -181,6 +181,14 @@ def test_only_an_earlier_export_is_written_over(cli, small, tmp_path):
     assert "unknown target" in cli("export", small, "-o", tmp_path / "out", "--target", "jetson").err
 
 
+def test_triton_refuses_state_and_never_replaces_a_model(cli, small, tmp_path):
+    (tmp_path / "models" / "my_net").mkdir(parents=True)
+    assert "already exists" in cli("export", small, "--triton-repository", tmp_path / "models").err
+    stateful("optimum", "cpu").save(small)
+    assert "with state cannot be served" in cli("export", small, "--triton-repository", tmp_path / "other").err
+    assert cli("export", small).status == 2
+
+
 def test_a_private_engine_gives_private_files(cli, small, tmp_path):
     small.chmod(0o600)
     assert cli("export", small, "-o", tmp_path / "out").status == 0

@@ -44,14 +44,25 @@ def write_models(folder, device):
         subprocess.run([*command, "--triton-repository", folder / "models"], check=True)
 
 
+def installation():
+    """The virtual environment, its packages, and the server's folder among them."""
+    venv = Path(os.environ["TACTICA_TRITON_VENV"]).absolute()
+    packages = venv / "lib" / f"python{VERSION}" / "site-packages"
+    return venv, packages, packages / "pytriton" / "tritonserver"
+
+
 @pytest.fixture(scope="module")
 def address(tmp_path_factory, device):
-    folder, venv = tmp_path_factory.mktemp("triton"), Path(os.environ["TACTICA_TRITON_VENV"]).absolute()
+    folder, home = tmp_path_factory.mktemp("triton"), installation()[2]
     write_models(folder, device)
-    packages = venv / "lib" / f"python{VERSION}" / "site-packages"
-    home = packages / "pytriton" / "tritonserver"
     shutil.copytree(home / "backends", folder / "backends")
     shutil.copy(home / "python_backend_stubs" / VERSION / "triton_python_backend_stub", folder / "backends" / "python")
+    yield from serve(folder)
+
+
+def serve(folder):
+    """Gives the address of a server for the folder's `models` and `backends`."""
+    venv, packages, home = installation()
     environment = os.environ | {
         "PATH": f"{venv / 'bin'}:{os.environ['PATH']}",
         "LD_LIBRARY_PATH": f"{sysconfig.get_config_var('LIBDIR')}:{packages / 'nvidia_pytriton.libs'}",

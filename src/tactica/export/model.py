@@ -40,6 +40,8 @@ class Generated:
     host_code: str
     c_kernels: list[str]
     weights: WeightsFile
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
 
 
 def _port(source: CSource, spec: TensorSpec, decides_shapes: bool = False) -> str:
@@ -103,7 +105,7 @@ def generate(
 ) -> Generated:
     source, file, state = CSource(), WeightsFile(), options.state or State(())
     given = list(map(common_spec, zip(*(plan.inputs for plan in plans), strict=True)))
-    outputs = map(common_spec, zip(*(plan.outputs for plan in plans), strict=True))
+    outputs = list(map(common_spec, zip(*(plan.outputs for plan in plans), strict=True)))
     leaders = [spec.input for spec in state.tensors if spec.leader == spec.input]
     inputs = [*given, *(TensorSpec(name, I64, None) for name in (*leaders, state.switch) if name)]
     valued = {origin.input for plan in plans for origin in plan.origins.values() if origin.is_value}
@@ -131,4 +133,4 @@ def generate(
         **shared.launches.tables(),
     )
     code = "\n".join([_HEAD, *source.definitions, f"const tr_model tr_the_model = {model};\n"])
-    return Generated(code, list(shared.launches.c_kernels.values()), file)
+    return Generated(code, list(shared.launches.c_kernels.values()), file, given, outputs)

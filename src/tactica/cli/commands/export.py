@@ -7,7 +7,8 @@ import typer
 
 from tactica.cli import options, output
 from tactica.cli.errors import UsageError
-from tactica.export.project import write_project
+from tactica.export.project import Export
+from tactica.export.triton import add_to_repository
 
 
 def register(app: typer.Typer) -> None:
@@ -16,7 +17,12 @@ def register(app: typer.Typer) -> None:
 
 def export(
     path: options.EnginePath,
-    folder: Annotated[str, typer.Option("--output", "-o", metavar="DIR", help="A new folder, or an earlier export.")],
+    folder: Annotated[
+        str | None, typer.Option("--output", "-o", metavar="DIR", help="A new folder, or an earlier export.")
+    ] = None,
+    triton_repository: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Compile it as a model of this Triton repository.")
+    ] = None,
     name: Annotated[
         str | None, typer.Option("--name", metavar="NAME", help="The library is tactica_NAME.  [default: the engine's]")
     ] = None,
@@ -27,8 +33,14 @@ def export(
     quiet: options.Quiet = False,
 ) -> None:
     """Write an engine as a CMake project, which builds a C library that needs no Python."""
-    if not folder:
-        raise UsageError("the output needs the name of a folder.")
-    library, target = write_project(Path(path), Path(folder), name, target and target.strip().lower())
-    if not quiet:
-        output.say(f"Wrote {folder}, a CMake project of the library {library} for {target}", "bold")
+    if not folder and not triton_repository:
+        raise UsageError("give a folder for the project with -o, or --triton-repository.")
+    made = Export(Path(path), name, target and target.strip().lower())
+    if folder:
+        made.write(Path(folder).expanduser())
+        if not quiet:
+            output.say(f"Wrote {folder}, a CMake project of the library {made.library} for {made.target}", "bold")
+    if triton_repository:
+        added = add_to_repository(made, Path(triton_repository).expanduser())
+        if not quiet:
+            output.say(f"Wrote {added}, a Triton model for {made.target}", "bold")
