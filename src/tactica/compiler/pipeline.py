@@ -147,9 +147,9 @@ class Pipeline:
             self._report_complex_steps(described)
         advance()
 
-        setting = KernelOptions(points.opt, effort, tf32=options.precision != "fp32", wide=example is not None)
+        kernel_options = KernelOptions(points.opt, effort, tf32=options.precision != "fp32", wide=example is not None)
         in_tf32 = _tf32_choices(policy, pinned, graph)
-        tactics, blobs = self._choose(backend, setting, imported, points, described, in_tf32, dump)
+        tactics, blobs = self._choose(backend, kernel_options, imported, points, described, in_tf32, dump)
         assembler = Assembler(self.recipe.weights, described, tactics, [one.memory for one in kept])
         body = assembler.block(graph)
         setup = assembler.setup()
@@ -240,7 +240,7 @@ class Pipeline:
     def _choose(
         self,
         backend: Backend,
-        setting: KernelOptions,
+        kernel_options: KernelOptions,
         imported: Imported,
         points: Points,
         described: Mapping[Op, Described],
@@ -250,11 +250,11 @@ class Pipeline:
         """The tactics of each step, and the code that they call."""
         symbols = imported.symbols
         known = {name for name, origin in symbols.origins.items() if not (origin.is_value and name in symbols.guessed)}
-        cache = TimingCache(self.timing_cache, self.report) if setting.effort else None
+        cache = TimingCache(self.timing_cache, self.report) if kernel_options.effort else None
         tactics, blobs = _plugin_kernels(backend, described)
         groups: dict[bool, list[Op]] = {}
         for op in (op for op in described if op not in tactics):
-            groups.setdefault(in_tf32.get(op, setting.tf32), []).append(op)
+            groups.setdefault(in_tf32.get(op, kernel_options.tf32), []).append(op)
         for tf32, ops in groups.items():
             jobs: dict[specs.Spec, Job] = {}
             for op in ops:
@@ -262,11 +262,11 @@ class Pipeline:
                 work = traffic(step) if step.flops == 0 else step.flops
                 job = jobs.setdefault(step.spec, Job(step.spec, next(iter(step_nodes(op)), step.kind), work, False))
                 job.each_run |= op.output.phase is Phase.RUN
-            own, workspace = replace(setting, tf32=tf32), self.options.workspace
+            own, workspace = replace(kernel_options, tf32=tf32), self.options.workspace
             selector = Selector(backend, self.device, own, points, known, workspace, cache, self.report, self.progress)
             selected = selector.select(list(jobs.values()))
             kernels = selector.kernels
-            if setting.effort and self.device.shares_host_memory:
+            if kernel_options.effort and self.device.shares_host_memory:
                 kernels = Kernels(backend, self.progress)
                 selected = _compiled_alone(selected, jobs, kernels)
             tactics.update((op, selected[described[op].spec]) for op in ops)

@@ -64,31 +64,31 @@ class CpuBackend(Backend):
                 "Install gcc or clang, or set CC."
             )
 
-    def loop(self, spec: LoopSpec, setting: KernelOptions) -> Implementation:
+    def loop(self, spec: LoopSpec, options: KernelOptions) -> Implementation:
         rendered: Implementation = self._kernels.loop(spec)
         return rendered
 
-    def generic(self, spec: Spec, setting: KernelOptions) -> Implementation:
+    def generic(self, spec: Spec, options: KernelOptions) -> Implementation:
         if isinstance(spec, PrimitiveSpec):
             rendered: Implementation = self._kernels.portable(portable.kernel(spec))
             return rendered
-        return self.loop(specs.as_loop(spec), setting)
+        return self.loop(specs.as_loop(spec), options)
 
-    def _library(self, operand: DType, setting: KernelOptions) -> library_gemm.Library:
-        loop = partial(self.loop, setting=setting)
+    def _library(self, operand: DType, options: KernelOptions) -> library_gemm.Library:
+        loop = partial(self.loop, options=options)
         return library_gemm.Library(loop, _multiply, _is_strided, operand.compute, operand.compute)
 
-    def candidates(self, spec: Spec, setting: KernelOptions) -> list[Candidate]:
+    def candidates(self, spec: Spec, options: KernelOptions) -> list[Candidate]:
         if not isinstance(spec, (GemmSpec, AttentionSpec)):
             return []
-        library = self._library((spec.a if isinstance(spec, GemmSpec) else spec.q).slot.dtype, setting)
+        library = self._library((spec.a if isinstance(spec, GemmSpec) else spec.q).slot.dtype, options)
         if isinstance(spec, AttentionSpec):
             return [Candidate("blas", "attention", partial(library_gemm.attention, spec, library))]
-        is_depthwise = spec.space and spec.batch and setting.point(spec.columns) < _MIN_GROUP_WIDTH
+        is_depthwise = spec.space and spec.batch and options.point(spec.columns) < _MIN_GROUP_WIDTH
         if is_depthwise or not library.operand_type.is_float:
             return []
         blas = Candidate("blas", "im2col" if spec.space else "", partial(library_gemm.gemm, spec, library))
-        if not self._has_tiles or library.rounded or not tiled_gemm.suits(spec, setting.point):
+        if not self._has_tiles or library.rounded or not tiled_gemm.suits(spec, options.point):
             return [blas]
         found = [Candidate("c", "tiled", partial(tiled_gemm.render, spec)), blas]
         if not spec.space and sizes.lo(spec.rows) < tiled_gemm.MIN_ROWS:

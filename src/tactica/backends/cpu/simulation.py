@@ -34,12 +34,12 @@ class SimulatedBackend(CpuBackend):
     def narrow_type(self, precision: str) -> DType | None:
         return self._target.narrow_type(precision)
 
-    def _library(self, operand: DType, setting: KernelOptions) -> Library:
-        library = super()._library(operand, setting)
+    def _library(self, operand: DType, options: KernelOptions) -> Library:
+        library = super()._library(operand, options)
         if operand is I8:  # BLAS has no integers, and float64 holds every int32 sum exactly.
             return replace(library, operand_type=F64, result_type=F64)
         if operand in (F16, BF16):  # Attention rounds its softmax before the PV product.
             return replace(library, rounded=lambda value: value.to(F32).to(operand))
-        if operand is F32 and setting.tf32 and self._target.has_tf32:
+        if operand is F32 and options.tf32 and self._target.has_tf32:
             return replace(library, rounded=_in_tf32)
         return library
