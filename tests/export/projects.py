@@ -70,11 +70,14 @@ class Runner:
 
 
 def mixed():
-    """Dynamic shapes, GEMMs, sizes from floats, values and data, If, Loop, and an output that is only passed on."""
+    """Dynamic shapes, GEMMs, sizes from floats, values and data, If, Loop, and an output that is only passed on.
+
+    One row changes a rank, which takes a plan of its own.
+    """
     made = model(
         """(float[n, 8] x, int64[k] picks, int64[1] count, float[m] extra) => (float[n, 200] y, int64[2, ?] where,
         float[?, 8] chosen, float[?, 8] rows, float[8] total, float[n, ?] branch, float[?] filled, float[?, 8] scaled,
-        float[m] same, float[m] sum) {
+        float[m] same, float[m] sum, int64[?] dims) {
           wide = MatMul(x, w1) active = Relu(wide) product = MatMul(active, w2) y = Softmax(product)
           positive = Greater(x, zero) where = NonZero(positive)
           chosen = Gather(x, picks)
@@ -85,6 +88,10 @@ def mixed():
           mean = ReduceMean <keepdims = 0> (x) is_high = Greater(mean, zero)
           branch = If(is_high) <then_branch = a () => (float[n, 16] twice) { twice = Concat <axis = 1> (x, x) },
                                 else_branch = b () => (float[n, 8] minus) { minus = Neg(x) }>
+          height = Shape <end = 1> (x) is_single = Equal(height, last)
+          squeezed = If(is_single) <then_branch = c () => (float[8] lone) { lone = Squeeze(x, first) },
+                                    else_branch = d () => (float[n, 8] many) { many = Identity(x) }>
+          dims = Shape(squeezed)
           filled = Expand(mean, count)
           scaled = Resize(x, "", scales)
           same = Identity(extra) column = ReduceSum <keepdims = 0> (x, last) sum = Add(extra, column) }""",

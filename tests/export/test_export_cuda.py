@@ -1,6 +1,9 @@
 """An export for a GPU. Where there is none, these run on the emulator."""
 
+import importlib.util
 import os
+import subprocess
+from pathlib import Path
 
 import emulator
 import numpy as np
@@ -65,10 +68,11 @@ def test_half_precision_with_state_gives_the_bits_of_python(tmp_path, monkeypatc
 @pytest.mark.gpu
 def test_control_flow_gives_the_bits_of_python(tmp_path):
     engine = mixed_engine((1, 200), device="cuda")
-    runner, calls = built(engine, tmp_path), [*MIXED_CALLS, MIXED_CALLS[0]]
+    runner, calls = built(engine, tmp_path), [MIXED_CALLS[at] for at in (0, 2, 3, 0)]
     for call, got in zip(calls, runner.results(tmp_path, calls, [spec.name for spec in engine.outputs]), strict=True):
         assert_close(got, engine.run(call), 0)
-    assert "indices do not fit in 32 bits" in runner.failure(tmp_path, [mixed_call(3, count=2**45)])
+    assert "run on an untuned plan" in runner.attempt(tmp_path, [mixed_call(1)]).stderr
+    assert "cannot run at this shape" in runner.failure(tmp_path, [mixed_call(3, count=2**45)])
 
 
 @pytest.mark.gpu
@@ -87,6 +91,24 @@ def test_it_exports_for_a_card_that_is_absent(tmp_path):
     for setting, words in (("memory_bytes=4096", "the GPU is out of memory"), ("driver=11040", "driver may be older")):
         runner.environment |= emulator.Machine.named(f"sm_87,{setting}").variables()
         assert words in runner.failure(tmp_path, [{"x": inputs}])
+
+
+def test_the_drivers_declarations_match_nvidias_header(tmp_path):
+    """The emulator has declarations of its own, so it cannot show this."""
+    if not (triton := importlib.util.find_spec("triton") if not emulator.is_active() else None):
+        pytest.skip("cuda.h comes with Triton")
+    export(
+        tactica.build(model("(float[4] x) => (float[4] y) { y = Relu(x) }"), None, "cpu"),
+        tmp_path / "p",
+        target="sm_90",
+    )
+    folders = (
+        Path(triton.origin).parent / "backends" / "nvidia" / "include",
+        tmp_path / "p" / "support",
+        tmp_path / "p" / "include",
+    )
+    check = Path(__file__).with_name("driver_check.c")
+    subprocess.run([*needs("cc"), "-fsyntax-only", *(f"-I{folder}" for folder in folders), check], check=True)
 
 
 @pytest.mark.skipif(driver_version() is not None, reason="the tests run on this GPU")

@@ -68,7 +68,7 @@ def _ranges(profile: Profile, plan: Plan) -> Iterator[tuple[str, bool, str, list
         yield name, True, f"its value range, from {list(low)} to {list(high)}", list(zip(low, high, strict=True))
 
 
-def _plan(plan: Plan, profile: Profile, constants: Constants, shared: Shared) -> str:
+def _plan(plan: Plan, profile: Profile, is_general: bool, constants: Constants, shared: Shared) -> str:
     source, inputs, placed = shared.source, shared.inputs, constants.place(plan)
     tables = PlanTables(plan, placed, shared)
     ranges = (
@@ -79,6 +79,7 @@ def _plan(plan: Plan, profile: Profile, constants: Constants, shared: Shared) ->
     state = (row(tables.value(one.buffer), tables.dim(one.length)) for one in plan.state)
     return record(
         profile=source.array("tr_range", ranges),
+        is_general=is_general,
         origins=source.array("tr_origin", origins),
         blamed=source.array("char *const", map(text, plan.blamed)),
         uploads=source.array("tr_upload", (row(*upload) for upload in placed.uploads)),
@@ -101,9 +102,10 @@ def _state(state: State, plans: Sequence[Plan], shared: Shared) -> Iterator[str]
 
 
 def generate(
-    plans: Sequence[Plan], options: Options, weights: Mapping[str, np.ndarray[Any, Any]], target: str
+    by_profile: Sequence[Sequence[Plan]], options: Options, weights: Mapping[str, np.ndarray[Any, Any]], target: str
 ) -> Generated:
     source, file, state = CSource(), WeightsFile(), options.state or State(())
+    plans = [plan for own in by_profile for plan in own]
     given = list(map(common_spec, zip(*(plan.inputs for plan in plans), strict=True)))
     outputs = list(map(common_spec, zip(*(plan.outputs for plan in plans), strict=True)))
     leaders = [spec.input for spec in state.tensors if spec.leader == spec.input]
@@ -112,7 +114,11 @@ def generate(
     valued.update(name for profile in options.profiles for name in profile.values)
     shared = Shared(source, Launches(source, file), {spec.name: at for at, spec in enumerate(inputs)})
     constants = Constants(weights, file)
-    written = [_plan(plan, profile, constants, shared) for plan, profile in zip(plans, options.profiles, strict=True)]
+    written = [
+        _plan(plan, profile, at > 0, constants, shared)
+        for own, profile in zip(by_profile, options.profiles, strict=True)
+        for at, plan in enumerate(own)
+    ]
     model = record(
         given=len(given),
         inputs=source.array("tr_port", (_port(source, spec, spec.name in valued) for spec in inputs)),

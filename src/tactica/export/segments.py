@@ -23,8 +23,8 @@ MAX_RANK = 16
 _MARK = "\ud800"
 """Begins a placeholder in a message. No text from a model holds a lone high surrogate."""
 _ONLY_ASSUMED = (
-    " The model allows these inputs, but the exported plan does not, and only Python can compile another."
-    " Build with a profile that is made for them, and export again."
+    " The model allows these inputs, but no exported plan does, and only Python can compile another."
+    " Build with a profile whose min, opt or max they are, and export again."
 )
 
 
@@ -160,7 +160,7 @@ class PlanTables:
         shapes: Any = {name: [f"{_MARK}s{at};"] for name, at in self._shared.inputs.items()}
         message = constraints.explain(constraint, values, self._plan.origins, shapes)
         message += _ONLY_ASSUMED * constraint.assumed
-        return row(size(constraint.condition), text(message.replace("%", "%%").replace(_MARK, "%")))
+        return row(size(constraint.condition), text(message.replace("%", "%%").replace(_MARK, "%")), constraint.assumed)
 
     def _step(self, step: Step, slots: Mapping[int, str], size: Formula, tactics: dict[int, str]) -> str:
         """`tactics` remembers those that are written, since repeated layers share them."""

@@ -20,9 +20,11 @@ void tr_forget_bindings(tr_context *c) {
   for (int i = 0; c->bindings && i < MODEL->segments; ++i) destroy_from(&c->bindings[i]);
 }
 
-tactica_status tr_check_constraints(const tr_context *c, const tr_segment *segment, const tr_size *sizes) {
-  EACH(i, segment->constraints)
-    if (!sizes[segment->constraints.at[i].condition]) return tr_unmet(c, segment->constraints.at[i].message, sizes);
+tactica_status tr_check_constraints(tr_context *c, const tr_segment *segment, const tr_size *sizes) {
+  EACH(i, segment->constraints) {
+    const tr_constraint *need = &segment->constraints.at[i];
+    if (!sizes[need->condition]) return c->assumed_too_much = need->is_assumed, tr_unmet(c, need->message, sizes);
+  }
   return TACTICA_OK;
 }
 
@@ -42,6 +44,7 @@ static tactica_status choose(tr_context *c, const tr_step *step, const tr_size *
       snprintf(c->warning, sizeof c->warning, "At this shape, %s runs on its generic kernel, which is slow.", step->node);
     return TACTICA_OK;
   }
+  c->assumed_too_much = !refused;
   return tr_fail(TACTICA_BAD_SHAPE, "%s cannot run at this shape: %s. Use smaller shapes, or build with a profile that is tuned for these.",
                  step->node, refused ? refused : "its indices do not fit in 32 bits");
 }

@@ -126,8 +126,7 @@ tactica_status tactica_MODEL_output_shape(tr_context *c, const char *name, tacti
   const tr_plan *plan;
   TRY(find(c, name, 0, &at));
   NEEDS(shape);
-  TRY(tr_select_plan(c, &plan));
-  TRY(tr_infer(c, &plan->body));
+  TRY(tr_infer(c, &plan));
   const tr_value *value = &MODEL->values.at[plan->body.outputs.at[at]];
   shape->rank = value->shape.count;
   EACH(axis, value->shape) {

@@ -54,8 +54,13 @@ static tactica_status take_symbols(tr_context *c, const tr_plan *plan) {
   return TACTICA_OK;
 }
 
-// Finds the first plan whose profile holds the call, and gives its symbols their values.
-tactica_status tr_select_plan(tr_context *c, const tr_plan **plan) {
+static int misses_profile(const tr_context *c, const tr_plan *plan, char *reason, size_t room) {
+  EACH(i, plan->profile) if (is_outside(c, &plan->profile.at[i], reason, room)) return 1;
+  return 0;
+}
+
+// Finds the first profile that holds the call.
+static tactica_status first_plan(tr_context *c, const tr_plan **plan) {
   for (int i = 0; i < MODEL->given; ++i) {
     if (!c->inputs[i].has_shape) return tr_fail(TACTICA_BAD_SHAPE, "the shape of input %s is missing.", MODEL->inputs.at[i].label);
     if (MODEL->inputs.at[i].read) TRY(check_input(c, i));
@@ -63,19 +68,33 @@ tactica_status tr_select_plan(tr_context *c, const tr_plan **plan) {
   TRY(tr_begin_state(c));
   char reasons[3072], reason[1024];
   size_t used = 0;
+  int profiles = 0;
   EACH(i, MODEL->plans) {
-    int outside = 0;
-    *plan = &MODEL->plans.at[i];
-    EACH(j, (*plan)->profile) outside = outside || is_outside(c, &(*plan)->profile.at[j], reason, sizeof reason);
-    if (!outside) return take_symbols(c, *plan);
-    if (MODEL->plans.count == 1) strcpy(reasons, reason);
-    else if (used < sizeof reasons) used += snprintf(reasons + used, sizeof reasons - used, "%sprofile %d: %s", i ? "; " : "", i, reason);
+    if ((*plan = &MODEL->plans.at[i])->is_general) continue;
+    if (!misses_profile(c, *plan, reason, sizeof reason)) return TACTICA_OK;
+    if (used < sizeof reasons) used += snprintf(reasons + used, sizeof reasons - used, "%sprofile %d: %s", i ? "; " : "", profiles, reason);
+    ++profiles;
   }
-  return tr_fail(TACTICA_BAD_SHAPE, "%s. Resize the input, or build again with a wider profile.", reasons);
+  return tr_fail(TACTICA_BAD_SHAPE, "%s. Resize the input, or build again with a wider profile.", profiles > 1 ? reasons : reason);
+}
+
+// Tries the profile's plans until one holds. An attempt may find midway that its plan assumed too much.
+static tactica_status try_plans(tr_context *c, const tr_plan **plan, tactica_status (*attempt)(tr_context *, const tr_plan *)) {
+  TRY(first_plan(c, plan));
+  char first_reason[4096];
+  for (;; ++*plan) {
+    c->assumed_too_much = 0;
+    TRY(take_symbols(c, *plan));
+    const tactica_status status = attempt(c, *plan);
+    if (!c->assumed_too_much) return status;
+    if (!(*plan)->is_general) snprintf(first_reason, sizeof first_reason, "%s", tactica_MODEL_last_error());
+    const tr_plan *next = *plan + 1;
+    if (next == MODEL->plans.at + MODEL->plans.count || !next->is_general || misses_profile(c, next, NULL, 0)) return tr_fail(status, "%s", first_reason);
+  }
 }
 
 // Follows a block as far as the shapes alone decide, and raises what a run would.
-tactica_status tr_infer(tr_context *c, const tr_block *block) {
+static tactica_status infer_block(tr_context *c, const tr_block *block) {
   EACH(i, block->items) {
     const tr_item *item = &block->items.at[i];
     if (item->segment && item->segment->constraints.count && tr_is_known(c, item->segment->formula)) {
@@ -88,7 +107,7 @@ tactica_status tr_infer(tr_context *c, const tr_block *block) {
       int64_t value;
       TRY(tr_evaluate_dim(c, &item->branch->condition, &value));
       const tr_block *taken = value ? &item->branch->then : &item->branch->otherwise;
-      TRY(tr_infer(c, taken));
+      TRY(infer_block(c, taken));
       EACH(j, taken->outputs) {
         const tr_value *outer = &MODEL->values.at[item->branch->outputs.at[j]], *inner = &MODEL->values.at[taken->outputs.at[j]];
         EACH(axis, outer->shape) {
@@ -101,6 +120,11 @@ tactica_status tr_infer(tr_context *c, const tr_block *block) {
   }
   return TACTICA_OK;
 }
+
+static tactica_status infer_plan(tr_context *c, const tr_plan *plan) { return infer_block(c, &plan->body); }
+
+// Gives the plan that a run would take, and the symbols that are known before it their values.
+tactica_status tr_infer(tr_context *c, const tr_plan **plan) { return try_plans(c, plan, infer_plan); }
 
 // Lets a value stand for an array, whose shape gives the value's symbols theirs.
 static void adopt(tr_context *c, int number, const tr_array *array) {
@@ -252,9 +276,8 @@ static tactica_status deliver(tr_context *c, int at) {
   return tr_copy(c->queue, output->result.address, found->address, found->bytes);
 }
 
-tactica_status tr_run(tr_context *c) {
-  const tr_plan *plan;
-  TRY(tr_select_plan(c, &plan));
+static tactica_status run_plan(tr_context *c, const tr_plan *plan) {
+  if (plan->is_general && tr_on_gpu) strcpy(c->warning, "These inputs run on an untuned plan. Build with a profile whose opt they are.");
   if (!c->is_checked) TRY(check_addresses(c));
   c->is_checked = 1, c->plan = plan;
   EACH(i, MODEL->values) if (MODEL->values.at[i].constant < 0) tr_release(&c->values[i]);
@@ -264,4 +287,9 @@ tactica_status tr_run(tr_context *c) {
   TRY(execute(c, &plan->body));
   EACH(i, MODEL->outputs) TRY(deliver(c, i));
   return tr_commit_state(c);
+}
+
+tactica_status tr_run(tr_context *c) {
+  const tr_plan *plan;
+  return try_plans(c, &plan, run_plan);
 }

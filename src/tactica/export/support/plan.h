@@ -70,7 +70,8 @@ typedef struct { int bytes, first, last; } tr_lifetime;
 typedef struct { int value, output; tr_ints shape; } tr_result;  // `output` is -1 unless the engine gives it out.
 
 // In `message`, "%v7;" stands for size 7, "%s2;" for the shape of input 2, and "%%" for "%".
-typedef struct { int condition; const char *message; } tr_constraint;
+// It is assumed where the model allows otherwise, and only this plan does not.
+typedef struct { int condition; const char *message; int is_assumed; } tr_constraint;
 
 typedef struct {
   int number, shape_steps;  // The first `shape_steps` of its steps run once for each shape.
@@ -105,6 +106,7 @@ typedef struct { int value; tr_dim length; } tr_state_buffer;
 
 typedef struct {
   TR_LIST(tr_range) profile;
+  int is_general;  // It has the profile of the plan before it, and is tried where that one assumed too much.
   TR_LIST(tr_origin) origins;
   TR_LIST(char *const) blamed;
   TR_LIST(tr_upload) uploads;

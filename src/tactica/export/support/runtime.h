@@ -68,6 +68,7 @@ struct tactica_MODEL_context {
   uintptr_t arena, staged;
   int64_t arena_bytes;
   int is_checked, has_results, has_launched;
+  int assumed_too_much;  // Whether the latest failure was only that of its plan.
   struct { uintptr_t address; int64_t bytes, tokens, is_begun; int is_spoiled; } state;
   char warning[512];
 };
@@ -100,13 +101,12 @@ void tr_release(tr_array *array);
 void tr_trim_pool(tr_context *c);
 
 // binding.c
-tactica_status tr_check_constraints(const tr_context *c, const tr_segment *segment, const tr_size *sizes);
+tactica_status tr_check_constraints(tr_context *c, const tr_segment *segment, const tr_size *sizes);
 tactica_status tr_run_segment(tr_context *c, const tr_segment *segment);
 void tr_forget_bindings(tr_context *c);
 
 // executor.c
-tactica_status tr_select_plan(tr_context *c, const tr_plan **plan);
-tactica_status tr_infer(tr_context *c, const tr_block *block);
+tactica_status tr_infer(tr_context *c, const tr_plan **plan);
 tactica_status tr_run(tr_context *c);
 tactica_status tr_check_room(const tr_context *c, int output, const tr_array *result);
 
