@@ -25,6 +25,7 @@ static tactica_MODEL_engine *engine;
 static tactica_MODEL_context *context;
 static struct stat *files_read;
 static int read_count;
+static double load_seconds;
 
 __attribute__((format(printf, 2, 3), noreturn)) static void quit(int status, const char *format, ...) {
   va_list arguments;
@@ -155,7 +156,7 @@ static double now(void) {
 
 static int ascending(const void *a, const void *b) { return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b); }
 
-static void bench(void) {
+static void bench(double first) {
   static double latency[MAX_TIMED], host[MAX_TIMED];
   int count = 0;
   for (const double end = now() + 1; count < MAX_TIMED && (count < 5 || now() < end); ++count) {
@@ -168,16 +169,19 @@ static void bench(void) {
   }
   qsort(latency, count, sizeof *latency, ascending);
   qsort(host, count, sizeof *host, ascending);
+  printf("load %.1f ms, first call %.4f ms\n", load_seconds * 1e3, first * 1e3);
   printf("median of %d calls: latency %.4f ms, enqueue %.4f ms\n", count, latency[count / 2] * 1e3, host[count / 2] * 1e3);
 }
 
 static void call(const char *folder, int is_timed) {
   static char warned[512];
+  const double start = now();
   check(tactica_MODEL_enqueue(context, NULL));
   check(tactica_MODEL_synchronize(context));
+  const double first = now() - start;
   if (folder && mkdir(folder, 0777) && errno != EEXIST) quit(1, "cannot make the folder '%s': %m.", folder);
   for (int i = 0; folder && tactica_MODEL_output(i); ++i) write_output(tactica_MODEL_output(i), folder);
-  if (is_timed) bench();
+  if (is_timed) bench(first);
   if (strcmp(warned, tactica_MODEL_last_warning(context))) {
     snprintf(warned, sizeof warned, "%s", tactica_MODEL_last_warning(context));
     fprintf(stderr, "warning: %s\n", warned);
@@ -206,8 +210,10 @@ int main(int count, char **arguments) {
       quit(2, "--device takes a number, not '%s'.", arguments[i]);
   }
   files_read = allocate(count * sizeof *files_read);
+  const double start = now();
   check(tactica_MODEL_load(weights ? weights : weights_beside_program(), (int)device, &engine));
   check(tactica_MODEL_create_context(engine, &context));
+  load_seconds = now() - start;
   for (int i = 1, is_timed = 0; i <= count; ++i) {
     const char *word = i < count ? arguments[i] : "--then";
     if (!strcmp(word, "--then")) call(folder, is_timed), folder = NULL, is_timed = 0;
