@@ -32,7 +32,8 @@ def draw(records: list[Record], machine: Record) -> str:
     strong = 'fill="#1f2328" font-weight="600"'
     mean = report.mean_speedup(records, ["torch.compile"])
     heading = f"tactica runs at {mean} the speed of torch.compile" if mean else "Speed relative to torch.compile"
-    method = f"Geometric mean. {machine.get('card', 'Unknown card')}, fp16 unless marked. Longer is faster."
+    least = min(report.speedup(record, ["torch.compile"]) for record in records)
+    method = f"Geometric mean; the lowest is {least:.2f}x. {machine.get('card', 'Unknown card')}, fp16 unless marked."
     parts = [text(MARGIN, 34, heading, 18, strong), text(MARGIN, 54, method)]
     for index, runner in enumerate(COLORS):
         x = AXIS + 120 * index

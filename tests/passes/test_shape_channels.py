@@ -48,4 +48,4 @@ def test_in_16_bits_a_stem_is_rebuilt_once_for_what_is_not_finite(value, precisi
     x = noise(2, 3, 15, 15)
     finite, x[0, 0, 6, 6] = {"x": x.copy()}, value
     check(convolution(3, 8, 3, 2), finite, {"x": x}, {"x": x}, precision=precision, tolerance=1e-2, **card)
-    assert caplog.text.count("rebuilt without the shortcuts") == 1
+    assert caplog.text.count("rebuilt without the fast paths") == 1

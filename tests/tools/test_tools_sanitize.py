@@ -123,10 +123,10 @@ def test_noise_quantizers_and_huge_constants_stay_nodes():
 def test_a_plugin_is_kept_and_what_feeds_it_is_simplified_and_checked():
     made = heads()
     made.opset_import.add(domain="trt", version=1)
-    made.graph.node.append(onnx.helper.make_node("EfficientNMS_TRT", ["y"], ["boxes"], "nms", domain="trt"))
+    made.graph.node.append(onnx.helper.make_node("OwnNMS_TRT", ["y"], ["boxes"], "nms", domain="trt"))
     made.graph.output[0].name = "boxes"
     result = tools.sanitize(made)
-    assert operators(result.model) == ["Reshape", "Mul", "EfficientNMS_TRT"]
+    assert operators(result.model) == ["Reshape", "Mul", "OwnNMS_TRT"]
     assert result.verification.shapes
     assert "'boxes'" in result.verification.caveat
 

@@ -23,7 +23,8 @@ HOSTED: dict[tuple[str, str], str] = {}
 """When each operator that may run on the host does so."""
 ANY_DOMAIN = "*"
 """The domain of an operator that is known by its name alone, as TensorRT's plugins are."""
-_TAKES: dict[Callable[..., Any], str] = {}
+_TAKES: dict[tuple[str, Callable[..., Any]], str] = {}
+"""By operator too, since one function may lower several that take different values."""
 
 
 def lowering(
@@ -40,8 +41,8 @@ def lowering(
     """
 
     def register(function: _Function) -> _Function:
-        _TAKES[function] = takes
         for op_type in op_types:
+            _TAKES[op_type, function] = takes
             LOWERINGS.setdefault((domain, op_type), {})[since] = function
             if host:
                 HOSTED[domain, op_type] = host
@@ -88,7 +89,7 @@ def find(domain: str, op_type: str, opset: int) -> Callable[..., Any] | None:
         makes_text = is_cast and attributes.get("to") == onnx.TensorProto.STRING
         if not makes_text and all(x is None or (type(x) is Tensor and x.dtype is not OBJECT) for x in inputs):
             return function(g, *inputs, **attributes)
-        takes = _TAKES.get(function, "numbers")
+        takes = _TAKES.get((op_type, function), "numbers")
 
         def call(*values: Any) -> Any:
             return function(g, *values, **attributes)
