@@ -83,7 +83,7 @@ def test_keys_of_several_words(tactic, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("tactic", ["generic", "scan team1", "scan team32", "scan team256"])
+@pytest.mark.parametrize("tactic", ["generic", "scan g1", "scan g32", "scan g256"])
 def test_scans_along_a_middle_axis(tactic, monkeypatch):
     made = model(
         """(int64[a,n,b] x, float[a,n,b] signs) => (int64[a,n,b] y, float[a,n,b] z) {
@@ -105,13 +105,13 @@ def test_scans_along_a_middle_axis(tactic, monkeypatch):
 def test_scans_by_vectors(element, dtype, tolerance, monkeypatch):
     made = model(f"({element}[b,20004] x) => ({element}[b,20004] y) {{ y = CumSum(x, axis) }}", {"axis": np.int64(1)})
     x = abs(noise(2, 20_004, dtype=dtype))
-    got = forced(monkeypatch, "scan team256 i4 v4", made, {"x": x.shape}).run({"x": x})
+    got = forced(monkeypatch, "scan g256 i4 v4", made, {"x": x.shape}).run({"x": x})
     assert_close(got, {"y": x.cumsum(1, np.float64).astype(dtype)}, tolerance)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("width", [1, 4])
-@pytest.mark.parametrize("tactic", ["generic", "scan team32", "scan team256"])
+@pytest.mark.parametrize("tactic", ["generic", "scan g32", "scan g256"])
 def test_compaction(tactic, width, monkeypatch):
     made = model(f"(bool[n,{width}] x) => (int64[2,?] y) {{ y = NonZero(x) }}")
     engine = forced(monkeypatch, tactic, made, {"x": (900, width)})

@@ -63,7 +63,7 @@ def hold(made, inputs, precision, effort=0):
 )
 def test_each_partition_is_right(op, hidden, attributes, precision, exchange, shape, monkeypatch):
     def only(spec, request):
-        # On so small a card a team must take several groups of items in turn.
+        # On so small a card a block group must take several runs of items in turn.
         request.target = dataclasses.replace(request.target, processors=8)
         ways = (one for one in partitions(spec, request) if one.exchange == exchange)
         found.extend(one for one in ways if (one.unit_tiles, one.split_k, one.item_tiles) == shape)

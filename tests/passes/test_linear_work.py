@@ -64,7 +64,7 @@ def test_the_values_hold(name, device):
 
 
 @pytest.mark.parametrize("name", GRAPHS)
-def test_a_gpu_team_shares_each_reduction_among_all_elements_that_use_it(name):
+def test_a_thread_group_shares_each_reduction_among_all_elements_that_use_it(name):
     for op in ops(optimized(graph(name, 1000), **CARD)):
         spec = describe(op, Values({})).spec
         rows = frozenset(specs.rows_and_across(spec)[0])
@@ -72,7 +72,7 @@ def test_a_gpu_team_shares_each_reduction_among_all_elements_that_use_it(name):
             assert all(sizes.free(row) <= reduction.free for row in rows)
 
 
-def test_a_row_that_is_short_only_at_opt_gets_a_team(monkeypatch):
+def test_a_row_that_is_short_only_at_opt_gets_a_thread_group(monkeypatch):
     def stop(selector, jobs):
         raise Seen(list(schedules(jobs[0].spec, target, selector.options)))
 

@@ -278,7 +278,7 @@ def _as_matmul(spec: GemmSpec) -> GemmSpec:
     return replace(spec, a=a, b=Strided(b.slot, b.offset, b.shape[:2], b.strides[:2]), window=_NO_WINDOW, space=())
 
 
-def _depth(op: Contraction) -> Size:
+def _k_extent(op: Contraction) -> Size:
     return sizes.product(op.views["b"].shape[1 if isinstance(op, Conv) else -1 :])
 
 
@@ -314,7 +314,7 @@ def describe(op: Op, hint: Values) -> Described:
     kind, flops = _KINDS[type(op)], 0
     spec: Spec = describer.packed_matmul(op) if isinstance(op, PackedMatMul) else getattr(describer, kind)(op)
     if isinstance(op, ir.Contraction):
-        depth = op.views["k"].shape[-2] if isinstance(op, Attention) else _depth(op)
+        k_extent = op.views["k"].shape[-2] if isinstance(op, Attention) else _k_extent(op)
         width = op.shape[-1] + op.views["q"].shape[-1] if isinstance(op, Attention) else op.shape[-1]
-        return Described(kind, spec, tuple(describer.slots), 2 * sizes.product(op.shape[:-1]) * width * depth)
+        return Described(kind, spec, tuple(describer.slots), 2 * sizes.product(op.shape[:-1]) * width * k_extent)
     return Described(kind, spec, tuple(describer.slots), flops)

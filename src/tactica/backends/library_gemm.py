@@ -123,13 +123,13 @@ def gemm(spec: GemmSpec, library: Library) -> Implementation:
         channel, *taps = (sizes.index(f"k{axis}", extent) for axis, extent in enumerate(b.shape[1:]))
         image, *pixel = (sizes.index(f"x{axis}", extent) for axis, extent in enumerate((a.shape[0], *spec.space)))
         patch = spec.patch(sizes.flatten((image, *pixel), (a.shape[0], *spec.space)), channel, tuple(taps))
-        a = stages.gathered((image, *pixel, *taps, channel), (spec.rows, spec.depth), patch)
-        depth = sizes.flatten((*taps, channel), (*spec.taps, b.shape[1]))
-        if sizes.dot((channel, *taps), b.strides[1:]) == depth:
-            b = Strided(b.slot, b.offset, (spec.columns, spec.depth), (b.strides[0], 1))
+        a = stages.gathered((image, *pixel, *taps, channel), (spec.rows, spec.k_extent), patch)
+        k = sizes.flatten((*taps, channel), (*spec.taps, b.shape[1]))
+        if sizes.dot((channel, *taps), b.strides[1:]) == k:
+            b = Strided(b.slot, b.offset, (spec.columns, spec.k_extent), (b.strides[0], 1))
         else:
             weight = b.load(spec.column, channel, *taps)
-            b = stages.gathered((spec.column, *taps, channel), (spec.columns, spec.depth), weight)
+            b = stages.gathered((spec.column, *taps, channel), (spec.columns, spec.k_extent), weight)
     target = direct_target(spec, library.result_type)
     if target is not None and library.reads(target, spec.batch):
         stages.multiply(a, b, target)

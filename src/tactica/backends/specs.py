@@ -143,7 +143,7 @@ class GemmSpec:
     """Whether the result is yet to be normalized, so that the output's type may not hold it."""
 
     @property
-    def depth(self) -> Size:
+    def k_extent(self) -> Size:
         return sizes.product(self.b.shape[1:])
 
     @property

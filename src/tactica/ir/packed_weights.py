@@ -22,7 +22,7 @@ class Packing:
     """Where each level and each block's scale lies."""
 
     columns: int
-    depth: int
+    k_extent: int
     bits: int
     block: int
     """How many neighbours along K share a scale and a zero point. It divides `segment`."""
@@ -38,7 +38,7 @@ class Packing:
 
     @property
     def words_shape(self) -> tuple[int, int]:
-        return self.columns, -(-self.depth // self._chunk) * 4
+        return self.columns, -(-self.k_extent // self._chunk) * 4
 
     def held_by(self, word: Size) -> list[tuple[Size, int]]:
         """The k and the shift of each level in one of a column's words. One mask frees two neighbours along K."""
@@ -53,7 +53,7 @@ class Packing:
     @property
     def blocks_shape(self) -> tuple[int, ...]:
         """The shape of the scales. Those of one segment of a tile lie together."""
-        tiles, segments = -(-self.columns // TILE_COLUMNS), -(-self.depth // self.segment)
+        tiles, segments = -(-self.columns // TILE_COLUMNS), -(-self.k_extent // self.segment)
         return tiles, segments, TILE_COLUMNS, self.segment // self.block
 
     def block_of(self, column: Size, k: Size) -> Shape:

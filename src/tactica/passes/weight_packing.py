@@ -137,9 +137,9 @@ def _packed(op: MatMul, weights: _Weights, found: _Factors, packing: Packing) ->
     zero = int(found.zero.number) if found.zero.number in range(256) else None
     zeros, gains, epilogue = by_block(found.zero, F16) if zero is None else None, None, op.epilogue
     if found.gain is not _UNIT:
-        largest = ir.reduce("max", [packing.depth], lambda k: abs(weights.at(found.gain, 0, k)))
+        largest = ir.reduce("max", [packing.k_extent], lambda k: abs(weights.at(found.gain, 0, k)))
         peak = made((), lambda: scalars.maximum(largest, 1e-30))[()]
-        gains = made((packing.depth,), lambda k: weights.at(found.gain, 0, k) / peak)
+        gains = made((packing.k_extent,), lambda k: weights.at(found.gain, 0, k) / peak)
         results = (scalars.operand(name, op.result.dtype) for name in ("result", "odd"))
         epilogue = rewrite.Rewriter(replace={result: result * peak for result in results}).scalar(epilogue)
     kept = {field.name: getattr(op, field.name) for field in fields(op) if field.init}
@@ -161,17 +161,17 @@ def pack_weights(graph: Graph, context: Context) -> None:
     for op in graph.ops if context.packs_weights else ():
         if not isinstance(op, MatMul) or len(op.shape) != 2 or op.b.phase is not Phase.WEIGHTS:
             continue
-        columns, depth = op.views["b"].shape
-        is_matrix = isinstance(columns, int) and isinstance(depth, int) and min(columns, depth) > 1
+        columns, k_extent = op.views["b"].shape
+        is_matrix = isinstance(columns, int) and isinstance(k_extent, int) and min(columns, k_extent) > 1
         if not is_matrix or op.output.phase is not Phase.RUN or not op.b.dtype.is_float or op.operand_type.bits < 16:
             continue
-        weights, columns, depth = _Weights(op), sizes.hi(columns), sizes.hi(depth)
+        weights, columns, k_extent = _Weights(op), sizes.hi(columns), sizes.hi(k_extent)
         if (found := weights.factors) is None:
             continue
         is_blocked = bool(sizes.free(weights.k) & found.scale.free)
         if not is_blocked and sizes.lo(op.shape[0]) > _FEW_ROWS:
             continue
-        segment = Packing(columns, depth, found.bits, _LEAST_BLOCK).segment
+        segment = Packing(columns, k_extent, found.bits, _LEAST_BLOCK).segment
         blocks = (segment >> halvings for halvings in range((segment // _LEAST_BLOCK).bit_length()))
         block = next((n for n in blocks if weights.is_steady(found.scale, n) and weights.is_steady(found.zero, n)), 0)
         if op.operand_type not in (F16, BF16):
@@ -181,7 +181,7 @@ def pack_weights(graph: Graph, context: Context) -> None:
         elif not suits_tensor_cores(op):
             reason = "their inputs' rows are not aligned to 16 bytes"
         else:
-            replacements[op] = _packed(op, weights, found, Packing(columns, depth, found.bits, block))
+            replacements[op] = _packed(op, weights, found, Packing(columns, k_extent, found.bits, block))
             continue
         refused.setdefault(reason, []).extend([op.main] * is_blocked)
     for reason, names in refused.items():

@@ -12,12 +12,12 @@ typedef int int8 __attribute__((vector_size(32)));
 #define EACH_ROW(X) X(0) X(1) X(2) X(3) X(4) X(5)
 
 // Makes panel[k][16] of b[column][k]. The last of `columns` stands in for those that are missing.
-static __attribute__((noinline)) void pack_panel(float *panel, const float *b, i64 stride, i64 columns, i64 depth) {
+static __attribute__((noinline)) void pack_panel(float *panel, const float *b, i64 stride, i64 columns, i64 k_extent) {
   for (int half = 0; half < 16; half += 8) {
     const float *from[8];
     for (int j = 0; j < 8; ++j) from[j] = b + (half + j < columns ? half + j : columns - 1) * stride;
     i64 k = 0;
-    for (; k + 8 <= depth; k += 8) {
+    for (; k + 8 <= k_extent; k += 8) {
 #define PAIR(n, j) \
   const float8 low##n = SHUFFLE(*(float8 *)(from[j] + k), *(float8 *)(from[j + 1] + k), 0, 8, 1, 9, 4, 12, 5, 13); \
   const float8 high##n = SHUFFLE(*(float8 *)(from[j] + k), *(float8 *)(from[j + 1] + k), 2, 10, 3, 11, 6, 14, 7, 15);
@@ -30,12 +30,12 @@ static __attribute__((noinline)) void pack_panel(float *panel, const float *b, i
       PUT(0, low, 0, 1, 8, 9, 4, 5, 12, 13) PUT(1, low, 2, 3, 10, 11, 6, 7, 14, 15)
       PUT(2, high, 0, 1, 8, 9, 4, 5, 12, 13) PUT(3, high, 2, 3, 10, 11, 6, 7, 14, 15)
     }
-    for (; k < depth; ++k)
+    for (; k < k_extent; ++k)
       for (int j = 0; j < 8; ++j) panel[k * 16 + half + j] = from[j][k];
   }
 }
 
-// rows[tap][row] points to that row's channels under a tap. It prefetches 8 bytes from `ahead` for each step of depth.
+// rows[tap][row] points to that row's channels under a tap. It prefetches 8 bytes from `ahead` for each step along K.
 static __attribute__((noinline)) void multiply_tile(
     float *result, i64 stride, const float *(*rows)[6], i64 taps, i64 channels, const float *panel, const char *ahead) {
 #define START(r) float8 left##r = {0}, right##r = {0};

@@ -23,9 +23,9 @@ MIN_ROWS = 8
 """With fewer, packing the columns costs more than it saves."""
 _TILE_ROWS, _PANEL_COLUMNS = 6, 16
 _MIN_CHANNELS = 8
-_MAX_DEPTH = 8192
-"""A panel lies on the stack, and at this depth takes 512 KiB."""
-_MAX_GATHERED_DEPTH = 1024
+_MAX_K = 8192
+"""A panel lies on the stack, and at this K takes 512 KiB."""
+_MAX_GATHERED_K = 1024
 _BLOCK_BYTES = 128 << 10
 _MAX_BLOCK_PANELS = 16
 _MAX_BLOCK_TILES = 64
@@ -44,8 +44,8 @@ def suits(spec: GemmSpec, point: Values) -> bool:
     a, b = spec.a, spec.b
     if type(spec) is not GemmSpec or spec.is_paired or {a.slot.dtype, b.slot.dtype} != {F32}:
         return False
-    deepest = _MAX_DEPTH if _reads_in_place(spec) else _MAX_GATHERED_DEPTH if spec.space else 0
-    if not isinstance(spec.depth, int) or not 0 < spec.depth <= deepest:
+    max_k = _MAX_K if _reads_in_place(spec) else _MAX_GATHERED_K if spec.space else 0
+    if not isinstance(spec.k_extent, int) or not 0 < spec.k_extent <= max_k:
         return False
     channel, *taps = (sizes.index(f"k{axis}", extent) for axis, extent in enumerate(b.shape[1:]))
     is_packed = sizes.dot((channel, *taps), b.strides[1:]) == sizes.flatten((*taps, channel), (*spec.taps, b.shape[1]))
@@ -94,8 +94,8 @@ def _epilogue(spec: GemmSpec, emitter: CpuEmitter) -> None:
 def render(spec: GemmSpec) -> Implementation:
     """A task is one tile of rows against one block of columns."""
     b, emitter = spec.b, CpuEmitter()
-    depth, channels, taps = map(sizes.hi, (spec.depth, b.shape[1], sizes.product(spec.taps)))
-    fitting = _BLOCK_BYTES // (depth * _PANEL_COLUMNS * F32.itemsize)
+    k_extent, channels, taps = map(sizes.hi, (spec.k_extent, b.shape[1], sizes.product(spec.taps)))
+    fitting = _BLOCK_BYTES // (k_extent * _PANEL_COLUMNS * F32.itemsize)
     panels = max(min(fitting, _MAX_BLOCK_PANELS, -(-sizes.hi(spec.columns) // _PANEL_COLUMNS)), 1)
     block, tiles = panels * _PANEL_COLUMNS, sizes.ceildiv(spec.rows, _TILE_ROWS)
     row_blocks = sizes.maximum(sizes.ceildiv(tiles, _MAX_BLOCK_TILES), 1)
@@ -107,9 +107,9 @@ def render(spec: GemmSpec) -> Implementation:
     if _reads_in_place(spec):
         emitter.line(f"static float zeros[{channels}];")
     else:
-        emitter.line(f"float patches[{_TILE_ROWS}][{depth}];")
-        taps, channels = 1, depth
-    emitter.line(f"float panels[{block * depth}] __attribute__((aligned(64))), results[{_TILE_ROWS}][{block}];")
+        emitter.line(f"float patches[{_TILE_ROWS}][{k_extent}];")
+        taps, channels = 1, k_extent
+    emitter.line(f"float panels[{block * k_extent}] __attribute__((aligned(64))), results[{_TILE_ROWS}][{block}];")
     emitter.line(f"const float *rows[{taps}][{_TILE_ROWS}], *packed = 0;")
     emitter.line("i64 packed_width = 0;")
     emitter.line("i32 overflowed = 0;")
@@ -127,17 +127,17 @@ def render(spec: GemmSpec) -> Implementation:
         each_panel = f"for (i64 j = 0; j < width; j += {_PANEL_COLUMNS})"
         with emitter.scope("if (b != packed || width != packed_width)"):
             emitter.line(
-                f"{each_panel} pack_panel(panels + j * {depth}, b + j * {stride}, {stride}, width - j, {depth});"
+                f"{each_panel} pack_panel(panels + j * {k_extent}, b + j * {stride}, {stride}, width - j, {k_extent});"
             )
             emitter.line("packed = b, packed_width = width;")
         _point_at_rows(spec, emitter)
         with emitter.scope(each_panel):
-            emitter.line(f"const float *panel = panels + j * {depth};")
+            emitter.line(f"const float *panel = panels + j * {k_extent};")
             share = f"b + ({block} + j + {turn} * {_PANEL_COLUMNS // _PREFETCHING_TILES}) * {stride}"
             emitter.line(f"const void *ahead = {turn} < {_PREFETCHING_TILES} && rest > {block} ? {share} : panel;")
             emitter.line(f"multiply_tile(results[0] + j, {block}, rows, {taps}, {channels}, panel, ahead);")
         _epilogue(spec, emitter)
     emitter.line("if (overflowed) flag[1] = 1;")
     slots = [(repr(slot), slot) for slot in emitter.slots.values()]
-    made = function(emitter, slots, sizes.product(extents), _TILE_ROWS * block * depth // 8)
+    made = function(emitter, slots, sizes.product(extents), _TILE_ROWS * block * k_extent // 8)
     return replace(made, guard=nonempty(spec))

@@ -33,7 +33,7 @@ class Request:
     target: Target
     options: KernelOptions
     families: frozenset[Family]
-    """Those that this build can use."""
+    """The families that this build can use."""
     ahead: list[Candidate] = field(default_factory=list)
     """What has been offered so far. Untimed, the first is taken."""
 

@@ -62,8 +62,10 @@ def is_depthwise(spec: GemmSpec | AttentionSpec, request: Request) -> bool:
 
 @CUDA.offers(GemmSpec, NormedGemmSpec)
 def _thin_gemms(spec: GemmSpec, request: Request) -> list[Candidate]:
-    rows, depth = request.options.point.all((spec.rows, spec.depth))
-    is_thin = has_narrow_groups(spec, request) or depth < _NARROW_GROUP or (rows < _FEW_ROWS and request.options.effort)
+    rows, k_extent = request.options.point.all((spec.rows, spec.k_extent))
+    is_thin = (
+        has_narrow_groups(spec, request) or k_extent < _NARROW_GROUP or (rows < _FEW_ROWS and request.options.effort)
+    )
     strips = list(_strips(spec.generic, request)) if is_depthwise(spec, request) else []
     count = min(request.count(_SCHEDULES), 2) if strips or request.has("mma") else request.count(_SCHEDULES)
     return strips + first(_scheduled(spec.generic, request), count if is_thin else 0)

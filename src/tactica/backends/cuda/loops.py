@@ -29,13 +29,13 @@ _STREAM_BYTES = 128 << 20
 
 @dataclass(frozen=True)
 class Schedule:
-    """Each thread takes `lanes` neighbouring elements. Where `team` is above 1, that many share each reduction."""
+    """Each thread takes `lanes` neighbouring elements. A group of `group_size` threads shares each reduction."""
 
     lanes: int = 1
     threads: int = 256
-    team: int = 1
+    group_size: int = 1
     by_rows: bool = False
-    """Whether a team's threads and lanes lie along the reduction, rather than across the outputs."""
+    """Whether a group's threads and lanes lie along the reduction, rather than across the outputs."""
     axis: int | None = None
     """A second variable, of which each thread takes `depth` neighbouring values, and a warp `weave` such runs."""
     depth: int = 1
@@ -46,9 +46,9 @@ class Schedule:
     def __str__(self) -> str:
         if self.axis is not None:
             return f"tiles v{self.lanes} t{self.threads} axis{self.axis} d{self.depth} w{self.weave} p{self.patch}"
-        if self.team == 1:
+        if self.group_size == 1:
             return f"pointwise v{self.lanes} t{self.threads}"
-        return f"{'rows' if self.by_rows else 'columns'} v{self.lanes} t{self.threads} team{self.team}"
+        return f"{'rows' if self.by_rows else 'columns'} v{self.lanes} t{self.threads} g{self.group_size}"
 
 
 def _at(variables: Shape, position: Size) -> dict[sizes.Atom, Size]:
@@ -60,21 +60,21 @@ def _stores_of_run(spec: LoopSpec, variables: Shape, run: Size, lanes: int) -> l
     return [store for point in points for store in spec.rewritten(rewrite.Rewriter(point)).stores]
 
 
-class _Team:
-    """Spreads ranges over the threads of a team."""
+class _ThreadGroup:
+    """Spreads ranges over the threads of a group."""
 
     def __init__(self, schedule: Schedule) -> None:
         self._schedule, self.lanes = schedule, schedule.lanes if schedule.by_rows else 1
-        self.member = sizes.index("member", schedule.team)
+        self.member = sizes.index("member", schedule.group_size)
 
     def spread(self, variables: Shape, name: str) -> tuple[Shape, list[tuple[dict[sizes.Atom, Size], Size]]]:
         """A variable to loop over, if one is needed, and the values and mask of each element that a trip takes."""
-        length, team = specs.volume(variables), self._schedule.team
+        length, group_size = specs.volume(variables), self._schedule.group_size
         lanes = self.lanes if sizes.divisible(length, self.lanes) else 1
-        trips = sizes.ceildiv(length // lanes, team)
+        trips = sizes.ceildiv(length // lanes, group_size)
         held = sizes.hi(trips) * lanes <= (_MAX_HELD if self._schedule.by_rows else MAX_HELD_ROWS)
         turns = list(range(max(sizes.hi(trips), 1))) if held else [sizes.index(name, trips)]
-        starts = [turn * team + self.member for turn in turns]
+        starts = [turn * group_size + self.member for turn in turns]
         elements = [
             (_at(variables, s * lanes + lane), sizes.lt(s, length // lanes)) for s in starts for lane in range(lanes)
         ]
@@ -82,7 +82,7 @@ class _Team:
 
     def shared_reductions(self, roots: Sequence[Scalar]) -> dict[Scalar, Scalar]:
         schedule = self._schedule
-        stride = 1 if schedule.by_rows else schedule.threads // schedule.team
+        stride = 1 if schedule.by_rows else schedule.threads // schedule.group_size
         done: dict[Scalar, Scalar] = {}
         for node in specs.outer_reductions(*roots):
             kind, variables = node.detail
@@ -93,7 +93,7 @@ class _Team:
                 for at, mask in elements
             )
             own = scalars.reduce(kind, looped, _tree(kind, list(terms)))
-            done[node] = scalars.node("across_threads", node.dtype, (own,), (kind, schedule.team, stride))
+            done[node] = scalars.node("across_threads", node.dtype, (own,), (kind, schedule.group_size, stride))
         return done
 
 
@@ -179,25 +179,28 @@ def _tiled(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Size:
     return sizes.ceildiv(count, schedule.threads)
 
 
-def _teamed(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Size:
+def _cooperative(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Size:
     rows, across = specs.rows_and_across(spec) if schedule.by_rows else (spec.variables, ())
-    team, teams, lanes = _Team(schedule), schedule.threads // schedule.team, 1 if schedule.by_rows else schedule.lanes
+    group, groups = _ThreadGroup(schedule), schedule.threads // schedule.group_size
+    lanes = 1 if schedule.by_rows else schedule.lanes
     count = specs.volume(rows) // lanes
-    row, kind = sizes.index("row", count), emitter.index_type(count + teams)
-    own, member = (f"/ {schedule.team}", f"% {schedule.team}") if schedule.by_rows else (f"% {teams}", f"/ {teams}")
+    row, kind = sizes.index("row", count), emitter.index_type(count + groups)
+    own, member = (
+        (f"/ {schedule.group_size}", f"% {schedule.group_size}") if schedule.by_rows else (f"% {groups}", f"/ {groups}")
+    )
     emitter.exchange_bytes = max(8 * schedule.threads, _EXCHANGE_BYTES if lanes > 1 else 0)
     emitter.threads = schedule.threads
     emitter.line(f"__shared__ __align__(16) u8 shared[{emitter.exchange_bytes}];")
     emitter.line(
-        f"const {kind} wanted = ({kind})blockIdx.x * {teams} + threadIdx.x {own}, member = threadIdx.x {member};"
+        f"const {kind} wanted = ({kind})blockIdx.x * {groups} + threadIdx.x {own}, member = threadIdx.x {member};"
     )
-    # Teams past the end repeat the last row, since every thread must reach the barriers.
+    # Groups past the end repeat the last row, since every thread must reach the barriers.
     emitter.line(f"const {kind} row = wanted < {emitter.size(count)} ? wanted : {emitter.size(count)} - 1;")
     emitter.define(row, "row")
-    emitter.define(team.member, "member")
+    emitter.define(group.member, "member")
     stores = _stores_of_run(spec, rows, row, lanes)
-    shared = team.shared_reductions([root for store in stores for root in store.roots()])
-    looped, elements = team.spread(across, "turn")
+    shared = group.shared_reductions([root for store in stores for root in store.roots()])
+    looped, elements = group.spread(across, "turn")
     stores = [
         replace(
             store.rewritten(rewrite.Rewriter(at, replace=shared, mask=mask)),
@@ -212,12 +215,12 @@ def _teamed(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Size:
         emitter.hoist([store.value for store in stores], looped)
     with emitter.loops(looped):
         emitter.stores(stores, "row == wanted")
-    return sizes.ceildiv(count, teams)
+    return sizes.ceildiv(count, groups)
 
 
 def render(spec: LoopSpec, schedule: Schedule, target: Target, options: KernelOptions) -> Implementation:
     emitter = CudaEmitter(options, *(store.slot.dtype for store in spec.stores))
-    write = _teamed if schedule.team > 1 else _pointwise if schedule.axis is None else _tiled
+    write = _cooperative if schedule.group_size > 1 else _pointwise if schedule.axis is None else _tiled
     blocks = write(spec, schedule, emitter)
     grid = blocks * spec.active * sizes.ge(specs.volume((*spec.variables, *spec.serial)), 1)
     return kernel(str(schedule).partition(" ")[0], emitter, options, target, grid, schedule.threads)

@@ -20,9 +20,9 @@ struct Moments {
 
   // Gives the mean, the variance and the mean square, in the order in which an epilogue takes them.
   INLINE void finish(float (&statistics)[3]) const {
-    const float shift = sum * (4.0f / DEPTH), mean = IS_CENTRED ? of_all_four(origin + shift) / 4 : 0;
-    const float apart = origin + shift - mean, own = IS_CENTRED ? squares - sum * shift + DEPTH / 4 * apart * apart : squares;
-    const float variance = nan_max(of_all_four(own) * (1.0f / DEPTH), 0);
+    const float shift = sum * (4.0f / K_EXTENT), mean = IS_CENTRED ? of_all_four(origin + shift) / 4 : 0;
+    const float apart = origin + shift - mean, own = IS_CENTRED ? squares - sum * shift + K_EXTENT / 4 * apart * apart : squares;
+    const float variance = nan_max(of_all_four(own) * (1.0f / K_EXTENT), 0);
     statistics[0] = mean, statistics[1] = variance, statistics[2] = fmaf(mean, mean, variance);
   }
 };

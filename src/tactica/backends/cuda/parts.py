@@ -21,8 +21,8 @@ from tactica.plan.launches import Argument
 
 PTX_TYPES = {"float16": "f16", "bfloat16": "bf16", "float32": "tf32", "int8": "s8", "uint8": "u8"}
 PTX_TYPES |= {"float8_e4m3fn": "e4m3", "float8_e5m2": "e5m2"}
-MAX_FLOAT8_DEPTH = 1024
-"""The tensor cores truncate float8 sums to some 14 bits, which over more terms than this can cost over 1%."""
+MAX_FLOAT8_K = 1024
+"""The tensor cores truncate float8 accumulators to some 14 bits, which over more terms than this can cost over 1%."""
 
 
 @contextlib.contextmanager
@@ -144,9 +144,9 @@ def is_centred(spec: GemmSpec) -> bool:
 
 
 def moments_constants(spec: GemmSpec) -> dict[str, object]:
-    """Those of moments.cuh."""
+    """The macros that moments.cuh needs."""
     widen = "from_float16(x)" if spec.a.slot.dtype.name == "float16" else "float_of_bits((u32)(x) << 16)"
-    return {"IS_CENTRED": is_centred(spec), "DEPTH": sizes.hi(spec.depth), "WIDEN(x)": widen}
+    return {"IS_CENTRED": is_centred(spec), "K_EXTENT": sizes.hi(spec.k_extent), "WIDEN(x)": widen}
 
 
 def _write_score(emitter: CudaEmitter, spec: AttentionSpec, tile_rows: int, tile_keys: int) -> None:

@@ -83,7 +83,7 @@ INLINE void let_next_start() {
 #endif
 }
 
-// Combines each x over each team of COUNT threads that lie STRIDE apart. Every thread of the block must call it.
+// Combines each x over each group of COUNT threads that lie STRIDE apart. Every thread of the block must call it.
 template <int COUNT, int STRIDE, int N, class T, class Combine> INLINE void across_threads(T (&x)[N], void *shared, Combine combine) {
   constexpr int SPAN = COUNT * STRIDE, STEP = STRIDE > 32 ? STRIDE : 32, DISTINCT = STRIDE < 32 ? STRIDE : 32;
 #pragma unroll

@@ -35,7 +35,7 @@ def _at(path: str) -> Ptxas | None:
 
 
 def installed() -> dict[str, Ptxas]:
-    """Those that Triton would use, by the name of its setting for each."""
+    """The assemblers that Triton would use, by the name of its setting for each."""
     spec, found = importlib.util.find_spec("triton"), {}
     for name in ("ptxas", "ptxas_blackwell") if spec and spec.origin else ():
         own = Path(str(spec and spec.origin)).with_name("backends") / "nvidia" / "bin" / name.replace("_", "-")

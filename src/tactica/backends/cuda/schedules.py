@@ -28,7 +28,7 @@ def _power_of_two(at_least: float, low: int, high: int) -> int:
 
 
 def _lane_counts(spec: LoopSpec, length: Size, limit: int = 8) -> list[int]:
-    """Those that divide a length and keep the kernel small, the largest first."""
+    """The lane counts that divide a length and keep the kernel small, the largest first."""
     nodes = len(scalars.walk(*spec.roots()))
     usable = [n for n in (8, 4, 2) if n <= limit and sizes.divisible(length, n) and n * nodes <= _MAX_UNROLLED_NODES]
     return [*usable, 1] if length != 0 else [1]
@@ -155,17 +155,17 @@ def schedules(spec: LoopSpec, target: Target, options: KernelOptions) -> Iterato
         vectors = value(length) / lanes
         # With few rows, each gets as many threads as it can use. With many, one warp or so needs no barriers.
         usual = vectors if count * vectors < 2 * full else vectors / max(24 // lanes, 1)
-        for team in dict.fromkeys(_power_of_two(wish, 2, 1024) for wish in (usual, usual / 2, usual * 2, usual / 4)):
-            by_rows.append(Schedule(lanes, max(team, 128 if count * team >= full else 32), team, by_rows=True))
+        for size in dict.fromkeys(_power_of_two(wish, 2, 1024) for wish in (usual, usual / 2, usual * 2, usual / 4)):
+            by_rows.append(Schedule(lanes, max(size, 128 if count * size >= full else 32), size, by_rows=True))
     by_columns = []
     if not across:
         for lanes in _lane_counts(spec, specs.volume(rows), 8 if narrowest < 4 and 4 * count >= full else 4)[:2]:
             for width in (8, 32):
-                # A reduction that reads its elements twice is fastest where a team's registers hold them all.
+                # A reduction that reads its elements twice is fastest where a thread group's registers hold them all.
                 least = value(length) / MAX_HELD_ROWS if len(reductions) > 1 else 0
                 wish = min(value(length) / 2, 4 * full * lanes / count)
-                team = _power_of_two(least if 0 < least <= 32 and 4 * count >= full else wish, 2, 1024 // width)
-                by_columns.append(Schedule(lanes, max(team * width, 32), team))
+                size = _power_of_two(least if 0 < least <= 32 and 4 * count >= full else wish, 2, 1024 // width)
+                by_columns.append(Schedule(lanes, max(size * width, 32), size))
     # A thread for each element repeats its row's reductions, which only a row that is always short can afford.
     most_alone = _SHORT_REDUCTION if across else 4096
     if not is_contiguous(longest) and not across:

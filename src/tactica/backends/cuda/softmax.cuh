@@ -50,7 +50,7 @@ template <int COLUMNS> struct Softmax {
       if (!HAS_SCALE) load(pair, start, ARGUMENTS);
   }
 
-  // Turns products into weights. `rescale` must follow before they are multiplied by V.
+  // Turns QK products into softmax weights. `rescale` must follow before they are multiplied by V.
   INLINE void exponentiate(float (&scores)[KEYS / 2], int start, PARAMETERS) {
     float scale = SCALE;
     if (!HAS_SCALE || (HAS_RANGES && (start < ranges.plain_begin || min(start + KEYS, KEY_COUNT) > ranges.plain_end))) {

@@ -70,7 +70,7 @@ def _centre(reduction: Scalar, summed: Scalar) -> Scalar | None:
 
 
 def chunk_sizes(spec: LoopSpec, target: Target, options: KernelOptions) -> list[int]:
-    """Those worth trying, the most promising first. None where one kernel already fills the card."""
+    """The chunk sizes worth trying, the most promising first. None where one kernel already fills the card."""
     point, reductions = options.point, [] if spec.serial or spec.combine else specs.outer_reductions(*spec.roots())
     if not reductions:
         return []

@@ -30,9 +30,9 @@ TOOLS = {
         "triton",
         "triton",
         (3, 6),
-        "one family of fused products and attention, the only one for exact float32",
+        "one family of fused GEMMs and attention, the only one for exact float32",
     ),
-    "cublaslt": Tool("cuBLASLt", "nvmath", "nvmath-python", (1, 0), "the library's matrix products"),
+    "cublaslt": Tool("cuBLASLt", "nvmath", "nvmath-python", (1, 0), "the library's GEMMs"),
     "cudnn": Tool("cuDNN", "cudnn", "nvidia-cudnn-frontend", (1, 18), "the library's convolutions"),
 }
 
@@ -47,7 +47,7 @@ def disabled() -> set[str]:
 
 @functools.cache
 def version(name: str) -> str | None:
-    """That of the Python package through which a tool is used."""
+    """The version of the Python package through which a tool is used."""
     try:
         return importlib.metadata.version(TOOLS[name].package) if importlib.util.find_spec(TOOLS[name].module) else None
     except (importlib.metadata.PackageNotFoundError, ValueError):

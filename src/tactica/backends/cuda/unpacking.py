@@ -39,9 +39,9 @@ def _slices(gemm: GemmSpec) -> int:
 
 def _sliced(gemm: GemmSpec, width: int, first: Size) -> GemmSpec:
     """The GEMM of `width` columns from `first` on, whose weights alone fill the scratch."""
-    step, depth = 1 + gemm.is_paired, gemm.depth
+    step, k_extent = 1 + gemm.is_paired, gemm.k_extent
     slot, column, stored = (
-        replace(gemm.b.slot, count=width * depth),
+        replace(gemm.b.slot, count=width * k_extent),
         sizes.index("n", width),
         sizes.index("n", width // step),
     )
@@ -49,7 +49,7 @@ def _sliced(gemm: GemmSpec, width: int, first: Size) -> GemmSpec:
 
     def from_slice(load: Scalar) -> Scalar:
         source, (address,), mask = load.detail
-        return scalars.load(slot, (address - first * depth,), mask) if source == gemm.b.slot else load
+        return scalars.load(slot, (address - first * k_extent,), mask) if source == gemm.b.slot else load
 
     generic = gemm.generic.rewritten(
         rewrite.Rewriter(rewrite.binding([whole], [first // step + stored]), on_load=from_slice)
@@ -58,7 +58,7 @@ def _sliced(gemm: GemmSpec, width: int, first: Size) -> GemmSpec:
         gemm,
         column=column,
         columns=width,
-        b=Strided(slot, 0, (width, depth), (depth, 1)),
+        b=Strided(slot, 0, (width, k_extent), (k_extent, 1)),
         store=gemm.store.rewritten(rewrite.Rewriter(rewrite.binding([gemm.column], [first + column]))),
         generic=replace(generic, variables=tuple(stored if v == whole else v for v in generic.variables)),
     )
@@ -81,8 +81,8 @@ def _unpacked_first(spec: PackedGemmSpec, request: Request) -> Iterator[Candidat
     count, gemm = _slices(spec.gemm), spec.gemm
     width, turn = sizes.hi(gemm.columns) // count, sizes.symbol(_TURN, 0, count - 1) if count > 1 else 0
     gemm = _sliced(gemm, width, turn * width) if count > 1 else gemm
-    column, k = sizes.index("x0", width), sizes.index("x1", gemm.depth)
-    store = Store(gemm.b.slot, column * gemm.depth + k, unpacked(spec.weights, turn * width + column, k))
+    column, k = sizes.index("x0", width), sizes.index("x1", gemm.k_extent)
+    store = Store(gemm.b.slot, column * gemm.k_extent + k, unpacked(spec.weights, turn * width + column, k))
     options = replace(request.options, point=Values({**request.options.point.symbols, _TURN: 0}))
     own = replace(request, options=options, ahead=[])
     found = families.candidates(gemm, own)

@@ -22,7 +22,7 @@ from .tma import TensorMap
 _WORKING_REGISTERS = 24
 _FEW_KEYS = 256
 _REGISTERS = {1: (248, 248), 2: (40, 232), 3: (32, 160)}
-"""Those of the pipelined kernel's producer and consumers, by the number of consumer warpgroups."""
+"""The registers of the pipelined kernel's producer and consumers, by the number of consumer warpgroups."""
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,8 @@ def _maps(spec: AttentionSpec) -> list[TensorMap]:
 
 
 def _shared_bytes(spec: AttentionSpec, tiling: Tiling) -> int:
-    depth, width = (math.prod(_atoms(sizes.hi(operand.shape[1]))) for operand in (spec.q, spec.v))
-    return 64 * tiling.warpgroups * depth + tiling.stages * tiling.keys * (depth + width)
+    head_dim, width = (math.prod(_atoms(sizes.hi(operand.shape[1]))) for operand in (spec.q, spec.v))
+    return 64 * tiling.warpgroups * head_dim + tiling.stages * tiling.keys * (head_dim + width)
 
 
 def _applies(spec: AttentionSpec, options: KernelOptions) -> bool:
@@ -111,8 +111,8 @@ def tilings(spec: AttentionSpec, target: Target, options: KernelOptions) -> list
 def render(spec: AttentionSpec, tiling: Tiling, target: Target, options: KernelOptions) -> Implementation:
     emitter, found, dtype = CudaEmitter(options, spec.store.slot.dtype), _maps(spec), spec.q.slot.dtype
     flat, unbatched = specs.flat_batch(spec.batch)
-    depth, tile_rows = sizes.hi(spec.q.shape[1]), 64 * tiling.warpgroups
-    (depth_bytes, depth_atoms), (width_bytes, width_atoms) = _atoms(depth), _atoms(sizes.hi(spec.v.shape[1]))
+    head_dim, tile_rows = sizes.hi(spec.q.shape[1]), 64 * tiling.warpgroups
+    (head_bytes, head_atoms), (width_bytes, width_atoms) = _atoms(head_dim), _atoms(sizes.hi(spec.v.shape[1]))
     width = width_atoms * width_bytes // 2
     count = options.point(specs.volume(spec.batch) * sizes.ceildiv(spec.q.shape[0], tile_rows))
     run = 2 if tiling.pipelined and parts.is_causal(spec) and count > target.processors else 1
@@ -125,9 +125,9 @@ def render(spec: AttentionSpec, tiling: Tiling, target: Target, options: KernelO
         "WARPGROUPS": tiling.warpgroups,
         "STAGES": tiling.stages,
         "BLOCKS_PER_SM": tiling.blocks_per_sm,
-        "DEPTH_BYTES": depth_bytes,
-        "DEPTH_ATOMS": depth_atoms,
-        "DEPTH_STEPS": -(-depth // 16),
+        "HEAD_BYTES": head_bytes,
+        "HEAD_ATOMS": head_atoms,
+        "HEAD_STEPS": -(-head_dim // 16),
         "WIDTH_BYTES": width_bytes,
         "WIDTH_ATOMS": width_atoms,
     }
@@ -141,7 +141,7 @@ def render(spec: AttentionSpec, tiling: Tiling, target: Target, options: KernelO
         "hopper/pipelined_attention" if tiling.pipelined else "hopper/attention",
     ]
     source, arguments = parts.source("attention", emitter, constants, ["hopper/common"], after, functions)
-    boxes = zip(found, (tile_rows, tiling.keys, tiling.keys), (depth_bytes, depth_bytes, width_bytes), strict=True)
+    boxes = zip(found, (tile_rows, tiling.keys, tiling.keys), (head_bytes, head_bytes, width_bytes), strict=True)
     launch = CudaKernel(
         grid=(sizes.minimum(sizes.ceildiv(tiles, run), target.processors) if tiling.pipelined else tiles,),
         threads=128 * (tiling.warpgroups + tiling.pipelined),

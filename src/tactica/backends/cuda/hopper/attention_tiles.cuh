@@ -1,8 +1,8 @@
 // What Hopper's two attention kernels share. Each warpgroup takes 64 queries through the keys, KEYS at a time.
-// A row of Q or K lies in shared memory as DEPTH_ATOMS swizzle atoms of DEPTH_BYTES, and one of V likewise.
+// A row of Q or K lies in shared memory as HEAD_ATOMS swizzle atoms of HEAD_BYTES, and one of V likewise.
 constexpr int TILE_ROWS = 64 * WARPGROUPS, COLUMNS = WIDTH_ATOMS * WIDTH_BYTES / 2;
-constexpr int Q_BYTES = TILE_ROWS * DEPTH_ATOMS * DEPTH_BYTES;
-constexpr int K_BYTES = KEYS * DEPTH_ATOMS * DEPTH_BYTES, V_BYTES = KEYS * WIDTH_ATOMS * WIDTH_BYTES;
+constexpr int Q_BYTES = TILE_ROWS * HEAD_ATOMS * HEAD_BYTES;
+constexpr int K_BYTES = KEYS * HEAD_ATOMS * HEAD_BYTES, V_BYTES = KEYS * WIDTH_ATOMS * WIDTH_BYTES;
 constexpr int V_START = Q_BYTES + STAGES * K_BYTES, BARRIERS = V_START + STAGES * V_BYTES;
 
 struct Tiles {
@@ -10,13 +10,13 @@ struct Tiles {
 
   INLINE void load_q(const TensorMap *map, u32 barrier, Tile tile, PARAMETERS) const {
 #pragma unroll
-    for (int atom = 0; atom < DEPTH_ATOMS; ++atom)
-      copy_q(map, base + atom * TILE_ROWS * DEPTH_BYTES, barrier, tile.batch, tile.row, atom * DEPTH_BYTES / 2, ARGUMENTS);
+    for (int atom = 0; atom < HEAD_ATOMS; ++atom)
+      copy_q(map, base + atom * TILE_ROWS * HEAD_BYTES, barrier, tile.batch, tile.row, atom * HEAD_BYTES / 2, ARGUMENTS);
   }
   INLINE void load_k(const TensorMap *map, u32 barrier, u32 stage, int batch, int start, PARAMETERS) const {
 #pragma unroll
-    for (int atom = 0; atom < DEPTH_ATOMS; ++atom)
-      copy_k(map, base + Q_BYTES + stage * K_BYTES + atom * KEYS * DEPTH_BYTES, barrier, batch, start, atom * DEPTH_BYTES / 2, ARGUMENTS);
+    for (int atom = 0; atom < HEAD_ATOMS; ++atom)
+      copy_k(map, base + Q_BYTES + stage * K_BYTES + atom * KEYS * HEAD_BYTES, barrier, batch, start, atom * HEAD_BYTES / 2, ARGUMENTS);
   }
   INLINE void load_v(const TensorMap *map, u32 barrier, u32 stage, int batch, int start, PARAMETERS) const {
 #pragma unroll
@@ -24,14 +24,14 @@ struct Tiles {
       copy_v(map, base + V_START + stage * V_BYTES + atom * KEYS * WIDTH_BYTES, barrier, batch, start, atom * WIDTH_BYTES / 2, ARGUMENTS);
   }
 
-  // These start a product, as one wgmma group.
+  // These start a GEMM, as one wgmma group.
   INLINE void start_qk(float (&scores)[KEYS / 2], int warpgroup, u32 stage) const {
-    const u64 q = operand_at<DEPTH_BYTES>(base + warpgroup * 64 * DEPTH_BYTES);
-    const u64 k = operand_at<DEPTH_BYTES>(base + Q_BYTES + stage * K_BYTES);
+    const u64 q = operand_at<HEAD_BYTES>(base + warpgroup * 64 * HEAD_BYTES);
+    const u64 k = operand_at<HEAD_BYTES>(base + Q_BYTES + stage * K_BYTES);
     wgmma_fence();
 #pragma unroll
-    for (int step = 0; step < DEPTH_STEPS; ++step) {
-      const int atom = step / (DEPTH_BYTES / 32) * DEPTH_BYTES / 16, within = step % (DEPTH_BYTES / 32) * 2;
+    for (int step = 0; step < HEAD_STEPS; ++step) {
+      const int atom = step / (HEAD_BYTES / 32) * HEAD_BYTES / 16, within = step % (HEAD_BYTES / 32) * 2;
       wgmma_ss(scores, q + atom * TILE_ROWS + within, k + atom * KEYS + within, step);
     }
     wgmma_commit();

@@ -10,13 +10,13 @@
 constexpr int SHARING = PING_PONG ? 1 : WARPGROUPS, CLUSTER = SPLIT_K * MULTICAST;
 constexpr int TILE_ROWS = 64 * BLOCKS * SHARING, A_BYTES = (TILE_ROWS + (REACH + 7) / 8 * 8) * ROW_BYTES;
 constexpr int TAP_BYTES = TILE_COLUMNS * ROW_BYTES, B_BYTES = SLIDE * TAP_BYTES, GAP = SLIDE > 1 ? REACH / (SLIDE - 1) : 0;
-constexpr int B_START = STAGES * A_BYTES, SUMS_START = B_START + (RESIDENT_STEPS ? RESIDENT_STEPS : STAGES) * B_BYTES;
-constexpr int SUMS_BYTES = SPLIT_K > 1 ? TILE_ROWS * TILE_COLUMNS * 4 : 0;
+constexpr int B_START = STAGES * A_BYTES, PARTIALS_START = B_START + (RESIDENT_STEPS ? RESIDENT_STEPS : STAGES) * B_BYTES;
+constexpr int PARTIALS_BYTES = SPLIT_K > 1 ? TILE_ROWS * TILE_COLUMNS * 4 : 0;
 // A unit is LANES neighbouring columns of one row. B's rows are copied in the order that gives a thread whole units.
 constexpr int OWN_ROWS = 2 * BLOCKS, UNITS = OWN_ROWS * TILE_COLUMNS / (4 * LANES), OWN_UNITS = UNITS / SPLIT_K;
 
-INLINE Accumulator &element(Accumulator (&sums)[BLOCKS][TILE_COLUMNS / 2], int unit, int lane) {
-  return sums[unit % OWN_ROWS / 2][(unit / OWN_ROWS * LANES / 2 + lane / 2) * 4 + unit % 2 * 2 + lane % 2];
+INLINE Accumulator &element(Accumulator (&acc)[BLOCKS][TILE_COLUMNS / 2], int unit, int lane) {
+  return acc[unit % OWN_ROWS / 2][(unit / OWN_ROWS * LANES / 2 + lane / 2) * 4 + unit % 2 * 2 + lane % 2];
 }
 
 INLINE void send(u32 address, u32 barrier, float a, float b, float c, float d) {
@@ -31,7 +31,7 @@ struct alignas(16) Four { Accumulator x[4]; };
 extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) void KERNEL_NAME(
     const __grid_constant__ TensorMap map_a, const __grid_constant__ TensorMap map_b, PARAMETERS) {
   extern __shared__ __align__(1024) u8 memory[];
-  const u32 base = shared_address(memory), full = base + SUMS_START + SUMS_BYTES, empty = full + 8 * STAGES;
+  const u32 base = shared_address(memory), full = base + PARTIALS_START + PARTIALS_BYTES, empty = full + 8 * STAGES;
   const u32 kept = empty + 8 * STAGES, summed = kept + 8;
   const int warp = warp_index(), lane = threadIdx.x % 32, rank = CLUSTER > 1 ? rank_in_cluster() : 0;
   const int first_tile = blockIdx.x / CLUSTER, tile_step = SPLIT_K > 1 ? TILES : gridDim.x / CLUSTER;
@@ -45,7 +45,7 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
     if (lane == 0) {
       init_barrier(kept, 1);
       init_barrier(summed, 1);
-      if (SPLIT_K > 1) expect_bytes(summed, SUMS_BYTES);
+      if (SPLIT_K > 1) expect_bytes(summed, PARTIALS_BYTES);
     }
   } else if (threadIdx.x == 32) {
     prefetch_map(&map_a);
@@ -98,7 +98,7 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
               copy_taps(base + B_START + ring.stage * B_BYTES, full + 8 * ring.stage, tile, step);
             }
           }
-          // The other block signals these barriers, so they must outlive its last product.
+          // The other block signals these barriers, so they must outlive its last wgmma.
           if (MULTICAST > 1)
             for (int left = STAGES; left; --left, ring.advance()) wait_barrier(empty + 8 * ring.stage, ring.parity ^ 1);
         }
@@ -131,9 +131,9 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
 
       if (RESIDENT_STEPS && at == own_tile) wait_barrier(kept, 0);
       if (PING_PONG && at != first_tile) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
-      Accumulator sums[BLOCKS][TILE_COLUMNS / 2], running[BLOCKS][TILE_COLUMNS / 2];
+      Accumulator acc[BLOCKS][TILE_COLUMNS / 2], running[BLOCKS][TILE_COLUMNS / 2];
 #pragma unroll
-      for (int i = 0; i < BLOCKS * TILE_COLUMNS / 2; ++i) sums[i / (TILE_COLUMNS / 2)][i % (TILE_COLUMNS / 2)] = 0;
+      for (int i = 0; i < BLOCKS * TILE_COLUMNS / 2; ++i) acc[i / (TILE_COLUMNS / 2)][i % (TILE_COLUMNS / 2)] = 0;
 #if HAS_STATISTICS
       Moments moments[OWN_ROWS];
 #endif
@@ -184,7 +184,7 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
         for (int block = 0; block < BLOCKS; ++block) {
           pin(running[block]);
 #pragma unroll
-          for (int i = 0; i < TILE_COLUMNS / 2; ++i) sums[block][i] = PROMOTED_STEPS ? sums[block][i] + running[block][i] : running[block][i];
+          for (int i = 0; i < TILE_COLUMNS / 2; ++i) acc[block][i] = PROMOTED_STEPS ? acc[block][i] + running[block][i] : running[block][i];
         }
         release(previous);
         start = end;
@@ -203,9 +203,9 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
 #pragma unroll
           for (int four = 0; four < FOURS; ++four) {
             const int place = ((rank * OWN_UNITS + unit / SPLIT_K) * FOURS + four) * PLANE + threadIdx.x;
-            send(in_block(base + SUMS_START, unit % SPLIT_K) + 16 * place, in_block(summed, unit % SPLIT_K),
-                 element(sums, unit, 4 * four), element(sums, unit, 4 * four + 1),
-                 element(sums, unit, 4 * four + 2), element(sums, unit, 4 * four + 3));
+            send(in_block(base + PARTIALS_START, unit % SPLIT_K) + 16 * place, in_block(summed, unit % SPLIT_K),
+                 element(acc, unit, 4 * four), element(acc, unit, 4 * four + 1),
+                 element(acc, unit, 4 * four + 2), element(acc, unit, 4 * four + 3));
           }
         wait_barrier(summed, 0);
       }
@@ -218,13 +218,13 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
         for (int i = 0; i < 3; ++i) result[LANES + i] = statistics[own % OWN_ROWS][i];
 #endif
 #pragma unroll
-        for (int i = 0; i < LANES; ++i) result[i] = SPLIT_K > 1 ? 0 : element(sums, own, i);
+        for (int i = 0; i < LANES; ++i) result[i] = SPLIT_K > 1 ? 0 : element(acc, own, i);
         if (SPLIT_K > 1) {
 #pragma unroll
           for (int part = 0; part < SPLIT_K; ++part)
 #pragma unroll
             for (int four = 0; four < FOURS; ++four) {
-              const Four got = ((const Four *)(memory + SUMS_START))[((part * OWN_UNITS + own) * FOURS + four) * PLANE + threadIdx.x];
+              const Four got = ((const Four *)(memory + PARTIALS_START))[((part * OWN_UNITS + own) * FOURS + four) * PLANE + threadIdx.x];
 #pragma unroll
               for (int i = 0; i < 4; ++i) result[4 * four + i] += got.x[i];
             }

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions on Hopper: fills in gemm.cuh."""
+"""GEMMs and convolutions on Hopper: fills in gemm.cuh."""
 
 from __future__ import annotations
 
@@ -21,8 +21,8 @@ from .tma import TensorMap
 
 def _interleaved(b: TensorMap, lanes: int) -> TensorMap:
     """The tensor cores give a thread columns 2q and 2q + 1 of every 8. This order makes those neighbours."""
-    (depth, columns), (stride,) = b.dims, b.strides
-    dims = (depth, 2, 4, lanes // 2, columns // (4 * lanes))
+    (k_extent, columns), (stride,) = b.dims, b.strides
+    dims = (k_extent, 2, 4, lanes // 2, columns // (4 * lanes))
     return replace(b, dims=dims, strides=(stride, lanes * stride, 2 * stride, 4 * lanes * stride))
 
 
@@ -32,7 +32,7 @@ def _write_copies(emitter: CudaEmitter, found: Operands, tiling: Tiling) -> None
     step = sizes.index("step", found.steps)
     *taps, block = sizes.unflatten(step, (*found.taps, found.steps_per_tap))
     slid, row = sizes.index("slid", found.slide), sizes.index("row", found.rows)
-    channel = block * found.step_depth
+    channel = block * found.block_k
     known = {"tile.batch": flat, "step": step, "slid": slid}
 
     def written(*coordinates: Size) -> list[str]:
@@ -51,9 +51,9 @@ def _write_copies(emitter: CudaEmitter, found: Operands, tiling: Tiling) -> None
             emitter.line(tma.copy(written(channel, row, *found.a.outer)))
 
     def b_coordinates() -> list[str]:
-        depth, *outer = written((sizes.flatten(taps, spec.taps) + slid) * spec.b.shape[1] + channel, *found.b.outer)
+        k, *outer = written((sizes.flatten(taps, spec.taps) + slid) * spec.b.shape[1] + channel, *found.b.outer)
         column = f"(tile.column + half * {tiling.columns // tiling.multicast})"
-        return [depth, "0", "0", "0", f"{column} / {4 * found.lanes}"] if found.lanes > 2 else [depth, column, *outer]
+        return [k, "0", "0", "0", f"{column} / {4 * found.lanes}"] if found.lanes > 2 else [k, column, *outer]
 
     with parts.function(emitter, f"void copy_b({machine.COPY_HEAD}, Tile tile, int step, int slid, int half", known):
         emitter.line(tma.copy(b_coordinates(), multicast=tiling.multicast))
@@ -137,8 +137,8 @@ def render(found: Operands, tiling: Tiling, target: Target, options: KernelOptio
         shared=found.shared_bytes(tiling) + machine.BARRIER_BYTES,
         dependent_launch=True,
         arguments=(
-            found.a.argument((found.step_depth, tiling.rows + found.reach), found.row_bytes),
-            b_map.argument((found.step_depth, *b_box), found.row_bytes),
+            found.a.argument((found.block_k, tiling.rows + found.reach), found.row_bytes),
+            b_map.argument((found.block_k, *b_box), found.row_bytes),
             *arguments,
         ),
     )

@@ -1,4 +1,4 @@
-"""How a product's operands reach TMA, and how its work is tiled."""
+"""How a GEMM's operands reach TMA, and how its work is tiled."""
 
 from __future__ import annotations
 
@@ -59,7 +59,7 @@ class Tiling:
 
 @dataclass(frozen=True)
 class Operands:
-    """How a product's operands reach TMA, whatever the tiling."""
+    """How a GEMM's operands reach TMA, whatever the tiling."""
 
     spec: GemmSpec
     a: TensorMap
@@ -89,23 +89,23 @@ class Operands:
 
     @property
     def taps(self) -> Shape:
-        """Those that each need a copy."""
+        """The filter taps that each need a copy of their own."""
         return (*self.spec.taps[:-1], 1) if self.reach else self.spec.taps
 
     @property
     def promoted_steps(self) -> int:
-        """After how many steps the sums move to true float32, or 0 for never."""
+        """After how many steps the accumulators move to true float32, or 0 for never."""
         dtype = self.spec.a.slot.dtype
-        is_lossy = dtype.is_float and dtype.itemsize == 1 and sizes.hi(self.spec.depth) > parts.MAX_FLOAT8_DEPTH
-        return max(parts.MAX_FLOAT8_DEPTH // 2 // (self.step_depth * self.slide), 1) if is_lossy else 0
+        is_lossy = dtype.is_float and dtype.itemsize == 1 and sizes.hi(self.spec.k_extent) > parts.MAX_FLOAT8_K
+        return max(parts.MAX_FLOAT8_K // 2 // (self.block_k * self.slide), 1) if is_lossy else 0
 
     @property
-    def step_depth(self) -> int:
+    def block_k(self) -> int:
         return self.row_bytes // self.spec.a.slot.dtype.itemsize
 
     @property
     def steps_per_tap(self) -> Size:
-        return sizes.ceildiv(self.spec.b.shape[1], self.step_depth)
+        return sizes.ceildiv(self.spec.b.shape[1], self.block_k)
 
     @property
     def steps(self) -> Size:
@@ -130,11 +130,11 @@ class Operands:
         return total
 
     def loads_late(self, tiling: Tiling) -> bool:
-        """Whether the epilogue's loads must wait for the registers of the partial sums."""
+        """Whether the epilogue's loads must wait for the registers of the partial accumulators."""
         return bool(self.promoted_steps) and 0 <= self.spare_registers(tiling) < self.epilogue_registers(tiling)
 
     def epilogue_room(self, tiling: Tiling) -> int:
-        """Late loads get half of what the partial sums held. With all of it, the compiler spills."""
+        """Late loads get half of what the partial accumulators held. With all of it, the compiler spills."""
         return self.spare_registers(tiling) + self.loads_late(tiling) * tiling.blocks * tiling.columns // 4
 
     def resident_steps(self, tiling: Tiling) -> int:
@@ -164,7 +164,7 @@ def operands(spec: GemmSpec, options: KernelOptions) -> list[Operands]:
     if any(n != 1 and got != want for n, got, want in zip(b.shape[1:], b.strides[1:], (1, *packed), strict=False)):
         return []
     a_map = tma.of_images(spec) if spec.space else tma.of_matrix(spec.a)
-    b_map = tma.of_matrix(Strided(b.slot, b.offset, (spec.columns, spec.depth), (b.strides[0], 1)))
+    b_map = tma.of_matrix(Strided(b.slot, b.offset, (spec.columns, spec.k_extent), (b.strides[0], 1)))
     row_bytes = _row_bytes(spec)
     if a_map is None or b_map is None or row_bytes is None:
         return []

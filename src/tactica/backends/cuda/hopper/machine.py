@@ -27,7 +27,7 @@ def _accumulators(count: int, code: str) -> tuple[str, str]:
 
 
 def wgmma_from_shared(columns: int, a: DType, b: DType) -> str:
-    """A function for d = a . b + (keep ? d : 0), over 32 bytes of depth, with both operands in shared memory."""
+    """A function for d = a . b + (keep ? d : 0), over 32 bytes of K, with both operands in shared memory."""
     count, (kind, code, total) = columns // 2, ("float", "f", "f32") if a.is_float else ("int", "r", "s32")
     places, bound = _accumulators(count, code)
     name = f"wgmma.mma_async.sync.aligned.m64n{columns}k{32 // a.itemsize}.{total}"
@@ -41,7 +41,7 @@ def wgmma_from_shared(columns: int, a: DType, b: DType) -> str:
 
 
 def wgmma_from_registers(columns: int, dtype: DType) -> str:
-    """A function for d += a . b, with `a` in registers and `b` lying across its depth."""
+    """A function for d += a . b, with `a` in registers and `b` lying across K."""
     count, kind = columns // 2, PTX_TYPES[dtype.name]
     places, bound = _accumulators(count, "f")
     held = ", ".join(f"%{count + at}" for at in range(4))

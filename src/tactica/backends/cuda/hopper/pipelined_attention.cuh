@@ -1,6 +1,6 @@
 // Attention over many keys, pipelined as FlashAttention-3 is. Blocks are persistent, and a producer warp feeds them by TMA.
 // A warpgroup computes one tile's softmax while the tensor cores run the PV product of the tile before.
-//   PING_PONG  Warpgroups take turns to start their products, so that one's softmax meets another's products.
+//   PING_PONG  Warpgroups take turns to start their GEMMs, so that one's softmax meets another's GEMMs.
 //   RUN        A block takes this many neighbouring tiles at a time. Under a causal mask, two are a long and a short one.
 extern "C" __global__ __launch_bounds__(128 * WARPGROUPS + 128, 1) void KERNEL_NAME(
     const __grid_constant__ TensorMap map_q, const __grid_constant__ TensorMap map_k,

@@ -1,4 +1,4 @@
-"""Ranks the tilings of a product by a rough count of clock cycles, so that only the likely ones are timed."""
+"""Ranks the tilings of a GEMM by a rough count of clock cycles, so that only the likely ones are timed."""
 
 from __future__ import annotations
 

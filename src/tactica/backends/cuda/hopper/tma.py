@@ -56,13 +56,13 @@ class TensorMap:
 
 def of_matrix(matrix: Strided) -> TensorMap | None:
     """Each term of the offset that changes with the batch becomes a dim."""
-    (rows, depth), (row_stride, depth_stride) = matrix.shape, matrix.strides
+    (rows, k_extent), (row_stride, k_stride) = matrix.shape, matrix.strides
     groups, constant = by_varying_factor(matrix.offset)
     offset = constant + groups.pop((), 0)
     outer = tuple(sizes.polynomial({monomial: 1}) for monomial in groups)
-    if depth_stride != 1 or len(outer) + 2 > _MAX_DIMS or not all(map(sizes.nonnegative, outer)):
+    if k_stride != 1 or len(outer) + 2 > _MAX_DIMS or not all(map(sizes.nonnegative, outer)):
         return None
-    dims = (depth, rows, *(sizes.extremes(coordinate)[1] + 1 for coordinate in outer))
+    dims = (k_extent, rows, *(sizes.extremes(coordinate)[1] + 1 for coordinate in outer))
     return TensorMap(matrix.slot, offset, dims, (row_stride, *groups.values()), outer)
 
 

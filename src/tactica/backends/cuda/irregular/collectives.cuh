@@ -14,9 +14,9 @@ struct Product {
 
 INLINE u32 earlier_lanes() { return (1u << threadIdx.x % 32) - 1; }
 
-// A team is one thread, one warp or the whole block. This scans over the team's threads that share a warp.
-template <int TEAM, class Op, class T> INLINE Prefix<T> within_warp(T x) {
-  if constexpr (TEAM == 1) {
+// A thread group is one thread, one warp or the whole block. This scans over the group's threads that share a warp.
+template <int GROUP_SIZE, class Op, class T> INLINE Prefix<T> within_warp(T x) {
+  if constexpr (GROUP_SIZE == 1) {
     return {(T)Op::NOTHING, x};
   } else {
     const u32 lane = threadIdx.x % 32;
@@ -30,18 +30,18 @@ template <int TEAM, class Op, class T> INLINE Prefix<T> within_warp(T x) {
   }
 }
 
-// Scans over the team's warps, each of which gives one value in all its lanes.
-template <int TEAM, class Op, class T> INLINE Prefix<T> across_warps(T x) {
-  if constexpr (TEAM <= 32) {
+// Scans over the group's warps, each of which gives one value in all its lanes.
+template <int GROUP_SIZE, class Op, class T> INLINE Prefix<T> across_warps(T x) {
+  if constexpr (GROUP_SIZE <= 32) {
     return {(T)Op::NOTHING, x};
   } else {
-    __shared__ T parts[TEAM / 32];
+    __shared__ T parts[GROUP_SIZE / 32];
     __syncthreads();
     if (threadIdx.x % 32 == 0) parts[threadIdx.x / 32] = x;
     __syncthreads();
     Prefix<T> found = {(T)Op::NOTHING, (T)Op::NOTHING};
 #pragma unroll
-    for (u32 warp = 0; warp < TEAM / 32; ++warp) {
+    for (u32 warp = 0; warp < GROUP_SIZE / 32; ++warp) {
       if (warp == threadIdx.x / 32) found.before = found.total;
       found.total = Op::of(found.total, parts[warp]);
     }
@@ -49,7 +49,7 @@ template <int TEAM, class Op, class T> INLINE Prefix<T> across_warps(T x) {
   }
 }
 
-template <int TEAM, class Op, class T> INLINE Prefix<T> within_team(T x) {
-  const Prefix<T> lanes = within_warp<TEAM, Op>(x), warps = across_warps<TEAM, Op>(lanes.total);
+template <int GROUP_SIZE, class Op, class T> INLINE Prefix<T> within_group(T x) {
+  const Prefix<T> lanes = within_warp<GROUP_SIZE, Op>(x), warps = across_warps<GROUP_SIZE, Op>(lanes.total);
   return {Op::of(warps.before, lanes.before), warps.total};
 }

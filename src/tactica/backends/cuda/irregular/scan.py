@@ -20,23 +20,23 @@ from .templates import MAX_LENGTH, TRIED, header, launch, power_of_two
 _THREADS = 256
 _THREADS_PER_SM = 2048
 _MOST_PARTS = {1: 64, 32: 256, _THREADS: 2048}
-"""By team. Each part adds up the totals of all those before it, so their number must stay small."""
+"""By group size. Each part adds up the totals of all those before it, so their number must stay small."""
 _MOST_UNSPLIT_TILES = 4
-"""A row this short is done sooner by one team than by two kernels."""
+"""A row this short is done sooner by one thread group than by two kernels."""
 _COALESCED_COLUMNS = 16
 _LONGEST_WARP_ROW = 4096
 
 
 @dataclass(frozen=True)
 class _Tiling:
-    """A team of threads takes a part of a row. Each of them holds `items` vectors of `vector` elements at a time."""
+    """A group of threads takes a part of a row. Each of them holds `items` vectors of `vector` elements at a time."""
 
-    team: int
+    group_size: int
     items: int
     vector: int
 
     def __str__(self) -> str:
-        return f"scan team{self.team} i{self.items} v{self.vector}"
+        return f"scan g{self.group_size} i{self.items} v{self.vector}"
 
 
 def _tilings(scan: Scan, itemsize: int, request: Request) -> Iterator[_Tiling]:
@@ -44,36 +44,37 @@ def _tilings(scan: Scan, itemsize: int, request: Request) -> Iterator[_Tiling]:
     widths = (n for n in (4, 2) if n * itemsize <= 16 and sizes.divisible(scan.length, n))
     vector = next(widths, 1) if scan.inner == 1 and not scan.reverse else 1
     warps_fill = outer * inner >= 8 * request.target.processors and length <= _LONGEST_WARP_ROW
-    teams = [32, _THREADS] if warps_fill or sizes.hi(scan.length) <= 256 else [_THREADS, 32]
+    group_sizes = [32, _THREADS] if warps_fill or sizes.hi(scan.length) <= 256 else [_THREADS, 32]
     if scan.inner != 1:
-        teams.insert(0 if inner >= _COALESCED_COLUMNS else 1, 1)
+        group_sizes.insert(0 if inner >= _COALESCED_COLUMNS else 1, 1)
     most = 4 if vector > 1 else 8
-    for team, items in [(teams[0], most), (teams[0], 2 * most), *((team, most) for team in teams[1:])]:
-        yield _Tiling(team, min(items, power_of_two(-(-sizes.hi(scan.length) // (team * vector)))), vector)
+    first, *others = group_sizes
+    for size, items in [(first, most), (first, 2 * most), *((size, most) for size in others)]:
+        yield _Tiling(size, min(items, power_of_two(-(-sizes.hi(scan.length) // (size * vector)))), vector)
 
 
 def _render(spec: PrimitiveSpec, scan: Scan, tiling: _Tiling, request: Request) -> Implementation:
     (x,), rows, compacts = spec.inputs, scan.outer * scan.inner, isinstance(spec.operation, Compact)
-    tile, total = tiling.team * tiling.items * tiling.vector, total_type(x.dtype)
+    tile, total = tiling.group_size * tiling.items * tiling.vector, total_type(x.dtype)
     tiles = sizes.maximum(sizes.ceildiv(scan.length, tile), 1)
-    filling = request.target.processors * _THREADS_PER_SM // tiling.team // sizes.maximum(rows, 1)
-    wanted = sizes.clamp(filling * sizes.lt(_MOST_UNSPLIT_TILES, tiles), 1, _MOST_PARTS[tiling.team])
+    filling = request.target.processors * _THREADS_PER_SM // tiling.group_size // sizes.maximum(rows, 1)
+    wanted = sizes.clamp(filling * sizes.lt(_MOST_UNSPLIT_TILES, tiles), 1, _MOST_PARTS[tiling.group_size])
     per_part = sizes.maximum(sizes.ceildiv(tiles, wanted), 1)
     parts = sizes.ceildiv(tiles, per_part)
-    teams, scratch = rows * parts, Scratch(spec)
+    groups, scratch = rows * parts, Scratch(spec)
     conversions = {
         "TERM(x)": "(x != 0)" if compacts else c.decoded(x.dtype, "x"),
         "RESULT(x)": c.encoded(x.dtype, f"({c.value_type(x.dtype)})x"),
     }
     before = header(
-        "scan", TEAM=tiling.team, ITEMS=tiling.items, VECTOR=tiling.vector, REVERSE=scan.reverse,
+        "scan", GROUP_SIZE=tiling.group_size, ITEMS=tiling.items, VECTOR=tiling.vector, REVERSE=scan.reverse,
         Stored=c.storage_type(x.dtype), Total=c.storage_type(total), Op="Sum" if scan.combine == "add" else "Product",
         **conversions,
     )  # fmt: skip
-    given: dict[str, Slot | Size] = {"x": x, "totals": scratch.take(total, teams), "teams": teams}
+    given: dict[str, Slot | Size] = {"x": x, "totals": scratch.take(total, groups), "groups": groups}
     given |= {"length": scan.length, "inner": scan.inner, "span": per_part * tile, "parts": parts}
-    common = f"Part(length, {1 if scan.inner == 1 else 'inner'}, span, parts), teams, x, totals"
-    blocks = sizes.ceildiv(teams, _THREADS // tiling.team)
+    common = f"Part(length, {1 if scan.inner == 1 else 'inner'}, span, parts), groups, x, totals"
+    blocks = sizes.ceildiv(groups, _THREADS // tiling.group_size)
     launches = []
     if (splits := sizes.lt(1, parts)) != 0:
         call = f"total_parts({common});"

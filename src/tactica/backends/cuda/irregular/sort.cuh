@@ -184,7 +184,7 @@ INLINE void scan_counts(u32 tiles, u32 *counts, u32 *totals) {
   u32 total = 0;
   for (u32 first = 0; first < tiles; first += 256) {
     const u32 tile = first + threadIdx.x;
-    const Prefix<u32> found = within_team<256, Sum>(tile < tiles ? counts[tile] : 0);
+    const Prefix<u32> found = within_group<256, Sum>(tile < tiles ? counts[tile] : 0);
     if (tile < tiles) counts[tile] = total + found.before;
     total += found.total;
   }
@@ -227,8 +227,8 @@ template <u32 ITEMS> INLINE void distribute(
   u32 of_warps[8], in_tile = 0;
 #pragma unroll
   for (u32 other = 0; other < 8; ++other) in_tile += of_warps[other] = seen[other][threadIdx.x];
-  u32 place = within_team<256, Sum>(in_tile).before;
-  offsets[threadIdx.x] = within_team<256, Sum>(in_row).before + in_earlier_tiles - place;
+  u32 place = within_group<256, Sum>(in_tile).before;
+  offsets[threadIdx.x] = within_group<256, Sum>(in_row).before + in_earlier_tiles - place;
 #pragma unroll
   for (u32 other = 0; other < 8; place += of_warps[other++]) seen[other][threadIdx.x] = place;
   __syncthreads();

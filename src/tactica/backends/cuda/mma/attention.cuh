@@ -16,15 +16,15 @@ template <int ROWS, int CHUNKS, class Source> INLINE void copy_rows(Chunk *targe
 
 extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
   extern __shared__ __align__(128) Chunk memory[];
-  Chunk *q = memory, *k = q + TILE_ROWS * DEPTH_CHUNKS, *v = k + KEYS * DEPTH_CHUNKS;
+  Chunk *q = memory, *k = q + TILE_ROWS * HEAD_CHUNKS, *v = k + KEYS * HEAD_CHUNKS;
   const int warp = threadIdx.x / 32, lane = threadIdx.x % 32;
   const Tile tile = locate(blockIdx.x, ARGUMENTS);
   auto copy_keys = [&](int start) {
-    copy_rows<KEYS, DEPTH_CHUNKS>(k, [&](int row, int chunk) { return origin_k(tile.batch, start + row, chunk, ARGUMENTS); });
+    copy_rows<KEYS, HEAD_CHUNKS>(k, [&](int row, int chunk) { return origin_k(tile.batch, start + row, chunk, ARGUMENTS); });
   };
   wait_for_previous();
   let_next_start();
-  copy_rows<TILE_ROWS, DEPTH_CHUNKS>(q, [&](int row, int chunk) { return origin_q(tile.batch, tile.row + row, chunk, ARGUMENTS); });
+  copy_rows<TILE_ROWS, HEAD_CHUNKS>(q, [&](int row, int chunk) { return origin_q(tile.batch, tile.row + row, chunk, ARGUMENTS); });
   const KeySpan span = key_span<TILE_ROWS>(tile, ARGUMENTS);
   copy_keys(span.begin);
 
@@ -36,11 +36,11 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
     copy_rows<KEYS, WIDTH_CHUNKS>(v, [&](int row, int chunk) { return origin_v(tile.batch, start + row, chunk, ARGUMENTS); });
     float scores[KEYS / 2] = {};
 #pragma unroll
-    for (int at = 0; at < DEPTH_CHUNKS; at += 2) {
-      const Chunk rows = fragments(q + swizzled<DEPTH_CHUNKS>(warp * 16 + lane % 16, at + lane / 16));
+    for (int at = 0; at < HEAD_CHUNKS; at += 2) {
+      const Chunk rows = fragments(q + swizzled<HEAD_CHUNKS>(warp * 16 + lane % 16, at + lane / 16));
 #pragma unroll
       for (int n = 0; n < KEYS / 16; ++n) {
-        const Chunk keys = fragments(k + 16 * n * DEPTH_CHUNKS + swizzled<DEPTH_CHUNKS>(lane / 16 * 8 + lane % 8, at + lane / 8 % 2));
+        const Chunk keys = fragments(k + 16 * n * HEAD_CHUNKS + swizzled<HEAD_CHUNKS>(lane / 16 * 8 + lane % 8, at + lane / 8 % 2));
         multiply(scores + 8 * n, rows, keys.w[0], keys.w[1]);
         multiply(scores + 8 * n + 4, rows, keys.w[2], keys.w[3]);
       }

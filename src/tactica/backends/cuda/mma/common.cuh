@@ -9,14 +9,14 @@ template <int WIDTH> INLINE int swizzled(int row, int chunk) {
 }
 
 constexpr bool COPIES_ASYNC = __CUDA_ARCH__ >= 800;
-// A copy to shared memory, in two halves so that products can run between them on cards with no asynchronous one.
+// A copy to shared memory, in two halves so that MMAs can run between them on cards with no asynchronous one.
 struct Copy {
 #if __CUDA_ARCH__ >= 800
   INLINE void start(Chunk *target, Origin origin) {
     asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;"
                  ::"r"((u32)__cvta_generic_to_shared(target)), "l"(origin.pointer), "r"(origin.inside ? 16 : 0) : "memory");
   }
-  // A branch would keep the compiler from placing the copy among the products.
+  // A branch would keep the compiler from placing the copy among the MMAs.
   INLINE void start_if(bool is_wanted, Chunk *target, Origin origin) {
     asm volatile("{ .reg .pred p; setp.ne.u32 p, %3, 0; @p cp.async.cg.shared.global [%0], [%1], 16, %2; }"
                  ::"r"((u32)__cvta_generic_to_shared(target)), "l"(origin.pointer), "r"(origin.inside ? 16 : 0), "r"((u32)is_wanted) : "memory");
@@ -62,7 +62,7 @@ INLINE u32 rounded_to_tf32(u32 bits) {
   return bits;
 }
 
-// d += a . b, for 16 rows, 8 columns and 32 bytes of depth.
+// d += a . b, for 16 rows, 8 columns and 32 bytes of K.
 INLINE void multiply(Accumulator *d, Chunk a, u32 b0, u32 b1) {
 #if __CUDA_ARCH__ >= 800
   asm("mma.sync.aligned." INSTRUCTION " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"

@@ -1,7 +1,7 @@
 // Flash-decoding: attention for at most 16 rows, which are the queries of the heads that share their keys and values.
 // The WARPS warps of SPLITS blocks take tiles of KEYS keys in turn, so the launch does not depend on the length. Their
 // partial results are merged in a fixed order: first in each block, and then in a cluster or by the kernel that follows.
-constexpr int THREADS = 32 * WARPS, WIDTH = 8 * WIDTH_CHUNKS, REGION = 16 * DEPTH_CHUNKS + KEYS * (DEPTH_CHUNKS + WIDTH_CHUNKS);
+constexpr int THREADS = 32 * WARPS, WIDTH = 8 * WIDTH_CHUNKS, REGION = 16 * HEAD_CHUNKS + KEYS * (HEAD_CHUNKS + WIDTH_CHUNKS);
 // A row of a partial result is its weighted values, its peak score, and the sum of its weights.
 constexpr int PITCH = WIDTH + 4;
 struct alignas(16) Four { float x[4]; };
@@ -61,7 +61,7 @@ INLINE void send(float *target, u32 barrier, Four four) {
 extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
   extern __shared__ __align__(128) Chunk memory[];
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32, split = blockIdx.x % SPLITS;
-  Chunk *q = memory + warp * REGION, *k = q + 16 * DEPTH_CHUNKS, *v = k + KEYS * DEPTH_CHUNKS;
+  Chunk *q = memory + warp * REGION, *k = q + 16 * HEAD_CHUNKS, *v = k + KEYS * HEAD_CHUNKS;
   const int batch = locate(blockIdx.x / SPLITS, ARGUMENTS).batch;
 #if IS_CLUSTER
   float *parts = (float *)(memory + WARPS * REGION);
@@ -76,14 +76,14 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS) void KERNEL_NAME(
   let_next_start();  // This kernel leaves the memory mostly idle, so the next may as well load its weights.
   wait_for_previous();
   Softmax<WIDTH> softmax(batch, 0, ARGUMENTS);
-  copy_rows<16, DEPTH_CHUNKS>(q, [&](int row, int chunk) { return origin_q(batch, row, chunk, ARGUMENTS); });
+  copy_rows<16, HEAD_CHUNKS>(q, [&](int row, int chunk) { return origin_q(batch, row, chunk, ARGUMENTS); });
   const int begin = HAS_RANGES ? softmax.ranges.begin : 0, end = HAS_RANGES ? min(softmax.ranges.end, KEY_COUNT) : KEY_COUNT;
   if (HAS_RANGES && softmax.ranges.plain_end >= end) softmax.ranges.plain_end = KEY_COUNT;  // The last tile needs no mask.
   // Rows past the end may be stale, and a weight of 0 would not hide a NaN there.
   auto before_end = [&](int key, Origin origin) { return Origin{origin.pointer, origin.inside && key < end}; };
   auto copy_keys = [&](int start) {
     if (start < end)
-      copy_rows<KEYS, DEPTH_CHUNKS>(k, [&](int row, int chunk) { return before_end(start + row, origin_k(batch, start + row, chunk, ARGUMENTS)); });
+      copy_rows<KEYS, HEAD_CHUNKS>(k, [&](int row, int chunk) { return before_end(start + row, origin_k(batch, start + row, chunk, ARGUMENTS)); });
     commit_copies();
   };
   auto copy_values = [&](int start) {
@@ -102,11 +102,11 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS) void KERNEL_NAME(
     __syncwarp();
     float scores[KEYS / 2] = {};
 #pragma unroll
-    for (int at = 0; at < DEPTH_CHUNKS; at += 2) {
-      const Chunk rows = fragments(q + swizzled<DEPTH_CHUNKS>(lane % 16, at + lane / 16));
+    for (int at = 0; at < HEAD_CHUNKS; at += 2) {
+      const Chunk rows = fragments(q + swizzled<HEAD_CHUNKS>(lane % 16, at + lane / 16));
 #pragma unroll
       for (int n = 0; n < KEYS / 16; ++n) {
-        const Chunk keys = fragments(k + 16 * n * DEPTH_CHUNKS + swizzled<DEPTH_CHUNKS>(lane / 16 * 8 + lane % 8, at + lane / 8 % 2));
+        const Chunk keys = fragments(k + 16 * n * HEAD_CHUNKS + swizzled<HEAD_CHUNKS>(lane / 16 * 8 + lane % 8, at + lane / 8 % 2));
         multiply(scores + 8 * n, rows, keys.w[0], keys.w[1]);
         multiply(scores + 8 * n + 4, rows, keys.w[2], keys.w[3]);
       }

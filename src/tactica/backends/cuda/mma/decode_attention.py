@@ -63,8 +63,8 @@ class _Grouped:
         return 8 * kernels.head_chunks(self.spec)[1] + 4
 
     def shared_bytes(self, tiling: _Tiling) -> int:
-        depth, width = kernels.head_chunks(self.spec)
-        regions = tiling.warps * (_TILE_ROWS * depth + tiling.keys * (depth + width)) * 16
+        head_dim, width = kernels.head_chunks(self.spec)
+        regions = tiling.warps * (_TILE_ROWS * head_dim + tiling.keys * (head_dim + width)) * 16
         return regions + tiling.is_cluster * (tiling.splits * self.rows * self.pitch * F32.itemsize + _BARRIER_BYTES)
 
 
@@ -133,12 +133,12 @@ def _merging(grouped: _Grouped, splits: int, slot: Slot) -> LoopSpec:
 
 def _render(original: AttentionSpec, grouped: _Grouped, tiling: _Tiling, request: Request) -> Implementation:
     spec, target, scratch = grouped.spec, request.target, specs.Scratch(original)
-    emitter, (depth, width) = CudaEmitter(request.options, spec.store.slot.dtype), kernels.head_chunks(spec)
+    emitter, (head_dim, width) = CudaEmitter(request.options, spec.store.slot.dtype), kernels.head_chunks(spec)
     batches = specs.volume(spec.batch)
     parts.write_locate(emitter, replace(spec, key_ranges=None, q=replace(spec.q, shape=(1, 1))), 1, 8 * width)
     for name, operand, element, tile in (
-        ("q", spec.q, grouped.query, (_TILE_ROWS, depth)),
-        ("k", spec.k, spec.k.load, (tiling.keys, depth)),
+        ("q", spec.q, grouped.query, (_TILE_ROWS, head_dim)),
+        ("k", spec.k, spec.k.load, (tiling.keys, head_dim)),
         ("v", spec.v, spec.v.load, (tiling.keys, width)),
     ):
         extents = operand.shape[0], operand.shape[1] // 8
@@ -152,7 +152,7 @@ def _render(original: AttentionSpec, grouped: _Grouped, tiling: _Tiling, request
         "SPLITS": tiling.splits,
         "IS_CLUSTER": tiling.is_cluster,
         "CLUSTER_SHAPE": f"__cluster_dims__({tiling.splits}, 1, 1)" if tiling.is_cluster else "",
-        "DEPTH_CHUNKS": depth,
+        "HEAD_CHUNKS": head_dim,
         "WIDTH_CHUNKS": width,
         "MOST_ROWS": grouped.rows,
         "ROW_COUNT": f"(i32){emitter.size(spec.q.shape[0])}",

@@ -1,11 +1,11 @@
-// DOWN by ACROSS warps each compute WARP_ROWS by WARP_COLUMNS results, taking CHUNKS times 16 bytes of depth at a step.
+// DOWN by ACROSS warps each compute WARP_ROWS by WARP_COLUMNS results, taking CHUNKS times 16 bytes of K at a step.
 constexpr int THREADS = 32 * DOWN * ACROSS, TILE_ROWS = DOWN * WARP_ROWS, TILE_COLUMNS = ACROSS * WARP_COLUMNS;
 constexpr int STAGE_BYTES = (TILE_ROWS + TILE_COLUMNS) * CHUNKS * sizeof(Chunk), PASS = THREADS / CHUNKS;
 constexpr int A_COPIES = (TILE_ROWS + PASS - 1) / PASS, B_COPIES = (TILE_COLUMNS + PASS - 1) / PASS;
 constexpr int ROW_FRAGMENTS = WARP_ROWS / 16, COLUMN_FRAGMENTS = WARP_COLUMNS / 16;
-constexpr int COPIES = A_COPIES + B_COPIES, PRODUCTS = CHUNKS / 2;
-// A step's copies are spread over its products, unless those are too few or too short to hide their latency.
-constexpr int SLICES = STAGES > 2 && WARP_ROWS * WARP_COLUMNS > 2048 ? PRODUCTS : 1;
+constexpr int COPIES = A_COPIES + B_COPIES, MMAS = CHUNKS / 2;
+// A step's copies are spread over its MMAs, unless those are too few or too short to hide their latency.
+constexpr int SLICES = STAGES > 2 && WARP_ROWS * WARP_COLUMNS > 2048 ? MMAS : 1;
 // Where several blocks share an SM they hide each other's loads, and a second set of fragments would cost one of them.
 constexpr bool LOADS_AHEAD = WARP_ROWS * WARP_COLUMNS > 2048 || (WARP_ROWS * WARP_COLUMNS <= 1024 && CHUNKS >= 8);
 
@@ -21,7 +21,7 @@ INLINE u32 in_bands(u32 position, u32 rows, u32 columns) {
   return position - own + within / width * columns + first + within % width;
 }
 
-// A warp's operands for one product of 32 bytes of depth.
+// A warp's operands for one MMA of 32 bytes of K.
 struct Fragments {
   Chunk rows[ROW_FRAGMENTS], columns[COLUMN_FRAGMENTS];
 
@@ -82,22 +82,22 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
   load(stage, 0);
   copy(STAGES - 1, free, 0, COPIES / SLICES, true);
 
-  // The barrier between two steps comes before the last product, whose fragments are in registers by then. Its stage
-  // is thus free a product sooner, and the tensor cores have work while the next step's first fragments are loaded.
-  Accumulator sums[ROW_FRAGMENTS][WARP_COLUMNS / 2] = {};
+  // The barrier between two steps comes before the last MMA, whose fragments are in registers by then. Its stage
+  // is thus free an MMA sooner, and the tensor cores have work while the next step's first fragments are loaded.
+  Accumulator acc[ROW_FRAGMENTS][WARP_COLUMNS / 2] = {};
 #pragma unroll 1
   for (int step = 0; step < STEPS;) {
 #pragma unroll
-    for (int k = 1; k <= PRODUCTS; ++k) {
+    for (int k = 1; k <= MMAS; ++k) {
       now = next;
       if (IS_TF32) now.round();
-      if (k == PRODUCTS) {
+      if (k == MMAS) {
         copy(step + STAGES - 1, free, 0, COPIES, false);
         commit_copies();
         wait_copies<STAGES - 2>();
         ++step, free = stage, stage = stage == (STAGES - 1) * STAGE_BYTES ? 0 : stage + STAGE_BYTES;
       }
-      const int slice = k % PRODUCTS;
+      const int slice = k % MMAS;
       if (LOADS_AHEAD) load(stage, slice);
       if (slice < SLICES) copy(step + STAGES - 1, free, COPIES * slice / SLICES, COPIES * (slice + 1) / SLICES, true);
 #pragma unroll
@@ -105,7 +105,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
 #pragma unroll
         for (int i = 0; i < 2 * COLUMN_FRAGMENTS; ++i) {
           const int n = m % 2 ? 2 * COLUMN_FRAGMENTS - 1 - i : i;  // To and fro, so that neighbours share an operand.
-          multiply(sums[m] + 4 * n, now.rows[m], now.columns[n / 2].w[n % 2 * 2], now.columns[n / 2].w[n % 2 * 2 + 1]);
+          multiply(acc[m] + 4 * n, now.rows[m], now.columns[n / 2].w[n % 2 * 2], now.columns[n / 2].w[n % 2 * 2 + 1]);
         }
       }
       if (!LOADS_AHEAD) load(stage, slice);
@@ -123,7 +123,7 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
     for (int m = 0; m < WARP_ROWS / 8; ++m) {
       Accumulator result[LANES];
 #pragma unroll
-      for (int i = 0; i < LANES; ++i) result[i] = sums[m / 2][(group * LANES / 2 + i / 2) * 4 + m % 2 * 2 + i % 2];
+      for (int i = 0; i < LANES; ++i) result[i] = acc[m / 2][(group * LANES / 2 + i / 2) * 4 + m % 2 * 2 + i % 2];
       epilogues[m].finish(result, largest, tile.batch, first + 8 * m, column, ARGUMENTS);
     }
   }

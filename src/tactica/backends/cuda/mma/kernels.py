@@ -1,4 +1,4 @@
-"""Products, convolutions and attention for any card with tensor cores: fills in this folder's templates."""
+"""GEMMs, convolutions and attention for any card with tensor cores: fills in this folder's templates."""
 
 from __future__ import annotations
 
@@ -111,17 +111,17 @@ def gemm_tilings(spec: GemmSpec, target: Target, options: KernelOptions) -> list
         return []
     if not all(point.all((*alignment(spec.a), *alignment(spec.b)))):
         return []
-    rows, columns, depth, batches = point.all((spec.rows, spec.columns, spec.depth, specs.volume(spec.batch)))
-    length, costs = depth * dtype.itemsize / _CHUNK_BYTES, dict[Tiling, float]()
+    rows, columns, k_extent, batches = point.all((spec.rows, spec.columns, spec.k_extent, specs.volume(spec.batch)))
+    length, costs = k_extent * dtype.itemsize / _CHUNK_BYTES, dict[Tiling, float]()
     for shape in _SHAPES:
         height, width = shape[0] * shape[2], shape[1] * shape[3]
         waves = math.ceil(batches * math.ceil(rows / height) * math.ceil(columns / width) / target.processors)
         # A block that is alone on its SM hides the memory's latency only by copying much at once.
-        depths = (16, 8) if waves == 1 and height + width <= 128 else (4, 8)
+        k_chunks = (16, 8) if waves == 1 and height + width <= 128 else (4, 8)
         # Nor has it another block to fill the gap at a barrier, so it takes long steps if it has room for three.
         if shape[0] * shape[1] > 4 and Tiling(*shape, 8, 3).shared_bytes <= target.shared_bytes:
-            depths = (8, 4)
-        for rank, chunks in enumerate(depths):
+            k_chunks = (8, 4)
+        for rank, chunks in enumerate(k_chunks):
             chunks = min(chunks, next((n for n in (2, 4, 8) if n >= length), chunks))
             room = target.shared_bytes // (1 if waves == 1 or shape[0] * shape[1] > 4 else 2)
             steps = math.ceil(length / chunks)
@@ -195,13 +195,13 @@ class AttentionTiling:
 
 
 def head_chunks(spec: AttentionSpec) -> tuple[int, int]:
-    """Those of a row of Q or K, and of one of V, in shared memory."""
+    """The 16-byte chunks of a row of Q or K, and of one of V, in shared memory."""
     return -(-sizes.hi(spec.q.shape[1]) // 16) * 2, -(-sizes.hi(spec.v.shape[1]) // 32) * 4
 
 
 def _attention_bytes(spec: AttentionSpec, tiling: AttentionTiling) -> int:
-    depth, width = head_chunks(spec)
-    return (16 * tiling.warps * depth + tiling.keys * (depth + width)) * _CHUNK_BYTES
+    head_dim, width = head_chunks(spec)
+    return (16 * tiling.warps * head_dim + tiling.keys * (head_dim + width)) * _CHUNK_BYTES
 
 
 def attention_alignment(spec: AttentionSpec) -> Shape:
@@ -227,12 +227,12 @@ def attention_tilings(spec: AttentionSpec, target: Target, options: KernelOption
 
 
 def attention(spec: AttentionSpec, tiling: AttentionTiling, target: Target, options: KernelOptions) -> Implementation:
-    emitter, (depth, width) = CudaEmitter(options, spec.store.slot.dtype), head_chunks(spec)
+    emitter, (head_dim, width) = CudaEmitter(options, spec.store.slot.dtype), head_chunks(spec)
     rows = 16 * tiling.warps
     tiles = parts.write_locate(emitter, spec, rows, 8 * width)
     for name, operand, tile in (
-        ("q", spec.q, (rows, depth)),
-        ("k", spec.k, (tiling.keys, depth)),
+        ("q", spec.q, (rows, head_dim)),
+        ("k", spec.k, (tiling.keys, head_dim)),
         ("v", spec.v, (tiling.keys, width)),
     ):
         extents = operand.shape[0], operand.shape[1] // 8
@@ -240,7 +240,7 @@ def attention(spec: AttentionSpec, tiling: AttentionTiling, target: Target, opti
     constants = instruction(spec.q.slot.dtype, target) | parts.write_softmax(
         emitter, spec, rows, tiling.keys, 8 * width
     )
-    constants |= {"WARPS": tiling.warps, "DEPTH_CHUNKS": depth, "WIDTH_CHUNKS": width}
+    constants |= {"WARPS": tiling.warps, "HEAD_CHUNKS": head_dim, "WIDTH_CHUNKS": width}
     limits = (sizes.lt(operand.shape[0], 2**30) for operand in (spec.q, spec.k))
     guard = (*library_gemm.nonempty(spec), *attention_alignment(spec), *limits)
     launch = tiles, 32 * tiling.warps, _attention_bytes(spec, tiling)

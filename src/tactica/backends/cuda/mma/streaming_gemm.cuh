@@ -3,14 +3,14 @@
 //
 // A warp takes 16 columns, and of each a segment of 128 bytes at a step, through a ring of STAGES copies that is its own.
 // SPLIT_K warps share those columns and take turns along K. Weights of fewer than 16 BITS are unpacked in registers,
-// and their scales are applied to the sums of each BLOCK. See ir/packed_weights.py for their layout.
-constexpr int THREADS = 32 * WARPS, SEGMENT = 1024 / BITS, SEGMENTS = (DEPTH + SEGMENT - 1) / SEGMENT;
+// and their scales are applied to the accumulators of each BLOCK. See ir/packed_weights.py for their layout.
+constexpr int THREADS = 32 * WARPS, SEGMENT = 1024 / BITS, SEGMENTS = (K_EXTENT + SEGMENT - 1) / SEGMENT;
 constexpr int STEPS = (SEGMENTS + SPLIT_K - 1) / SPLIT_K, ROW_TILES = (ROWS + 7) / 8;
 constexpr int BLOCKS = SEGMENT / BLOCK, SCALE_CHUNKS = BITS < 16 ? BLOCKS * sizeof(Scale) : 0, ZERO_CHUNKS = HAS_ZEROS * BLOCKS * 2;
 constexpr int STAGE = 128 + SCALE_CHUNKS + ZERO_CHUNKS;
 // The padding of these rows keeps a warp's accesses in different banks.
-constexpr int PANEL_CHUNKS = PANEL_SEGMENTS * SEGMENT / 8, PANEL_PITCH = PANEL_CHUNKS + 1, SUMS_PITCH = 20;
-constexpr int PANEL_STEPS = (PANEL_SEGMENTS + SPLIT_K - 1) / SPLIT_K, TEAM = THREADS / ROWS;
+constexpr int PANEL_CHUNKS = PANEL_SEGMENTS * SEGMENT / 8, PANEL_PITCH = PANEL_CHUNKS + 1, PARTIALS_PITCH = 20;
+constexpr int PANEL_STEPS = (PANEL_SEGMENTS + SPLIT_K - 1) / SPLIT_K, ROW_THREADS = THREADS / ROWS;
 
 INLINE float widen(u32 pair, int odd) {
   return IS_FLOAT16 ? from_float16((u16)(pair >> 16 * odd)) : float_of_bits(odd ? pair & 0xffff0000u : pair << 16);
@@ -66,8 +66,8 @@ template <class T> struct alignas(BLOCKS * sizeof(T) < 16 ? BLOCKS * sizeof(T) :
 INLINE float scale_of(u16 scale) { return from_float16(scale); }
 INLINE float scale_of(float scale) { return scale; }
 
-// Adds one segment's products. A thread's sums are those of columns lane / 4 and 8 more, by rows 2 * (lane % 4) and 1 more.
-INLINE void multiply_segment(float (&sums)[2][ROW_TILES][4], const Chunk *stage, const Chunk *rows) {
+// Adds one segment's products. A thread's accumulators are those of columns lane / 4 and 8 more, by rows 2 * (lane % 4) and 1 more.
+INLINE void multiply_segment(float (&acc)[2][ROW_TILES][4], const Chunk *stage, const Chunk *rows) {
   const int lane = threadIdx.x % 32;
   Chunk words[4], inputs[ROW_TILES];
 #pragma unroll
@@ -94,39 +94,39 @@ INLINE void multiply_segment(float (&sums)[2][ROW_TILES][4], const Chunk *stage,
       if (i % 2 == 0) inputs[n] = fragments(rows + min(8 * n + lane % 8, ROWS - 1) * PANEL_PITCH + 2 * i + lane / 8);
       const u32 low = inputs[n].w[i % 2 * 2], high = inputs[n].w[i % 2 * 2 + 1];
 #if BITS < 16
-      multiply(sums[1][n], weights, low, high);
+      multiply(acc[1][n], weights, low, high);
       if (16 * (i + 1) % BLOCK == 0) {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          sums[0][n][j] = fmaf(sums[1][n][j], scale_of(scales[j / 2].at[block]), sums[0][n][j]);
-          sums[1][n][j] = 0;
+          acc[0][n][j] = fmaf(acc[1][n][j], scale_of(scales[j / 2].at[block]), acc[0][n][j]);
+          acc[1][n][j] = 0;
         }
       }
 #else
-      multiply(sums[i % 2][n], words[i], low, high);
+      multiply(acc[i % 2][n], words[i], low, high);
 #endif
     }
   }
 }
 
-// Copies A to shared memory, TEAM threads to a row. On the way it finds the rows' statistics and applies the gains.
+// Copies A to shared memory, ROW_THREADS threads to a row. On the way it finds the rows' statistics and applies the gains.
 struct Panels {
   // The sums are of distances from a row's first value, so that a mean far from 0 costs no digits.
   float origin = 0, moments[2] = {};
 
   INLINE void copy(Chunk *panel, int first, PARAMETERS) {
-    constexpr int TURNS = (PANEL_CHUNKS + TEAM - 1) / TEAM, MOST = HAS_GAINS ? 4 : 8, BATCH = TURNS < MOST ? TURNS : MOST;
-    const int row = threadIdx.x / TEAM;
+    constexpr int TURNS = (PANEL_CHUNKS + ROW_THREADS - 1) / ROW_THREADS, MOST = HAS_GAINS ? 4 : 8, BATCH = TURNS < MOST ? TURNS : MOST;
+    const int row = threadIdx.x / ROW_THREADS;
     if (IS_CENTRED) origin = widen(*(const u32 *)origin_a(0, row, 0, ARGUMENTS).pointer, 0);
 #pragma unroll 1
-    for (int start = threadIdx.x % TEAM; start < PANEL_CHUNKS; start += BATCH * TEAM) {
+    for (int start = threadIdx.x % ROW_THREADS; start < PANEL_CHUNKS; start += BATCH * ROW_THREADS) {
       Chunk values[BATCH], gains[BATCH][2];
       bool inside[BATCH];
 #pragma unroll
       for (int i = 0; i < BATCH; ++i) {
-        const int chunk = min(first + start + i * TEAM, DEPTH / 8 - 1);
+        const int chunk = min(first + start + i * ROW_THREADS, K_EXTENT / 8 - 1);
         const Origin from = origin_a(0, row, chunk, ARGUMENTS);
-        inside[i] = from.inside && start + i * TEAM < min(PANEL_CHUNKS, DEPTH / 8 - first);
+        inside[i] = from.inside && start + i * ROW_THREADS < min(PANEL_CHUNKS, K_EXTENT / 8 - first);
         values[i] = *(const Chunk *)from.pointer;
         if (HAS_GAINS) gains[i][0] = ((const Chunk *)GAINS)[2 * chunk], gains[i][1] = ((const Chunk *)GAINS)[2 * chunk + 1];
       }
@@ -144,18 +144,18 @@ struct Panels {
           if (HAS_GAINS) pair = narrow(widen(pair, 0) * float_of_bits(gain[0]), widen(pair, 1) * float_of_bits(gain[1]));
           pair = inside[i] ? pair : 0;
         }
-        if (start + i * TEAM < PANEL_CHUNKS) panel[row * PANEL_PITCH + start + i * TEAM] = values[i];
+        if (start + i * ROW_THREADS < PANEL_CHUNKS) panel[row * PANEL_PITCH + start + i * ROW_THREADS] = values[i];
       }
     }
   }
 
   // Gives each row's mean, variance and mean square, in the order in which an epilogue takes them.
   INLINE void finish(float *statistics, void *exchange) {
-    across_threads<TEAM, 1>(moments, exchange, [](float a, float b) { return a + b; });
-    const float shift = IS_CENTRED ? moments[0] * (1.0f / DEPTH) : 0, mean = origin + shift;
-    const float variance = nan_max(moments[1] * (1.0f / DEPTH) - shift * shift, 0);
-    float *own = statistics + threadIdx.x / TEAM * 4;
-    if (threadIdx.x % TEAM == 0) own[0] = mean, own[1] = variance, own[2] = fmaf(mean, mean, variance);
+    across_threads<ROW_THREADS, 1>(moments, exchange, [](float a, float b) { return a + b; });
+    const float shift = IS_CENTRED ? moments[0] * (1.0f / K_EXTENT) : 0, mean = origin + shift;
+    const float variance = nan_max(moments[1] * (1.0f / K_EXTENT) - shift * shift, 0);
+    float *own = statistics + threadIdx.x / ROW_THREADS * 4;
+    if (threadIdx.x % ROW_THREADS == 0) own[0] = mean, own[1] = variance, own[2] = fmaf(mean, mean, variance);
   }
 };
 
@@ -182,7 +182,7 @@ extern "C" __global__ __launch_bounds__(THREADS, ROWS <= 16 ? 2 : 1) void KERNEL
     if (next_position >= POSITIONS) let_next_start();
   };
   if (HAS_GAINS)
-    for (int at = 32 * threadIdx.x; at < DEPTH; at += 32 * THREADS) asm volatile("prefetch.global.L2 [%0];" ::"l"((const float *)GAINS + at));
+    for (int at = 32 * threadIdx.x; at < K_EXTENT; at += 32 * THREADS) asm volatile("prefetch.global.L2 [%0];" ::"l"((const float *)GAINS + at));
 #pragma unroll 1
   for (int stage = 0; stage < STAGES; ++stage) refill(stage, true), refill(stage, false);
   wait_for_previous();
@@ -198,7 +198,7 @@ extern "C" __global__ __launch_bounds__(THREADS, ROWS <= 16 ? 2 : 1) void KERNEL
     for (int own = 0, pair = first_pair; own < OWN; ++own, pair += 32 * SPLIT_K)
       if (pair < PAIRS) epilogues[own].load(0, pair / 8, column, ARGUMENTS);
 
-    float sums[2][ROW_TILES][4] = {};
+    float acc[2][ROW_TILES][4] = {};
 #pragma unroll 1
     for (int first = 0; first < STEPS; first += PANEL_STEPS) {
       if (PANEL_STEPS < STEPS || position == blockIdx.x) {
@@ -212,7 +212,7 @@ extern "C" __global__ __launch_bounds__(THREADS, ROWS <= 16 ? 2 : 1) void KERNEL
         if (!COPIES_ASYNC) refill(stage, true);
         wait_own_copies<STAGES - 1>();
         __syncwarp();
-        if (exists(position, step)) multiply_segment(sums, ring + stage * STAGE, panel + ((step - first) * SPLIT_K + part) * (SEGMENT / 8));
+        if (exists(position, step)) multiply_segment(acc, ring + stage * STAGE, panel + ((step - first) * SPLIT_K + part) * (SEGMENT / 8));
         __syncwarp();
         if (COPIES_ASYNC) refill(stage, true);
         refill(stage, false);
@@ -223,7 +223,7 @@ extern "C" __global__ __launch_bounds__(THREADS, ROWS <= 16 ? 2 : 1) void KERNEL
 #pragma unroll
     for (int i = 0; i < 4 * ROW_TILES; ++i) {
       const int row = i / 4 * 8 + lane % 4 * 2 + i % 2;
-      if (row < ROWS) partial[(warp * ROWS + row) * SUMS_PITCH + i / 2 % 2 * 8 + lane / 4] = sums[0][i / 4][i % 4] + sums[1][i / 4][i % 4];
+      if (row < ROWS) partial[(warp * ROWS + row) * PARTIALS_PITCH + i / 2 % 2 * 8 + lane / 4] = acc[0][i / 4][i % 4] + acc[1][i / 4][i % 4];
     }
     meet();
 #pragma unroll
@@ -232,7 +232,7 @@ extern "C" __global__ __launch_bounds__(THREADS, ROWS <= 16 ? 2 : 1) void KERNEL
       float result[5] = {};
 #pragma unroll
       for (int other = 0; other < SPLIT_K; ++other) {
-        const Words<2> two = *(const Words<2> *)(partial + ((warp - part + other) * ROWS + pair / 8) * SUMS_PITCH + lane % 8 * 2);
+        const Words<2> two = *(const Words<2> *)(partial + ((warp - part + other) * ROWS + pair / 8) * PARTIALS_PITCH + lane % 8 * 2);
         result[0] += float_of_bits(two.w[0]), result[1] += float_of_bits(two.w[1]);
       }
 #pragma unroll

@@ -59,7 +59,7 @@ class _Problem:
 
     @property
     def stage_bytes(self) -> int:
-        """Those of one step of all the warps."""
+        """The bytes of one step of all the warps."""
         packed, each = self.packed, SEGMENT_BYTES
         for slot in (packed.scales, packed.zeros) if packed else ():
             each += slot.dtype.itemsize * self.segment // packed.packing.block if slot and packed else 0
@@ -69,8 +69,8 @@ class _Problem:
         return math.ceil(sizes.hi(self.gemm.columns) / (TILE_COLUMNS * _WARPS // split_k))
 
     def shared_bytes(self, tiling: _Tiling) -> int:
-        panel, statistics, sums = tiling.panel_segments * self.segment * 2 + 16, 16, _WARPS * 80
-        return tiling.stages * self.stage_bytes + tiling.rows * (panel + statistics + sums)
+        panel, statistics, partials = tiling.panel_segments * self.segment * 2 + 16, 16, _WARPS * 80
+        return tiling.stages * self.stage_bytes + tiling.rows * (panel + statistics + partials)
 
     def alignment(self) -> sizes.Shape:
         return (*kernels.alignment(self.gemm.a), *kernels.alignment(self.gemm.b))
@@ -88,7 +88,7 @@ def _applies(problem: _Problem, request: Request) -> bool:
 
 def _tilings(problem: _Problem, rows: int, target: Target) -> list[_Tiling]:
     """The most promising first."""
-    segments, costs = math.ceil(sizes.hi(problem.gemm.depth) / problem.segment), dict[_Tiling, float]()
+    segments, costs = math.ceil(sizes.hi(problem.gemm.k_extent) / problem.segment), dict[_Tiling, float]()
     # Half of an SM leaves room for the next kernel to start on its weights.
     half, whole = target.shared_bytes // 2 - _RESERVED_BYTES, target.shared_bytes
     shares = [(half, 1, 1.0), (half * 2 // 3, 1, 1.1), (half // 2, 2, 1.15), (whole, 1, 1.3)]
@@ -112,15 +112,15 @@ def _tilings(problem: _Problem, rows: int, target: Target) -> list[_Tiling]:
 
 def _render(problem: _Problem, tiling: _Tiling, target: Target, options: KernelOptions) -> Implementation:
     gemm, packed, dtype = problem.gemm, problem.packed, problem.gemm.a.slot.dtype
-    emitter, (columns, depth) = CudaEmitter(options, gemm.store.slot.dtype), map(sizes.hi, gemm.b.shape)
+    emitter, (columns, k_extent) = CudaEmitter(options, gemm.store.slot.dtype), map(sizes.hi, gemm.b.shape)
     width = TILE_COLUMNS * _WARPS // tiling.split_k
     kernels.write_origin(
-        emitter, gemm, "a", (gemm.rows, depth // 8), (tiling.rows, 1), lambda row, chunk: gemm.a.load(row, 8 * chunk)
+        emitter, gemm, "a", (gemm.rows, k_extent // 8), (tiling.rows, 1), lambda row, chunk: gemm.a.load(row, 8 * chunk)
     )
     slot, pitch, offset = gemm.b.slot, gemm.b.strides[0], gemm.b.offset
     if packed:
         slot, pitch, offset = packed.words, packed.packing.words_shape[1], 0
-    each, chunks = 16 // slot.dtype.itemsize, math.ceil(depth * problem.bits / 128)
+    each, chunks = 16 // slot.dtype.itemsize, math.ceil(k_extent * problem.bits / 128)
     kernels.write_origin(
         emitter, gemm, "b", (columns, chunks), (TILE_COLUMNS, 8),
         lambda column, chunk: slot.load(offset + column * pitch + chunk * each),
@@ -134,7 +134,7 @@ def _render(problem: _Problem, tiling: _Tiling, target: Target, options: KernelO
     constants |= {
         "WARPS": _WARPS,
         "COLUMNS": columns,
-        "DEPTH": depth,
+        "K_EXTENT": k_extent,
         "POSITIONS": problem.positions(tiling.split_k),
         "IS_FLOAT16": dtype is F16,
         "BITS": problem.bits,

@@ -1,4 +1,4 @@
-"""Writes a recurrent layer's cell into a kernel: the persistent one around team.cuh, and the generic one."""
+"""Writes a recurrent layer's cell into a kernel: the one around persistent.cuh, and the generic one."""
 
 from __future__ import annotations
 
@@ -88,7 +88,7 @@ def _block_per_item(spec: RecurrenceSpec, request: Request) -> Implementation:
 
 
 class _Steps:
-    """Writes what a team does for one group of items, of which each thread that has states keeps two."""
+    """Writes what a block group does for one run of items, of which each thread with states keeps two."""
 
     def __init__(self, spec: RecurrenceSpec, emitter: CudaEmitter) -> None:
         self._spec, self._emitter, layer = spec, emitter, spec.operation
@@ -105,7 +105,7 @@ class _Steps:
     def _fetch(self, step: str) -> None:
         """Start the loads of a step, whose latency the step before it then hides."""
         emitter = self._emitter
-        with emitter.scope(f"if (team.has_states() && {step} < {self._steps})"):
+        with emitter.scope(f"if (peers.has_states() && {step} < {self._steps})"):
             emitter.define(self._step, f"({step})")
             for at, load in enumerate(self._fetched):
                 slot, (address,), mask = load.detail
@@ -114,20 +114,20 @@ class _Steps:
     def _publish(self, stage: int) -> None:
         stages = self._spec.operation.stages
         state = f"states[{stages[stage % len(stages)].source}]"
-        self._emitter.line(f"team.publish({state}.x, {state}.y);")
+        self._emitter.line(f"peers.publish({state}.x, {state}.y);")
         if self._spec.is_watched:
             self._emitter.report_overflow(f"overflowing_halves({state}.x, {state}.y)")
 
     def _store(self, stores: Sequence[Store]) -> None:
         _, _, batch, hidden = map(self._emitter.size, self._spec.operation.shape)
         for i, cell in enumerate(self._cells):
-            inside = f"team.unit < {hidden} && first_item + {i} < {batch}"
+            inside = f"peers.unit < {hidden} && first_item + {i} < {batch}"
             self._emitter.stores([store.rewritten(cell) for store in stores], inside)
 
     def write(self) -> None:
         emitter, layer = self._emitter, self._spec.operation
         emitter.define(layer.variables[1], "direction")
-        emitter.define(layer.variables[3], parts.clamped(emitter, "team.unit", layer.shape[3], True))
+        emitter.define(layer.variables[3], parts.clamped(emitter, "peers.unit", layer.shape[3], True))
         for i, item in enumerate(self._items):
             emitter.define(item, parts.clamped(emitter, f"first_item + {i}", layer.shape[2], True))
         emitter.line(f"float2 states[{len(layer.initial)}], products[{layer.gates}];")
@@ -137,7 +137,7 @@ class _Steps:
             emitter.line(f"{kind} ahead{at} = 0;")
         self._fetch("0")
         _assign(emitter, self._cells, layer.initial)
-        with emitter.scope("if (team.has_states())"):
+        with emitter.scope("if (peers.has_states())"):
             self._publish(0)
         emitter.line("#pragma unroll 1")
         with emitter.scope(f"for (int step = 0; step < {self._steps}; ++step)"):
@@ -147,19 +147,19 @@ class _Steps:
             for load, name in zip(self._fetched, now, strict=True):
                 emitter.remember(load, c.decoded(load.detail.source.dtype, name))
             for number, (_, gates, updates) in enumerate(layer.stages, 1):
-                emitter.line(f"team.multiply_gates<{gates.start}, {len(gates)}>(products);")
-                with emitter.scope("if (team.has_states())"):
+                emitter.line(f"peers.multiply_gates<{gates.start}, {len(gates)}>(products);")
+                with emitter.scope("if (peers.has_states())"):
                     with emitter.scope():
                         _assign(emitter, self._cells, updates)
                     self._publish(number)
                     self._store(self._spec.stores[: number == len(layer.stages)])
-        emitter.line("team.receive();")
-        with emitter.scope("if (team.has_states())"):
+        emitter.line("peers.receive();")
+        with emitter.scope("if (peers.has_states())"):
             self._store(self._spec.stores[1:])
 
 
 def _constants(partition: Partition, request: Request) -> dict[str, object]:
-    """Those of team.cuh."""
+    """The macros that persistent.cuh needs."""
     spec, is_clustered = partition.spec, partition.exchange == "cluster"
     names = "is_mma unit_tiles split_k item_tiles hidden blocks packed spans kept_spans rows buffers"
     return {
@@ -178,34 +178,34 @@ def _constants(partition: Partition, request: Request) -> dict[str, object]:
 def _persistent(partition: Partition, request: Request) -> Implementation:
     spec, emitter = partition.spec, CudaEmitter(request.options, partition.spec.weights.dtype)
     (steps, directions, batch, _), scratch = spec.operation.shape, Scratch(spec)
-    teams, mailboxes, clearing = partition.groups, "nullptr", []
+    launched, mailboxes, clearing = partition.groups, "nullptr", []
     if is_cooperative := partition.exchange == "grid":
-        teams = sizes.minimum(teams, request.target.processors // partition.blocks)
+        launched = sizes.minimum(launched, request.target.processors // partition.blocks)
         # Scratch may hold anything, such as the rounds of the last run, so a launch of its own clears it.
-        slot = scratch.take(U32, teams * 4 * partition.published_words)
+        slot = scratch.take(U32, launched * 4 * partition.published_words)
         word = sizes.index("x0", slot.count)
         clearing.append(request.loop(LoopSpec((word,), Store(slot, word, scalars.const(0, U32)))))
         mailboxes = f"(u64 *){emitter.buffer(slot)}"
     waiting = "wait_for_previous(), let_next_start();"
     with emitter.scope(f'extern "C" __global__ __launch_bounds__(THREADS, 1) CLUSTER_SHAPE void {NAME}(PARAMETERS)'):
         emitter.line("extern __shared__ __align__(128) Chunk memory[];")
-        emitter.line(f"Team team(memory, {mailboxes});")
+        emitter.line(f"BlockGroup peers(memory, {mailboxes});")
         turns = f"for (; group < {emitter.size(partition.groups)}; group += gridDim.x / BLOCKS)"
         emitter.line("int group = blockIdx.x / BLOCKS;")
         with emitter.scope(turns if is_cooperative else ""):
             emitter.line(f"const int direction = group % {directions}, tiles = group / {directions} * ITEM_TILES;")
-            emitter.line("const int first_item = 8 * (tiles + team.part) + team.lane % 4 * 2;")
-            taking = f"team.take_weights({emitter.buffer(spec.weights)} + direction * (GATES * HIDDEN * HIDDEN));"
+            emitter.line("const int first_item = 8 * (tiles + peers.part) + peers.lane % 4 * 2;")
+            taking = f"peers.take_weights({emitter.buffer(spec.weights)} + direction * (GATES * HIDDEN * HIDDEN));"
             emitter.line(f"{taking} {waiting}" if spec.weights.fixed else f"{waiting} {taking}")
             _Steps(spec, emitter).write()
-        emitter.line("team.leave();")
-    headers = ["mma/common", *["hopper/common"] * (partition.exchange == "cluster"), "recurrent/team"]
+        emitter.line("peers.leave();")
+    headers = ["mma/common", *["hopper/common"] * (partition.exchange == "cluster"), "recurrent/persistent"]
     source, arguments = parts.source("recurrence", emitter, _constants(partition, request), headers, [])
     kernel = CudaKernel(
-        (teams * partition.blocks,), partition.threads, tuple(arguments), partition.shared_bytes,
+        (launched * partition.blocks,), partition.threads, tuple(arguments), partition.shared_bytes,
         dependent_launch=request.target.overlaps and not is_cooperative, cooperative=is_cooperative,
     )  # fmt: skip
-    limits = (sizes.lt(count, _MAX_COUNT) for count in (steps * partition.groups, batch, teams * partition.blocks))
+    limits = (sizes.lt(count, _MAX_COUNT) for count in (steps * partition.groups, batch, launched * partition.blocks))
     return joined(
         [*clearing, Implementation((PendingLaunch(kernel, source),), (*limits, *emitter.guard))], scratch.sizes
     )

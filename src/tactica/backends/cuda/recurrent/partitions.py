@@ -24,7 +24,7 @@ _L1_BYTES = 32 << 10
 
 @dataclass(frozen=True)
 class Partition:
-    """See team.cuh."""
+    """See persistent.cuh."""
 
     spec: RecurrenceSpec
     is_mma: bool
@@ -32,7 +32,7 @@ class Partition:
     split_k: int
     item_tiles: int
     exchange: str
-    """Where a team's blocks meet: nowhere if it is one "block", in a "cluster", or in the memory of the "grid"."""
+    """Where a group's blocks meet: nowhere for one "block", in a "cluster", or in the memory of the "grid"."""
 
     def __str__(self) -> str:
         return f"persistent {self.exchange} {8 * self.unit_tiles}x{8 * self.item_tiles} split{self.split_k}"
@@ -51,7 +51,7 @@ class Partition:
 
     @property
     def groups(self) -> Size:
-        """How many runs of a team the layer takes."""
+        """How many runs of a block group the layer takes."""
         _, directions, batch, _ = self.spec.operation.shape
         return directions * sizes.ceildiv(batch, 8 * self.item_tiles)
 

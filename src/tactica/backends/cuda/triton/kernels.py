@@ -1,4 +1,4 @@
-"""Triton's matrix product, implicit-GEMM convolution and attention, each with its epilogue."""
+"""Triton's GEMM, implicit-GEMM convolution and attention, each with its epilogue."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from tactica.backends import library_gemm, specs
 from tactica.backends.cuda.emitter import kernel_arguments
-from tactica.backends.cuda.parts import MAX_FLOAT8_DEPTH
+from tactica.backends.cuda.parts import MAX_FLOAT8_K
 from tactica.backends.cuda.target import MAX_HEAD, Target
 from tactica.backends.specs import AttentionSpec, GemmSpec
 from tactica.backends.tactics import NAME, Implementation, KernelOptions, PendingLaunch, Source
@@ -27,12 +27,12 @@ class Tiling:
     rows: int
     columns: int
     """In attention, the keys."""
-    depth: int
+    block_k: int
     warps: int
     stages: int
 
     def __str__(self) -> str:
-        return f"{self.rows}x{self.columns}x{self.depth} w{self.warps} s{self.stages}"
+        return f"{self.rows}x{self.columns}x{self.block_k} w{self.warps} s{self.stages}"
 
 
 def _covering(count: int, least: int = 16) -> int:
@@ -57,14 +57,14 @@ def gemm_tilings(spec: GemmSpec, target: Target, options: KernelOptions) -> list
         height, width = min(height, _covering(rows)), min(width, _covering(columns))
         waves = batches * math.ceil(rows / height) * math.ceil(columns / width) / target.processors
         lone = waves <= 1 and height + width <= 128
-        depth = min(
+        block_k = min(
             (64 if exact else 256 if lone else 128) // dtype.itemsize,
             _covering(channels, 32 if dtype.itemsize == 1 else 16),
         )
         room = target.shared_bytes // (1 if height * width >= 128 * 128 or lone else 2)
-        stages = min(room // ((height + width) * depth * dtype.itemsize), 4)
+        stages = min(room // ((height + width) * block_k * dtype.itemsize), 4)
         if stages >= 2:
-            tiling = Tiling(height, width, depth, 8 if height * width >= 128 * 128 else 4, stages)
+            tiling = Tiling(height, width, block_k, 8 if height * width >= 128 * 128 else 4, stages)
             costs[tiling] = math.ceil(waves) * (height * width + 64 * (height + width))
     return sorted(costs, key=costs.__getitem__)
 
@@ -76,7 +76,7 @@ def attention_tilings(spec: AttentionSpec, target: Target, options: KernelOption
     if max(map(sizes.hi, heads)) > MAX_HEAD or spec.store.slot.dtype.name not in TYPES:
         return []
     rows, keys, batches = options.point.all((spec.q.shape[0], spec.k.shape[0], specs.volume(spec.batch)))
-    depth, width = (_covering(sizes.hi(features)) for features in heads)
+    block_k, width = (_covering(sizes.hi(features)) for features in heads)
     shapes = [(64, 64), (128, 64), (64, 128), (32, 64), (64, 32), (32, 32), (16, 16)]
     if dtype is F32 and not options.tf32:
         shapes = shapes[3:]
@@ -85,8 +85,8 @@ def attention_tilings(spec: AttentionSpec, target: Target, options: KernelOption
     found = []
     for height, length in shapes:
         height, length = min(height, _covering(rows)), min(length, _covering(keys))
-        if (height * (depth + length) + 2 * length * (depth + width)) * dtype.itemsize <= target.shared_bytes:
-            found.append(Tiling(height, length, depth, 8 if height * width > 128 * 64 else 4, 2))
+        if (height * (block_k + length) + 2 * length * (block_k + width)) * dtype.itemsize <= target.shared_bytes:
+            found.append(Tiling(height, length, block_k, 8 if height * width > 128 * 64 else 4, 2))
     return list(dict.fromkeys(found))
 
 
@@ -141,55 +141,55 @@ def gemm(spec: GemmSpec, tiling: Tiling, target: Target, options: KernelOptions)
         emitter.define_tile(spec.column, f"{across} * {tiling.columns}", tiling.columns, 1, spec.columns),
     ]
     channels, total = spec.b.shape[1], F32 if spec.a.slot.dtype.is_float else I32
-    extents = (*spec.taps, sizes.ceildiv(channels, tiling.depth))
+    extents = (*spec.taps, sizes.ceildiv(channels, tiling.block_k))
     step, shape = sizes.index("step", sizes.product(extents)), f"({tiling.rows}, {tiling.columns})"
-    emitter.line(f"sums = tl.zeros({shape}, {type_name(total)})")
-    sums = f"out_dtype={type_name(total)}"
-    if spec.a.slot.dtype is E4M3FN and sizes.hi(spec.depth) > MAX_FLOAT8_DEPTH:
-        sums += f", max_num_imprecise_acc={tiling.depth}"
+    emitter.line(f"acc = tl.zeros({shape}, {type_name(total)})")
+    keywords = f"out_dtype={type_name(total)}"
+    if spec.a.slot.dtype is E4M3FN and sizes.hi(spec.k_extent) > MAX_FLOAT8_K:
+        keywords += f", max_num_imprecise_acc={tiling.block_k}"
     with emitter.scope(f"for step in range({emitter.size(sizes.product(extents))}):"):
         emitter.define(step, "step")
         *taps, block = sizes.unflatten(step, extents)
         # Their extent is padded so that they stay variables, with masks, even where there is one channel.
-        of_a, of_b = (sizes.index(name, channels + tiling.depth) for name in ("of_a", "of_b"))
+        of_a, of_b = (sizes.index(name, channels + tiling.block_k) for name in ("of_a", "of_b"))
         for axis, variable in enumerate((of_b, of_a)):
-            emitter.define_tile(variable, emitter.size(block * tiling.depth), tiling.depth, axis, channels)
-        a = _tile(emitter, spec.patch(spec.row, of_a, tuple(taps)), of_a, channels, (tiling.rows, tiling.depth))
-        b = _tile(emitter, spec.b.load(spec.column, of_b, *taps), of_b, channels, (tiling.depth, tiling.columns))
-        emitter.line(f"sums = tl.dot({a}, {b}, sums, {_precision(options)}, {sums})")
-    emitter.store(spec.store.with_result(scalars.operand("sums", total)), shape, masks)
+            emitter.define_tile(variable, emitter.size(block * tiling.block_k), tiling.block_k, axis, channels)
+        a = _tile(emitter, spec.patch(spec.row, of_a, tuple(taps)), of_a, channels, (tiling.rows, tiling.block_k))
+        b = _tile(emitter, spec.b.load(spec.column, of_b, *taps), of_b, channels, (tiling.block_k, tiling.columns))
+        emitter.line(f"acc = tl.dot({a}, {b}, acc, {_precision(options)}, {keywords})")
+    emitter.store(spec.store.with_result(scalars.operand("acc", total)), shape, masks)
     return _rendered("gemm", emitter, spec, sizes.product(grid), tiling, target)
 
 
-def _tile(emitter: TritonEmitter, value: Scalar, depth: Size, extent: Size, shape: tuple[int, int]) -> str:
-    """An operand, which is zero past the end of its depth even where its address does not depend on that."""
+def _tile(emitter: TritonEmitter, value: Scalar, k: Size, extent: Size, shape: tuple[int, int]) -> str:
+    """An operand, which is zero past the end of K even where its address does not depend on that."""
     load = _stored(value)
-    if not sizes.free(depth) <= load.free:
-        load = scalars.load(load.detail.source, load.detail.indices, load.detail.mask * sizes.lt(depth, extent))
+    if not sizes.free(k) <= load.free:
+        load = scalars.load(load.detail.source, load.detail.indices, load.detail.mask * sizes.lt(k, extent))
     return emitter.element(load, str(shape))
 
 
 def attention(spec: AttentionSpec, tiling: Tiling, target: Target, options: KernelOptions) -> Implementation:
     emitter = TritonEmitter(options, spec.store.slot.dtype, [spec.score, *spec.store.roots()])
     (rows, features), length, columns = spec.q.shape, spec.k.shape[0], spec.v.shape[1]
-    height, keys, depth, width = tiling.rows, tiling.columns, tiling.depth, _covering(sizes.hi(columns))
+    height, keys, block_k, width = tiling.rows, tiling.columns, tiling.block_k, _covering(sizes.hi(columns))
     (down,) = _begin(emitter, spec, (sizes.ceildiv(rows, height),), target)
     masks = [
         emitter.define_tile(spec.row, f"{down} * {height}", height, 0, rows),
         emitter.define_tile(spec.column, "0", width, 1, columns),
     ]
-    of_q, of_k = (sizes.index(name, features + depth) for name in ("of_q", "of_k"))
-    emitter.define_tile(of_q, "0", depth, 1, features)
-    emitter.define_tile(of_k, "0", depth, 0, features)
-    q = _tile(emitter, spec.q.load(spec.row, of_q), of_q, features, (height, depth))
+    of_q, of_k = (sizes.index(name, features + block_k) for name in ("of_q", "of_k"))
+    emitter.define_tile(of_q, "0", block_k, 1, features)
+    emitter.define_tile(of_k, "0", block_k, 0, features)
+    q = _tile(emitter, spec.q.load(spec.row, of_q), of_q, features, (height, block_k))
     emitter.line(f"peaks = tl.full(({height},), float('-inf'), tl.float32)")
     emitter.line(f"totals = tl.zeros(({height},), tl.float32)")
-    emitter.line(f"sums = tl.zeros(({height}, {width}), tl.float32)")
+    emitter.line(f"acc = tl.zeros(({height}, {width}), tl.float32)")
     with emitter.scope(f"for start in range(0, {emitter.size(length)}, {keys}):"):
         of_v = sizes.index("of_v", length + keys)
         inside = emitter.define_tile(spec.key, "start", keys, 1, length)
         emitter.define_tile(of_v, "start", keys, 0, length)
-        k = _tile(emitter, spec.k.load(spec.key, of_k), of_k, features, (depth, keys))
+        k = _tile(emitter, spec.k.load(spec.key, of_k), of_k, features, (block_k, keys))
         emitter.line(f"products = tl.dot({q}, {k}, {_precision(options)})")
         scores = emitter.value(spec.scored(scalars.operand("products", F32)).to(F32))
         emitter.line(f"scores = tl.where({inside}, {scores}, float('-inf'))" if inside else f"scores = {scores}")
@@ -200,9 +200,9 @@ def attention(spec: AttentionSpec, tiling: Tiling, target: Target, options: Kern
         emitter.line("totals = totals * decay + tl.sum(weights, 1)")
         emitter.line("peaks = highest")
         v = _tile(emitter, spec.v.load(of_v, spec.column), of_v, length, (keys, width))
-        emitter.line(f"sums = tl.dot(weights.to({v}.dtype), {v}, sums * decay[:, None], {_precision(options)})")
-    emitter.line("sums = sums * (1 / totals)[:, None]")
+        emitter.line(f"acc = tl.dot(weights.to({v}.dtype), {v}, acc * decay[:, None], {_precision(options)})")
+    emitter.line("acc = acc * (1 / totals)[:, None]")
     if spec.zero_nans:
-        emitter.line("sums = tl.where(totals[:, None] > 0, sums, 0.0)")
-    emitter.store(spec.store.with_result(scalars.operand("sums", F32)), f"({height}, {width})", masks)
+        emitter.line("acc = tl.where(totals[:, None] > 0, acc, 0.0)")
+    emitter.store(spec.store.with_result(scalars.operand("acc", F32)), f"({height}, {width})", masks)
     return _rendered("attention", emitter, spec, sizes.ceildiv(rows, height), tiling, target)

@@ -1,11 +1,11 @@
-// A team of BLOCKS blocks takes 8 * ITEM_TILES items of one direction through all the steps.
+// A group of BLOCKS blocks takes 8 * ITEM_TILES items of one direction through all the steps.
 //
-// A warp holds the weights of all GATES of 8 units, over one of SPLIT_K parts of the depth, and a block has UNIT_TILES
+// A warp holds the weights of all GATES of 8 units, over one of SPLIT_K parts of K, and a block has UNIT_TILES
 // such tiles of units. The weights are the tensor cores' rows, and the items their columns. A thread thus ends with
 // every gate of one unit for two items, whose states it keeps. In each round it publishes one state of both, and each
-// block gathers all the team's in its shared memory.
+// block gathers those of the whole group in its shared memory.
 constexpr int THREADS = 32 * UNIT_TILES * SPLIT_K, UNITS = 8 * UNIT_TILES * BLOCKS;
-// A word holds PACKED values, and a span is the depth of which four lanes hold 16 bytes each.
+// A word holds PACKED values, and a span is the part of K of which four lanes hold 16 bytes each.
 constexpr int SPAN = 16 * PACKED, WORDS = 2 / PACKED, CHAINS = IS_MMA && ITEM_TILES < 4 ? 4 / ITEM_TILES : 1;
 constexpr int BUFFER_CHUNKS = ITEM_TILES * ROWS * WORDS, PUBLISHED_WORDS = ITEM_TILES * UNITS * 4 * WORDS;
 
@@ -15,7 +15,7 @@ INLINE int row_of(int unit) {
 }
 INLINE u32 as_operand(u32 word) { return IS_MMA && PACKED == 1 ? rounded_to_tf32(word) : word; }
 
-struct Team {
+struct BlockGroup {
   Chunk *buffers;
   float2 *partials;
   u64 *mailbox;
@@ -27,7 +27,7 @@ struct Team {
   INLINE bool has_states() const { return SPLIT_K == ITEM_TILES || part < ITEM_TILES; }
   INLINE Chunk *buffer() const { return buffers + round % BUFFERS * BUFFER_CHUNKS; }
 
-  INLINE Team(Chunk *memory, u64 *mailboxes) {
+  INLINE BlockGroup(Chunk *memory, u64 *mailboxes) {
     lane = threadIdx.x % 32, tile = threadIdx.x / 32 % UNIT_TILES, part = SPLIT_K > 1 ? threadIdx.x / 32 / UNIT_TILES : 0;
     unit = (blockIdx.x % BLOCKS * UNIT_TILES + tile) * 8 + lane / 4;
     buffers = memory + 1, partials = (float2 *)(buffers + BUFFERS * BUFFER_CHUNKS);
@@ -148,10 +148,10 @@ struct Team {
     return found;
   }
 
-  // The tensor cores take two gates at once. Without them each lane sums a quarter of the depth for all eight items.
-  template <int COUNT> using Sums = float[ITEM_TILES][CHAINS][IS_MMA ? (COUNT + 1) / 2 * 4 : COUNT * 8];
+  // The tensor cores take two gates at once. Without them each lane sums a quarter of K for all eight items.
+  template <int COUNT> using Accumulators = float[ITEM_TILES][CHAINS][IS_MMA ? (COUNT + 1) / 2 * 4 : COUNT * 8];
 
-  template <int COUNT> INLINE void add_span(Sums<COUNT> &sums, const Chunk (&w)[COUNT], const Chunk *span, int chain) const {
+  template <int COUNT> INLINE void add_span(Accumulators<COUNT> &acc, const Chunk (&w)[COUNT], const Chunk *span, int chain) const {
 #pragma unroll
     for (int n = 0; n < ITEM_TILES; ++n, span += ROWS * WORDS) {
 #if IS_MMA
@@ -166,7 +166,7 @@ struct Team {
         for (int gate = 0; gate < COUNT; gate += 2) {
           const Chunk top = w[gate], bottom = gate + 1 < COUNT ? w[(gate + 1) % COUNT] : Chunk{};
           const Chunk rows = {{top.w[i], bottom.w[i], top.w[i + 1], bottom.w[i + 1]}};
-          multiply(sums[n][(2 * chain + i / 2) % CHAINS] + 2 * gate, rows, items.w[i], items.w[i + 1]);
+          multiply(acc[n][(2 * chain + i / 2) % CHAINS] + 2 * gate, rows, items.w[i], items.w[i + 1]);
         }
 #else
 #pragma unroll
@@ -174,17 +174,17 @@ struct Team {
         const Chunk items = span[i / 2 * 8 + lane % 4 * 2 + i % 2];
 #pragma unroll
         for (int at = 0; at < 4 * COUNT; ++at)
-          sums[n][0][at / 4 * 8 + i % 2 * 4 + at % 4] += float_of_bits(w[at / 4].w[i / 2]) * float_of_bits(items.w[at % 4]);
+          acc[n][0][at / 4 * 8 + i % 2 * 4 + at % 4] += float_of_bits(w[at / 4].w[i / 2]) * float_of_bits(items.w[at % 4]);
       }
 #endif
     }
   }
 
-  template <int COUNT> INLINE float2 own_sums(const Sums<COUNT> &sums, int n, int gate) const {
+  template <int COUNT> INLINE float2 own_totals(const Accumulators<COUNT> &acc, int n, int gate) const {
 #if IS_MMA
-    float2 total = {sums[n][0][2 * gate], sums[n][0][2 * gate + 1]};
+    float2 total = {acc[n][0][2 * gate], acc[n][0][2 * gate + 1]};
 #pragma unroll
-    for (int chain = 1; chain < CHAINS; ++chain) total.x += sums[n][chain][2 * gate], total.y += sums[n][chain][2 * gate + 1];
+    for (int chain = 1; chain < CHAINS; ++chain) total.x += acc[n][chain][2 * gate], total.y += acc[n][chain][2 * gate + 1];
     return total;
 #else
     // Twice a lane keeps half of its items, and gives its sums of the other half to the lane that keeps those.
@@ -193,7 +193,7 @@ struct Team {
     };
     float four[4];
 #pragma unroll
-    for (int i = 0; i < 4; ++i) four[i] = halve(sums[n][0][8 * gate + i], sums[n][0][8 * gate + 4 + i], 2);
+    for (int i = 0; i < 4; ++i) four[i] = halve(acc[n][0][8 * gate + i], acc[n][0][8 * gate + 4 + i], 2);
     return {halve(four[0], four[2], 1), halve(four[1], four[3], 1)};
 #endif
   }
@@ -201,19 +201,19 @@ struct Team {
   // Ends a round: multiplies its state by COUNT gates' weights, and gives the threads that have states their products.
   template <int FIRST, int COUNT> INLINE void multiply_gates(float2 *products) {
     const Chunk *spans = receive() + part * SPANS * SPAN * WORDS;
-    Sums<COUNT> sums = {};
+    Accumulators<COUNT> acc = {};
     Chunk w[COUNT];
 #pragma unroll
     for (int span = 0; span < KEPT_SPANS; ++span) {
 #pragma unroll
       for (int gate = 0; gate < COUNT; ++gate) w[gate] = kept[FIRST + gate][span];
-      add_span<COUNT>(sums, w, spans + span * SPAN * WORDS, span);
+      add_span<COUNT>(acc, w, spans + span * SPAN * WORDS, span);
     }
 #pragma unroll 4
     for (int span = KEPT_SPANS; span < SPANS; ++span) {
 #pragma unroll
       for (int gate = 0; gate < COUNT; ++gate) w[gate] = load_weights(FIRST + gate, span);
-      add_span<COUNT>(sums, w, spans + span * SPAN * WORDS, 0);
+      add_span<COUNT>(acc, w, spans + span * SPAN * WORDS, 0);
     }
     auto partial = [&](int of_part, int n, int gate) -> float2 & {
       return partials[(((of_part * UNIT_TILES + tile) * ITEM_TILES + n) * COUNT + gate) * 32 + lane];
@@ -221,7 +221,7 @@ struct Team {
 #pragma unroll
     for (int n = 0; n < ITEM_TILES; ++n)
 #pragma unroll
-      for (int gate = 0; gate < COUNT; ++gate) (SPLIT_K > 1 ? partial(part, n, gate) : products[FIRST + gate]) = own_sums<COUNT>(sums, n, gate);
+      for (int gate = 0; gate < COUNT; ++gate) (SPLIT_K > 1 ? partial(part, n, gate) : products[FIRST + gate]) = own_totals<COUNT>(acc, n, gate);
     if (SPLIT_K == 1) return;
     __syncthreads();
     if (!has_states()) return;
