@@ -35,33 +35,14 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
     wait_copies<0>();
     copy_rows<KEYS, WIDTH_CHUNKS>(v, [&](int row, int chunk) { return origin_v(tile.batch, start + row, chunk, ARGUMENTS); });
     float scores[KEYS / 2] = {};
-#pragma unroll
-    for (int at = 0; at < HEAD_CHUNKS; at += 2) {
-      const Chunk rows = fragments(q + swizzled<HEAD_CHUNKS>(warp * 16 + lane % 16, at + lane / 16));
-#pragma unroll
-      for (int n = 0; n < KEYS / 16; ++n) {
-        const Chunk keys = fragments(k + 16 * n * HEAD_CHUNKS + swizzled<HEAD_CHUNKS>(lane / 16 * 8 + lane % 8, at + lane / 8 % 2));
-        multiply(scores + 8 * n, rows, keys.w[0], keys.w[1]);
-        multiply(scores + 8 * n + 4, rows, keys.w[2], keys.w[3]);
-      }
-    }
+    multiply_qk(scores, q, warp * 16 + lane % 16, k, lane);
     int weights[KEYS / 4];
     softmax.exponentiate(scores, start, ARGUMENTS);
     if (start != span.begin) softmax.rescale();
     softmax.pack(scores, weights);
     wait_copies<0>();
     if (start + KEYS < span.end) copy_keys(start + KEYS);
-#pragma unroll
-    for (int step = 0; step < KEYS / 16; ++step) {
-      const int *own = weights + 4 * step;
-      const Chunk rows = {{(u32)own[0], (u32)own[1], (u32)own[2], (u32)own[3]}};
-#pragma unroll
-      for (int at = 0; at < WIDTH_CHUNKS; at += 2) {
-        const Chunk values = transposed_fragments(v + 16 * step * WIDTH_CHUNKS + swizzled<WIDTH_CHUNKS>(lane % 16, at + lane / 16));
-        multiply(softmax.output + 4 * at, rows, values.w[0], values.w[1]);
-        multiply(softmax.output + 4 * at + 4, rows, values.w[2], values.w[3]);
-      }
-    }
+    multiply_pv(softmax.output, weights, v, lane);
   }
   softmax.store(ARGUMENTS);
 }

@@ -136,7 +136,7 @@ def rendered(
     name: str, emitter: CudaEmitter, constants: dict[str, object], launch: tuple[Size, int, int], guard: Shape,
     target: Target, helpers: Sequence[str] = (),
 ) -> Implementation:  # fmt: skip
-    between = ["softmax"] if name.endswith("attention") else []
+    between = ["softmax", "mma/attention_tiles"] if name.endswith("attention") else []
     source, arguments = parts.source(name, emitter, constants, ["mma/common", *helpers], [*between, f"mma/{name}"])
     grid, threads, shared = launch
     kernel = CudaKernel((grid,), threads, tuple(arguments), shared, dependent_launch=target.overlaps)
