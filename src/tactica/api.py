@@ -41,6 +41,7 @@ def build(
     effort: int | None = None,
     value_ranges: Mapping[str, Any] | None = None,
     pins: Mapping[str, str] | None = None,
+    tf32: bool = True,
     sample_inputs: Mapping[str, Any] | Iterable[Mapping[str, Any]] | None = None,
     calibration: Any = None,
     targets: Sequence[str] = (),
@@ -62,6 +63,7 @@ def build(
     effort         from 0, which times nothing, to 5. The default is 3 on a GPU and 0 on the CPU.
     value_ranges   (min, opt, max) values by name, for inputs whose values decide shapes
     pins           the precision of nodes, by name or by a pattern such as "/head/*"
+    tf32           whether what stays in float32 may use TF32
     sample_inputs  real inputs, on which the tensors that would overflow float16 are found and then kept wide
     calibration    for "int8" and "fp8": an iterable of inputs, a folder of them, or a `tactica.Calibration`
     targets        more to hold untuned plans for: cards that need not be here, such as "sm_87", or "cpu"
@@ -89,8 +91,9 @@ def build(
     kept = None if state is None else states.find(graph, state, capacity, profiling.ranges_of(given[0]))
     made = (profiling.for_state(graph, one, kept) if kept else profiling.for_decoder(graph, one) for one in given)
     checked = tuple(profile for own in made for profile in own)
+    precision = "fp32" if precision == "tf32" and not tf32 else precision
     options = Options(checked, precision, workspace, effort, checked_pins(pins), plugins=used_by(recipe.model))
-    options = replace(options, simulate=simulate, state=kept)
+    options = replace(options, simulate=simulate, state=kept, tf32=bool(tf32))
     job = Job(recipe, Engine, timing_cache, progress, dump)
     if sample_inputs is not None:
         options = job.with_overflows(options, sample_inputs, opened)

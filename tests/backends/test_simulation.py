@@ -41,6 +41,17 @@ def test_operands_are_rounded_as_the_card_rounds_them(card, precision, rounding)
     assert_close(engine.run({"x": X}), {"y": wanted}, 5e-5)
 
 
+@pytest.mark.parametrize(
+    ("settings", "rounding"),
+    [({}, "tf32"), ({"tf32": False}, "fp32"), ({"tf32": False, "pins": {"*": "tf32"}}, "tf32")],
+)
+def test_what_float16_cannot_hold_uses_tf32_only_if_it_may(settings, rounding):
+    made, x = model("(float[N,32] x) => (float[N,32] y) { y = MatMul(x, w) }", {"w": W}), X * 1e6
+    engine = tactica.build(made, precision="fp16", simulate="sm_90", sample_inputs={"x": x}, **settings)
+    rounded = ROUNDINGS[rounding]
+    assert_close({"y": engine.run({"x": x})["y"] / 1e6}, {"y": rounded(x) @ rounded(W) / 1e6}, 5e-5)
+
+
 def test_attention_rounds_its_softmax():
     made = model(
         "(float[8,32] q, float[32,32] k, float[32,16] v) => (float[8,16] y)"

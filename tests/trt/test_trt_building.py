@@ -192,6 +192,8 @@ def test_an_inconsistent_profile_raises(three):
         ("TF32", False, "0", "fp32"),
         ("FP16 BF16", False, None, "fp16"),
         ("BF16", False, None, "bf16"),
+        ("FP16 TF32", False, None, "fp16"),
+        ("FP16 TF32", False, "0", "fp16"),
         ("INT8 FP16", False, None, "fp16"),
         ("FP16 TF32", True, None, "tf32"),
     ],
@@ -201,7 +203,9 @@ def test_flags_permit_precisions(flags, typed, override, wanted, monkeypatch):
     script = Script(dense(), typed << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED), x=RANGE)
     script.config.flags = sum(1 << int(trt.BuilderFlag[name]) for name in flags.split())
     script.config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, 1 << 50)
-    assert script.engine()._engine.precision == wanted
+    engine = script.engine()._engine
+    assert engine.precision == wanted
+    assert engine._options.uses_tf32 == ("TF32" in flags and not override)
     assert script.log.said("no scales for int8", WARNING) == ("INT8" in flags)
 
 

@@ -52,6 +52,7 @@ MaxValues = Annotated[Texts, _repeated("--max-values", "VALUES", "Their greatest
 Precision = Annotated[
     str | None, typer.Option(metavar="TYPE", help=f"What it may use inside: {', '.join(PRECISIONS)}.  [default: tf32]")
 ]
+NoTf32 = Annotated[bool | None, typer.Option("--no-tf32", help="What stays in float32 keeps all its digits.")]
 Workspace = Annotated[
     str | None, typer.Option(metavar="SIZE", help="The scratch memory that a tactic may use, such as 256M or 0.")
 ]
@@ -122,6 +123,7 @@ class BuildFlags(ImageFlags):
     opt_values: OptValues = None
     max_values: MaxValues = None
     precision: Precision = None
+    no_tf32: NoTf32 = None
     workspace: Workspace = None
     effort: Effort = None
     timing_cache: TimingCache = None
@@ -155,6 +157,7 @@ class BuildFlags(ImageFlags):
             "profiles": parse_profiles(self.min, self.opt, self.max) or None,
             "value_ranges": values[0] if values else None,
             "precision": precision,
+            "tf32": False if self.no_tf32 else None,
             "workspace": None if self.workspace is None else parse_size(self.workspace, "--workspace"),
             "effort": self.effort,
             "timing_cache": self.timing_cache and os.path.expanduser(self.timing_cache),

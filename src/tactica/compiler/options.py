@@ -49,6 +49,7 @@ class Options:
     simulate: str | None = None
     """The card whose types and rounding a plan for the CPU has."""
     state: State | None = None
+    tf32: bool = True
 
     @property
     def quantization(self) -> Quantization:
@@ -61,6 +62,11 @@ class Options:
     def storage(self) -> str:
         """The precision of all that is not an 8-bit GEMM or convolution."""
         return "fp16" if self.precision in ("int8", "fp8") else self.precision
+
+    @property
+    def uses_tf32(self) -> bool:
+        """Whether a GEMM of float32 that no pin decides may round its operands."""
+        return self.tf32 and self.precision != "fp32"
 
     @property
     def uses_fp16(self) -> bool:
@@ -103,6 +109,7 @@ class Options:
             zero_points={name: int(level) for name, level in stored.get("zero_points", {}).items()},
             unquantized=tuple(map(str, stored.get("unquantized", ()))),
             fuse=bool(stored.get("fuse", True)),
+            tf32=bool(stored.get("tf32", True)),
             simulate=stored.get("simulate"),
             state=State.from_json(stored["state"]) if stored.get("state") else None,
         )

@@ -147,8 +147,8 @@ class Pipeline:
             self._report_complex_steps(described)
         advance()
 
-        kernel_options = KernelOptions(points.opt, effort, tf32=options.precision != "fp32", wide=example is not None)
-        in_tf32 = _tf32_choices(policy, pinned, graph)
+        kernel_options = KernelOptions(points.opt, effort, tf32=options.uses_tf32, wide=example is not None)
+        in_tf32 = _tf32_choices(policy, pinned, graph, options.tf32)
         tactics, blobs = self._choose(backend, kernel_options, imported, points, described, in_tf32, dump)
         assembler = Assembler(self.recipe.weights, described, tactics, [one.memory for one in kept])
         body = assembler.block(graph)
@@ -281,7 +281,7 @@ class Pipeline:
         report.nodes, report.steps = nodes, dict(Counter(step.kind for step in steps))
         report.fused_steps = sum(len(step.nodes) > 1 for step in steps)
         report.tactics = dict(Counter(step.tactic_at(opt).family for step in steps))
-        if plan.tuned_on and (limits := roofline(self.device, self.options.precision != "fp32")):
+        if plan.tuned_on and (limits := roofline(self.device, self.options.uses_tf32)):
             report.slow_steps += [entry for entry in slow_steps(plan, opt, limits) if entry not in report.slow_steps]
         weights = Layout(plan, plan.setup, opt)
         report.weight_bytes = max(report.weight_bytes, sum(map(weights.nbytes, plan.setup.results)))
@@ -293,12 +293,12 @@ class Pipeline:
             report.fall_back(f"These nodes run as Python on the host: {', '.join(map(repr, hosted))}.", Cause.HOST_STEP)
 
 
-def _tf32_choices(policy: Policy, pinned: Mapping[str, str], graph: Graph) -> dict[Op, bool]:
+def _tf32_choices(policy: Policy, pinned: Mapping[str, str], graph: Graph, is_allowed: bool) -> dict[Op, bool]:
     """Whether a contraction may use TF32, for those that a pin or a need for digits decides."""
     found = dict.fromkeys(policy.exact, False)
     for op in (op for block in graph.nested() for op in block.ops if isinstance(op, (Contraction, RecurrentLayer))):
         if asked := {pinned[node] for node in op.nodes if node in pinned}:
-            found[op] = "fp32" not in asked
+            found[op] = "fp32" not in asked and (is_allowed or "tf32" in asked)
     return found
 
 

@@ -100,6 +100,7 @@ class Providers:
         return {
             "device": self.device,
             "precision": "int8" if calibration else precision,
+            "tf32": self._is_on("use_tf32", "1"),
             "calibration": calibration,
             "workspace": self._number("trt_max_workspace_size") or None,
             "effort": self._number("trt_builder_optimization_level") if self._may_narrow else None,

@@ -56,7 +56,7 @@ class Precision:
         has_tf32 = config.get_flag(BuilderFlag.TF32) and os.environ.get("NVIDIA_TF32_OVERRIDE") != "0"
         wide = "tf32" if has_tf32 else "fp32"
         floating = next((name for name in permitted if name.endswith("16")), wide)
-        self.keywords: dict[str, Any] = {"precision": floating, "pins": self._pins(model, wide)}
+        self.keywords: dict[str, Any] = {"precision": floating, "pins": self._pins(model, wide), "tf32": has_tf32}
         # A model with Q/DQ nodes says itself what runs in eight bits.
         if network._is_quantized():
             if config.int8_calibrator is not None:

@@ -160,7 +160,7 @@ def build_command(settings: Settings, model: str | None, profiles: list[Ranges])
     words += [word for profile in profiles for word in profile_words(profile)]
     narrow = "fp16" if flags.keys() & {"fp16", "best", "int8"} else "bf16" if "bf16" in flags else None
     if precision := narrow or ("fp32" if "noTF32" in flags else None):
-        words += ["--precision", precision]
+        words += ["--precision", precision, *["--no-tf32"] * bool(narrow and "noTF32" in flags)]
     if (size := settings.workspace) is not None:
         words += ["--workspace", f"{size // _MIB}M" if size and size % _MIB == 0 else str(size)]
     if (level := flags.get("builderOptimizationLevel", "")) in tuple("012345"):

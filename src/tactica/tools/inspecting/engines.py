@@ -277,7 +277,7 @@ def view(source: str | os.PathLike[str] | bytes, measure: bool, inputs: Mapping[
             notes.append(f"The plan for {name} is of another version of tactica. Loading the engine builds a new one.")
             continue
         specs, plans = codec.decode(entry["plans"], contents.blobs)
-        tf32 = options.precision != "fp32" and name.startswith("sm_") and name != "sm_75"
+        tf32 = options.uses_tf32 and name.startswith("sm_") and name != "sm_75"
         target.plans = [_plan_view(at, one, calls[at], tf32) for at, one in enumerate(plans) if one]
         if len(target.plans) < len(plans):
             notes.append(f"For {name}, a profile has no plan: the model is compiled when it first runs.")

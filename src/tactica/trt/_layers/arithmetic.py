@@ -20,6 +20,7 @@ from .enums import (
 from .records import ILayer, Setting, flat
 from .writer import Value, Writer, axes_of, axis_of, channel_axis, is_float, type_code, widest
 
+# TensorRT's headers give no defaults. Its parser leaves SOFTPLUS's unset, so those are 1, and the rest are ONNX's.
 _ALPHA_AND_BETA = {
     "LEAKY_RELU": (0.01, 0.0),
     "ELU": (1.0, 0.0),
