@@ -111,6 +111,18 @@ def test_the_drivers_declarations_match_nvidias_header(tmp_path):
     subprocess.run([*needs("cc"), "-fsyntax-only", *(f"-I{folder}" for folder in folders), check], check=True)
 
 
+def test_a_new_stream_with_the_handle_of_a_destroyed_one_waits_for_its_work(tmp_path):
+    """The emulator neither reuses handles nor lets streams race, so the driver is a mock."""
+    if emulator.is_active():
+        pytest.skip("it needs no driver")
+    engine = tactica.build(model("(float[4] x) => (float[4] x) {}"), None, "cpu")
+    export(engine, project := tmp_path / "p", target="sm_90")
+    sources = Path(__file__).with_name("stream_reuse.c"), project / "support/cuda.c", project / "support/errors.c"
+    flags = f"-I{project}/support", f"-I{project}/include", "-ffunction-sections", "-Wl,--gc-sections"
+    subprocess.run([*needs("cc"), *flags, *sources, "-o", tmp_path / "check"], check=True)
+    assert subprocess.check_output(tmp_path / "check", text=True).split() == ["0", "0", "1", "2"]
+
+
 @pytest.mark.skipif(driver_version() is not None, reason="the tests run on this GPU")
 def test_on_the_emulator():
     needs("cmake", "cc")

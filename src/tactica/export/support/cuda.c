@@ -4,8 +4,6 @@
 
 #include "driver.h"
 
-#define PER_THREAD_STREAM ((void *)2)
-
 const int tr_on_gpu = 1;
 struct tr_driver cu;
 static char driver_failure[512];
@@ -144,9 +142,12 @@ tactica_status tr_begin(tr_queue *q, void *stream) {
   int capturing = 0;
   if (stream) CHECK(StreamIsCapturing(stream, &capturing), "looking at the stream");
   if (capturing) return tr_fail(TACTICA_BAD_ARGUMENT, "an exported engine cannot be captured. It replays CUDA graphs of its own, so enqueue it outside the capture.");
-  // Work on both streams uses one arena, so the new one waits for the old.
-  if (q->has_worked && (stream != q->stream || stream == PER_THREAD_STREAM)) CHECK(StreamWaitEvent(stream, q->fence, 0), "ordering streams");
-  q->stream = stream, q->is_open = 1;
+  // Work on both streams uses one arena, so the new one waits for the old. A handle cannot tell them apart: the driver
+  // gives a destroyed stream's to the next, even while its work goes on, and each thread's own stream has the same.
+  unsigned long long identity = 0;
+  const int is_known = cu.StreamGetId && !cu.StreamGetId(stream, &identity);
+  if (q->has_worked && !(is_known && identity == q->identity)) CHECK(StreamWaitEvent(stream, q->fence, 0), "ordering streams");
+  q->stream = stream, q->identity = identity, q->is_open = 1;
   return TACTICA_OK;
 }
 

@@ -51,6 +51,7 @@ typedef struct { unsigned char from_port, to_port, type, reserved[5]; } edge_dat
   X(StreamDestroy, "_v2", 0, void *) \
   X(StreamSynchronize, "", 0, void *) \
   X(StreamIsCapturing, "", 0, void *, int *) \
+  X(StreamGetId, "", 12000, void *, unsigned long long *) \
   X(StreamWaitEvent, "", 0, void *, void *, unsigned) \
   X(EventCreate, "", 0, void **, unsigned) \
   X(EventDestroy, "_v2", 0, void *) \
@@ -90,5 +91,6 @@ struct tr_device {
 struct tr_queue {
   void *stream, *own, *fence, *flag;  // The fence is the event at the end of the latest work.
   uintptr_t flag_address;
+  unsigned long long identity;  // Of the stream.
   int is_open, has_worked;
 };
