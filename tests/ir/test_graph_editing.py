@@ -2,16 +2,19 @@
 
 import pytest
 
-from tactica.ir import graph as ir
+from tactica.ir import loops
 from tactica.ir.dtypes import F16, F32
+from tactica.ir.graph import Graph
+from tactica.ir.ops import Return
+from tactica.ir.tensors import Phase, Tensor
 from tactica.ir.verifier import InvalidGraph, verify
 
 
 @pytest.fixture
 def graph():
-    made, x = ir.Graph(), ir.Tensor(F32, (4,))
-    first = ir.loop([4], lambda i: -x[i])
-    second = ir.loop([4], lambda i: abs(first.output[i]))
+    made, x = Graph(), Tensor(F32, (4,))
+    first = loops.loop([4], lambda i: -x[i])
+    second = loops.loop([4], lambda i: abs(first.output[i]))
     made.inputs, made.ops, made.outputs = [x], [first, second], [second.output]
     with made.editing():
         yield made
@@ -20,7 +23,7 @@ def graph():
 def test_links_follow_edits(graph):
     (x,), (first, second) = graph.inputs, graph.ops
     assert (first.output.producer, first.output.users) == (first, [second])
-    assert [type(op) for op in second.output.users] == [ir.Return]
+    assert [type(op) for op in second.output.users] == [Return]
     second.body = x[second.variables]
     assert (x.users, first.output.users) == ([first, second], [])
     graph.replace({first: []})
@@ -35,7 +38,7 @@ def test_links_follow_edits(graph):
         (lambda graph, first, second: graph.replace({second: []}), "nothing computes the output"),
         (lambda graph, first, second: setattr(second, "body", first.body), "no loop binds"),
         (lambda graph, first, second: vars(second).update(body=graph.inputs[0][0]), "does not know its users"),
-        (lambda graph, first, second: setattr(first.output, "phase", ir.Phase.WEIGHTS), "earlier phase"),
+        (lambda graph, first, second: setattr(first.output, "phase", Phase.WEIGHTS), "earlier phase"),
         (lambda graph, first, second: vars(second.output).update(is_plain=True, storage=F16), "must be plain"),
     ],
 )

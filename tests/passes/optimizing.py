@@ -2,8 +2,9 @@
 
 from tactica.importer.convert import convert
 from tactica.ir.dtypes import F16, I8
-from tactica.ir.graph import Phase, Require
 from tactica.ir.interface import Profile
+from tactica.ir.ops import Require
+from tactica.ir.tensors import Phase
 from tactica.ir.values import Values
 from tactica.onnx_model import reader
 from tactica.passes.context import Context

@@ -4,7 +4,8 @@ from optimizing import CARD, ON_CARD, kinds, optimized
 from support import check, model, noise
 
 import tactica
-from tactica.ir.graph import Attention, Phase
+from tactica.ir.contractions import Attention
+from tactica.ir.tensors import Phase
 
 KEYS = 300
 LOWEST = np.finfo(np.float32).min

@@ -3,7 +3,7 @@ from optimizing import CARD, optimized
 from support import check, model, noise
 
 from benchmarks.decoders import LAYOUTS, decoder
-from tactica.ir.graph import Attention
+from tactica.ir.contractions import Attention
 
 
 @pytest.mark.parametrize(

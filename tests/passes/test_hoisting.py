@@ -1,7 +1,7 @@
 from optimizing import kinds, ops, optimized
 from support import check, model, noise
 
-from tactica.ir.graph import Phase
+from tactica.ir.tensors import Phase
 
 POSITIONS = "n = Size(x) r = Range(zero, n, one) f = Cast<to=1>(r) s = Sin(f) y = Add(x, s)"
 

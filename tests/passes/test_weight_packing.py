@@ -4,7 +4,7 @@ from optimizing import CARD, kinds, ops, optimized
 from support import model, noise
 
 from tactica.ir import sizes
-from tactica.ir.graph import Phase
+from tactica.ir.tensors import Phase
 
 COLUMNS, DEPTH = 256, 512
 WEIGHTS = {"gain": noise(DEPTH, dtype=np.float16)}

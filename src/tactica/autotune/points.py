@@ -10,7 +10,9 @@ from tactica.errors import ShapeError
 from tactica.importer.symbols import Symbols
 from tactica.ir import constraints, sizes
 from tactica.ir.constraints import Constraint
-from tactica.ir.graph import Contraction, Graph, Require
+from tactica.ir.contractions import Contraction
+from tactica.ir.graph import Graph
+from tactica.ir.ops import Require
 from tactica.ir.values import Values
 from tactica.report import BuildReport, Cause
 

@@ -6,28 +6,15 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from tactica.ir import graph as ir
 from tactica.ir import rewrite, scalars, sizes
+from tactica.ir.contractions import Attention, Contraction, Conv, KeyRanges, MatMul, Window
 from tactica.ir.dtypes import BOOL, F16
-from tactica.ir.graph import (
-    Attention,
-    Contraction,
-    Conv,
-    KeyRanges,
-    LoopGroup,
-    LoopNest,
-    MatMul,
-    Op,
-    Phase,
-    Primitive,
-    Scatter,
-    Tensor,
-    Window,
-)
+from tactica.ir.ops import LoopGroup, LoopNest, Op, Primitive, Scatter
 from tactica.ir.packed_weights import PackedMatMul, PackedWeights, unpacked
 from tactica.ir.recurrence import RecurrentLayer
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Atom, Shape, Size
+from tactica.ir.tensors import Phase, Tensor
 from tactica.ir.values import Values
 
 from . import specs
@@ -313,7 +300,7 @@ def describe(op: Op, hint: Values) -> Described:
         return Described(op.operation.kind, describer.primitive(op), tuple(describer.slots))
     kind, flops = _KINDS[type(op)], 0
     spec: Spec = describer.packed_matmul(op) if isinstance(op, PackedMatMul) else getattr(describer, kind)(op)
-    if isinstance(op, ir.Contraction):
+    if isinstance(op, Contraction):
         k_extent = op.views["k"].shape[-2] if isinstance(op, Attention) else _k_extent(op)
         width = op.shape[-1] + op.views["q"].shape[-1] if isinstance(op, Attention) else op.shape[-1]
         return Described(kind, spec, tuple(describer.slots), 2 * sizes.product(op.shape[:-1]) * width * k_extent)

@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 
 from tactica.ir import scalars
+from tactica.ir.contractions import Attention
 from tactica.ir.dtypes import F16, F32
-from tactica.ir.graph import Attention, LoopNest, Op, Tensor
+from tactica.ir.ops import LoopNest, Op
 from tactica.ir.scalars import Scalar
+from tactica.ir.tensors import Tensor
 
 _BOUNDED = {"sigmoid", "tanh", "erf", "sin", "cos"}
 _NO_LARGER = {"cast", "neg", "abs", "max", "min", "finite"}

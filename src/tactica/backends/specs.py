@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tactica.ir import rewrite, scalars, sizes
+from tactica.ir.contractions import MEAN, MEAN_SQUARE, ROW_STATISTICS, VARIANCE, KeyRanges, Window
 from tactica.ir.dtypes import BOOL, F32, DType
-from tactica.ir.graph import MEAN, MEAN_SQUARE, ROW_STATISTICS, VARIANCE, KeyRanges, Window
 from tactica.ir.packed_weights import PackedWeights
 from tactica.ir.primitives import Operation
 from tactica.ir.recurrence import Recurrence
@@ -138,7 +138,7 @@ class GemmSpec:
     store: Store
     generic: LoopSpec
     is_paired: bool = False
-    """See `ir.graph.MatMul`."""
+    """See `ir.contractions.MatMul`."""
     is_unscaled: bool = False
     """Whether the result is yet to be normalized, so that the output's type may not hold it."""
 
@@ -159,7 +159,7 @@ class GemmSpec:
 
 @dataclass(frozen=True)
 class NormedGemmSpec(GemmSpec):
-    """A GEMM into which a norm was folded: its stores use statistics of the rows of `a`. See `ir.graph.MatMul`."""
+    """A GEMM into which a norm was folded: its stores use statistics of the rows of `a`. See the IR's `MatMul`."""
 
     row_outputs: tuple[Store, ...] = ()
 
@@ -197,7 +197,7 @@ def row_statistics(a: Strided, row: Size, stores: Sequence[Store]) -> dict[Scala
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """See `ir.graph.Attention`. Each of q, k and v is [position, feature]."""
+    """See `ir.contractions.Attention`. Each of q, k and v is [position, feature]."""
 
     batch: Shape
     row: Size

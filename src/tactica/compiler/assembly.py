@@ -13,7 +13,9 @@ from tactica.backends import specs
 from tactica.backends.describe import Described
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import OBJECT
-from tactica.ir.graph import Control, Graph, HostCall, If, Op, Phase, Read, Require, Tensor, While
+from tactica.ir.graph import Graph
+from tactica.ir.ops import Control, HostCall, If, Op, Read, Require, While
+from tactica.ir.tensors import Phase, Tensor
 from tactica.ir.weights import unnoticed
 from tactica.plan import plan
 from tactica.plan.plan import Block, Buffer, Item, Segment, Step, Tactic

@@ -20,11 +20,14 @@ from tactica.errors import DeviceError
 from tactica.importer.convert import Imported, convert
 from tactica.importer.matching import parameters
 from tactica.ir import scalars
+from tactica.ir.contractions import Contraction
 from tactica.ir.dtypes import F32, OBJECT, DType
-from tactica.ir.graph import Contraction, Graph, LoopGroup, LoopNest, Op, Phase, Primitive, Scatter, Tensor
+from tactica.ir.graph import Graph
 from tactica.ir.interface import Example, Profile, TensorSpec
+from tactica.ir.ops import LoopGroup, LoopNest, Op, Primitive, Scatter
 from tactica.ir.recurrence import RecurrentLayer
 from tactica.ir.state import State
+from tactica.ir.tensors import Phase, Tensor
 from tactica.ir.values import Values
 from tactica.ir.weights import Weight
 from tactica.onnx_model.decoders import cache_pairs, token_input

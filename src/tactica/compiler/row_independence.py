@@ -14,13 +14,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tactica.ir import graph as ir
-from tactica.ir import primitives, rewrite, scalars, sizes
+from tactica.ir import loops, primitives, rewrite, scalars, sizes
 from tactica.ir.constraints import Constraint
+from tactica.ir.contractions import Attention, Conv, MatMul
 from tactica.ir.dtypes import I64
-from tactica.ir.graph import Graph, Op, Tensor
+from tactica.ir.graph import Graph
+from tactica.ir.ops import HostCall, If, LoopNest, Op, Primitive, Read, Require, Scatter, While
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Atom, Shape, Size
+from tactica.ir.tensors import Tensor
 
 _MAX_INLINED_DEPTH = 40
 _MAX_ENUMERATED = 4
@@ -71,7 +73,7 @@ def why_rows_depend(
 
 def _whole(tensor: Tensor, leading: Sequence[Size]) -> Scalar:
     """Stands for any use of all the elements under these leading indices."""
-    return ir.reduce("max", tensor.shape[len(leading) :], lambda *i: scalars.load(tensor, (*leading, *i)))
+    return loops.reduce("max", tensor.shape[len(leading) :], lambda *i: scalars.load(tensor, (*leading, *i)))
 
 
 def _broadcast(tensor: Tensor, shape: Shape, at: Shape) -> Scalar:
@@ -81,7 +83,7 @@ def _broadcast(tensor: Tensor, shape: Shape, at: Shape) -> Scalar:
     return scalars.load(tensor, [0 if own == 1 else i for own, i in zip(tensor.shape, at[first:], strict=True)])
 
 
-def _host_reads(op: ir.HostCall, output: Tensor, at: Shape) -> list[Scalar] | None:
+def _host_reads(op: HostCall, output: Tensor, at: Shape) -> list[Scalar] | None:
     name = f"{op.function}.{op.payload.get('function')}" if isinstance(op.payload, dict) else ""
     if name == "strings.encode":
         # The table of codes differs with the batch, but codes are only moved, compared and decoded.
@@ -92,7 +94,7 @@ def _host_reads(op: ir.HostCall, output: Tensor, at: Shape) -> list[Scalar] | No
     return None
 
 
-def _primitive_reads(op: ir.Primitive, output: Tensor, at: Shape) -> list[Scalar] | None:
+def _primitive_reads(op: Primitive, output: Tensor, at: Shape) -> list[Scalar] | None:
     operation, shape = op.operation, output.shape
     if len(op.arguments) != 1:
         return None
@@ -106,40 +108,40 @@ def _primitive_reads(op: ir.Primitive, output: Tensor, at: Shape) -> list[Scalar
     if isinstance(operation, primitives.Scan) and x.shape == shape:
         for axis, length in enumerate(shape):
             if (sizes.product(shape[:axis]), length) == (operation.outer, operation.length):
-                along = ir.reduce("max", [length], lambda j, a=axis: scalars.load(x, (*at[:a], j, *at[a + 1 :])))
+                along = loops.reduce("max", [length], lambda j, a=axis: scalars.load(x, (*at[:a], j, *at[a + 1 :])))
                 return [along]
     return None
 
 
 def _formula(op: Op, output: Tensor) -> _Formula | None:
     """None for an operation that may read anything for any element."""
-    if isinstance(op, ir.LoopNest):
+    if isinstance(op, LoopNest):
         return _Formula(output.shape, op.variables, [op.body])
-    if isinstance(op, ir.MatMul):
+    if isinstance(op, MatMul):
         *batch, m, n = op.variables
         return _Formula(op.shape, op.variables, [_whole(op.a, (*batch, m)), _whole(op.b, (*batch, n))])
-    if isinstance(op, ir.Conv):
+    if isinstance(op, Conv):
         pads = map(scalars.of_size, op.window.pads)
         return _Formula(op.shape, op.variables, [_whole(op.a, op.variables[:1]), _whole(op.b, ()), *pads])
-    if isinstance(op, ir.Attention):
+    if isinstance(op, Attention):
         *batch, query, _ = op.variables
         reads = [_whole(op.q, (*batch, query)), _whole(op.k, batch), _whole(op.v, batch)]
         return _Formula(op.shape, op.variables, [*reads, op.score])
-    if isinstance(op, ir.Scatter):
+    if isinstance(op, Scatter):
         moving = (*op.parallel, *op.serial)
         still = [scalars.of_size(extent) for extent in op.extents if sizes.hi(extent) <= 1]
         return _Formula(tuple(map(sizes.extent_of, moving)), moving, [*op.bodies(), *still])
-    at = ir.variables(output.shape)
-    if isinstance(op, ir.HostCall) and (found := _host_reads(op, output, at)) is not None:
+    at = loops.variables(output.shape)
+    if isinstance(op, HostCall) and (found := _host_reads(op, output, at)) is not None:
         return _Formula(output.shape, at, found)
-    if isinstance(op, ir.Primitive) and (found := _primitive_reads(op, output, at)) is not None:
+    if isinstance(op, Primitive) and (found := _primitive_reads(op, output, at)) is not None:
         return _Formula(output.shape, at, found)
     return None
 
 
 def _baked(constant: Tensor, rows: int) -> _Formula | None:
     """A formula for a constant that an exporter folded at a fixed batch: row numbers, or copies of one row."""
-    data, at = constant.data, ir.variables(constant.shape)
+    data, at = constant.data, loops.variables(constant.shape)
     if data is None or not data.size:
         return None
     if constant.dtype is I64:
@@ -155,7 +157,7 @@ def _baked(constant: Tensor, rows: int) -> _Formula | None:
 
 def _sizes_held(op: Op) -> list[Size]:
     """The sizes that a primitive or a plugin's kernel is given beside its tensors."""
-    fields = [*vars(op).values(), *(vars(op.operation).values() if isinstance(op, ir.Primitive) else ())]
+    fields = [*vars(op).values(), *(vars(op.operation).values() if isinstance(op, Primitive) else ())]
     items = (item for field in fields for item in (field if isinstance(field, tuple) else (field,)))
     return [item for item in items if isinstance(item, sizes.Expr)]
 
@@ -197,14 +199,14 @@ class _Prover:
         if isinstance(self._rows, int):
             self._inlined.update((x, found) for x in graph.captures() if (found := _baked(x, self._rows)))
         for op in graph.ops:
-            if isinstance(op, ir.Require):
+            if isinstance(op, Require):
                 self._require(op.constraint)
-            elif isinstance(op, ir.Read):
+            elif isinstance(op, Read):
                 if not self._is_shared(op.source):
                     self._note_found(op.symbols, self._cause(op))
-            elif isinstance(op, ir.If):
+            elif isinstance(op, If):
                 self._branch(op)
-            elif isinstance(op, ir.While):
+            elif isinstance(op, While):
                 self._repeat(op)
             else:
                 for output in op.outputs:
@@ -252,27 +254,27 @@ class _Prover:
             is_shared = op.inputs() and all(map(self._is_shared, op.inputs()))
             is_shared = is_shared and not self._vary((*output.shape, *_sizes_held(op)))
             self._settle(output, None, None if is_shared else self._cause(op))
-            if not is_shared and isinstance(op, ir.HostCall):
+            if not is_shared and isinstance(op, HostCall):
                 given = {extent for argument in op.arguments for extent in argument.shape}
                 self._note_found(set(output.shape) - given, self._cause(op))
             return
         formula = formula._replace(bodies=list(map(self._inline, formula.bodies)))
-        if isinstance(op, ir.Scatter):
+        if isinstance(op, Scatter):
             formula = self._with_targets(op, formula)
         reads_rows = not all(map(self._is_shared, _sources(formula.bodies)))
         layout, cause = None, None
         if reads_rows or self._vary((*formula.shape, *formula.bodies)):
             layout, cause = self._layout(formula), self._cause(op)
-            if layout and isinstance(op, ir.Scatter):
+            if layout and isinstance(op, Scatter):
                 layout = self.layouts.get(op.base)
         self._settle(output, layout, cause)
         # Row numbers, such as Range(batch), have no layout, yet an index that is made of them may stay in its row.
-        if isinstance(op, ir.LoopNest) and not (reads_rows and layout):
+        if isinstance(op, LoopNest) and not (reads_rows and layout):
             (body,) = formula.bodies
             if not body.reduces and body.depth < _MAX_INLINED_DEPTH:
                 self._inlined[output] = formula
 
-    def _with_targets(self, op: ir.Scatter, formula: _Formula) -> _Formula:
+    def _with_targets(self, op: Scatter, formula: _Formula) -> _Formula:
         """A write stays in its row if a read from the same place would."""
         value, mask, *rest = formula.bodies
         at = list(map(scalars.as_index, rest[: op.base.rank], op.base.shape))
@@ -363,7 +365,7 @@ class _Prover:
         for output in op.outputs:
             self._settle(output, None, cause)
 
-    def _branch(self, op: ir.If) -> None:
+    def _branch(self, op: If) -> None:
         if self._vary([op.condition]):
             return self._steered_by_rows(op, ())
         for block in op.blocks():
@@ -371,7 +373,7 @@ class _Prover:
         for output, *results in zip(op.outputs, op.then.outputs, op.otherwise.outputs, strict=True):
             self._merge(output, results, f"node {op.main!r}")
 
-    def _repeat(self, op: ir.While) -> None:
+    def _repeat(self, op: While) -> None:
         cause, body = f"node {op.main!r}", op.body
         for carried, first in zip(body.inputs, op.initial, strict=True):
             self._merge(carried, [first], cause)

@@ -9,13 +9,14 @@ from typing import TypeAlias
 import numpy as np
 
 from tactica.errors import ModelError
-from tactica.ir import graph as ir
-from tactica.ir import scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.constraints import Constraint
 from tactica.ir.dtypes import OBJECT
-from tactica.ir.graph import Control, Graph, If, Require, Tensor
+from tactica.ir.graph import Graph
+from tactica.ir.ops import Control, If, Require
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from . import objects
 from .builder import Builder, Undecided
@@ -249,7 +250,7 @@ class _Merger:
         if like.dtype is OBJECT:
             return g.constant(np.full((0,) * like.rank, "", object))
         shape = [extent if self._is_outer(extent) else 0 for extent in like.shape]
-        return g.add(ir.loop(shape, lambda *_: scalars.const(0, like.dtype))).output
+        return g.add(loops.loop(shape, lambda *_: scalars.const(0, like.dtype))).output
 
     def _common_dim(self, x: Size, y: Size) -> Size:
         symbols = self._g.symbols

@@ -11,13 +11,16 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from tactica.ir import dtypes, graph, scalars, sizes
+from tactica.ir import dtypes, loops, scalars, sizes
 from tactica.ir.constraints import Constraint
+from tactica.ir.contractions import Contraction
 from tactica.ir.dtypes import BOOL, F64, I64, DType
-from tactica.ir.graph import Contraction, Graph, Op, Primitive, Read, Require, Tensor
+from tactica.ir.graph import Graph
+from tactica.ir.ops import Op, Primitive, Read, Require
 from tactica.ir.primitives import Operation
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
+from tactica.ir.tensors import Tensor
 
 from . import host_values
 from .host_values import HostEvaluator, NotOnHost, is_small
@@ -116,7 +119,7 @@ class Builder:
         if len(shape) > MAX_RANK:
             raise ValueError(f"its result has rank {len(shape)}, and that can be at most {MAX_RANK}")
         with self.over(shape):
-            op = graph.loop(shape, body)
+            op = loops.loop(shape, body)
         op.output.producer = op
         if is_small(shape) and all(map(self._folds_freely, op.inputs())):
             with contextlib.suppress(NotOnHost):
@@ -143,7 +146,7 @@ class Builder:
             numbers = np.array([element.number for element in elements], dtype.compute.numpy)
             tensor = self.constant(numbers.reshape([sizes.hi(n) for n in shape]).astype(dtype.numpy))
         else:
-            tensor = self.add(graph.loop(shape, lambda *i: host_values.pick(elements, sizes.flatten(i, shape)))).output
+            tensor = self.add(loops.loop(shape, lambda *i: host_values.pick(elements, sizes.flatten(i, shape)))).output
         self._known[tensor] = elements
         return tensor
 
@@ -207,7 +210,7 @@ class Builder:
         shape = [self.static(extent) for extent in tensor.shape]
         if is_small(shape):
             with contextlib.suppress(NotOnHost):
-                fixed = graph.loop(shape, lambda *i: tensor[i])
+                fixed = loops.loop(shape, lambda *i: tensor[i])
                 fixed.output.producer = fixed
                 return self._evaluator(self._known_or_input).elements(fixed.output)
         return self._read(tensor)
@@ -223,7 +226,7 @@ class Builder:
         low, high = (-sizes.UNBOUNDED, sizes.UNBOUNDED) if dtype.is_float else (int(dtype.lowest), int(dtype.highest))
         symbols = tuple(self.symbols.fresh(low, high) for _ in range(self.static(tensor.numel)))
         encode = (lambda x: scalars.bitcast(x.to(F64), I64)) if dtype.is_float else (lambda x: x.to(I64))
-        source = self.add(graph.loop(tensor.shape, lambda *i: encode(tensor[i]))).output
+        source = self.add(loops.loop(tensor.shape, lambda *i: encode(tensor[i]))).output
         self.add(Read(outputs=[], source=source, symbols=symbols))
         self._known[tensor] = [_decode(value, dtype) for value in symbols]
         return self._known[tensor]
@@ -246,7 +249,7 @@ class Builder:
         if size not in self._names:
             low, high = max(sizes.lo(size), 0), min(sizes.hi(size), sizes.UNBOUNDED)
             self._names[size] = self.symbols.fresh(min(low, high), high, self.symbols.hint(size))
-            source = self.add(graph.loop([], lambda: scalars.of_size(size))).output
+            source = self.add(loops.loop([], lambda: scalars.of_size(size))).output
             self.add(Read(outputs=[], source=source, symbols=(self._names[size],)))
         return self._names[size]
 

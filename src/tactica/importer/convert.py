@@ -15,12 +15,12 @@ from onnx import AttributeProto
 
 from tactica.errors import Error, ModelError
 from tactica.ir import dtypes
-from tactica.ir import graph as ir
-from tactica.ir.graph import Graph, Tensor
+from tactica.ir.graph import Graph
 from tactica.ir.interface import Example, Profile
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape
 from tactica.ir.state import State
+from tactica.ir.tensors import Tensor, restart_numbering
 from tactica.onnx_model import conformance, decoders, graphs, signature, structure
 from tactica.onnx_model.reader import Recipe
 from tactica.onnx_model.stored_tensors import TensorReader
@@ -142,7 +142,7 @@ def _convert(recipe: Recipe, symbols: Symbols, is_for_gpu: bool, state: State | 
     functions, opsets = structure.functions_of(model), graphs.opsets_of(model.opset_import)
     count = structure.check(model, registry.is_known)
     while True:
-        ir.restart_numbering()
+        restart_numbering()
         g = Builder(symbols, is_for_gpu)
         tensors = {name: _weight(name, array) for name, array in recipe.weights.items()}
         tensors |= _inputs(g, model.graph, state)

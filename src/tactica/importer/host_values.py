@@ -10,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from tactica.ir import numerics, rewrite, scalars, sizes
-from tactica.ir.graph import LoopNest, Tensor
 from tactica.ir.interface import MAX_VALUES
+from tactica.ir.ops import LoopNest
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 _MAX_DEPTH = 24
 _MAX_LOADS = 4096

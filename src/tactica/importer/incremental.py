@@ -10,8 +10,8 @@ import onnx
 
 from tactica.errors import ModelError
 from tactica.ir import dtypes
-from tactica.ir.graph import Tensor
 from tactica.ir.interface import Profile, TensorSpec
+from tactica.ir.tensors import Tensor
 
 from .builder import Builder, Node
 from .convert import lower_more

@@ -9,8 +9,9 @@ from typing import Any, TypeAlias
 import onnx
 
 from tactica.ir.dtypes import I64, OBJECT, DType
-from tactica.ir.graph import HostCall, Tensor
+from tactica.ir.ops import HostCall
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 from tactica.onnx_model.signature import element_type
 
 from .builder import Builder, Node

@@ -9,8 +9,8 @@ from typing import Any, Literal, TypeVar
 import onnx
 
 from tactica.ir.dtypes import OBJECT
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar
+from tactica.ir.tensors import Tensor
 from tactica.onnx_model import graphs
 
 from . import branching, objects

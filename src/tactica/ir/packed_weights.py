@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
 from tactica.ir import scalars, sizes
+from tactica.ir.contractions import MatMul
 from tactica.ir.dtypes import F32, U32
-from tactica.ir.graph import MatMul, Tensor
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
+from tactica.ir.tensors import Tensor
 
 TILE_COLUMNS, SEGMENT_BYTES = 16, 128
 """A warp takes this many columns at a time, and of each a segment of this many bytes along K."""

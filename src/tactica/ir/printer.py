@@ -6,25 +6,12 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from tactica.ir import scalars
-from tactica.ir.graph import (
-    Attention,
-    Contraction,
-    Conv,
-    Graph,
-    If,
-    LoopGroup,
-    LoopNest,
-    Op,
-    Phase,
-    Primitive,
-    Read,
-    Require,
-    Scatter,
-    Tensor,
-    While,
-)
+from tactica.ir.contractions import Attention, Contraction, Conv
+from tactica.ir.graph import Graph
+from tactica.ir.ops import If, LoopGroup, LoopNest, Op, Primitive, Read, Require, Scatter, While
 from tactica.ir.recurrence import RecurrentLayer
 from tactica.ir.scalars import Scalar
+from tactica.ir.tensors import Phase, Tensor
 
 _MAX_NESTING = 6
 

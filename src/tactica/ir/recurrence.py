@@ -8,10 +8,11 @@ from typing import NamedTuple
 
 from tactica.ir import scalars
 from tactica.ir.dtypes import F32, DType
-from tactica.ir.graph import Op, Tensor
+from tactica.ir.ops import Op
 from tactica.ir.primitives import Operation
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape
+from tactica.ir.tensors import Tensor
 
 MAX_HIDDEN = 1536
 """The most hidden units whose state fits in the shared memory of every card."""

@@ -5,10 +5,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 
 from tactica.ir import scalars, sizes
-from tactica.ir.graph import Attention, Contraction, Graph, LoopNest, Op, Phase, Return, Scatter, Tensor
+from tactica.ir.contractions import Attention, Contraction
+from tactica.ir.graph import Graph
+from tactica.ir.ops import LoopNest, Op, Return, Scatter
 from tactica.ir.printer import show_op
 from tactica.ir.recurrence import RecurrentLayer
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Phase, Tensor
 
 
 class InvalidGraph(AssertionError):

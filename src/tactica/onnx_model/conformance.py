@@ -13,7 +13,7 @@ import onnx
 from onnx import AttributeProto
 
 from tactica.ir.dtypes import OBJECT, DType
-from tactica.ir.graph import Tensor
+from tactica.ir.tensors import Tensor
 
 from . import graphs
 

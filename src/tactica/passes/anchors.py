@@ -6,9 +6,12 @@ import itertools
 from collections.abc import Iterable, Sequence
 
 from tactica.ir import index_maps, reshape, scalars, sizes
-from tactica.ir.graph import Contraction, Graph, LoopNest, Tensor
+from tactica.ir.contractions import Contraction
+from tactica.ir.graph import Graph
+from tactica.ir.ops import LoopNest
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
+from tactica.ir.tensors import Tensor
 
 _MAX_PERMUTED_AXES = 4
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from tactica.ir import graph as ir
-from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.graph import Attention, Graph, LoopNest, MatMul, Op, Tensor
+from tactica.ir import loops, rewrite, scalars, sizes
+from tactica.ir.contractions import Attention, MatMul
+from tactica.ir.graph import Graph
+from tactica.ir.ops import LoopNest, Op
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
+from tactica.ir.tensors import Tensor
 
 from .context import Context
 
@@ -61,12 +63,12 @@ class _Matcher:
             self._nodes.extend(loop.nodes)
             return True
 
-        while len(scalars.walk(body)) < _MAX_NODES and (deeper := ir.expand(body, allowed)) is not body:
+        while len(scalars.walk(body)) < _MAX_NODES and (deeper := loops.expand(body, allowed)) is not body:
             body = deeper
         return body
 
     def _loop(self, shape: Shape, body: Callable[..., Scalar]) -> Tensor:
-        self.added.append(ir.loop(shape, body, tuple(self._nodes[-1:])))
+        self.added.append(loops.loop(shape, body, tuple(self._nodes[-1:])))
         return self.added[-1].output
 
     def match(self, second: MatMul) -> Attention | None:
@@ -75,7 +77,7 @@ class _Matcher:
             return None
         self.added, self._nodes = [], []
         *batch, query, _ = second.variables
-        (key,) = ir.variables(second.a.shape[-1:])
+        (key,) = loops.variables(second.a.shape[-1:])
         if isinstance(key, int) or not second.output.dtype.is_float or second.output.dtype.bits > 32:
             return None
         weights, zero_nans = _bare(self._expanded(second.a[(*batch, query, key)], lambda loop: True))
@@ -106,7 +108,7 @@ class _Matcher:
         product = scalars.operand("product", first.output.dtype.compute)
         operands = []
         for operand, length in ((first.a, second.shape[-2]), (first.b, sizes.extent_of(key))):
-            point = ir.variables((length, heads[0]))
+            point = loops.variables((length, heads[0]))
             value, scale = self._unscaled(operand[(*outer, *point)])
             product, variables = product * scale, (*batch, *point)
             shape = (*second.shape[:-2], length, heads[0])

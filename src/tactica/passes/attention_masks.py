@@ -9,12 +9,14 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
-from tactica.ir import graph as ir
-from tactica.ir import rewrite, scalars, sizes
+from tactica.ir import loops, rewrite, scalars, sizes
+from tactica.ir.contractions import QUERY_GROUP, Attention, KeyRanges
 from tactica.ir.dtypes import BOOL, F16, F32, I32
-from tactica.ir.graph import QUERY_GROUP, Attention, Graph, KeyRanges, Op, Tensor
+from tactica.ir.graph import Graph
+from tactica.ir.ops import Op
 from tactica.ir.scalars import Scalar, select
 from tactica.ir.sizes import Shape, Size
+from tactica.ir.tensors import Tensor
 from tactica.ir.weights import unnoticed
 
 from .context import Context
@@ -77,7 +79,7 @@ def _range_loops(op: Attention, form: _Form, batch: Shape, query: Size) -> list[
                 holds = holds if after is None else holds & (position > after)
                 return select(holds, position + shift, keys if kind == "min" else 0)
 
-            return ir.reduce(kind, [count], term)
+            return loops.reduce(kind, [count], term)
 
         sees_any = over_keys("max", form.mask > _SEEN, 1) > 0
         begin, end = (
@@ -87,19 +89,19 @@ def _range_loops(op: Attention, form: _Form, batch: Shape, query: Size) -> list[
         plain_begin = over_keys("min", is_plain)
         return _pick(at[-1], [begin, end, plain_begin, over_keys("min", ~is_plain, after=plain_begin)])
 
-    each = ir.loop((*shape, rows, 4), of_query, op.nodes[:1])
+    each = loops.loop((*shape, rows, 4), of_query, op.nodes[:1])
 
     def of_group(*at: Size) -> Scalar:
         def over_rows(kind: str, which: int) -> Scalar:
             def term(row: Size) -> Scalar:
                 return each.output[(*at[:-2], sizes.minimum(at[-2] * QUERY_GROUP + row, rows - 1), which)]
 
-            return ir.reduce(kind, [1 if rows == 1 else QUERY_GROUP], term)
+            return loops.reduce(kind, [1 if rows == 1 else QUERY_GROUP], term)
 
         begin, end, plain_begin, plain_end = map(over_rows, ("min", "max", "max", "min"), range(4))
         return _pick(at[-1], [begin, keys - end, plain_begin - begin, end - plain_end])
 
-    return [each, ir.loop((*shape, sizes.ceildiv(rows, QUERY_GROUP), 4), of_group, op.nodes[:1])]
+    return [each, loops.loop((*shape, sizes.ceildiv(rows, QUERY_GROUP), 4), of_group, op.nodes[:1])]
 
 
 def _read(margins: Tensor, at: Shape, count: Size) -> KeyRanges:

@@ -5,11 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-from tactica.ir import graph as ir
-from tactica.ir import scalars, sizes
-from tactica.ir.graph import Conv, Graph, Op, Phase, Tensor, Window
+from tactica.ir import loops, scalars, sizes
+from tactica.ir.contractions import Conv, Window
+from tactica.ir.graph import Graph
+from tactica.ir.ops import Op
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Phase, Tensor
 
 from .context import Context
 
@@ -28,7 +30,7 @@ class _Reshaper:
         self.op, self.ops = op, list[Op]()
 
     def _loop(self, shape: Sequence[Size], body: Callable[..., Scalar]) -> Tensor:
-        self.ops.append(ir.loop(shape, body, self.op.nodes))
+        self.ops.append(loops.loop(shape, body, self.op.nodes))
         return self.ops[-1].output
 
     def _padded(self, x: Tensor, axis: int, extent: int) -> Tensor:
@@ -93,7 +95,7 @@ class _Reshaper:
         wider = Conv(
             outputs=[Tensor(op.output.dtype, shape)], nodes=op.nodes, shape=shape, a=op.a, b=weights, window=op.window
         )
-        view = ir.loop(op.shape, lambda *i: wider.output[i])
+        view = loops.loop(op.shape, lambda *i: wider.output[i])
         view.outputs = op.outputs
         self.ops += [wider, view]
 

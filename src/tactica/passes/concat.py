@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import itertools
 
-from tactica.ir import graph as ir
-from tactica.ir import sizes
-from tactica.ir.graph import Contraction, Control, Graph, Join, LoopNest, Op, Phase, Place, Tensor
+from tactica.ir import loops, sizes
+from tactica.ir.contractions import Contraction
+from tactica.ir.graph import Graph
+from tactica.ir.ops import Control, Join, LoopNest, Op
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Phase, Place, Tensor
 
 from .anchors import find_anchors
 from .context import Context
@@ -21,7 +23,7 @@ _FEW_PIECES = 2
 
 def _copy_of_piece(concat: LoopNest, axis: int, start: Size, length: Size) -> LoopNest:
     shape = (*concat.output.shape[:axis], length, *concat.output.shape[axis + 1 :])
-    return ir.loop(shape, lambda *i: concat.at((*i[:axis], i[axis] + start, *i[axis + 1 :])), concat.nodes)
+    return loops.loop(shape, lambda *i: concat.at((*i[:axis], i[axis] + start, *i[axis + 1 :])), concat.nodes)
 
 
 def _starts(pieces: tuple[Tensor, ...], axis: int) -> list[Size]:

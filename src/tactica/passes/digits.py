@@ -9,21 +9,13 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 
 from tactica.ir import scalars, sizes
+from tactica.ir.contractions import Attention, Contraction, Conv
 from tactica.ir.dtypes import BOOL, F32, I8, U8
-from tactica.ir.graph import (
-    Attention,
-    Contraction,
-    Conv,
-    Graph,
-    LoopNest,
-    Op,
-    Phase,
-    Primitive,
-    Read,
-    Tensor,
-)
+from tactica.ir.graph import Graph
+from tactica.ir.ops import LoopNest, Op, Primitive, Read
 from tactica.ir.recurrence import RecurrentLayer
 from tactica.ir.scalars import Scalar
+from tactica.ir.tensors import Phase, Tensor
 
 from .context import Context
 

@@ -5,12 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tactica.ir import graph as ir
-from tactica.ir import rewrite, scalars, sizes
+from tactica.ir import loops, rewrite, scalars, sizes
+from tactica.ir.contractions import Conv, MatMul
 from tactica.ir.dtypes import E4M3FN, F32, I8, I32, U8
-from tactica.ir.graph import Conv, Graph, LoopNest, MatMul, Op, Phase, Tensor
+from tactica.ir.graph import Graph
+from tactica.ir.ops import LoopNest, Op
 from tactica.ir.scalars import Scalar, select
 from tactica.ir.sizes import Shape, Size
+from tactica.ir.tensors import Phase, Tensor
 
 from .context import Context
 
@@ -35,7 +37,7 @@ class _Factors(NamedTuple):
 class _Operand:
     def __init__(self, tensor: Tensor, kept_axes: int) -> None:
         self._tensor, self._steps = tensor, 0
-        self._variables = ir.variables(tensor.shape)
+        self._variables = loops.variables(tensor.shape)
         self._kept = self._variables[:kept_axes]
         self._summed = frozenset().union(*map(sizes.free, self._variables[kept_axes:]))
         self.factors = self._factored(scalars.load(tensor, self._variables))
@@ -82,7 +84,7 @@ class _Operand:
     def stored(self, nodes: tuple[str, ...]) -> LoopNest:
         assert self.factors is not None
         quantized = self.factors.quantized
-        return ir.loop(self._tensor.shape, lambda *i: rewrite.substitute(quantized, self._variables, i), nodes)
+        return loops.loop(self._tensor.shape, lambda *i: rewrite.substitute(quantized, self._variables, i), nodes)
 
     def steady(self, value: Scalar, at: Sequence[Size], nodes: tuple[str, ...], added: list[Op]) -> Scalar:
         """A scale or zero point at a point of the result. Unless it is one load, it is worked out beforehand."""
@@ -90,7 +92,7 @@ class _Operand:
             used = [axis for axis, variable in enumerate(self._kept) if sizes.free(variable) & value.free]
             own = [self._kept[axis] for axis in used]
             shape = [self._tensor.shape[axis] for axis in used]
-            added.append(ir.loop(shape, lambda *i: rewrite.substitute(value, own, i), nodes))
+            added.append(loops.loop(shape, lambda *i: rewrite.substitute(value, own, i), nodes))
             return added[-1].output[[at[axis] for axis in used]]
         return rewrite.substitute(value, self._kept, at)
 
@@ -105,12 +107,12 @@ def _weight_sums(op: MatMul | Conv, added: list[Op]) -> Scalar:
     if isinstance(op, MatMul):
         k_extent = weights.shape[-1:]
         added.append(
-            ir.loop(weights.shape[:-1], lambda *i: ir.reduce("add", k_extent, lambda k: weights[(*i, k)].to(I32)))
+            loops.loop(weights.shape[:-1], lambda *i: loops.reduce("add", k_extent, lambda k: weights[(*i, k)].to(I32)))
         )
         return added[-1].output[(*op.variables[:-2], op.variables[-1])]
     filters, channels, *taps = weights.shape
-    by_tap = ir.loop(
-        (*taps, filters), lambda *i: ir.reduce("add", [channels], lambda c: weights[(i[-1], c, *i[:-1])].to(I32))
+    by_tap = loops.loop(
+        (*taps, filters), lambda *i: loops.reduce("add", [channels], lambda c: weights[(i[-1], c, *i[:-1])].to(I32))
     )
     window, space = op.window, op.a.shape[2:]
 
@@ -118,12 +120,14 @@ def _weight_sums(op: MatMul | Conv, added: list[Op]) -> Scalar:
         return sizes.product(map(sizes.inside, window.positions(pixel, tap), space))
 
     pixels: Shape = op.shape[2:]
-    padded = inside(ir.variables(pixels), ir.variables(taps)) != 1
+    padded = inside(loops.variables(pixels), loops.variables(taps)) != 1
 
     def total(*i: Size) -> Scalar:
-        return ir.reduce("add", taps, lambda *t: by_tap.output.masked((*t, i[-1]), inside(i[:-1], t) if padded else 1))
+        return loops.reduce(
+            "add", taps, lambda *t: by_tap.output.masked((*t, i[-1]), inside(i[:-1], t) if padded else 1)
+        )
 
-    added += [by_tap, ir.loop((*pixels, filters) if padded else (filters,), total)]
+    added += [by_tap, loops.loop((*pixels, filters) if padded else (filters,), total)]
     return added[-1].output[(*(op.variables[2:] if padded else ()), op.variables[1])]
 
 
@@ -165,7 +169,7 @@ def _inline_dequantizers(graph: Graph) -> None:
     for op in graph.ops:
         if isinstance(op, LoopNest):
             if any(tensor.producer in dequantizers for tensor in op.inputs()):
-                op.body = ir.expand(op.body, dequantizers.__contains__)
+                op.body = loops.expand(op.body, dequantizers.__contains__)
                 op.concat = None
             moving = [tensor.dtype in _STORED for tensor in op.inputs() if tensor.phase is Phase.RUN]
             small = len(scalars.walk(op.body)) <= _MAX_DEQUANTIZER_NODES and not op.body.reduces

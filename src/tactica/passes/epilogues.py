@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from tactica.ir import rewrite, scalars
-from tactica.ir.graph import Contraction, Graph, LoopNest, Op
+from tactica.ir.contractions import Contraction
+from tactica.ir.graph import Graph
+from tactica.ir.ops import LoopNest, Op
 
 from .anchors import cropped_point
 from .context import Context

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from tactica.ir import graph as ir
-from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.graph import Graph, LoopNest, MatMul, Op, Phase, View
+from tactica.ir import loops, rewrite, scalars, sizes
+from tactica.ir.contractions import MatMul, View
+from tactica.ir.graph import Graph
+from tactica.ir.ops import LoopNest, Op
 from tactica.ir.scalars import Scalar
+from tactica.ir.tensors import Phase
 
 from .anchors import cropped_point
 from .context import Context
@@ -41,7 +43,7 @@ def _paired(op: MatMul, gate: LoopNest, first: Scalar, second: Scalar) -> list[O
         for load, binding, result in zip((first, second), halves, results, strict=True)
     }
     view = op.views["b"]
-    weights = ir.loop(
+    weights = loops.loop(
         (columns, view.shape[1]),
         lambda n, k: rewrite.substitute(op.b[view.indices], view.variables, (n // 2 + n % 2 * half, k)),
         op.nodes,

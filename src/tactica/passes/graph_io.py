@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from tactica.ir.contractions import Attention, Contraction
 from tactica.ir.dtypes import F32, OBJECT
-from tactica.ir.graph import Attention, Contraction, Control, Graph, LoopNest, Op, Place, Primitive, Scatter
+from tactica.ir.graph import Graph
+from tactica.ir.ops import Control, LoopNest, Op, Primitive, Scatter
+from tactica.ir.tensors import Place
 
 from .context import Context
 from .simplify import behind, copy_of

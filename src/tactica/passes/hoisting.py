@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from tactica.ir import scalars, sizes
-from tactica.ir.graph import Contraction, Control, Graph, LoopNest, Op, Phase
+from tactica.ir.contractions import Contraction
+from tactica.ir.graph import Graph
+from tactica.ir.ops import Control, LoopNest, Op
+from tactica.ir.tensors import Phase
 
 _MAX_FOLDED_ELEMENTS = 1 << 27
 _MAX_GROWTH = 16

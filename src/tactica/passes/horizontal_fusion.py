@@ -7,11 +7,13 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from tactica.ir import graph as ir
-from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.graph import Graph, LoopNest, MatMul, Op, Phase, Tensor
+from tactica.ir import loops, rewrite, scalars, sizes
+from tactica.ir.contractions import MatMul
+from tactica.ir.graph import Graph
+from tactica.ir.ops import LoopNest, Op
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Phase, Tensor
 
 from .anchors import loop_point
 from .context import Context
@@ -60,10 +62,10 @@ def _merge(group: list[_Member]) -> tuple[list[Op], dict[Op, Op]]:
     widths = [sizes.hi(member.op.shape[1]) for member in group]
     shape = (first.shape[0], sum(widths))
     nodes = tuple(name for s in group for op in (s.op, s.reader) if op for name in op.nodes)
-    weights = ir.loop(
+    weights = loops.loop(
         (shape[1], first.b.shape[1]), lambda n, k: _side_by_side(widths, n, lambda s, at: group[s].op.b[at, k]), nodes
     )
-    biases = ir.loop(
+    biases = loops.loop(
         shape[1:],
         lambda n: _side_by_side(
             widths, n, lambda s, at: rewrite.substitute(group[s].bias, group[s].op.variables[1:], [at])
@@ -71,10 +73,10 @@ def _merge(group: list[_Member]) -> tuple[list[Op], dict[Op, Op]]:
         nodes,
     )
     gemm = MatMul(outputs=[Tensor(first.output.dtype, shape)], nodes=nodes, shape=shape, a=first.a, b=weights.output)
-    merged = ir.loop(shape, lambda m, n: gemm.output[m, n] + biases.output[n], nodes)
+    merged = loops.loop(shape, lambda m, n: gemm.output[m, n] + biases.output[n], nodes)
     replaced: dict[Op, Op] = {}
     for member, start in zip(group, itertools.accumulate(widths, initial=0), strict=False):
-        view = ir.loop(member.op.shape, lambda m, n: merged.output[m, n + start])  # noqa: B023
+        view = loops.loop(member.op.shape, lambda m, n: merged.output[m, n + start])  # noqa: B023
         view.outputs = member.op.outputs
         replaced[member.op] = view
         if member.reader and member.load is not None:

@@ -7,9 +7,12 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.graph import Contraction, Graph, LoopNest, Op, Phase, Scatter, Tensor
+from tactica.ir.contractions import Contraction
+from tactica.ir.graph import Graph
+from tactica.ir.ops import LoopNest, Op, Scatter
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Phase, Tensor
 from tactica.ir.values import Values
 
 from .anchors import find_anchors

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from tactica.ir import graph as ir
-from tactica.ir import sizes
-from tactica.ir.graph import Graph, LoopNest, MatMul, Op, Tensor
+from tactica.ir import loops, sizes
+from tactica.ir.contractions import MatMul
+from tactica.ir.graph import Graph
+from tactica.ir.ops import LoopNest, Op
+from tactica.ir.tensors import Tensor
 
 from .context import Context
 
@@ -14,7 +16,7 @@ _MIN_EXTENT = 32
 
 
 def _padded(x: Tensor, k: int, op: MatMul) -> LoopNest:
-    return ir.loop((*x.shape[:-1], k), lambda *i: x.masked(i, sizes.lt(i[-1], x.shape[-1])), op.nodes)
+    return loops.loop((*x.shape[:-1], k), lambda *i: x.masked(i, sizes.lt(i[-1], x.shape[-1])), op.nodes)
 
 
 def pad_k(graph: Graph, context: Context) -> None:

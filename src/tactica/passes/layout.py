@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 from tactica.ir import scalars, sizes
-from tactica.ir.graph import Attention, Contraction, Conv, Graph, LoopNest, Phase, Tensor
+from tactica.ir.contractions import Attention, Contraction, Conv
+from tactica.ir.graph import Graph
+from tactica.ir.ops import LoopNest
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Phase, Tensor
 
 from .context import Context
 from .simplify import behind

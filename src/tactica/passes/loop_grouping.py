@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from tactica.ir import scalars, sizes
-from tactica.ir.graph import Graph, LoopGroup, LoopNest, Op, Phase, Require, Scatter
+from tactica.ir.graph import Graph
+from tactica.ir.ops import LoopGroup, LoopNest, Op, Require, Scatter
+from tactica.ir.tensors import Phase
 
 from .context import Context
 

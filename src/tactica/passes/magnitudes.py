@@ -14,9 +14,9 @@ import numpy as np
 
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F16
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 from tactica.ir.weights import unnoticed
 
 LARGE = 1000.0

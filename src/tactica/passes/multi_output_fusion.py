@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from tactica.ir import graph as ir
-from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.graph import Control, Graph, LoopNest, Op, Phase, Tensor
+from tactica.ir import loops, rewrite, scalars, sizes
+from tactica.ir.graph import Graph
+from tactica.ir.ops import Control, LoopNest, Op
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape
+from tactica.ir.tensors import Phase, Tensor
 
 from .anchors import loop_point
 from .context import Context
@@ -59,7 +60,7 @@ def _into_norm(producer: LoopNest, norm: LoopNest) -> bool:
     form = sizes.linear(source.address(at), innermost)
     if form is None or form[1] != (1,):
         return False
-    norm.body = ir.expand(norm.body, lambda loop: loop is producer)
+    norm.body = loops.expand(norm.body, lambda loop: loop is producer)
     norm.extra_outputs, norm.outputs = ((at, producer.at(at)),), [norm.output, source]
     norm.nodes = tuple(dict.fromkeys((*producer.nodes, *norm.nodes)))
     return True

@@ -11,12 +11,14 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from tactica.ir import graph as ir
-from tactica.ir import numerics, rewrite, scalars, sizes
+from tactica.ir import loops, numerics, rewrite, scalars, sizes
+from tactica.ir.contractions import MEAN, MEAN_SQUARE, VARIANCE, Contraction, MatMul, View
 from tactica.ir.dtypes import BF16, F16, F32
-from tactica.ir.graph import MEAN, MEAN_SQUARE, VARIANCE, Contraction, Graph, LoopNest, MatMul, Op, Phase, Tensor, View
+from tactica.ir.graph import Graph
+from tactica.ir.ops import LoopNest, Op
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
+from tactica.ir.tensors import Phase, Tensor
 
 from .context import Context
 
@@ -162,19 +164,19 @@ def _bias(op: MatMul, result: Scalar) -> tuple[Scalar, Scalar]:
 
 def _fold(op: MatMul, norm: _Norm) -> list[Op]:
     """Rewrites the GEMM, and gives the loops that prepare its weights."""
-    a, b, loops = op.views["a"], op.views["b"], list[Op]()
+    a, b, added = op.views["a"], op.views["b"], list[Op]()
     (columns, k_extent), (main,) = b.shape, (term for term in norm.terms if term.has_x)
-    original = ir.expand(op.b[b.indices], lambda loop: not loop.body.reduces).to(F32)  # So that it is rounded once.
+    original = loops.expand(op.b[b.indices], lambda loop: not loop.body.reduces).to(F32)  # So that it is rounded once.
 
     def made(shape: Shape, body: Callable[..., Scalar]) -> Tensor:
-        loops.append(ir.loop(shape, body, op.nodes[:1]))
-        return loops[-1].output
+        added.append(loops.loop(shape, body, op.nodes[:1]))
+        return added[-1].output
 
     def weighted(factor: Scalar, n: Size, k: Size) -> Scalar:
         return rewrite.substitute(original, b.variables, (n, k)) * rewrite.substitute(factor, a.variables[1:], [k])
 
     def typical() -> Scalar:
-        total = ir.reduce("add", [k_extent], lambda k: abs(rewrite.substitute(main.column, a.variables[1:], [k])))
+        total = loops.reduce("add", [k_extent], lambda k: abs(rewrite.substitute(main.column, a.variables[1:], [k])))
         return scalars.maximum(total / k_extent, 1e-30)
 
     # The gains are brought near 1, so that small ones do not push the weights below what 16 bits hold.
@@ -186,8 +188,8 @@ def _fold(op: MatMul, norm: _Norm) -> list[Op]:
 
     def column_sum(term: _Term, n: Size) -> Scalar:
         if term.column is main.column:  # The mean must cancel what the rounded weights made of it.
-            return ir.reduce("add", [k_extent], lambda k: weights[n, k].to(F32)) * gain
-        return ir.reduce("add", [k_extent], lambda k: weighted(term.column, n, k))
+            return loops.reduce("add", [k_extent], lambda k: weights[n, k].to(F32)) * gain
+        return loops.reduce("add", [k_extent], lambda k: weighted(term.column, n, k))
 
     step, others = 1 + op.is_paired, [term for term in norm.terms if not term.has_x]
     sums = [(term.row, made((columns,), functools.partial(column_sum, term))) for term in others if term.row.varying]
@@ -206,10 +208,10 @@ def _fold(op: MatMul, norm: _Norm) -> list[Op]:
             value.to(whole.dtype) if whole.dtype is F32 else scalars.node("cast", whole.dtype, (value,))
         )
     x, indices, _ = norm.x.detail
-    x.is_stored, variables = True, ir.variables(b.shape)
+    x.is_stored, variables = True, loops.variables(b.shape)
     op.views = {"a": View(a.shape, a.variables, indices), "b": View(b.shape, variables, variables)}
     op.a, op.b, op.epilogue = x, weights, rewrite.Rewriter(replace=replacements).scalar(op.epilogue)
-    return loops
+    return added
 
 
 def _recomputed(op: MatMul, norm: _Norm, source: Tensor) -> Callable[[Scalar], Scalar] | None:
@@ -217,7 +219,7 @@ def _recomputed(op: MatMul, norm: _Norm, source: Tensor) -> Callable[[Scalar], S
     view = op.views["a"]
     if source.numel != sizes.product(view.shape):
         return None
-    at = ir.variables(source.shape)
+    at = loops.variables(source.shape)
     point = sizes.unflatten(sizes.flatten(at, source.shape), view.shape)
     if rewrite.Rewriter(rewrite.binding(view.variables, point)).sizes(view.indices) != at:
         return None

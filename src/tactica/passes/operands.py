@@ -5,7 +5,10 @@ from __future__ import annotations
 from typing import Any
 
 from tactica.ir import sizes
-from tactica.ir.graph import Contraction, Conv, Graph, MatMul, Op, Phase, Tensor, View
+from tactica.ir.contractions import Contraction, Conv, MatMul, View
+from tactica.ir.graph import Graph
+from tactica.ir.ops import Op
+from tactica.ir.tensors import Phase, Tensor
 
 from .context import Context
 from .layout import contiguous_axis

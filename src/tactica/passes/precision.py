@@ -7,10 +7,13 @@ import math
 from collections.abc import Sequence
 
 from tactica.ir import scalars, sizes
+from tactica.ir.contractions import Attention, Contraction, Conv
 from tactica.ir.dtypes import F16, F32, DType
-from tactica.ir.graph import Attention, Contraction, Control, Conv, Graph, LoopNest, Op, Phase, Tensor
+from tactica.ir.graph import Graph
+from tactica.ir.ops import Control, LoopNest, Op
 from tactica.ir.recurrence import RecurrentLayer
 from tactica.ir.scalars import Scalar
+from tactica.ir.tensors import Phase, Tensor
 
 from . import magnitudes
 from .context import Context

@@ -5,7 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 from tactica.ir.dtypes import DType
-from tactica.ir.graph import Op, Tensor
+from tactica.ir.ops import Op
+from tactica.ir.tensors import Tensor
 
 from .magnitudes import Magnitude
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tactica.ir.graph import Graph, Op
+from tactica.ir.graph import Graph
+from tactica.ir.ops import Op
 from tactica.ir.recurrence import RecurrentLayer
 
 from .context import Context

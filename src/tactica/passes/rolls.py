@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from tactica.ir import scalars, sizes
-from tactica.ir.graph import Graph, LoopNest
+from tactica.ir.graph import Graph
+from tactica.ir.ops import LoopNest
 from tactica.ir.scalars import Scalar
 
 from .context import Context

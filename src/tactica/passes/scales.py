@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import math
 
-from tactica.ir import graph as ir
-from tactica.ir import rewrite, scalars, sizes
+from tactica.ir import loops, rewrite, scalars, sizes
+from tactica.ir.contractions import Contraction
 from tactica.ir.dtypes import F32
-from tactica.ir.graph import Contraction, Graph, Op, Phase
+from tactica.ir.graph import Graph
+from tactica.ir.ops import Op
 from tactica.ir.scalars import Scalar
+from tactica.ir.tensors import Phase
 
 from .context import Context
 
@@ -63,7 +65,9 @@ class _Folder:
 
     def _stored(self, value: Scalar) -> Scalar:
         used = [variable for variable in self._op.variables if sizes.free(variable) & value.free]
-        loop = ir.loop(list(map(sizes.extent_of, used)), lambda *i: rewrite.substitute(value, used, i), self._op.nodes)
+        loop = loops.loop(
+            list(map(sizes.extent_of, used)), lambda *i: rewrite.substitute(value, used, i), self._op.nodes
+        )
         self.added.append(loop)
         return scalars.load(loop.output, used)
 

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from tactica.ir import graph as ir
-from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.graph import Control, Graph, LoopNest, Require, Tensor
+from tactica.ir import loops, rewrite, scalars, sizes
+from tactica.ir.graph import Graph
+from tactica.ir.ops import Control, LoopNest, Require
 from tactica.ir.scalars import Scalar
+from tactica.ir.tensors import Tensor
 
 _MAX_VIEW_LENGTH = 250
 
@@ -45,7 +46,7 @@ def compose_views(graph: Graph) -> None:
     free: set[LoopNest] = set()
     common = _CommonSubexpressions()
     for op in graph.ops:
-        op.map_bodies(lambda body: ir.expand(body, free.__contains__))
+        op.map_bodies(lambda body: loops.expand(body, free.__contains__))
         if not isinstance(op, LoopNest):
             continue
         if not (is_free := _is_free(op)) and (first := common.first(op)) is not op.output:
@@ -86,7 +87,7 @@ def fingerprint(loop: LoopNest) -> tuple[Any, ...]:
 def copy_of(tensor: Tensor) -> LoopNest:
     """A new loop with the same elements, which reads through the tensor if that is a view."""
     nodes = tensor.producer.nodes if tensor.producer else ()
-    copy = ir.loop(tensor.shape, lambda *i: ir.expand(tensor[i], _is_free), nodes)
+    copy = loops.loop(tensor.shape, lambda *i: loops.expand(tensor[i], _is_free), nodes)
     copy.output.name, copy.output.dtype = tensor.name, tensor.dtype
     return copy
 
@@ -96,5 +97,5 @@ def behind(tensor: Tensor) -> tuple[tuple[sizes.Size, ...], Scalar]:
     producer = tensor.producer
     if isinstance(producer, LoopNest) and producer.is_view:
         return producer.variables, producer.body
-    variables = ir.variables(tensor.shape)
+    variables = loops.variables(tensor.shape)
     return variables, scalars.load(tensor, variables)

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tactica.ir import graph as ir
-from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.graph import Attention, Contraction, Graph, LoopNest, MatMul, Op, Phase, Tensor
+from tactica.ir import loops, rewrite, scalars, sizes
+from tactica.ir.contractions import Attention, Contraction, MatMul
+from tactica.ir.graph import Graph
+from tactica.ir.ops import LoopNest, Op
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
+from tactica.ir.tensors import Phase, Tensor
 
 from .context import Context
 from .simplify import behind
@@ -62,7 +64,7 @@ def _unsliced(indices: Sequence[Size], slices: dict[int, _Slice]) -> Shape:
 
 
 def _slice_loop(op: LoopNest, slices: dict[int, _Slice]) -> None:
-    variables = ir.variables(_shape(op.output.shape, slices))
+    variables = loops.variables(_shape(op.output.shape, slices))
     op.body, op.variables, op.softmax, op.concat = op.at(_unsliced(variables, slices)), variables, None, None
 
 
@@ -75,13 +77,13 @@ def _slice_contraction(op: Contraction, slices: dict[int, _Slice]) -> list[LoopN
         axes = {axis: axis for axis in range(rows)} | last_axes[name]
         if own := {axes[axis]: part for axis, part in slices.items() if axis in axes}:
             variables, body = behind(operand)
-            own_variables = ir.variables(shape := _shape(operand.shape, own))
+            own_variables = loops.variables(shape := _shape(operand.shape, own))
             body = rewrite.substitute(body, variables, _unsliced(own_variables, own))
             view = LoopNest(outputs=[Tensor(operand.dtype, shape)], nodes=op.nodes, variables=own_variables, body=body)
             setattr(op, name, view.output)
             views.append(view)
     op.shape = _shape(op.shape, slices)
-    variables = ir.variables(op.shape)
+    variables = loops.variables(op.shape)
     op.map_bodies(rewrite.Rewriter(rewrite.binding(op.variables, _unsliced(variables, slices))).scalar)
     op.variables = op.store_at = variables
     return views

@@ -11,14 +11,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tactica.errors import ModelError
-from tactica.ir import graph as ir
-from tactica.ir import scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.constraints import Constraint
 from tactica.ir.dtypes import BOOL, F16, F32
-from tactica.ir.graph import Graph, LoopNest, Op, Place, Require, Scatter, Tensor
+from tactica.ir.graph import Graph
+from tactica.ir.ops import LoopNest, Op, Require, Scatter
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 from tactica.ir.state import StateSpec
+from tactica.ir.tensors import Place, Tensor
 
 from .context import Context
 from .simplify import remove_dead
@@ -41,7 +42,7 @@ class Kept:
 
 
 def _write(memory: Tensor, value: Tensor, place: Callable[[Shape], Sequence[Size]], nodes: tuple[str, ...]) -> Scatter:
-    point, updated = ir.variables(value.shape), Tensor(memory.dtype, memory.shape)
+    point, updated = loops.variables(value.shape), Tensor(memory.dtype, memory.shape)
     updated.place = Place(memory)
     return Scatter(
         outputs=[updated],
@@ -58,7 +59,7 @@ def _write(memory: Tensor, value: Tensor, place: Callable[[Shape], Sequence[Size
 
 
 def _view(tensor: Tensor, memory: Tensor, nodes: tuple[str, ...] = ()) -> LoopNest:
-    point = ir.variables(tensor.shape)
+    point = loops.variables(tensor.shape)
     return LoopNest(outputs=[tensor], nodes=nodes, variables=point, body=memory[point])
 
 

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import math
 
-from tactica.ir import graph as ir
-from tactica.ir import scalars, sizes
-from tactica.ir.graph import Conv, Graph, Op, Phase, Tensor, Window
+from tactica.ir import loops, scalars, sizes
+from tactica.ir.contractions import Conv, Window
+from tactica.ir.graph import Graph
+from tactica.ir.ops import Op
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Phase, Tensor
 
 from .context import Context
 from .simplify import behind
@@ -52,14 +54,14 @@ def _folded(op: Conv, context: Context) -> list[Op]:
             at = [m * step + w - phase for m, step, w, phase in zip(merged, steps, within, phases, strict=True)]
             return op.b.masked((own, c, *at), sizes.product(map(sizes.inside, at, taps)))
 
-        return ir.reduce("add", steps, term)
+        return loops.reduce("add", steps, term)
 
     shifts = [-pad % step for pad, step in zip(pads, steps, strict=True)]
     kernel = [(count - 1) // step + 1 for count, step in zip(taps, steps, strict=True)]
     cells = [sizes.ceildiv(n + shift, step) for n, shift, step in zip(op.shape[2:], shifts, steps, strict=True)]
     shape = (op.shape[0], math.prod(steps) * filters, *cells)
     window = Window(op.window.strides, op.window.dilations, tuple(map(sizes.ceildiv, pads, steps)))
-    weights = ir.loop((shape[1], op.b.shape[1], *kernel), weight, op.nodes)
+    weights = loops.loop((shape[1], op.b.shape[1], *kernel), weight, op.nodes)
     result = Tensor(op.output.dtype, shape)
     conv = Conv(outputs=[result], nodes=op.nodes, shape=shape, a=source, b=weights.output, window=window)
 
@@ -68,7 +70,7 @@ def _folded(op: Conv, context: Context) -> list[Op]:
         channel = sizes.flatten((*map(sizes.mod, at, steps), f), (*steps, filters))
         return scalars.load(result, (n, channel, *map(sizes.floordiv, at, steps)))
 
-    view = ir.loop(op.shape, shuffled)
+    view = loops.loop(op.shape, shuffled)
     view.outputs = op.outputs
     return [weights, conv, view]
 

@@ -6,13 +6,15 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import NamedTuple
 
-from tactica.ir import graph as ir
-from tactica.ir import rewrite, scalars, sizes
+from tactica.ir import loops, rewrite, scalars, sizes
+from tactica.ir.contractions import MatMul, View
 from tactica.ir.dtypes import BF16, F16, F32, I32, U32, DType
-from tactica.ir.graph import Graph, LoopNest, MatMul, Op, Phase, Tensor, View
+from tactica.ir.graph import Graph
+from tactica.ir.ops import LoopNest, Op
 from tactica.ir.packed_weights import TILE_COLUMNS, PackedMatMul, PackedWeights, Packing
 from tactica.ir.scalars import Scalar, select
 from tactica.ir.sizes import Shape, Size
+from tactica.ir.tensors import Phase, Tensor
 
 from .context import Context
 from .eight_bit import listed
@@ -90,7 +92,7 @@ class _Weights:
 
     def is_steady(self, value: Scalar, block: int) -> bool:
         """Whether it is the same all through each block along K."""
-        first, within = ir.variables((sizes.ceildiv(sizes.extent_of(self.k), block), block))
+        first, within = loops.variables((sizes.ceildiv(sizes.extent_of(self.k), block), block))
         return not sizes.free(within) & rewrite.substitute(value, [self.k], [first * block + within]).free
 
 
@@ -115,12 +117,12 @@ def _is_float16(value: Scalar) -> bool:
 
 def _packed(op: MatMul, weights: _Weights, found: _Factors, packing: Packing) -> list[Op]:
     """The loops that repack the weights at load, and the GEMM that reads them."""
-    loops: list[Op] = []
+    added: list[Op] = []
 
     def made(shape: Shape, body: Callable[..., Scalar], storage: DType | None = None) -> Tensor:
-        loops.append(ir.loop(shape, body, op.nodes[:1]))
-        loops[-1].output.storage, loops[-1].output.is_stored = storage, True
-        return loops[-1].output
+        added.append(loops.loop(shape, body, op.nodes[:1]))
+        added[-1].output.storage, added[-1].output.is_stored = storage, True
+        return added[-1].output
 
     def word(column: Size, at: Size) -> Scalar:
         levels = ((weights.at(found.level, column, k).to(U32), shift) for k, shift in packing.held_by(at))
@@ -137,7 +139,7 @@ def _packed(op: MatMul, weights: _Weights, found: _Factors, packing: Packing) ->
     zero = int(found.zero.number) if found.zero.number in range(256) else None
     zeros, gains, epilogue = by_block(found.zero, F16) if zero is None else None, None, op.epilogue
     if found.gain is not _UNIT:
-        largest = ir.reduce("max", [packing.k_extent], lambda k: abs(weights.at(found.gain, 0, k)))
+        largest = loops.reduce("max", [packing.k_extent], lambda k: abs(weights.at(found.gain, 0, k)))
         peak = made((), lambda: scalars.maximum(largest, 1e-30))[()]
         gains = made((packing.k_extent,), lambda k: weights.at(found.gain, 0, k) / peak)
         results = (scalars.operand(name, op.result.dtype) for name in ("result", "odd"))
@@ -147,7 +149,7 @@ def _packed(op: MatMul, weights: _Weights, found: _Factors, packing: Packing) ->
     shape, at = op.views["b"].shape, op.views["b"].variables
     gemm.b, gemm.views = Tensor(op.operand_type, shape), op.views | {"b": View(shape, at, at)}
     gemm.variables, gemm.store_at, gemm.result, gemm.epilogue = op.variables, op.store_at, op.result, epilogue
-    return [*loops, gemm]
+    return [*added, gemm]
 
 
 def pack_weights(graph: Graph, context: Context) -> None:

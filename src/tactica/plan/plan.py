@@ -109,7 +109,7 @@ class Branch:
 
 @dataclass(frozen=True)
 class Repeat:
-    """See `ir.graph.While`."""
+    """See `ir.ops.While`."""
 
     initial: tuple[int, ...]
     body: Block

@@ -14,8 +14,8 @@ from tactica.backends.cuda.target import Target
 from tactica.backends.tactics import NAME, Backend, Compiled, Source
 from tactica.errors import PluginError
 from tactica.ir import sizes
-from tactica.ir.graph import Tensor
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 from tactica.plan.launches import Argument, CudaKernel, Integer, Pointer
 from tactica.plan.plan import Tactic
 

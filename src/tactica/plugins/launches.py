@@ -12,9 +12,10 @@ from typing import Any
 import numpy as np
 
 from tactica.ir import sizes
-from tactica.ir.graph import Primitive, Tensor
+from tactica.ir.ops import Primitive
 from tactica.ir.primitives import Operation
 from tactica.ir.sizes import Expr, Shape, Size
+from tactica.ir.tensors import Tensor
 
 from .values import Value, current
 

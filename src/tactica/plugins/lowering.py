@@ -15,7 +15,8 @@ from tactica.errors import Error, PluginError
 from tactica.importer import registry
 from tactica.importer.builder import Builder
 from tactica.importer.symbols import NeedsExample, Restart
-from tactica.ir.graph import HostCall, Tensor
+from tactica.ir.ops import HostCall
+from tactica.ir.tensors import Tensor
 
 from . import values
 from .definition import Plugin

@@ -17,8 +17,8 @@ from tactica.importer import registry
 from tactica.importer.builder import Builder
 from tactica.ir import dtypes, scalars
 from tactica.ir.dtypes import F32, I64, DType
-from tactica.ir.graph import Tensor
 from tactica.ir.sizes import Expr, Shape, Size
+from tactica.ir.tensors import Tensor
 
 OPSET = 21
 builder: ContextVar[Builder] = ContextVar("builder")

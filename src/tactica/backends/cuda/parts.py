@@ -13,8 +13,8 @@ from tactica.backends.cuda.emitter import CudaEmitter
 from tactica.backends.specs import AttentionSpec, GemmSpec, NormedGemmSpec, Store
 from tactica.backends.tactics import Source
 from tactica.ir import rewrite, scalars, sizes
+from tactica.ir.contractions import MEAN, QUERY_GROUP, ROW_STATISTICS, VARIANCE
 from tactica.ir.dtypes import F32, DType
-from tactica.ir.graph import MEAN, QUERY_GROUP, ROW_STATISTICS, VARIANCE
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 from tactica.plan.launches import Argument

@@ -9,12 +9,12 @@ from typing import NamedTuple
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
-from tactica.ir import graph, scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.dtypes import F64
-from tactica.ir.graph import Tensor
 from tactica.ir.primitives import Determinant, Inverse
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from .attributes import check_rank, check_shape
 from .contractions import matmul
@@ -81,7 +81,7 @@ def grouped_matmul(
 
     def element(row: Size, selection: Size, n: Size) -> Scalar:
         group = strict_index(g, chosen[row, selection], groups)
-        total = graph.reduce(
+        total = loops.reduce(
             "add", [k_extent], lambda k: x[row, k] * weights[(group, n, k) if transB else (group, k, n)]
         )
         return total if bias is None else total + bias[group, n]
@@ -131,7 +131,7 @@ def _summed(g: Builder, factors: Sequence[_Operand], labels: list[str], extents:
 
     summed = [extents[label] for label in gone]
     shape = [extents[label] for label in labels]
-    return _Operand(g.loop(shape, lambda *i: graph.reduce("add", summed, lambda *r: term(*i, *r))), labels)
+    return _Operand(g.loop(shape, lambda *i: loops.reduce("add", summed, lambda *r: term(*i, *r))), labels)
 
 
 def _contracted(g: Builder, a: _Operand, b: _Operand, needed: set[str], extents: Mapping[str, Size]) -> _Operand:

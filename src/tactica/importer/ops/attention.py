@@ -10,9 +10,9 @@ from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BOOL, I64
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Shape, Size
+from tactica.ir.tensors import Tensor
 
 from .attributes import check_among, check_rank, check_shape, evenly
 from .contractions import matmul

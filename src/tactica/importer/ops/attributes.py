@@ -7,9 +7,9 @@ from typing import Any, TypeVar
 
 from tactica.importer.builder import Builder
 from tactica.ir import sizes
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 _T = TypeVar("_T")
 

@@ -8,9 +8,9 @@ from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
 from tactica.ir import scalars
 from tactica.ir.dtypes import BOOL, E8M0, F32, U32, DType
-from tactica.ir.graph import Tensor
 from tactica.ir.primitives import Reinterpret
 from tactica.ir.scalars import Scalar, clamp, select
+from tactica.ir.tensors import Tensor
 from tactica.onnx_model.signature import element_type
 
 from .attributes import one_of

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from tactica.importer.builder import Builder
 from tactica.ir import scalars
-from tactica.ir.graph import Tensor
+from tactica.ir.tensors import Tensor
 
 
 def by_parts(g: Builder, linear: Callable[..., Tensor], *data: Tensor) -> Tensor:

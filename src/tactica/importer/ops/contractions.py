@@ -11,10 +11,11 @@ from typing import Any
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
 from tactica.ir import scalars, sizes
+from tactica.ir.contractions import Conv, MatMul, Window
 from tactica.ir.dtypes import F64
-from tactica.ir.graph import Conv, MatMul, Tensor, Window
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
+from tactica.ir.tensors import Tensor
 
 from .attributes import check_among, evenly
 from .normalization import per_channel

@@ -14,9 +14,10 @@ from tactica.importer.objects import Container
 from tactica.importer.registry import lowering
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BOOL, I64
-from tactica.ir.graph import Tensor, While
+from tactica.ir.ops import While
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 from tactica.onnx_model import graphs
 
 from .indexing import stored_index

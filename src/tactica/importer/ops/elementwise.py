@@ -10,8 +10,8 @@ from tactica.importer.builder import Builder, axis_of
 from tactica.importer.registry import LOWERINGS, lowering, pointwise
 from tactica.ir import scalars
 from tactica.ir.dtypes import F64
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, clamp, equal, maximum, minimum, select
+from tactica.ir.tensors import Tensor
 
 from .attributes import one_of
 from .views import reshaped

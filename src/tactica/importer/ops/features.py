@@ -10,11 +10,11 @@ import numpy as np
 from tactica.importer.builder import Builder
 from tactica.importer.objects import Container, Form, container, is_text, on_host, rearranged, unknown
 from tactica.importer.registry import lowering
-from tactica.ir import graph, scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.dtypes import F32, I64, OBJECT, DType
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, equal, is_nan, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from .attributes import check_among, check_rank, one_of
 from .indexing import stored_index, strict_index
@@ -58,7 +58,7 @@ def _places(g: Builder, x: Tensor, keys: Tensor, strict: bool = False) -> Tensor
         def match(k: Size) -> Scalar:
             return select(equal(x[i], keys[k]) | (is_nan(x[i]) & is_nan(keys[k])), scalars.of_size(k), -1)
 
-        last = graph.reduce("max", [keys.numel], match)
+        last = loops.reduce("max", [keys.numel], match)
         return scalars.of_size(strict_index(g, last, keys.numel)) if strict else select(last < 0, keys.numel, last)
 
     return g.loop(x.shape, element)

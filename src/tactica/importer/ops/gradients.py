@@ -8,11 +8,13 @@ from functools import partial
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
-from tactica.ir import graph, rewrite, scalars, sizes
+from tactica.ir import loops, rewrite, scalars, sizes
+from tactica.ir.contractions import Conv, MatMul
 from tactica.ir.dtypes import BOOL
-from tactica.ir.graph import Conv, LoopNest, MatMul, Op, Scatter, Tensor
+from tactica.ir.ops import LoopNest, Op, Scatter
 from tactica.ir.scalars import Scalar, apply, equal, select
 from tactica.ir.sizes import Shape, Size
+from tactica.ir.tensors import Tensor
 
 from .control import Body
 from .indexing import scattered
@@ -82,7 +84,7 @@ def _reached(root: Scalar, seed: Scalar, point: Shape, active: set[Tensor]) -> I
         if node.op == "load":
             yield node, adjoints[node], point
         elif node.op == "reduce":
-            at = graph.variables(list(map(sizes.extent_of, node.detail.variables)))
+            at = loops.variables(list(map(sizes.extent_of, node.detail.variables)))
             term = rewrite.substitute(node.args[0], node.detail.variables, at)
             yield from _reached(term, _reduction_share(node, adjoints[node], at, term), (*point, *at), active)
         else:
@@ -94,15 +96,15 @@ def _reached(root: Scalar, seed: Scalar, point: Shape, active: set[Tensor]) -> I
 def _as_loop(op: MatMul | Conv) -> LoopNest:
     a, b = op.a, op.b
     if isinstance(op, MatMul):
-        return graph.loop(
-            op.shape, lambda *i: graph.reduce("add", a.shape[-1:], lambda k: a[(*i[:-1], k)] * b[(*i[:-2], i[-1], k)])
+        return loops.loop(
+            op.shape, lambda *i: loops.reduce("add", a.shape[-1:], lambda k: a[(*i[:-1], k)] * b[(*i[:-2], i[-1], k)])
         )
 
     def term(n: Size, f: Size, pixel: Shape, c: Size, *taps: Size) -> Scalar:
         at, channel = op.window.positions(pixel, taps), f // (op.shape[1] // op.groups) * b.shape[1] + c
         return a.masked((n, channel, *at), sizes.product(map(sizes.inside, at, a.shape[2:]))) * b[(f, c, *taps)]
 
-    return graph.loop(op.shape, lambda n, f, *pixel: graph.reduce("add", b.shape[1:], partial(term, n, f, pixel)))
+    return loops.loop(op.shape, lambda n, f, *pixel: loops.reduce("add", b.shape[1:], partial(term, n, f, pixel)))
 
 
 class _Tape:
@@ -153,7 +155,7 @@ def gradient(
     g: Builder, *inputs: Tensor, body: Body, xs: Sequence[str], y: str, zs: Sequence[str] = ()
 ) -> list[Tensor]:
     """`body` gives y from xs and zs: see `importer.differentiated`. A y that is no scalar counts as its sum."""
-    variables = [g.add(graph.loop(x.shape, lambda *i, x=x: x[i])).output for x in inputs[: len(xs)]]
+    variables = [g.add(loops.loop(x.shape, lambda *i, x=x: x[i])).output for x in inputs[: len(xs)]]
     start = len(g.graph.ops)
     (result,) = body(*variables, *inputs[len(xs) :])
     ops, active = [], set(variables)

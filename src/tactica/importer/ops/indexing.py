@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 
 from tactica.importer.builder import Builder, axis_of, replaced
 from tactica.importer.registry import lowering
-from tactica.ir import graph, scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.dtypes import BOOL, F64, I64, U64
-from tactica.ir.graph import Scatter, Tensor
+from tactica.ir.ops import Scatter
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
+from tactica.ir.tensors import Tensor
 
 from .attributes import check_among, check_shape
 from .complex_parts import by_parts
@@ -99,7 +100,7 @@ def scattered(
 
     Points that may hit the same element must differ only on `serial_axes`.
     """
-    point = graph.variables(extents)
+    point = loops.variables(extents)
     with g.over(extents):
         where, value, whether = update(*point)
     op = Scatter(

@@ -5,9 +5,9 @@ from __future__ import annotations
 from tactica.importer.builder import Builder, axis_of
 from tactica.importer.registry import lowering
 from tactica.ir import scalars, sizes
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from .quantized import INTERNAL
 from .views import padded_position

@@ -7,11 +7,11 @@ from typing import Any
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering, pointwise
-from tactica.ir import graph, scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.dtypes import F32, I32, U8
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, clamp, maximum, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from .attention import reader
 from .attributes import check_among, check_rank, check_shape, evenly, one_of
@@ -120,7 +120,7 @@ def embed_layer_norm(
     def count(n: Size) -> Scalar:
         if seen is None:
             return scalars.const(0, I32)
-        return graph.reduce("add", [length], lambda i: scalars.equal(seen(n, i), 1).to(I32))
+        return loops.reduce("add", [length], lambda i: scalars.equal(seen(n, i), 1).to(I32))
 
     return [affine(g, standardized(g, total, [2], epsilon)[0], scale, shift, total), g.loop([batch], count), total]
 

@@ -8,11 +8,11 @@ from typing import Any
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
-from tactica.ir import graph, scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.dtypes import I64
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, clamp, select
 from tactica.ir.sizes import Shape, Size
+from tactica.ir.tensors import Tensor
 
 from .attention import (
     Attended,
@@ -296,7 +296,7 @@ def _with_sinks(g: Builder, attended: Attended, sinks: Tensor | None) -> Tensor:
 
     def kept(n: Size, h: Size, i: Size) -> Scalar:
         sink = sinks[h].to(scores.dtype) if sinks else 0
-        rest = graph.reduce("add", scores.shape[3:], lambda j: apply("exp", scores[n, h, i, j] - sink))
+        rest = loops.reduce("add", scores.shape[3:], lambda j: apply("exp", scores[n, h, i, j] - sink))
         return 1 / (1 + 1 / rest)
 
     shares = g.loop(y.shape[:3], kept)

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
-from tactica.ir import graph, scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.dtypes import F32, U8
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, clamp, maximum, minimum
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from .attributes import check_among, check_rank, check_shape, evenly, one_of
 from .elementwise import gelu, swish
@@ -79,7 +79,7 @@ def _mixture(
 
         def element(token: Size, pick: Size, n: Size) -> Scalar:
             own = expert(token, pick)
-            total = graph.reduce("add", [depth], lambda j: source(token, pick, j).to(F32) * layer.weight(own, n, j))
+            total = loops.reduce("add", [depth], lambda j: source(token, pick, j).to(F32) * layer.weight(own, n, j))
             return total + layer.bias[own, n].to(F32) if layer.bias else total
 
         return g.loop((tokens, k, layer.shape[1]), element)

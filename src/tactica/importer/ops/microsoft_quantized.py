@@ -9,9 +9,9 @@ from tactica.importer.builder import Builder, axis_of, replaced
 from tactica.importer.registry import lowering
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F32, I32, I64, U8
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from .attention import reader
 from .attributes import check_among, check_rank, check_shape, one_of

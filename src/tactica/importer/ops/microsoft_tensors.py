@@ -7,11 +7,11 @@ from typing import Any
 
 from tactica.importer.builder import Builder, axis_of, replaced
 from tactica.importer.registry import lowering
-from tactica.ir import graph, scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.dtypes import BOOL, F32, F64, I32, I64
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from .attention import split_heads
 from .attributes import check_among, check_rank, check_shape, evenly, one_of
@@ -91,7 +91,7 @@ def distances(g: Builder, a: Tensor, b: Tensor, *, metric: str = "sqeuclidean") 
     check_shape(g, b, "second input", b.shape[0], a.shape[1])
 
     def element(i: Size, j: Size) -> Scalar:
-        total = graph.reduce("add", [a.shape[1]], lambda k: apply("pow", a[i, k] - b[j, k], 2))
+        total = loops.reduce("add", [a.shape[1]], lambda k: apply("pow", a[i, k] - b[j, k], 2))
         return apply("sqrt", total) if takes_root else total
 
     return g.loop((a.shape[0], b.shape[0]), element)
@@ -177,7 +177,7 @@ def gated_bias(
     def gate(start: Size) -> Tensor:
         return g.loop(
             (*gates.shape[:3], 1),
-            lambda *i: apply("sigmoid", graph.reduce("add", [half], lambda k: gates[(*i[:3], start + k)])),
+            lambda *i: apply("sigmoid", loops.reduce("add", [half], lambda k: gates[(*i[:3], start + k)])),
         )
 
     return g.map(lambda u, r, a, p: (u * (r * a - 1) + 2) * p, gate(0), gate(half), gain, positions)

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 
 from tactica.importer.builder import Builder, axis_of, replaced
 from tactica.importer.registry import lowering
-from tactica.ir import graph, scalars, sizes
-from tactica.ir.graph import Tensor
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 from tactica.onnx_model.signature import element_type
 
 from .attributes import check_among, evenly
@@ -22,7 +22,7 @@ def _log_of_sum(g: Builder, shifted: Tensor, axis: int) -> Tensor:
 
     def element(*i: Size) -> Scalar:
         def total(term: Callable[[Scalar], Scalar]) -> Scalar:
-            return graph.reduce("add", [shifted.shape[axis]], lambda k: term(shifted[replaced(i, axis, k)]))
+            return loops.reduce("add", [shifted.shape[axis]], lambda k: term(shifted[replaced(i, axis, k)]))
 
         # A greatest x stands for its own exp(x) - 1, whose value and slope it has.
         rest = total(lambda x: select(scalars.equal(x, 0), x, apply("exp", x)))
@@ -67,7 +67,7 @@ def hardmax(g: Builder, x: Tensor, *, axis: int | None = None) -> Tensor:
             value = rows[replaced(i, along, k)]
             return select(scalars.equal(value, peaks[i]) | scalars.is_nan(value), scalars.of_size(k), length)
 
-        return graph.reduce("min", [length], position)
+        return loops.reduce("min", [length], position)
 
     winners = g.loop(peaks.shape, first)
     marks = g.loop(rows.shape, lambda *i: scalars.equal(winners[replaced(i, along, 0)], i[along]).to(x.dtype))
@@ -161,7 +161,7 @@ def local_response_norm(
             value = x.masked(replaced(i, 1, channel), sizes.inside(channel, x.shape[1]))
             return value * value
 
-        return x[i] * apply("pow", graph.reduce("add", [size], square) * (alpha / size) + bias, -beta)
+        return x[i] * apply("pow", loops.reduce("add", [size], square) * (alpha / size) + bias, -beta)
 
     return g.loop(x.shape, element)
 

@@ -10,9 +10,9 @@ from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F32, I8, I32, U32
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, equal, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 from tactica.onnx_model.signature import element_type
 
 from .attributes import check_shape, one_of

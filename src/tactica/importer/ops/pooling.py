@@ -7,11 +7,12 @@ from typing import Any
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
-from tactica.ir import graph, scalars, sizes
+from tactica.ir import loops, scalars, sizes
+from tactica.ir.contractions import Window
 from tactica.ir.dtypes import I64
-from tactica.ir.graph import Tensor, Window
 from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Shape, Size
+from tactica.ir.tensors import Tensor
 
 from .attributes import check_rank, check_shape, evenly
 from .complex_parts import by_parts
@@ -38,7 +39,7 @@ def over_window(
         value = term(x.masked((*i[:2], *at), inside), at)
         return select(inside, value, scalars.identity(kind, value.dtype))
 
-    return graph.reduce(kind, taps, tap)
+    return loops.reduce(kind, taps, tap)
 
 
 @lowering("MaxPool")

@@ -12,11 +12,11 @@ import numpy as np
 from tactica.importer.builder import Builder
 from tactica.importer.objects import on_host
 from tactica.importer.registry import lowering
-from tactica.ir import graph, scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.dtypes import F32, F64
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from .attributes import check_among
 from .features import ML, as_rows, looked_up, table
@@ -75,7 +75,7 @@ def _paired(g: Builder, x: Tensor, vectors: Tensor, distance: bool = False) -> T
         return (a - b) * (a - b) if distance else a * b
 
     shape = rows.shape[0], vectors.shape[0]
-    return g.loop(shape, lambda n, v: graph.reduce("add", [width], lambda k: term(rows[n, k], vectors[v, k])))
+    return g.loop(shape, lambda n, v: loops.reduce("add", [width], lambda k: term(rows[n, k], vectors[v, k])))
 
 
 def _shifted(g: Builder, scores: Tensor, intercepts: Sequence[float]) -> Tensor:
@@ -176,7 +176,7 @@ def svm_classifier(
         def vote(pair: Size) -> Scalar:
             return scalars.equal(select(scores[n, pair] > 0, sides[pair, 0], sides[pair, 1]), c).to(F32)
 
-        return graph.reduce("add", [len(pairs)], vote)
+        return loops.reduce("add", [len(pairs)], vote)
 
     chosen = best_labels(g, g.loop([scores.shape[0], classes], votes), labels)
     if prob_a:

@@ -11,9 +11,9 @@ from tactica.importer.builder import Builder, axis_of, replaced
 from tactica.importer.registry import lowering
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import E8M0, F32, F64, I32, I64, U8, DType
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, clamp, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 from tactica.onnx_model.signature import element_type
 
 from .attributes import check_shape, evenly, only

@@ -9,12 +9,12 @@ from collections.abc import Callable, Sequence
 from tactica.importer.builder import Builder
 from tactica.importer.objects import on_host
 from tactica.importer.registry import lowering
-from tactica.ir import graph, scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.dtypes import BOOL, F32, F64, I64, U32, U64, DType
-from tactica.ir.graph import Tensor
 from tactica.ir.primitives import Entropy, Twister
 from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 from tactica.onnx_model.signature import element_type
 
 from .attributes import check_rank, only
@@ -110,7 +110,7 @@ def multinomial(
 
     def chosen(n: Size, k: Size) -> Scalar:
         target = drawn[n, k] * totals[n, classes - 1]
-        return graph.reduce("add", [classes - 1], lambda c: (totals[n, c] <= target).to(I64)).to(element_type(dtype))
+        return loops.reduce("add", [classes - 1], lambda c: (totals[n, c] <= target).to(I64)).to(element_type(dtype))
 
     return g.loop(drawn.shape, chosen)
 

@@ -10,9 +10,10 @@ from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
 from tactica.ir import recurrence, scalars, sizes
 from tactica.ir.dtypes import F32, I64
-from tactica.ir.graph import Tensor, variables
+from tactica.ir.loops import variables
 from tactica.ir.scalars import Scalar, apply, clamp, maximum, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from .contractions import matmul
 from .control import count_through

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 
 from tactica.importer.builder import Builder, Ints, axis_of, replaced
 from tactica.importer.registry import lowering
-from tactica.ir import graph, scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.dtypes import F64, I64
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 
 def reduced(
@@ -27,7 +27,7 @@ def reduced(
         def term(*r: Size) -> Scalar:
             return before(x[[r[axes.index(axis)] if axis in axes else i[axis] for axis in range(x.rank)]])
 
-        return after(graph.reduce(kind, [x.shape[axis] for axis in axes], term))
+        return after(loops.reduce(kind, [x.shape[axis] for axis in axes], term))
 
     return g.loop([1 if axis in axes else extent for axis, extent in enumerate(x.shape)], element)
 
@@ -94,7 +94,7 @@ def arg_best(g: Builder, x: Tensor, best_is: str, axis: int, keepdims: bool = Fa
             wins = scalars.equal(value, best[i]) | scalars.is_nan(value)
             return select(wins, scalars.of_size(r), scalars.identity(kind, I64))
 
-        return graph.reduce(kind, [x.shape[axis]], candidate)
+        return loops.reduce(kind, [x.shape[axis]], candidate)
 
     result = g.loop(best.shape, element)
     return result if keepdims else _without(g, result, [axis])

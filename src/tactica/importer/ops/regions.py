@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
-from tactica.ir import graph, scalars
+from tactica.ir import loops, scalars
 from tactica.ir.dtypes import F32, I64
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, clamp, maximum, minimum, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from .attributes import check_rank, check_shape, one_of
 from .sampling import Tap, nearest_inside, neighbours, real, require_samples, weighted_terms
@@ -24,7 +24,7 @@ def _longest(g: Builder, boxes: Size, length: Callable[[Size], Scalar], most: Si
         value = length(box)
         return select(value > 0, minimum(value, real(most, value.dtype)), 0).to(I64)
 
-    return g.read_count(g.loop([1], lambda _: maximum(graph.reduce("max", [boxes], bounded), 0)), most)
+    return g.read_count(g.loop([1], lambda _: maximum(loops.reduce("max", [boxes], bounded), 0)), most)
 
 
 @lowering("RoiAlign")
@@ -83,7 +83,7 @@ def roi_align(
             value = scalars.fold(kind, weighted_terms(x, [[Tap(image)], [Tap(c)], rows, columns]))
             return select(in_rows & in_columns, value, scalars.identity(kind, wide))
 
-        total = graph.reduce(kind, trips, sample)
+        total = loops.reduce(kind, trips, sample)
         tall, broad = span(box, 0)[2], span(box, 1)[2]
         return select((tall > 0) & (broad > 0), total if kind == "max" else total / (tall * broad), 0).to(x.dtype)
 
@@ -123,6 +123,6 @@ def max_roi_pool(
             value = x[(image, c, *map(nearest_inside, point, space))]
             return select((point[0] < bottom) & (point[1] < right), value, -math.inf)
 
-        return select((top < bottom) & (left < right), graph.reduce("max", trips, pixel), 0)
+        return select((top < bottom) & (left < right), loops.reduce("max", trips, pixel), 0)
 
     return g.loop((count, x.shape[1], *pooled_shape), element)

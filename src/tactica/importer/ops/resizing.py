@@ -8,11 +8,11 @@ from typing import Any
 
 from tactica.importer.builder import Builder, axis_of, replaced
 from tactica.importer.registry import lowering
-from tactica.ir import graph, scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.dtypes import F32, I64
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, maximum, minimum, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from .attributes import check_among, one_of
 from .complex_parts import by_parts
@@ -121,7 +121,7 @@ def _filtered(g: Builder, x: Tensor, along: int, axis: _Axis, cubic: float | Non
         return select(is_inside(point(position, tap), axis.old), value, 0) if exclude_outside else value
 
     raw = g.loop((axis.new, 2 * radius), weight)
-    totals = g.loop([axis.new], lambda position: graph.reduce("add", [2 * radius], lambda tap: raw[position, tap]))
+    totals = g.loop([axis.new], lambda position: loops.reduce("add", [2 * radius], lambda tap: raw[position, tap]))
     weights = g.loop(raw.shape, lambda position, tap: (raw[position, tap] / totals[position]).to(x.dtype))
 
     def element(*i: Size) -> Scalar:
@@ -129,7 +129,7 @@ def _filtered(g: Builder, x: Tensor, along: int, axis: _Axis, cubic: float | Non
             value, share = x[replaced(i, along, nearest_inside(point(i[along], tap), axis.old))], weights[i[along], tap]
             return select(scalars.equal(share, 0), 0, value * share)  # An infinity beyond the filter must stay out.
 
-        return graph.reduce("add", [2 * radius], term)
+        return loops.reduce("add", [2 * radius], term)
 
     return g.loop(replaced(x.shape, along, axis.new), element)
 

@@ -10,9 +10,9 @@ from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BOOL, F32, F64, I32, DType
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, clamp, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from .attributes import check_among, check_shape, evenly, one_of
 from .complex_parts import by_parts

@@ -7,12 +7,12 @@ import numpy as np
 from tactica.importer.builder import Builder, axis_of, replaced
 from tactica.importer.host_values import is_small
 from tactica.importer.registry import lowering
-from tactica.ir import graph, scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.dtypes import BOOL, I32, I64, DType
-from tactica.ir.graph import Tensor
 from tactica.ir.primitives import Compact, Scan
 from tactica.ir.scalars import Scalar, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from .indexing import stored_index
 from .views import reshaped
@@ -39,7 +39,7 @@ def running(g: Builder, kind: str, x: Tensor, axis: int = -1, exclusive: bool = 
             counts = sizes.le(j + int(exclusive), n - 1 - i[axis] if reverse else i[axis])
             return select(counts, x.masked(replaced(i, axis, at), counts), scalars.identity(kind, x.dtype))
 
-        return graph.reduce(kind, [n], term)
+        return loops.reduce(kind, [n], term)
 
     # A loop does quadratic work, but it fuses, and runs only once for each shape where its input allows.
     is_cheap = sizes.hi(n) <= _MAX_LOOPED and g.symbols.hint(x.numel * n) <= _MAX_LOOPED_WORK
@@ -70,10 +70,10 @@ def counted(g: Builder, count: Tensor, most: Size) -> Size:
 
 def _is_all_set(g: Builder, flags: Tensor) -> bool:
     """Before it had Range, ONNX counted by a NonZero of ones."""
-    body = flags[graph.variables(flags.shape)]
+    body = flags[loops.variables(flags.shape)]
     for _ in range(_MAX_LOOKS_BACK):
         if len(scalars.loads(body)) == 1:
-            body = graph.expand(body, lambda _: True)
+            body = loops.expand(body, lambda _: True)
     return body.number == 1
 
 
@@ -85,9 +85,9 @@ def set_positions(g: Builder, flags: Tensor) -> Tensor:
         return g.loop(flags.shape, scalars.of_size)
     if is_small(flags.shape):  # As loops, which the host can follow where the flags come from sizes.
         ranks = running(g, "add", g.cast(flags, I32))
-        total = g.loop([], lambda: graph.reduce("add", flags.shape, lambda j: flags[j].to(I64)))
+        total = g.loop([], lambda: loops.reduce("add", flags.shape, lambda j: flags[j].to(I64)))
         count = counted(g, total, flags.numel)
-        return g.loop([count], lambda k: graph.reduce("add", flags.shape, lambda j: (ranks[j] <= k).to(I64)))
+        return g.loop([count], lambda k: loops.reduce("add", flags.shape, lambda j: (ranks[j] <= k).to(I64)))
     positions, total = compacted(g, flags)
     return g.loop([g.read_count(total, flags.numel)], lambda k: positions[k])
 

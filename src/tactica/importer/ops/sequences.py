@@ -15,8 +15,8 @@ from tactica.importer.objects import Container, Form, Listed, common_form, conta
 from tactica.importer.registry import lowering
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BOOL, I64, OBJECT
-from tactica.ir.graph import Tensor
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 from tactica.onnx_model.signature import element_type
 
 from .control import Body, repeat

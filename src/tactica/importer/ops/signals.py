@@ -10,11 +10,11 @@ from collections.abc import Callable, Sequence
 
 from tactica.importer.builder import Builder, axis_of, replaced
 from tactica.importer.registry import lowering
-from tactica.ir import graph, scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.dtypes import F64, I64
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 from tactica.onnx_model.signature import element_type
 
 from .attributes import check_rank, only
@@ -63,7 +63,7 @@ def _stage(g: Builder, y: Tensor, radix: Size, left: Size, count: Size, sign: in
         def term(q: Size) -> Scalar:
             return _product(lambda p: y[row, piece + left * q, k % done, p], lambda p: turns[q, k, p], part, parts)
 
-        return graph.reduce("add", [radix], term)
+        return loops.reduce("add", [radix], term)
 
     return g.loop((rows, left, count, 2), element)
 

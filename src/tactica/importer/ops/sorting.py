@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from tactica.importer.builder import Builder, axis_of, replaced
 from tactica.importer.registry import lowering
-from tactica.ir import graph, scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.dtypes import BOOL, I32, I64, U32, U64
-from tactica.ir.graph import Tensor
 from tactica.ir.primitives import Sort
 from tactica.ir.scalars import Scalar, equal, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from .indexing import scattered, stored_index
 from .scans import index_type, running, set_positions
@@ -35,17 +35,17 @@ def argsort(g: Builder, keys: Tensor, keep: Size) -> Tensor:
     *rows, n = keys.shape
 
     def first_where(row: tuple[Size, ...], values: Tensor, wanted: Scalar) -> Scalar:
-        return graph.reduce("min", [n], lambda j: select(equal(values[(*row, j)], wanted), scalars.of_size(j), n))
+        return loops.reduce("min", [n], lambda j: select(equal(values[(*row, j)], wanted), scalars.of_size(j), n))
 
     def rank(*i: Size) -> Scalar:
         def precedes(j: Size) -> Scalar:
             other = keys[(*i[:-1], j)]
             return select(sizes.lt(j, i[-1]), other <= keys[i], other < keys[i]).to(I32)
 
-        return graph.reduce("add", [n], precedes)
+        return loops.reduce("add", [n], precedes)
 
     if sizes.hi(keep) <= 1:
-        least = g.loop(rows, lambda *i: graph.reduce("min", [n], lambda j: keys[(*i, j)]))
+        least = g.loop(rows, lambda *i: loops.reduce("min", [n], lambda j: keys[(*i, j)]))
         return g.loop((*rows, keep), lambda *i: first_where(i[:-1], keys, least[i[:-1]]))
     if sizes.hi(n) <= _MAX_RANKED:
         ranks = g.loop(keys.shape, rank)
@@ -92,7 +92,7 @@ def unique(g: Builder, x: Tensor, *, axis: int | None = None, sorted: int = 1) -
 
     def is_new(k: Size) -> Scalar:
         own, previous = (stored_index(order[at], n) for at in (k, sizes.maximum(k - 1, 0)))
-        differs = graph.reduce("max", [depth], lambda d: (~equal(keys[own, d], keys[previous, d])).to(I32))
+        differs = loops.reduce("max", [depth], lambda d: (~equal(keys[own, d], keys[previous, d])).to(I32))
         return differs.to(BOOL) | sizes.eq(k, 0)
 
     heads = g.loop([n], is_new)

@@ -10,7 +10,7 @@ from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F32, F64, I64, OBJECT
-from tactica.ir.graph import Tensor
+from tactica.ir.tensors import Tensor
 from tactica.onnx_model.signature import element_type
 
 from .attributes import check_rank

@@ -8,10 +8,10 @@ from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F32, I64, DType
-from tactica.ir.graph import Tensor
 from tactica.ir.primitives import Sort, Suppress
 from tactica.ir.scalars import Scalar, apply, maximum, minimum, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from .indexing import stored_index
 from .scans import compacted, counted, index_type

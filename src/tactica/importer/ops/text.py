@@ -10,7 +10,7 @@ from tactica.importer.objects import is_text, on_host, unknown
 from tactica.importer.registry import lowering
 from tactica.ir import scalars
 from tactica.ir.dtypes import BOOL, F32, I64, OBJECT, U8
-from tactica.ir.graph import Tensor
+from tactica.ir.tensors import Tensor
 from tactica.text import compile_pattern
 
 from .attributes import check_among, check_rank

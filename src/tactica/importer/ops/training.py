@@ -8,9 +8,9 @@ from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BOOL, F64, I64
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from .indexing import strict_index
 from .normalization import softmax

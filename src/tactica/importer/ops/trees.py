@@ -10,11 +10,11 @@ import numpy as np
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
-from tactica.ir import graph, scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.dtypes import BOOL, F32, F64, I32, U8
-from tactica.ir.graph import Tensor
 from tactica.ir.scalars import Scalar, equal, is_nan, select
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from .attributes import check_among, one_of
 from .control import count_through
@@ -77,7 +77,7 @@ def _leaves(g: Builder, rows: Tensor, forest: _Forest) -> Tensor:
             flags = [(x < split, _BELOW), (equal(x, split), _EQUAL), (x > split, _ABOVE), (is_nan(x), _MISSING)]
             if forest.members:
                 own = stored_index(split, len(sets))
-                found = graph.reduce("max", sets.shape[1:], lambda k: equal(x, members[own, k]).to(I32))
+                found = loops.reduce("max", sets.shape[1:], lambda k: equal(x, members[own, k]).to(I32))
                 flags.append((found.to(BOOL), _MEMBER))
             outcome = scalars.fold("or", (flag.to(U8) * bit for flag, bit in flags))
             return select((outcome & rules[node]).to(BOOL), children[node, 1], children[node, 0])
@@ -105,7 +105,7 @@ def _scores(g: Builder, x: Tensor, forest: _Forest, targets: int, aggregate: str
     values, shifts = g.constant(dense), g.constant(np.broadcast_to(base if len(base) else 0, targets).copy(), dtype)
 
     def element(row: Size, target: Size) -> Scalar:
-        total = graph.reduce(kind, leaves.shape[1:], lambda t: values[stored_index(leaves[row, t], len(dense)), target])
+        total = loops.reduce(kind, leaves.shape[1:], lambda t: values[stored_index(leaves[row, t], len(dense)), target])
         total = total / len(forest.roots) if aggregate == "AVERAGE" else select(equal(total, nothing), 0, total)
         return total + shifts[target]
 

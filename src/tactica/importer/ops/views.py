@@ -10,10 +10,10 @@ from tactica.importer.branching import conditional
 from tactica.importer.builder import Builder, Ints, axis_of, replaced
 from tactica.importer.registry import lowering
 from tactica.ir import scalars, sizes
-from tactica.ir.graph import Tensor
 from tactica.ir.reshape import reshaped_indices
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
+from tactica.ir.tensors import Tensor
 
 from .attributes import check_among, check_rank, evenly, only
 

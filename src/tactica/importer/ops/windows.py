@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tactica.importer.builder import Builder
-from tactica.ir import graph, sizes
-from tactica.ir.graph import Window
+from tactica.ir import loops, sizes
+from tactica.ir.contractions import Window
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 
@@ -91,4 +91,4 @@ def overlap_add(
         block, tap, meet = zip(*map(source, range(len(turns)), turns), strict=True)
         return read(block, tap, sizes.product((*meet, *map(sizes.inside, block, blocks))))
 
-    return graph.reduce("add", counts, term)
+    return loops.reduce("add", counts, term)

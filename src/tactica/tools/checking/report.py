@@ -13,8 +13,8 @@ import tactica
 from tactica.compiler.options import Options
 from tactica.errors import Error, ModelError, ShapeError
 from tactica.importer.symbols import NeedsExample
-from tactica.ir.graph import Tensor
 from tactica.ir.interface import Example, Profile, TensorSpec
+from tactica.ir.tensors import Tensor
 from tactica.onnx_model import decoders, graphs, model_files, reader, signature, states
 from tactica.onnx_model.graphs import TensorInfo
 from tactica.onnx_model.profiles import ranges_of

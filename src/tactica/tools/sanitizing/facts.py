@@ -13,10 +13,11 @@ from tactica.importer.convert import convert
 from tactica.importer.symbols import NeedsExample
 from tactica.ir.constraints import Origin
 from tactica.ir.dtypes import DType
-from tactica.ir.graph import Require, Tensor
 from tactica.ir.interface import Example, Profile
+from tactica.ir.ops import Require
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape
+from tactica.ir.tensors import Tensor
 from tactica.onnx_model import graphs, reader, signature
 
 from ..sizing import typed

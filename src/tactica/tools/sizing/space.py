@@ -12,8 +12,8 @@ from tactica.importer.convert import Imported, convert
 from tactica.importer.symbols import NeedsExample
 from tactica.ir import numerics, sizes
 from tactica.ir.constraints import Constraint
-from tactica.ir.graph import Require
 from tactica.ir.interface import MAX_VALUES, Example, Profile, TensorSpec
+from tactica.ir.ops import Require
 from tactica.ir.sizes import Atom, Size
 from tactica.onnx_model import signature
 from tactica.onnx_model.reader import Recipe

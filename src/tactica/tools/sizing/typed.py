@@ -10,7 +10,7 @@ import onnx
 from tactica.errors import ModelError
 from tactica.importer import registry
 from tactica.importer.symbols import NeedsExample
-from tactica.ir.graph import Tensor
+from tactica.ir.tensors import Tensor
 from tactica.onnx_model import graphs, reader, structure
 from tactica.onnx_model.graphs import TensorInfo
 

@@ -13,8 +13,8 @@ from tactica.backends.cuda.families import Request
 from tactica.backends.specs import AttentionSpec, LoopSpec, Slot
 from tactica.backends.tactics import Candidate, Implementation, joined
 from tactica.ir import rewrite, scalars, sizes
+from tactica.ir.contractions import KeyRanges
 from tactica.ir.dtypes import F32
-from tactica.ir.graph import KeyRanges
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 

@@ -1,0 +1,45 @@
+"""Writes loops and reductions from Python functions of their indices."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tactica.ir import rewrite, scalars, sizes
+from tactica.ir.ops import LoopNest
+from tactica.ir.scalars import Scalar
+from tactica.ir.sizes import Shape, Size
+from tactica.ir.tensors import Tensor, next_number
+
+
+def variables(shape: Sequence[Size]) -> Shape:
+    """New loop variables that range over a shape."""
+    return tuple(sizes.index(f"i{next_number()}", extent) for extent in shape)
+
+
+def loop(shape: Sequence[Size], body: Callable[..., Scalar], nodes: tuple[str, ...] = ()) -> LoopNest:
+    indices = variables(shape)
+    value = body(*indices)
+    return LoopNest(outputs=[Tensor(value.dtype, tuple(shape))], nodes=nodes, variables=indices, body=value)
+
+
+def expand(body: Scalar, wanted: Callable[[LoopNest], bool]) -> Scalar:
+    """Replace the loads from wanted loops by those loops' bodies, one level deep."""
+    producers = (load.detail.source.producer for load in scalars.loads(body))
+    chosen = {op.output: op for op in dict.fromkeys(producers) if isinstance(op, LoopNest) and wanted(op)}
+
+    def replace(load: Scalar) -> Scalar:
+        source, indices, mask = load.detail
+        return chosen[source].at(indices, mask) if source in chosen else load
+
+    return rewrite.map_loads(body, replace) if chosen else body
+
+
+def reduce(kind: str, extents: Sequence[Size], body: Callable[..., Scalar]) -> Scalar:
+    """Combine `body(*indices)` over a box of indices with "add", "mul", "max" or "min"."""
+    indices = variables(extents)
+    value = body(*indices)
+    for extent in extents:
+        if sizes.hi(extent) <= 1:
+            guarded = rewrite.Rewriter(mask=sizes.ge(extent, 1)).scalar(value) if extent != 1 else value
+            value = scalars.select(sizes.ge(extent, 1), guarded, scalars.identity(kind, value.dtype))
+    return scalars.reduce(kind, [i for i in indices if not isinstance(i, int)], value)
