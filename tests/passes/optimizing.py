@@ -16,8 +16,8 @@ ON_CARD = {"simulate": "sm_90", "precision": "fp16", "tolerance": 1e-2}
 """The same for `support.check`."""
 
 
-def optimized(made, **settings):
-    imported = convert(reader.read(made), Profile())
+def optimized(made, is_for_gpu=False, **settings):
+    imported = convert(reader.read(made), Profile(), is_for_gpu=is_for_gpu)
     optimize(imported.graph, Context(Values(imported.symbols.hints), **settings))
     return imported.graph
 
