@@ -258,6 +258,11 @@ def note_sources(engine: Engine, sources: Iterable[Source]) -> None:
     engine._sources = tuple(dict.fromkeys((*engine._sources, *sources)))
 
 
+def present_options(engine: Engine) -> Options:
+    """Those of its build, with all that overflows have added since."""
+    return engine._options
+
+
 def plans_of(engine: Engine) -> PlanSet:
     """The inner interface of an engine, for the package's other layers."""
     return engine._plan_set

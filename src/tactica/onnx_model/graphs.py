@@ -13,6 +13,7 @@ import numpy as np
 import onnx
 
 from tactica.errors import ModelError
+from tactica.ir.interface import TensorSpec
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
 Array: TypeAlias = np.ndarray[Any, Any]
@@ -227,6 +228,11 @@ class TensorInfo:
         kind = (value.type.WhichOneof("value") or "tensor_type").removesuffix("_type")
         dtype = type_name(value.type.tensor_type.elem_type) if kind == "tensor" else kind
         return cls(value.name, dtype, declared_shape(value))
+
+    @classmethod
+    def of(cls, spec: TensorSpec) -> TensorInfo:
+        shape = None if spec.shape is None else tuple("?" if extent is None else extent for extent in spec.shape)
+        return cls(spec.name, spec.dtype.name, shape)
 
     @property
     def form(self) -> str:

@@ -15,10 +15,9 @@ from tactica.compiler.job import Job
 from tactica.compiler.options import Options
 from tactica.compiler.pins import with_callers
 from tactica.compiler.refit import recipe_of
-from tactica.engine import Engine, plans_of
+from tactica.engine import Engine, plans_of, present_options
 from tactica.errors import Error
 from tactica.ir import dtypes
-from tactica.ir.interface import TensorSpec
 from tactica.onnx_model import graphs
 from tactica.onnx_model.graphs import TensorInfo
 from tactica.onnx_model.reader import Recipe
@@ -141,11 +140,6 @@ def _open(path: str | os.PathLike[str], device: str, simulate: str | None, repor
     return bench, bench.build()
 
 
-def _info(spec: TensorSpec) -> TensorInfo:
-    shape = None if spec.shape is None else tuple("?" if extent is None else extent for extent in spec.shape)
-    return TensorInfo(spec.name, spec.dtype.name, shape)
-
-
 def _checked_outputs(saved: Mapping[str, Any], engine: Engine, made_up: set[str]) -> Mapping[str, Any]:
     names = [spec.name for spec in engine.outputs]
     if made_up:
@@ -171,7 +165,8 @@ def check_engine(
     bench, engine = _open(path, device, simulate, report)
     report.tolerance = bench.tolerance = bench.tolerance if tolerance is None else tolerance
     report.reference = "its model in fp32" if expected is None else "the saved outputs"
-    report.inputs, report.outputs = list(map(_info, engine.inputs)), list(map(_info, engine.outputs))
+    report.inputs = list(map(TensorInfo.of, engine.inputs))
+    report.outputs = list(map(TensorInfo.of, engine.outputs))
     version, exact = plans_of(engine).version, bench.in_fp32() if expected is None else None
     departing, made_up = list[_Call](), set[str]()
     for given, saved in itertools.zip_longest(inputs, expected or ()):
@@ -196,7 +191,7 @@ def check_engine(
             "To ship it wide enough, build it with these inputs as sample inputs."
         )
     if departing:
-        bench.options = replace(engine._options, simulate=bench.options.simulate)
+        bench.options = replace(present_options(engine), simulate=bench.options.simulate)
         _explain(report, bench, engine, departing, progress)
     elif not any(run.outputs for run in report.runs):
         report.problems.append("Nothing could be compared.")

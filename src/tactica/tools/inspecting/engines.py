@@ -108,11 +108,6 @@ class EngineView:
     notes: list[str]
 
 
-def _spec(spec: TensorSpec) -> TensorInfo:
-    shape = None if spec.shape is None else tuple("?" if extent is None else extent for extent in spec.shape)
-    return TensorInfo(spec.name, spec.dtype.name, shape)
-
-
 class _Walk:
     """Lists a plan's steps, with their sizes at one call."""
 
@@ -293,8 +288,8 @@ def view(source: str | os.PathLike[str] | bytes, measure: bool, inputs: Mapping[
         len(source) if isinstance(source, bytes) else os.path.getsize(source),
         options.precision,
         options.workspace,
-        list(map(_spec, specs[0])),
-        list(map(_spec, specs[1])),
+        list(map(TensorInfo.of, specs[0])),
+        list(map(TensorInfo.of, specs[1])),
         list(options.profiles),
         {spec.input: spec.output for spec in state.tensors},
         state.capacity,
