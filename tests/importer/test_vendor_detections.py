@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from one_node import agrees, built, giving, one_node
-from support import assert_close, noise
+from one_node import agrees, built, floats, giving, one_node
+from support import assert_close, noise, reference
 
 import tactica
 from tactica.importer.ops.vendor import catalog
@@ -236,6 +236,126 @@ def test_faster_rcnns_proposals(device):
         input_height=24, input_width=40, rpn_stride=8, roi_min_size=4.0, nms_iou_threshold=0.4, pre_nms_top_n=30,
         post_nms_top_n=25, anchor_sizes=[8.0, 14.0], anchor_ratios=[1.0, 4.0],
     )  # fmt: skip
+
+
+def test_caffes_proposals_and_their_pools(device):
+    about, features = np.float32([[24, 40, 1], [20, 30, 2]]), noise(2, 2, 3, 5)
+
+    def expected(scores, offsets, *_):
+        moves = offsets.reshape(2, 4, 4, 3, 5).transpose(0, 1, 3, 4, 2)
+        sides = np.float32([[11, 6], [22, 12], [6, 12], [12, 24]])[:, None, None]
+        centres = np.dstack(np.indices((3, 5))[::-1]) * 8 + 3.5 + moves[..., :2] * sides
+        halves = np.exp(moves[..., 2:]) * sides / 2
+        boxes = np.concatenate([centres - halves, centres + halves], -1).reshape(2, -1, 1, 4)
+        boxes = boxes.clip(0, about[:, None, None, [1, 0, 1, 0]] - 1)
+        is_large = (boxes[..., 2:] - boxes[..., :2]).min(-1) + 1 >= 4 * about[:, 2, None, None]
+        scores = np.where(is_large, scores[:, 4:].reshape(2, -1, 1), -np.inf)
+        regions = padded(greedy(boxes, scores, 20, np.isfinite, lambda a, b: iou(a, b, 1, 1) > 0.4, ranked=30), 20)[1]
+        numbered = np.float32(np.dstack([np.indices((2, 20))[0], regions])).reshape(-1, 5)
+        made, (inputs,) = one_node(
+            "MaxRoiPool", (features, numbered), opset=17, pooled_shape=[2, 3], spatial_scale=0.125
+        )
+        return [regions[:, None], reference(made, inputs)["y"].reshape(2, 20, 2, 2, 3)]
+
+    agrees(
+        device, "RPROI_TRT", (noise(2, 8, 3, 5), noise(2, 16, 3, 5) / 3, features, about[..., None, None]),
+        outputs=("regions", "pools"), oracle=giving(expected), poolingH=2, poolingW=3, featureStride=8, preNmsTop=30,
+        nmsMaxOut=20, iouThreshold=0.4, minBoxSize=4.0, spatialScale=0.125, anchorsRatios=[0.5, 2.0],
+        anchorsScales=[1.0, 2.0],
+    )  # fmt: skip
+
+
+def moved(boxes, moves, pixel, ends):
+    sides = boxes[..., 2:] - boxes[..., :2] + pixel
+    grown = sides * np.exp(moves[..., 2:])
+    least = boxes[..., :2] + sides * (0.5 + moves[..., :2]) - grown / 2
+    return np.concatenate([least, least + grown - pixel], -1).clip(0, ends * 2)
+
+
+def pyramid(centred, shapes):
+    """The anchors of each level of an image of 40 by 48."""
+    for stride in (4, 8, 16, 32, 64):
+        points = [
+            (y, x) for y in range(stride // 2 * centred, 40, stride) for x in range(stride // 2 * centred, 48, stride)
+        ]
+        yield np.array([[*(p - 4 * stride * s), *(p + 4 * stride * s)] for p in points for s in np.array(shapes)])
+
+
+def test_mask_rcnns_proposals(device):
+    pixels = np.concatenate(list(pyramid(0, [(2**0.5, 0.5**0.5), (1, 1), (0.5**0.5, 2**0.5)])))
+    offsets, scores = (
+        noise(2, len(pixels), 4, 1),
+        np.abs(noise(2, len(pixels), 2, 1)) * np.float32([1, 0.005]).reshape(2, 1, 1, 1),
+    )
+    boxes = moved((pixels - [0, 0, 1, 1]) / [39, 47, 39, 47], offsets[..., 0] * [0.1, 0.1, 0.2, 0.2], 0, [1, 1])
+    found = greedy(boxes[:, :, None], scores[:, :, 1], 25, lambda s: s > 0.01, lambda a, b: iou(a, b) > 0.7, ranked=50)
+    agrees(
+        device, "ProposalLayer_TRT", (scores, offsets), oracle=giving(lambda *_: padded(found, 25)[1]),
+        prenms_topk=50, keep_topk=25, iou_threshold=0.7, image_size=[3, 40, 48],
+    )  # fmt: skip
+
+
+def test_proposals_are_suppressed_within_their_level(device):
+    given, kept = [], [[], []]
+    for anchors in pyramid(1, [(1, 1), (0.7, 1.4), (1.4, 0.7)]):
+        given += [noise(2, len(anchors), 4, 1, seed=len(given)) / 8, noise(2, len(anchors), 1, 1, seed=len(given) + 1)]
+        boxes = moved(anchors, given[-2][..., 0], 1, [39, 47])[:, :, None]
+        found = greedy(boxes, given[-1][..., 0], 14, lambda s: s >= 0.3, lambda a, b: iou(a, b) > 0.5, ranked=20)
+        kept = [old + new for old, new in zip(kept, found, strict=True)]
+    wanted = padded((sorted(own, key=lambda one: -one[1])[:14] for own in kept), 14)[1]
+    agrees(
+        device, "MultilevelProposeROI_TRT", given, oracle=giving(lambda *_: wanted), prenms_topk=20, keep_topk=14,
+        fg_threshold=0.3, iou_threshold=0.5, image_size=[3, 40, 48],
+    )  # fmt: skip
+
+
+@pytest.mark.parametrize("in_pixels", [0, 1])
+def test_a_region_is_detected_only_as_its_best_class(device, in_pixels):
+    def expected(offsets, scores, regions):
+        scores = scores[..., 0, 0]
+        moves = offsets.reshape(*scores.shape, 4) * [0.1, 0.1, 0.2, 0.2]
+        boxes = moved(regions[:, :, None], moves, in_pixels, [19, 23] if in_pixels else [1, 1])
+        best = np.where(scores == scores[..., in_pixels:].max(-1, keepdims=True), scores, 0)
+        found = greedy(boxes, best, 20, lambda s: s >= 0.6, lambda a, b: iou(a, b) > 0.3, 0)
+        _, boxes, scores, classes, _ = padded(found, 20, unused=-1)
+        return np.float32(np.dstack([boxes, classes, scores]))
+
+    given = [
+        (noise(*s.shape[:2], 12, 1, 1), s[..., None, None], b[:, :, 0] / (1 if in_pixels else 24)) for b, s in runs(3)
+    ]
+    name, fields = ("GenerateDetection_TRT", {"image_size": [3, 20, 24]}) if in_pixels else ("DetectionLayer_TRT", {})
+    agrees(
+        device, name, *given, oracle=giving(expected), num_classes=3, keep_topk=20, score_threshold=0.6,
+        iou_threshold=0.3, **fields,
+    )  # fmt: skip
+
+
+def test_efficient_nms_as_indices(device):
+    def expected(boxes, scores):
+        corners = np.concatenate([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], -1)
+        found = greedy(corners[:, :, None], scores, 9, lambda s: s >= 0.6, lambda a, b: iou(a, b) >= 0.3)
+        rows = [(image, *one[2:]) for image, kept in enumerate(found) for one in kept] or [(-1, -1, -1)]
+        return np.int32(rows + rows[-1:] * (9 * len(boxes) - len(rows)))
+
+    agrees(
+        device, "EfficientNMS_ONNX_TRT", *((b[:, :, 0], s) for b, s in runs(3)), oracle=giving(expected),
+        score_threshold=0.6, iou_threshold=0.3, max_output_boxes_per_class=9, center_point_box=1,
+    )  # fmt: skip
+
+
+def test_each_suppressed_box_is_matched_with_what_suppressed_it(device):
+    def expected(boxes, scores):
+        rows = []
+        for image, label in np.ndindex(scores.shape[:2]):
+            left = list(np.argsort(-scores[image, label]))
+            while left and scores[image, label, left[0]] > 0.6:
+                kept = left.pop(0)
+                lost = [box for box in left if iou(boxes[image, kept], boxes[image, box]) >= 0.3]
+                rows, left = rows + [(image, label, kept, box) for box in lost], [b for b in left if b not in lost]
+        return np.int64(rows).reshape(-1, 4)
+
+    given = [(b[:, :, 0], s.transpose(0, 2, 1).copy(), floats(0.3), floats(0.6)) for b, s in runs(2)]
+    agrees(device, "mmdeploy::NMSMatch", *given, oracle=giving(expected))
 
 
 @pytest.mark.parametrize(

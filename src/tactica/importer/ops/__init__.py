@@ -14,6 +14,7 @@ from . import (  # noqa: F401
     microsoft,
     microsoft_attention,
     microsoft_experts,
+    microsoft_hybrid,
     microsoft_quantized,
     microsoft_tensors,
     normalization,

@@ -25,8 +25,9 @@ from .attention import (
     rotated_by_table,
     split_heads,
 )
-from .attributes import check_rank, check_shape, evenly, only
+from .attributes import check_among, check_rank, check_shape, evenly, only
 from .contractions import matmul
+from .normalization import rms_norm
 from .quantized import MICROSOFT, scaled_matmul
 from .views import concat, narrowed, reshaped
 
@@ -235,6 +236,10 @@ def grouped_attention(
     positions: Tensor | None = None,
     attention_bias: Tensor | None = None,
     sinks: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    q_gain: Tensor | None = None,
+    k_gain: Tensor | None = None,
     *others: Tensor | None,
     num_heads: int,
     kv_num_heads: int,
@@ -245,17 +250,22 @@ def grouped_attention(
     scale: float = 0.0,
     softcap: float = 0.0,
     smooth_softmax: int = 0,
+    qk_norm_epsilon: float = 1e-6,
+    q_norm_epsilon: float = 0.0,
+    k_norm_epsilon: float = 0.0,
     qk_output: int = 0,
     sliding_window_cache: int = 0,
     **_for_the_other_inputs: Any,
 ) -> list[Tensor]:
-    _refuse(position_ids=positions, qk_output=qk_output, sliding_window_cache=sliding_window_cache)
-    _refuse(**{"quantized cache, Q/K norms or query lengths": any(others)})
+    _refuse(qk_output=qk_output, sliding_window_cache=sliding_window_cache)
+    _refuse(**{"quantized cache or query lengths": any((k_scale, v_scale, *others))})
     check_rank(q, "queries", 3)
     if k is None or v is None:
         width = evenly(g, q.shape[2], num_heads + 2 * kv_num_heads, "packed features")
         q, k, v = _pieces(g, q, [width * heads for heads in (num_heads, kv_num_heads, kv_num_heads)])
     q, k, v = split_heads(g, q, num_heads), split_heads(g, k, kv_num_heads), split_heads(g, v, kv_num_heads)
+    q = rms_norm(g, q, q_gain, epsilon=q_norm_epsilon or qk_norm_epsilon)[0] if q_gain else q
+    k = rms_norm(g, k, k_gain, epsilon=k_norm_epsilon or qk_norm_epsilon)[0] if k_gain else k
     (batch, _, count, _), total = q.shape, g.dim(g.size(total_length), "its total_sequence_length")
     g.same(k.shape[2], count, "the numbers of its queries and its new keys")
     g.require(sizes.ge(count, 1) * sizes.le(count, total), "from 1 to {} new tokens, not {}", total, count)
@@ -266,10 +276,18 @@ def grouped_attention(
     def start(n: Size) -> Scalar:  # The prompts of a batch are padded on the right.
         return select(sizes.eq(count, total), 0, scalars.maximum(ends[n] - count, 0))
 
+    listed = reader(g, positions, "position_ids", (batch, count)) if positions else None
+
+    def position(n: Size, i: Size) -> Scalar:
+        if listed is None:
+            return start(n) + i
+        is_prompt = sizes.eq(count, total)  # There onnxruntime counts on from the first position.
+        return listed((1 - is_prompt) * n, (1 - is_prompt) * i).to(I64) + is_prompt * i
+
     if do_rotary:
         if cos is None or sin is None:
             raise ValueError("do_rotary needs its tables of cosines and sines")
-        turning = (cos, sin, lambda n, i: start(n) + i, 2 * cos.shape[-1], rotary_interleaved)
+        turning = (cos, sin, position, 2 * cos.shape[-1], rotary_interleaved)
         q, k = rotated_by_table(g, q, *turning), rotated_by_table(g, k, *turning)
     k, v = _cached(g, past_k, k, start, capacity), _cached(g, past_v, v, start, capacity)
     shift = reader(g, attention_bias, "attention bias", (batch, num_heads, count, total)) if attention_bias else None
@@ -326,4 +344,47 @@ def rotary_embedding(
     else:
         position = reader(g, positions, "position_ids", (heads.shape[0], heads.shape[2]))
         y = rotated_by_table(g, heads, cos, sin, position, width, interleaved)
+    return y if x.rank == 4 else merge_heads(g, y)
+
+
+@lowering("MRotaryEmbedding", domain=MICROSOFT)
+def multimodal_rotary_embedding(
+    g: Builder,
+    x: Tensor,
+    positions: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    mrope_section: Sequence[int],
+    mrope_layout: int = 0,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Tensor:
+    """A token has a time, a row and a column, and each pair of features turns by one of the three."""
+    check_rank(x, "input", 3, 4)
+    check_among(mrope_layout, "mrope_layout", (0, 1))
+    check_among(len(mrope_section), "number of sections", [3])
+    pairs, (times, rows, columns) = sum(mrope_section), mrope_section
+    heads = x if x.rank == 4 else split_heads(g, x, num_heads or evenly(g, x.shape[2], 2 * pairs, "features"))
+    g.same(rotary_embedding_dim or heads.shape[3], 2 * pairs, "the features that it rotates and twice its sections")
+    check_shape(g, positions, "position_ids", 3, heads.shape[0], heads.shape[2])
+    check_shape(g, cos, "table of cosines", cos.shape[0], pairs)
+    check_shape(g, sin, "table of sines", *cos.shape)
+
+    def stream(pair: Size) -> Size:
+        if mrope_layout:
+            return pair % 3 * sizes.lt(pair // 3, sizes.choose(sizes.eq(pair % 3, 1), rows, columns))
+        return sizes.ge(pair, times) + sizes.ge(pair, times + rows)
+
+    def rows_of(table: Tensor) -> Tensor:
+        return g.loop(
+            (*positions.shape[1:], pairs),
+            lambda n, i, pair: table[g.index(positions[stream(pair), n, i], table.shape[0]), pair] * scale,
+        )
+
+    cosines, sines = rows_of(cos), rows_of(sin)
+    y = rotated(g, heads, lambda *at: (cosines[at], sines[at]), 2 * pairs, interleaved)
     return y if x.rank == 4 else merge_heads(g, y)

@@ -34,23 +34,23 @@ _ACTIVATIONS: dict[str, Callable[[Scalar], Scalar]] = {
 }
 
 
-class _Layer(NamedTuple):
+class Layer(NamedTuple):
     shape: tuple[Size, Size, Size]
     """Experts, N and K."""
     weight: Callable[[Size, Size, Size], Scalar]
     bias: Tensor | None
 
 
-def _mixture(
+def through_experts(
     g: Builder,
     x: Tensor,
-    logits: Tensor,
-    first: _Layer,
-    second: _Layer,
-    third: _Layer | None,
-    shares: Tensor | None = None,
+    k: int,
+    expert: Callable[[Size, Size], Size],
+    share: Callable[[Size, Size], Scalar],
+    first: Layer,
+    second: Layer,
+    third: Layer | None,
     *,
-    k: int = 1,
     activation_type: str = "relu",
     activation_alpha: float = 1.0,
     activation_beta: float = 0.0,
@@ -58,20 +58,13 @@ def _mixture(
     swiglu_fusion: int = 0,
     swiglu_limit: float = math.inf,
     swiglu_limit_after_activation: int = 0,
-    use_sparse_mixer: int = 0,
 ) -> Tensor:
+    """`expert` and `share` take a token, and which of its `k` picks is meant."""
     activate, experts = one_of(activation_type, "activation_type", _ACTIVATIONS), first.shape[0]
-    check_among(use_sparse_mixer, "use_sparse_mixer", [0])
     tokens, width = sizes.product(x.shape[:-1]), x.shape[-1]
-    check_shape(g, logits, "router_probs", tokens, experts)
-    rows, chosen = reshaped(g, x, (tokens, width)), top_k(g, logits, k)[1]
-    shares = softmax(g, g.cast(logits, F32), 1) if shares is None else shares
-    check_shape(g, shares, "router_weights", tokens, experts)
+    rows = reshaped(g, x, (tokens, width))
 
-    def expert(token: Size, pick: Size) -> Size:
-        return stored_index(chosen[token, pick], experts)
-
-    def projected(layer: _Layer, depth: Size, source: Callable[[Size, Size, Size], Scalar]) -> Tensor:
+    def projected(layer: Layer, depth: Size, source: Callable[[Size, Size, Size], Scalar]) -> Tensor:
         g.same(layer.shape[0], experts, "the numbers of experts of its layers")
         g.same(layer.shape[2], depth, "the inner sizes of its experts")
         if layer.bias is not None:
@@ -105,18 +98,43 @@ def _mixture(
     g.same(second.shape[1], width, "the sizes of its input and its result")
 
     def mixed(token: Size, n: Size) -> Scalar:
-        weights = [shares[token, expert(token, pick)].to(F32) for pick in range(k)]
+        weights = [share(token, pick).to(F32) for pick in range(k)]
         total = scalars.fold("add", [weight * results[token, pick, n] for pick, weight in enumerate(weights)])
         return (total / scalars.fold("add", weights) if normalize_routing_weights else total).to(x.dtype)
 
     return reshaped(g, g.loop((tokens, width), mixed), x.shape)
 
 
+def _mixture(
+    g: Builder,
+    x: Tensor,
+    logits: Tensor,
+    first: Layer,
+    second: Layer,
+    third: Layer | None,
+    shares: Tensor | None = None,
+    *,
+    k: int = 1,
+    use_sparse_mixer: int = 0,
+    **settings: Any,
+) -> Tensor:
+    check_among(use_sparse_mixer, "use_sparse_mixer", [0])
+    tokens, experts = sizes.product(x.shape[:-1]), first.shape[0]
+    check_shape(g, logits, "router_probs", tokens, experts)
+    chosen, table = top_k(g, logits, k)[1], softmax(g, g.cast(logits, F32), 1) if shares is None else shares
+    check_shape(g, table, "router_weights", tokens, experts)
+
+    def expert(token: Size, pick: Size) -> Size:
+        return stored_index(chosen[token, pick], experts)
+
+    return through_experts(g, x, k, expert, lambda *at: table[at[0], expert(*at)], first, second, third, **settings)
+
+
 @lowering("MoE", domain=MICROSOFT)
 def mixture(g: Builder, x: Tensor, logits: Tensor, *parts: Tensor | None, **settings: Any) -> Tensor:
-    def layer(w: Tensor, bias: Tensor | None) -> _Layer:
+    def layer(w: Tensor, bias: Tensor | None) -> Layer:
         check_rank(w, "weights", 3)
-        return _Layer((w.shape[0], w.shape[1], w.shape[2]), lambda *i: w[i].to(F32), bias)
+        return Layer((w.shape[0], w.shape[1], w.shape[2]), lambda *i: w[i].to(F32), bias)
 
     given: list[Any] = [*parts, *[None] * 6]
     return _mixture(g, x, logits, layer(*given[:2]), layer(*given[2:4]), given[4] and layer(*given[4:6]), **settings)
@@ -141,7 +159,7 @@ def quantized_mixture(
     given: list[Any] = [*parts, *[None] * 13]
     widths = [settings.pop(f"fc{number}_expert_weight_bits", expert_weight_bits) for number in (1, 2, 3)]
 
-    def layer(number: int) -> _Layer:
+    def layer(number: int) -> Layer:
         (w, scales, bias), zeros, bits = given[3 * number : 3 * number + 3], given[9 + number], widths[number]
         check_among(bits, "expert_weight_bits", (2, 4, 8))
         check_rank(w, "weights", 3)
@@ -158,6 +176,6 @@ def quantized_mixture(
             zero = packed_field(zeros, block, bits) if zeros else 2 ** (bits - 1)
             return (packed_field(w, (expert, n, j), bits) - zero).to(F32) * scales[block].to(F32)
 
-        return _Layer((w.shape[0], w.shape[1], depth), weight, bias)
+        return Layer((w.shape[0], w.shape[1], depth), weight, bias)
 
     return _mixture(g, x, logits, layer(0), layer(1), given[6] and layer(2), given[12], **settings)
