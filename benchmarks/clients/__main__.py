@@ -1,8 +1,8 @@
 """Run programs written for TensorRT on tactica, unedited.
 
 It needs PyTorch, transformers, timm, onnxruntime, polygraphy and ultralytics, and uses no network. The checks of
-torch2trt, tensorrtx and TensorRT's repository need checkouts of those in --sources, pytest 8, onnx-graphsurgeon and,
-on a GPU, PyCUDA. Only they can run with --cpu.
+torch2trt, tensorrtx and TensorRT's repository need checkouts of those in --sources, pytest 8, onnx-graphsurgeon,
+requests and, on a GPU, PyCUDA. Only they can run with --cpu.
 """
 
 # What does not pass, of the results in docs/migrating.md:
@@ -45,6 +45,16 @@ TENSORRTX = (
     "resnet/resnet50.py",
     "densenet/densenet121.py",
     "mobilenet/mobilenetv2/mobilenet_v2.py",
+)
+WITH_SEEDED_MODELS = (
+    "introductory_parser_samples",
+    "simple_progress_monitor",
+    "sample_weight_stripping",
+    "refactored/1_run_onnx_with_tensorrt",
+    "yolov3_onnx",
+    "dds_faster_rcnn",
+    "efficientdet",
+    "engine_refit_onnx_bidaf",
 )
 
 
@@ -170,7 +180,9 @@ def samples(check: Check) -> str:
     check.launch(
         "polygraphy", *driver, "notebook", folder / "refactored/2_construct_network_with_layer_apis/main.ipynb"
     )
-    return "three samples pass; relative error against PyTorch: " + ", ".join(check.found("^result: (.*)"))
+    for name in WITH_SEEDED_MODELS:
+        check.launch("cuda", "-m", "benchmarks.clients.samples", folder, name)
+    return f"{3 + len(WITH_SEEDED_MODELS)} samples pass; relative errors: " + ", ".join(check.found("^result: (.*)"))
 
 
 FROM_SOURCES: dict[str, Callable[[Check], str]] = {

@@ -47,7 +47,10 @@ def test_an_engine_describes_its_tensors_by_name(engine):
     assert (list(engine), engine[1], engine.num_io_tensors, engine.num_optimization_profiles) == (["x", "y"], "y", 2, 2)
     assert [engine.get_tensor_mode(name).name for name in "xyz"] == ["INPUT", "OUTPUT", "NONE"]
     assert (engine.get_tensor_shape("y"), engine.get_tensor_dtype("y")) == ((-1, 3), trt.float32)
-    assert engine.get_tensor_profile_shape("x", 0) == list(RANGE) and engine.get_tensor_profile_shape("x", 2) == []
+    assert engine.get_tensor_profile_shape("x", 0) == list(RANGE)
+    for name, profile in ("x", 2), ("y", 0):
+        assert [trt.volume(dims) for dims in engine.get_tensor_profile_shape(name, profile)] == [1, 1, 1]
+    assert engine._logger.said("profile 2")
     with pytest.raises(ValueError, match="rank -1"):
         len(engine.get_tensor_shape("z"))
     assert engine._logger.said("no input or output 'z'")

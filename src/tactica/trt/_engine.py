@@ -116,7 +116,7 @@ class ICudaEngine(EngineInterface):
     def get_tensor_bytes_per_component(self, name: str, profile_index: int = 0) -> int:
         return self.get_tensor_dtype(name).itemsize
 
-    @reported([])
+    @reported([Dims._of(None)] * 3)
     def get_tensor_profile_shape(self, name: str, profile_index: int) -> list[Dims]:
         if (three := self._shape_range(name, profile_index)) is None:
             raise Error(f"input {name!r} was built with no profile, so it takes any size and has no min, opt and max.")

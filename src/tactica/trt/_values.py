@@ -45,7 +45,7 @@ class Dims:
         return len(self._valid())
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._valid())
+        return iter(self._extents or ())  # As in TensorRT, only their length is an error where the rank is -1.
 
     def __getitem__(self, index: Any) -> Any:
         return tuple(self._valid()[index]) if isinstance(index, slice) else self._valid()[index]
