@@ -80,6 +80,12 @@ def chain():
         ("bad-file", "high", ["[E] [TRT] Failed to read weights from external file: m.onnx.data"]),
         ("quantization", "low", ["[I] [TRT] Calibration completed in 15.6 seconds.", NO_TACTIC]),
         ("unknown", "none", ["[I] [TRT] Calibration completed in 15.6 seconds.", "[E] Something else"]),
+        ("bad-file", "high", ["[E] [TRT] Parameter check failed at: Network.cpp::addScale::4, condition: shift.count > 0"]),
+        ("quantization", "medium", ["[E] [weights.cpp::quantizeBiasCommon::3] Error Code 2: Internal Error (Assertion x failed. )"]),
+        ("api-usage", "low", ["[E] IExecutionContext::enqueueV3: Error Code 1: Cuda Runtime (invalid argument)"]),
+        ("platform", "medium", ["[E] IBuilder::buildSerializedNetwork: Error Code 1: Cuda Runtime (invalid argument)"]),
+        ("tensorrt-bug", "low", ["[E] Error Code 2: Internal Error (Assertion rank == dims failed. )"]),
+        ("shape-mismatch", "low", ["[error] [net.cpp:28] the ranks of its operands differ"]),
         # No rule has these phrases.
         ("unsupported-type", "low", ["[E] Error Code 4: Internal Error (/shape/dims_1: a Swirl cannot take Int64 here)"]),
         ("shape-mismatch", "low", ["[E] [typeCheck.cpp::run::12] Error Code 4: (/int8/Cast_2: the ranks of its operands differ)"]),
@@ -100,6 +106,7 @@ def test_names_the_cause_and_how_sure_it_is(cause, confidence, lines):
         ("AttributeError: 'tensorrt.tensorrt.ICudaEngine' object has no attribute 'num_bindings'", "version-mismatch", "num_io_tensors"),
         ("AttributeError: module 'tensorrt' has no attribute 'UffParser'", "version-mismatch", "migration guide"),
         ("ModuleNotFoundError: No module named 'tensorrt'", "platform", "Install TensorRT"),
+        ("pycuda._driver.LogicError: cuMemcpyHtoDAsync failed: invalid argument", "api-usage", "Resize the input"),
         ("KeyError: 'images'", "unknown", "--verbose"),
     ],
 )  # fmt: skip

@@ -44,16 +44,19 @@ RULES = list(map(_rule, yaml.safe_load(resources.files(__package__).joinpath("ru
 NO_IMPLEMENTATION = "TensorRT found no tactic that works for"
 FAILURES = {
     ("Could not find any implementation for node",): NO_IMPLEMENTATION,
-    ("Failed to parse onnx", "Parsing model failed", "While parsing node", "In node * (import", "Invalid Node"): (
+    ("Failed to parse onnx", "Parsing model failed", "While parsing node", "In node * (import", "Invalid Node",
+     "Failed to parse the ONNX", "Failure while parsing ONNX"): (
         "TensorRT could not parse the model"
     ),
-    ("deserialization failed", "Deserialize engine failed", "deserializeCudaEngine", "Code 1: Serialization"): (
+    ("deserialization failed", "Deserialize engine failed", "deserializeCudaEngine", "Code 1: Serialization",
+     "unable to create TensorRT engine"): (
         "TensorRT could not load the engine"
     ),
     ("setBindingDimensions", "setInputShape", "failed to match config params"): "The engine refused the input's shape",
     ("enqueueV", "executeV", "enqueueInternal", "Error occurred during inference"): "The engine failed while it ran",
     ("Building engine failed", "buildSerializedNetwork", "build engine file failed", "Engine could not be created",
-     "EP failed to create engine", "EP could not build", "Invalid Engine. Please"): (
+     "Failed to create TensorRT engine", "EP failed to create engine",
+     "Network validation failed", "export failure", "EP could not build", "Invalid Engine. Please"): (
         "TensorRT could not build the engine"
     ),
     ("FAILED TensorRT", "Engine set up failed", "Failed to create NvDsInferContext", "Segmentation fault"): (

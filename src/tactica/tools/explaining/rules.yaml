@@ -74,7 +74,10 @@
     DLL load failed | Could not find nvinfer | Could not find module * nvinfer | LoadLibrary failed | Failed to load
     library | Could not open custom lib | could not open shared library | undefined symbol | GLIBCXX * not found |
     GLIBC_ * not found | Could not locate zlibwapi | trtexec command not found | nvinfer * No such file | Unable to load
-    * nvinfer | export failure * WinError
+    * nvinfer | export failure * WinError | Failed to load shared library | Failed to create TensorrtExecutionProvider |
+    No module named pycuda | No module named cuda | Could not find a version that satisfies * tensorrt | NvInfer.h * No
+    such file | cannot find -lnvinfer | undefined reference to * createInfer | entry point * could not be located |
+    symbol lookup error
   meaning: TensorRT, or a library that it needs, is missing or does not fit the others. The model is not at fault.
   fixes:
     - >-
@@ -86,11 +89,24 @@
   strength: proof
   phrases: >-
     tensorrt.tensorrt * has no attribute | tensorrt_bindings * has no attribute | module tensorrt has no attribute |
-    nvinfer1 * has no member | cannot import name * from tensorrt | Unknown option
+    nvinfer1 * has no member | cannot import name * from tensorrt | Unknown option | class nvinfer1 * no member | is not
+    a member of nvinfer1 | invalid new-expression of abstract class | looser exception specification | looser throw
+    specifier
   meaning: The script uses a name that this version of TensorRT does not have.
   fixes:
     - Look the name up in NVIDIA's migration guide for this version.
     - *other_version
+
+- cause: bad-file
+  strength: proof
+  phrases: >-
+    shift.count > 0 | scale.count > 0 | power.count > 0 | weightMap.find | kernel weights has count 0 but |
+    kernelWeights.values != nullptr
+  meaning: >-
+    A layer was given no weights. The weights file lacks a name that the builder asks for, so it is from another variant
+    or version of the model.
+  fixes:
+    - Write the weights file again from the model and the version that this builder was written for.
 
 - cause: version-mismatch
   strength: proof
@@ -98,7 +114,8 @@
     Version tag does not match | not compatible with this version of TensorRT | expecting library version |
     stdVersionRead == serializationVersion | stdVersionRead == kSERIALIZATION_VERSION | Serialized Engine Version |
     safeVersionRead == safeSerializationVersion | old deserialization call on a newer plan | plan->header.version |
-    serializationVersion | Timing cache header mismatch | Unsupported model IR version
+    serializationVersion | Timing cache header mismatch | Unsupported model IR version | plan was serialized with *
+    version | Engine * created with * different version | deserialize * newer version
   meaning: The engine was written by one version of TensorRT and is being read by another.
   fixes:
     - *rebuild
@@ -140,7 +157,8 @@
   strength: proof
   phrases: >-
     no scaling factors detected | must have dynamic range set | Builder failed while configuring INT8 | Calibration
-    profile is not defined | getBatch * exception | Exception caught in get_batch | Calibration table does not match
+    profile is not defined | getBatch * exception | Exception caught in get_batch | Calibration table does not match |
+    Calibration failure occurred | Calibrator * must be | dynamic range * must be | calibration * batch size * must
   meaning: The build asks for int8, but TensorRT has no range for some tensors.
   fixes:
     - >-
@@ -153,7 +171,9 @@
     Scale coefficients must all be positive | scaleAllPositive | Int8 constant is only allowed before DQ | Quantized
     constant * is only allowed before | int8 is not configured in the builder | scale and zero point must have the same
     | number of scales is not equal | Quantization to INT4 | only allows FP8, INT8 | qdqGraphOptimizer | Q/DQ layers *
-    calibrat
+    calibrat | Custom QDQ ops are | Quantization axis attribute | must contains all zeros | Cannot have scale with no
+    coefficients | Only a single blocking dimension | Inferred block size | rank for the scale tensor | output_dtype *
+    zero-point
   meaning: The model's Q/DQ nodes are not as TensorRT wants them.
   fixes:
     - >-
@@ -199,13 +219,27 @@
     Invalid input type | unsupported data type | types for start, limit, and delta | only supports INT32 | datatype must
     match | Failed to convert ONNX date type | Unable to convert ONNX weights | could not find any supported formats |
     Invalid weights type | invalid type * weights | must have the same type | must have identical types | Cannot cast |
-    cannot be of floating point types | must be of type | Unsupported input data type | convertOnnxWeights(
+    cannot be of floating point types | must be of type | Unsupported input data type | convertOnnxWeights( | shape type
+    must be integral | must be int32 | output type must also be | Tensor type * is unsupported | to have the same data
+    type | must have the same data type | must have input type | mismatched types | does not support * input type |
+    types must be equal | type * not allowed in | must be Int64 | must be of boolean type
   meaning: A tensor has an element type that TensorRT does not allow at that place.
   fixes:
     - >-
       Add a Cast, so that the operands agree and are int32, int64 or float32 there. uint8 is allowed only for the
       network's own inputs and outputs.
     - &upgrade Try a newer TensorRT; on a Jetson that means a newer JetPack.
+
+- cause: quantization
+  strength: sign
+  phrases: >-
+    quantizeBias | quantization.cpp | quantizeWeights | getter(i) != 0 | calibrator.cpp * Assertion | Assertion min_ <=
+    max_ | sameExprValues
+  meaning: A check failed where TensorRT turns ranges into scales. A range or a scale of 0, infinity or NaN does that.
+  fixes:
+    - >-
+      Look for such a scale in the calibration cache or the Q/DQ nodes, and calibrate again on real inputs, or keep that
+      layer in floats.
 
 - cause: unsupported-type
   strength: proof
@@ -231,7 +265,8 @@
   strength: proof
   phrases: >-
     exceed min ~ max range | profileMaxDims.d | profileMinDims.d | does not satisfy any optimization profile |
-    satisfyProfile | Valid range for profile
+    satisfyProfile | Valid range for profile | No valid profile found | outside * profile range | not in * optimization
+    profile
   meaning: An input's shape lies outside the range that the engine was built for.
   fixes:
     - Build again with --minShapes and --maxShapes that cover every shape to be fed, or resize the input.
@@ -247,7 +282,8 @@
     dims | Assertion mDims.d | Input dimensions * profile * not match | does not match network definition | Missing
     dimensions in profile | dynamic input * missing * profile | profile * missing values for shape | Dynamic shape
     profile * not | Following input(s) has no associated shape profiles | has no associated shape profile |
-    IOptimizationProfile::setDimensions
+    IOptimizationProfile::setDimensions | optimizationProfile.cpp::setDimensions | Explicit config dims is invalid |
+    condition: isValidDims * profile
   meaning: The optimization profile is missing, or does not match the model's inputs.
   fixes:
     - Give each dynamic input, by its exact name, a min, opt and max in that order, and none to a static model.
@@ -259,7 +295,8 @@
   phrases: >-
     Backend has maxBatchSize * has been requested | Static dimension mismatch while setting input shape |
     engineDims.d[i] == dims.d[i] | mEngine.getMaxBatchSize | Batch size was * but engine max batch | max model size |
-    not equal to * model size | model expects the shape | unexpected shape for input
+    not equal to * model size | model expects the shape | unexpected shape for input | batchSize <= * MaxBatchSize |
+    batch size * exceeds * max
   meaning: The engine was built for another batch size or shape than the one that is asked of it.
   fixes:
     - Export the model with that axis dynamic and build it again, or ask for the size that it was built with.
@@ -298,7 +335,8 @@
     infer squeeze dimensions | dynamically shaped tensors | Dynamic shape for * not supported | allValuesKnown | must be
     a constant | must be constant | must be static | unknown at build time | must be known | not known at build | shape
     tensor * not supported | DDS * not supported | size tensor * must | wildcard * infinite number of solutions |
-    channel dimension * dynamic | Cannot compute shape tensor
+    channel dimension * dynamic | Cannot compute shape tensor | symbol is not concrete | shape tensor * cannot |
+    isShapeTensor | is required to be a constant
   meaning: TensorRT needs a size or a parameter at build time, and the model computes it while it runs.
   fixes:
     - *fold
@@ -326,7 +364,12 @@
     broadcast | Failed to broadcast | failed to broadcast to input | Condition * violated | IAssertionLayer * is false |
     last dimension of input0 | Shape of input * must match | could not be broadcast | non-positive output | negative
     output dimension | convertAxis | Axis must be in the range | must have * dimensions but | at least * dimensions are
-    required | must have 2D inputs
+    required | must have 2D inputs | must align with | does not align with | must aligin with | rank of operands should
+    be | number of dimensions should remain | kernel shape doesn't match | shape of the * input must be | incompatible
+    shapes for tensors | incorrect dimensions for | must have the same shape | tensor must be 0D | tensor must be 3D |
+    must be 1D | required to be 1D | should be a 1D | be at least 3D | getDimensions().nbDims == | count of * weights in
+    kernel | group count must divide | inputs must have * same * dimensions | must be at least * dimensions | Reshape *
+    cannot * volume
   meaning: Two tensors that meet in the graph have shapes that do not agree, as TensorRT worked them out.
   fixes:
     - &relations >-
@@ -348,8 +391,11 @@
   phrases: >-
     Graph contains a cycle | Failed to sort * topologically | Input node not found in graph | Node input was not
     registered | output tensor was not registered | Output name is not unique | duplicate tensor name | Could not find
-    output tensor | tensors().count(inputName) | Attribute not found | Size mismatch when importing initializer | This
-    is an invalid model
+    output tensor | Attribute not found | Size mismatch when importing initializer | This is an invalid model |
+    tensors.count(input | tensors().count(input | same number of outputs | different number of output tensors | operator
+    requires exactly * input | operator requires at least * inputs | require at least * inputs | Attribute * is missing
+    | more output tensors than | must have unique elements | No duplicated axes | should not be specified with SAME |
+    must be topologically sorted | Duplicate * name * network | Repeated tensor name | Repeated layer name
   meaning: >-
     The model breaks ONNX's own rules: a tensor is missing or made twice, or a node lacks something. That often follows
     an edit of the graph.
@@ -361,7 +407,8 @@
   strength: proof
   phrases: >-
     Failed to read weights from external file | Unexpected size for the external weights | Relative paths to parent |
-    Failed to import initializer | Failed to open file | getExternalWeights | parseExternalWeights
+    Failed to import initializer | Failed to open file | getExternalWeights | parseExternalWeights | Failed to import
+    initialzer
   meaning: The model keeps its weights in another file, which TensorRT could not read.
   fixes:
     - >-
@@ -378,7 +425,9 @@
     | cudaErrorUnsupportedPtxVersion | Target GPU SM * is not supported | compute capability * not supported | Loop API
     is not supported on this | Unexpected call to stub | validateCaskKLibSize | device kernel image is invalid | Cannot
     create DLA engine | DLA core * not available | cudaErrorSystemDriverMismatch | does not support FP16 on this | not
-    supported on this platform | requires * compute capability
+    supported on this platform | requires * compute capability | NVML * mismatch | Unable to determine GPU memory usage
+    * error | no NVIDIA driver | not compiled with CUDA | Invalid CUDA device | invalid device ordinal | invalid device
+    function
   meaning: The driver, the GPU or the CUDA libraries do not suit this build of TensorRT. The model is not at fault.
   fixes:
     - Check nvidia-smi and the library path, and install the TensorRT that is made for this driver and card.
@@ -390,8 +439,8 @@
   about_tactic: true
   phrases: >-
     MemorySize called with invalid memory size | Try increasing the workspace size | due to insufficient workspace |
-    exceeded mem budget | insufficient workspace memory | Requested amount of scratch | workspace * is too small |
-    exceeds * workspace limit | more workspace
+    insufficient workspace memory | Requested amount of scratch | workspace * is too small | exceeds * workspace limit |
+    more workspace | autotuning * allocator error | mem budget
   meaning: The tactics for this node need more scratch memory than the workspace allows.
   fixes:
     - &workspace >-
@@ -423,7 +472,7 @@
   phrases: >-
     out of memory | could not be allocated | CUDA error 2 for | cudaErrorMemoryAllocation | STATUS_ALLOC_FAILED |
     bad_alloc | Could not allocate | Failed to allocate | Cuda Error in allocate | MemoryError | CUDA error 2 launching
-    | CUDA ERROR: 2, error code
+    | CUDA ERROR: 2, error code | Cannot allocate memory | not enough memory | OOM when allocating
   meaning: The memory ran out.
   fixes:
     - *free
@@ -432,8 +481,22 @@
 - cause: api-usage
   strength: sign
   phrases: >-
+    cuMemcpy * invalid argument | cuMemcpy * invalid value | cudaMemcpy * invalid argument | could not broadcast input
+    array | cannot reshape array of size | negative dimensions are not allowed | tensor with negative dimension |
+    negative value to unsigned | cuMemHostAlloc failed * invalid
+  meaning: >-
+    A copy did not fit its buffer. The array has another size or type than the engine's tensor, or the buffer was sized
+    from a dynamic shape.
+  fixes:
+    - >-
+      Resize the input to the engine's shape, and size each buffer from the context's shapes after the input shapes are
+      set.
+
+- cause: api-usage
+  strength: sign
+  phrases: >-
     invalid resource handle | invalid device context | context is destroyed | invalid context | cuMemFree failed |
-    context stack was not empty
+    context stack was not empty | Cask * Runner Execute Failure | CUDA_ERROR_INVALID_HANDLE | CUDNN_STATUS_MAPPING_ERROR
   meaning: >-
     TensorRT was called under another CUDA context than the one that the engine was loaded in. PyCUDA makes its own,
     which PyTorch and other threads do not share.
@@ -462,7 +525,8 @@
   strength: proof
   phrases: >-
     Address is not set for | Neither address or allocator is set | profileObliviousBindings | invalid tensor name |
-    Cannot find binding of given name | bindings[x] != nullptr | bindings[i] != nullptr | mapNameToIndex
+    Cannot find binding of given name | mapNameToIndex | bindings * nullptr | is not a valid binding | invalid binding
+    index | Tensor * is not found in * engine
   meaning: An input or output has no buffer, or is called by a name that the engine lacks.
   fixes:
     - Call set_tensor_address for every input and output, by the names that engine.get_tensor_name gives.
@@ -480,7 +544,8 @@
   strength: sign
   phrases: >-
     before destroying objects it created | before destroying deserialized engines | mObjectCounter.use_count |
-    mEngineCounter.use_count | has been chosen by another IExecutionContext | already loaded binary graph
+    mEngineCounter.use_count | has been chosen by another IExecutionContext | already loaded binary graph |
+    getNbOptimizationProfiles | driver shutting down
   meaning: An object was freed too early, or is shared where it cannot be.
   fixes:
     - >-
@@ -491,7 +556,8 @@
   strength: sign
   phrases: >-
     pluginV2 * kSTATUS_SUCCESS | pluginUtils::isSuccess | Could not create the plugin | Could not create plugin | Could
-    not add the plugin layer | getCreators could not be loaded | assertion * backend_ops
+    not add the plugin layer | getCreators could not be loaded | assertion * backend_ops | Invalid plugin creator |
+    Failed to create plugin | plugin * not found in plugin node * failed
   meaning: A plugin was found, but it failed.
   fixes:
     - >-
@@ -508,6 +574,18 @@
   fixes:
     - Update the driver; on a Jetson, move to a newer JetPack. Changing the model does not help.
     - &elsewhere To confirm it, build the same model on another machine.
+
+- cause: api-usage
+  strength: hint
+  phrases: >-
+    enqueue * Code 1: Cuda Runtime | enqueue * Code 1: Cask | enqueue * Code 1: Myelin | execute * Code 1: Cuda Runtime
+    | execute * Code 1: Cask | execute * Code 1: Myelin | execute * Code 1: Cudnn | enqueue * Code 1: Cudnn
+  meaning: >-
+    A kernel failed while the engine ran. Most often a buffer is too small or on the host, or the stream belongs to
+    another CUDA context.
+  fixes:
+    - Run the engine with trtexec --loadEngine. If that works, check the buffers, and use one CUDA context for all.
+    - If it fails there too, the fault is TensorRT's or the driver's. Update both.
 
 - cause: platform
   strength: sign
@@ -543,7 +621,11 @@
     character(s) in Einsum | K exceeds the maximum | kMAX_TOPK_K | exceeds the maximum supported | exceed the maximum |
     MAX_DIMS | volume exceeds | exceeds the maximum element | Peephole connections | mode can only be | Unsupported
     operator | Unable to convert node | Expected converter to be true | not running on DLA * fallback | unsupported by
-    DLA | is not supported by DLA | cannot be both input and output | Unused Input | output.name()).is_tensor()
+    DLA | is not supported by DLA | cannot be both input and output | Unused Input | output.name()).is_tensor() |
+    TensorRT only support | Unsupported pad mode | Invalid Resize mode | LSTM unsupported | Clipping unsupported | Only
+    L1 and L2 | Only 2D tensors are supported | does not support the select_last_index | only support round_prefer_floor
+    | volume of * less than | shape calculation overflow | is not a registered function | No Op registered for |
+    Conversion of function * not currently supported | Unsupported on DLA * fallback * not
   meaning: TensorRT does not have this operator, or not with these attributes.
   fixes:
     - &other_operators Export the model again with other operators in its place, or supply a plugin.
@@ -554,7 +636,7 @@
   about_tactic: true
   phrases: >-
     MyelinCheckException | myelin * Assertion * failed | myelinSuccess | Myelin * CHECK * failed | myelin::ir | Internal
-    bug | Please file a bug | Unexpected exception
+    bug | Please file a bug | Unexpected exception | DCHECK( * failed | .cpp: CHECK( * failed
   meaning: An internal check failed in Myelin, TensorRT's compiler for fused nodes. The model may well be valid.
   fixes:
     - *upgrade
@@ -611,7 +693,8 @@
     there is no model file matched | Cannot access ONNX file | Could not open file | Error opening engine file | Cannot
     find input model | Input file cannot be found | failed because file path * open error | Failed to open * model file
     | Failed to read from file | input is not a regular file | FileNotFoundError | ONNX file * not found | engine file *
-    not found
+    not found | Load engine file failed | read * engine error | Unable to load weight file | No such file or directory *
+    .onnx | No such file or directory * .engine | Could not read * file | engine file * does not exist
   meaning: A file that it was told to read is missing or cannot be opened.
   fixes:
     - Check the path and its permissions. In DeepStream, set onnx-file in the nvinfer configuration.
@@ -620,10 +703,31 @@
   strength: sign
   phrases: >-
     Failed to parse ONNX model from file | MODEL_DESERIALIZE_FAILED | Error parsing text-format | Failed to parse the
-    ONNX model | Protobuf parsing failed | Error parsing message | protobuf * exceeded maximum | INVALID_PROTOBUF
+    ONNX model | Protobuf parsing failed | Error parsing message | protobuf * exceeded maximum | INVALID_PROTOBUF |
+    Failed to parse * as protobuf
   meaning: The model file could not be read as ONNX. It may be cut short, or be a Git LFS pointer.
   fixes:
     - *check
+
+- cause: shape-mismatch
+  strength: hint
+  phrases: >-
+    output shape can not be computed | Error while computing output extent | could not compute output dimensions | Could
+    not compute dimensions for | failed validation
+  meaning: >-
+    TensorRT could not work out a layer's shape. That follows an earlier error in the same layer, most often of its
+    inputs' shapes.
+  fixes:
+    - Look at the first error of the whole log.
+    - *relations
+
+- cause: workspace
+  strength: hint
+  phrases: >-
+    Killed | signal 9 | SIGKILL
+  meaning: The process was killed. The system does that when its memory runs out, which on a Jetson the GPU shares.
+  fixes:
+    - Look for "Out of memory" in dmesg. Add swap, lower the workspace, or stop other programs.
 
 - cause: quantization
   strength: hint
@@ -641,6 +745,18 @@
   fixes:
     - >-
       Check what parser.parse gives, and print each parser.get_error(i): that is the real error.
+
+# Such a check is C++, whose names would pass for words about shapes and types.
+- cause: tensorrt-bug
+  strength: hint
+  words:
+    - 'error code 2: internal error|internal error: assertion'
+    - &not_the_result '^(?!.*\b(engine|engineptr|plan) != nullptr)'
+  meaning: &internal One of TensorRT's internal checks failed, or it crashed. The model may well be valid.
+  fixes: &for_internal
+    - *upgrade
+    - *fold
+    - Try another precision, or static shapes.
 
 - cause: profile
   strength: hint
@@ -743,13 +859,10 @@
 - cause: tensorrt-bug
   strength: hint
   words:
-    - 'error code 2: internal error|assertion .* failed|assertion failed|segmentation fault'
-    - '^(?!.*\b(engine|engineptr|plan) != nullptr)'
-  meaning: One of TensorRT's internal checks failed, or it crashed. The model may well be valid.
-  fixes:
-    - *upgrade
-    - *fold
-    - Try another precision, or static shapes.
+    - 'assertion .* failed|assertion failed|segmentation fault'
+    - *not_the_result
+  meaning: *internal
+  fixes: *for_internal
 
 - cause: api-usage
   strength: hint
