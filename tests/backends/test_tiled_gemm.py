@@ -12,20 +12,21 @@ from tactica.engine import plans_of
 from tactica.runtime.cpu import instruction_set
 
 pytestmark = pytest.mark.skipif(instruction_set() not in ("x86-64-v3", "x86-64-v4"), reason="needs AVX2")
+FOR_ANY_ROWS = ["c gemv few rows", "c tiled", "generic"]
 
 
-@pytest.fixture(autouse=True)
-def with_avx2_alone(monkeypatch):
+@pytest.fixture(autouse=True, params=sorted({"x86-64-v3", instruction_set()}))
+def vector_width(request, monkeypatch):
     found = backend.find_compiler()
     if found is None:
         pytest.skip("needs a C compiler")
-    command = tuple(word.replace("x86-64-v4", "x86-64-v3") for word in found.command)
+    command = tuple(word.replace("x86-64-v4", request.param) for word in found.command)
     monkeypatch.setattr(backend, "find_compiler", lambda: replace(found, command=command))
 
 
 def tactics(engine):
     (plan,) = plans_of(engine).planned.plans
-    return [[tactic.name for tactic in step.tactics] for step in plan.steps() if step.kind in ("matmul", "conv")]
+    return [[tactic.name for tactic in step.tactics] for step in plan.steps() if step.kind != "loop"]
 
 
 @pytest.mark.parametrize(("depth", "columns"), [(8, 16), (13, 275), (2051, 41)])
@@ -37,7 +38,7 @@ def test_a_product_holds_at_any_number_of_rows(depth, columns):
     )
     runs = [{"x": noise(n, depth), "skip": noise(n, columns, seed=1)} for n in (0, 1, 7, 8, 12, 49, 391)]
     profile = {"x": ((0, depth), (49, depth), (400, depth))}
-    assert tactics(check(made, *runs, profiles=[profile], tolerance=1e-5)) == [["blas few rows", "c tiled", "generic"]]
+    assert tactics(check(made, *runs, profiles=[profile], tolerance=1e-5)) == [FOR_ANY_ROWS]
 
 
 def test_each_matrix_of_a_batch_is_packed_and_the_columns_may_vary():
@@ -45,6 +46,24 @@ def test_each_matrix_of_a_batch_is_packed_and_the_columns_may_vary():
     runs = [{"a": noise(3, 20, 24), "b": noise(3, n, 24, seed=1)} for n in (0, 1, 17, 300)]
     profile = {"b": ((3, 0, 24), (3, 32, 24), (3, 300, 24))}
     assert tactics(check(made, *runs, profiles=[profile], tolerance=1e-5)) == [["c tiled", "generic"]]
+
+
+@pytest.mark.parametrize(("depth", "columns"), [(5, 3), (64, 18), (9001, 7)])
+def test_a_few_rows_are_multiplied_without_packing(depth, columns):
+    made = model(f"(float[3,{depth}] x) => (y) {{ p = MatMul(x, w) y = Relu(p) }}", {"w": noise(depth, columns)})
+    assert tactics(check(made, {"x": noise(3, depth)}, tolerance=1e-5)) == [["c gemv", "generic"]]
+
+
+@pytest.mark.parametrize("head", [24, 64])
+def test_attention_holds_at_any_length(head):
+    made = model(
+        f"""(float[2,3,n,{head}] q, float[2,3,n,{head}] k, float[2,3,n,{head}] v) => (y) {{
+        t = Transpose<perm=[0,1,3,2]>(k) s = MatMul(q, t) p = Softmax(s) y = MatMul(p, v) }}"""
+    )
+    runs = [{name: noise(2, 3, n, head, seed=at) for at, name in enumerate("qkv")} for n in (1, 7, 8, 45, 130)]
+    profile = dict.fromkeys("qkv", tuple((2, 3, n, head) for n in (1, 64, 130)))
+    engine = check(made, *runs, profiles=[profile], tolerance=1e-5)
+    assert tactics(engine) == [["blas attention few rows", "gemm attention", "generic"]]
 
 
 @pytest.mark.parametrize(

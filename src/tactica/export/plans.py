@@ -40,7 +40,7 @@ class _SourceBackend(CpuBackend):
     def __init__(self, *target: Target) -> None:
         super().__init__(*target)
         self._kernels, self.notes = c_kernels, []
-        self._has_tiles = False  # The tiled GEMM is for AVX2 alone, and needs a large stack.
+        self._panel = 0  # The tiled GEMM is for x86-64 alone, and needs a large stack.
 
     def compile(self, sources: Sequence[Source], advance: Callable[[], None]) -> list[Compiled]:
         return [Compiled(source.text.encode()) for source in sources]

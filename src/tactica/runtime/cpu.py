@@ -22,7 +22,9 @@ from tactica.plan.launches import BlasGemm, CKernel, Kernel, Launch, NumpyKernel
 from . import threads
 from .device import ALIGNMENT, Device, Memory, PreparedLaunch, Queue
 
-_WORK_PER_THREAD = 400_000
+_WORK_PER_PART = 100_000
+_PARTS_PER_THREAD = 2
+"""With more than one, a thread that starts late or is held up leaves some of its share to the others."""
 _NUMPY_CHUNK = 1 << 20
 _FEATURES = {
     "x86-64-v3": {"avx2", "fma", "f16c", "bmi1", "bmi2", "movbe", "abm"},
@@ -69,22 +71,23 @@ class _HostMemory:
 
 
 class _Compiled(PreparedLaunch):
-    def __init__(self, function: Callable[..., None], kernel: CKernel[int], flag: np.ndarray[Any, Any]) -> None:
-        self._function, self._flag, self._flag_address = function, flag, flag.ctypes.data
+    def __init__(self, library: ctypes.CDLL, kernel: CKernel[int], flag: np.ndarray[Any, Any]) -> None:
+        self._library, self._function, self._flag = library, library[kernel.name], flag
         self._parameters = (ctypes.c_int64 * len(kernel.parameters))(*kernel.parameters)
-        tasks = max(kernel.tasks, 0)
-        count = min(max(tasks * kernel.work // _WORK_PER_THREAD, 1), thread_count(), tasks)
-        self._ranges = [(tasks * part // count, tasks * (part + 1) // count) for part in range(count)]
+        tasks, most = max(kernel.tasks, 0), thread_count()
+        parts = min(tasks * kernel.work // _WORK_PER_PART, most * _PARTS_PER_THREAD, tasks)
+        self._threads = min(max(parts, 1), most, tasks)
+        span = (tasks, parts - parts % self._threads) if self._threads > 1 else (0, tasks)
+        self._rest = ctypes.c_void_p(flag.ctypes.data), *map(ctypes.c_int64, span)
 
     def point_at(self, addresses: Sequence[int]) -> None:
-        shared = (ctypes.c_uint64 * len(addresses))(*addresses), self._parameters, self._flag_address
-        self._calls = [(*shared, *part) for part in self._ranges]
+        self._arguments = (ctypes.c_uint64 * len(addresses))(*addresses), self._parameters, *self._rest
 
     def run(self) -> None:
-        if len(self._calls) > 1:
-            threads.call_each(self._function, self._calls)
-        elif self._calls:
-            self._function(*self._calls[0])
+        if self._threads > 1:
+            threads.team(os.getpid()).run(self._library, self._threads, self._function, *self._arguments)
+        elif self._threads:
+            self._function(*self._arguments)
 
 
 class _Interpreted(PreparedLaunch):
@@ -140,9 +143,9 @@ class _CpuQueue(Queue):
         if isinstance(launch, BlasGemm):
             return _Gemm(launch)
         if isinstance(launch, CKernel):
-            return _Compiled(self._device.function(launch, blobs[launch.code]), launch, self.flag)
+            return _Compiled(self._device.module(launch, blobs[launch.code]), launch, self.flag)
         assert isinstance(launch, NumpyKernel)
-        return _Interpreted(self._device.function(launch, blobs[launch.code]), launch, self.flag)
+        return _Interpreted(self._device.module(launch, blobs[launch.code])[launch.name], launch, self.flag)
 
 
 class CpuDevice(Device):
@@ -161,14 +164,11 @@ class CpuDevice(Device):
     def queue(self) -> Queue:
         return _CpuQueue(self)
 
-    def function(self, kernel: Kernel[int], code: bytes) -> Callable[..., None]:
+    def module(self, kernel: Kernel[int], code: bytes) -> Any:
         with self._loading:
             if code not in self._modules:
                 self._modules[code] = _shared_library(code) if isinstance(kernel, CKernel) else _python_module(code)
-        function: Any = self._modules[code][kernel.name]
-        if isinstance(kernel, CKernel):
-            function.argtypes, function.restype = [ctypes.c_void_p] * 3 + [ctypes.c_int64] * 2, None
-        return function
+        return self._modules[code]
 
 
 def _python_module(code: bytes) -> dict[str, Any]:

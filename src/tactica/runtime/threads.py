@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import functools
-import os
 import queue
 import threading
-from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Executor, Future
 from typing import Any, TypeVar
@@ -93,44 +92,23 @@ class _Pool:
             job()
 
 
+class Team:
+    """The threads that share compiled kernels. Its C side is backends/cpu/team.h, which every library holds."""
+
+    def __init__(self) -> None:
+        self._pool = _Pool()
+        self._state = (ctypes.c_int64 * 16)()
+
+    def run(self, library: ctypes.CDLL, threads: int, *job: Any) -> None:
+        """One C call, so that Ctrl-C is raised only once no thread is writing."""
+        awake = self._state[0]
+        if awake < threads - 1:
+            for _ in range(self._pool.grow(threads - 1) - awake - self._pool.jobs.qsize()):
+                self._pool.jobs.put(functools.partial(library.team_help, self._state))
+        library.team_run(self._state, *job)
+
+
 @functools.cache
-def _pool(process: int) -> _Pool:
+def team(process: int) -> Team:
     """By process, since a forked child has none of its parent's threads."""
-    return _Pool()
-
-
-def call_each(function: Callable[..., None], arguments: Iterable[tuple[Any, ...]]) -> None:
-    """Make the calls on as many threads, this one included. However it ends, none of them is still running."""
-    waiting, pool = deque(arguments), _pool(os.getpid())
-    locks = [threading.Lock() for _ in range(pool.grow(len(waiting) - 1))]
-    failures: list[Exception] = []
-
-    def drain() -> None:
-        while True:
-            try:
-                own = waiting.popleft()
-            except IndexError:
-                return
-            function(*own)
-
-    def help_out(lock: threading.Lock) -> None:
-        with lock:
-            try:
-                drain()
-            except Exception as error:
-                failures.append(error)
-
-    def join() -> None:
-        waiting.clear()  # A helper that starts later finds nothing to do.
-        for lock in locks:
-            with lock:
-                pass
-
-    try:
-        for lock in locks:
-            pool.jobs.put(functools.partial(help_out, lock))
-        drain()
-    finally:
-        despite_interrupts(join)
-    if failures:
-        raise failures[0]
+    return Team()

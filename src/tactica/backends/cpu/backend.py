@@ -27,7 +27,7 @@ def _is_strided(matrix: Strided, batch: Shape) -> bool:
     return sizes.linear(matrix.offset, batch) is not None
 
 
-def _multiply(batch: Shape, a: Strided, b: Strided, c: Strided) -> Implementation:
+def _blas(batch: Shape, a: Strided, b: Strided, c: Strided) -> Implementation:
     def described(matrix: Strided, order: int = 1) -> View[Size]:
         form = sizes.linear(matrix.offset, batch)
         assert form is not None
@@ -43,9 +43,16 @@ def _multiply(batch: Shape, a: Strided, b: Strided, c: Strided) -> Implementatio
     return Implementation((PendingLaunch(BlasGemm(c.slot.dtype, described(a), described(b, -1), described(c))),))
 
 
-def _where(condition: Size, candidate: Candidate) -> Implementation:
-    made = candidate.render()
-    return replace(made, guard=(*made.guard, condition))
+def _for_few_rows(rows: Size, candidate: Candidate) -> list[Candidate]:
+    """The candidate, kept to the shapes whose rows do not fill a tile, if the profile has any."""
+    most = tiled_gemm.MIN_ROWS - 1
+
+    def render() -> Implementation:
+        made = candidate.render()
+        return replace(made, guard=(*made.guard, sizes.le(rows, most)))
+
+    few = Candidate(candidate.family, f"{candidate.settings} few rows".strip(), render, most_rows=most, is_untimed=True)
+    return [few] if sizes.lo(rows) <= most < sizes.hi(rows) else []
 
 
 class CpuBackend(Backend):
@@ -55,8 +62,9 @@ class CpuBackend(Backend):
         self._compiler = find_compiler()
         self._kernels = c_kernels if self._compiler else numpy_kernels
         self.toolchain = f"generated C ({self._compiler.version}) and BLAS" if self._compiler else "NumPy and BLAS"
-        # With AVX-512, BLAS has vectors twice as wide as those of the tiled GEMM.
-        self._has_tiles = self._compiler is not None and "-march=x86-64-v3" in self._compiler.command
+        flags = self._compiler.command if self._compiler else ()
+        self._panel = max((tiled_gemm.PANEL_COLUMNS.get(flag, 0) for flag in flags), default=0)
+        """The columns of the tiled GEMM's panels, or 0 where there is none."""
         self.notes = []
         if self._compiler is None:
             self.notes.append(
@@ -76,26 +84,42 @@ class CpuBackend(Backend):
 
     def _library(self, operand: DType, options: KernelOptions) -> library_gemm.Library:
         loop = partial(self.loop, options=options)
-        return library_gemm.Library(loop, _multiply, _is_strided, operand.compute, operand.compute)
+        return library_gemm.Library(
+            loop, partial(self._multiply, options), _is_strided, operand.compute, operand.compute
+        )
+
+    def _own_gemm(self, spec: GemmSpec, options: KernelOptions) -> Candidate | None:
+        """BLAS is avoided where it can be, since its threads go on spinning and take the cores from the next steps."""
+        if self._panel and tiled_gemm.suits(spec, options.point):
+            return Candidate("c", "tiled", partial(tiled_gemm.render, spec, self._panel))
+        return self._gemv(spec) if sizes.hi(spec.rows) < tiled_gemm.MIN_ROWS else None
+
+    def _gemv(self, spec: GemmSpec) -> Candidate | None:
+        suits = self._panel and tiled_gemm.suits_gemv(spec)
+        return Candidate("c", "gemv", partial(tiled_gemm.render_gemv, spec)) if suits else None
+
+    def _multiply(self, options: KernelOptions, batch: Shape, a: Strided, b: Strided, c: Strided) -> Implementation:
+        own = self._own_gemm(tiled_gemm.plain(batch, a, b, c), options)
+        return own.render() if own else _blas(batch, a, b, c)
 
     def candidates(self, spec: Spec, options: KernelOptions) -> list[Candidate]:
         if not isinstance(spec, (GemmSpec, AttentionSpec)):
             return []
         library = self._library((spec.a if isinstance(spec, GemmSpec) else spec.q).slot.dtype, options)
+        in_blas = replace(library, multiply=_blas)
         if isinstance(spec, AttentionSpec):
-            return [Candidate("blas", "attention", partial(library_gemm.attention, spec, library))]
+            attention = partial(library_gemm.attention, spec)
+            few = _for_few_rows(spec.q.shape[0], Candidate("blas", "attention", partial(attention, in_blas)))
+            return [Candidate("gemm", "attention", partial(attention, library)), *(few if self._panel else ())]
         is_depthwise = spec.space and spec.batch and options.point(spec.columns) < _MIN_GROUP_WIDTH
         if is_depthwise or not library.operand_type.is_float:
             return []
-        blas = Candidate("blas", "im2col" if spec.space else "", partial(library_gemm.gemm, spec, library))
-        if not self._has_tiles or library.rounded or not tiled_gemm.suits(spec, options.point):
-            return [blas]
-        found = [Candidate("c", "tiled", partial(tiled_gemm.render, spec)), blas]
-        if not spec.space and sizes.lo(spec.rows) < tiled_gemm.MIN_ROWS:
-            most = tiled_gemm.MIN_ROWS - 1
-            render = partial(_where, sizes.le(spec.rows, most), blas)
-            found.append(Candidate("blas", "few rows", render, most_rows=most, is_untimed=True))
-        return found
+        staged = Candidate("gemm", "im2col" if spec.space else "", partial(library_gemm.gemm, spec, library))
+        own = None if library.rounded else self._own_gemm(spec, options)
+        if own is None:
+            return [staged]
+        gemv = self._gemv(spec) or Candidate("blas", "", partial(library_gemm.gemm, spec, in_blas))
+        return [own] if spec.space else [own, *_for_few_rows(spec.rows, gemv)]
 
     def compile(self, sources: Sequence[Source], advance: Callable[[], None]) -> list[Compiled]:
         batches = [sources[at : at + _KERNELS_PER_LIBRARY] for at in range(0, len(sources), _KERNELS_PER_LIBRARY)]

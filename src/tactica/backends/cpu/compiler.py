@@ -38,9 +38,12 @@ _LIMITED = ("/bin/sh", "-c", f'ulimit -v {4 << 20} 2>/dev/null; ulimit -t {_TIME
 
 
 @functools.cache
+def _header(name: str) -> str:
+    return resources.files(__package__).joinpath(name).read_text()
+
+
 def prelude() -> str:
-    first, last = (resources.files(__package__).joinpath(name).read_text() for name in ("prelude.h", "gemm.h"))
-    return first + c_operations.PRELUDE + c_kernels.PRELUDE + last
+    return _header("prelude.h") + c_operations.PRELUDE + c_kernels.PRELUDE
 
 
 class Processes:
@@ -97,7 +100,7 @@ class Compiler:
     version: str
 
     def build(self, functions: str, processes: Processes | None = None) -> Compiled:
-        text = prelude() + functions
+        text = prelude() + _header("gemm.h") + _header("team.h") + functions
         key = (self.command, self.version, text)
         if found := code_cache.find(key):
             return found

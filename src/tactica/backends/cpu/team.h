@@ -1,0 +1,62 @@
+// Shares a kernel's tasks among threads. Waking a thread takes longer than many kernels, so helpers spin between them.
+// Every library has these functions, and all use the one team that runtime/threads.py holds.
+typedef void kernel(char *const *buffers, const i64 *parameters, i32 *flag, i64 begin, i64 end);
+typedef struct {
+  i64 awake, is_taken, unclaimed, finished, tasks, parts;
+  kernel *function;
+  char *const *buffers;
+  const i64 *parameters;
+  i32 *flag;
+} team;
+
+#define SPINS 20000  // About a millisecond.
+#if defined(__x86_64__)
+#define RELAX() __builtin_ia32_pause()
+#elif defined(__aarch64__)
+#define RELAX() __asm__ volatile("isb")
+#else
+#define RELAX()
+#endif
+#ifdef _WIN32
+#define sched_yield SwitchToThread
+#endif
+int sched_yield(void);
+
+// The job's fields are read only after a part is claimed, and they stay as they are until every part is finished.
+static bool run_a_part(team *t) {
+  i64 left = __atomic_load_n(&t->unclaimed, __ATOMIC_RELAXED);
+  do {
+    if (!left) return 0;
+  } while (!__atomic_compare_exchange_n(&t->unclaimed, &left, left - 1, 1, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED));
+  const i64 part = t->parts - left;
+  t->function(t->buffers, t->parameters, t->flag, t->tasks * part / t->parts, t->tasks * (part + 1) / t->parts);
+  __atomic_add_fetch(&t->finished, 1, __ATOMIC_RELEASE);
+  return 1;
+}
+
+// Returns once no work has come for a while.
+EXPORT void team_help(team *t) {
+  __atomic_add_fetch(&t->awake, 1, __ATOMIC_RELAXED);
+  for (i64 idle = 0; idle < SPINS; ++idle) {
+    if (run_a_part(t)) idle = 0;
+    RELAX();
+  }
+  __atomic_sub_fetch(&t->awake, 1, __ATOMIC_RELAXED);
+}
+
+// Returns once every task is done, whether or not any helper came.
+EXPORT void team_run(team *t, kernel *function, char *const *buffers, const i64 *parameters, i32 *flag, i64 tasks, i64 parts) {
+  if (__atomic_exchange_n(&t->is_taken, 1, __ATOMIC_ACQUIRE)) {
+    function(buffers, parameters, flag, 0, tasks);
+    return;
+  }
+  t->function = function, t->buffers = buffers, t->parameters = parameters, t->flag = flag;
+  t->tasks = tasks, t->parts = parts, t->finished = 0;
+  __atomic_store_n(&t->unclaimed, parts, __ATOMIC_RELEASE);
+  while (run_a_part(t)) {}
+  for (i64 waited = 0; __atomic_load_n(&t->finished, __ATOMIC_ACQUIRE) < parts; ++waited) {
+    if (waited < SPINS) RELAX();
+    else sched_yield();  // The helper may be waiting for this core.
+  }
+  __atomic_store_n(&t->is_taken, 0, __ATOMIC_RELEASE);
+}
