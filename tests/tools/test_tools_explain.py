@@ -86,6 +86,10 @@ def chain():
         ("platform", "medium", ["[E] IBuilder::buildSerializedNetwork: Error Code 1: Cuda Runtime (invalid argument)"]),
         ("tensorrt-bug", "low", ["[E] Error Code 2: Internal Error (Assertion rank == dims failed. )"]),
         ("shape-mismatch", "low", ["[error] [net.cpp:28] the ranks of its operands differ"]),
+        ("unsupported-op", "medium", ["[W] Encountered known unsupported method torch.roll", "[E] Network must have at least one output"]),
+        ("unsupported-op", "medium", ["[F] [TRT] Assertion failed: width > 0 plugin/swirl/swirlPlugin.cpp:28"]),
+        ("api-usage", "low", ["[E] Parameter check failed at: a.cpp::setType::2, condition: type != half"]),
+        ("tensorrt-bug", "low", ["[E] a.cpp:4: run(Context&, float*, int): Assertion `ok' failed."]),
         # No rule has these phrases.
         ("unsupported-type", "low", ["[E] Error Code 4: Internal Error (/shape/dims_1: a Swirl cannot take Int64 here)"]),
         ("shape-mismatch", "low", ["[E] [typeCheck.cpp::run::12] Error Code 4: (/int8/Cast_2: the ranks of its operands differ)"]),

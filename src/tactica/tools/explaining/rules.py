@@ -59,7 +59,8 @@ FAILURES = {
      "Network validation failed", "export failure", "EP could not build", "Invalid Engine. Please"): (
         "TensorRT could not build the engine"
     ),
-    ("FAILED TensorRT", "Engine set up failed", "Failed to create NvDsInferContext", "Segmentation fault"): (
+    ("FAILED TensorRT", "Engine set up failed", "Failed to create NvDsInferContext", "Segmentation fault",
+     "core dumped", "terminate called"): (
         "The run failed"
     ),
     ("Traceback (most recent call last)", "Exception during initialization"): "The program raised an exception",
@@ -74,6 +75,7 @@ _GAP = 160
 _LONGEST_PROSE = 1500
 _NOT_PROSE = re.compile(
     r"\{ ?ForeignNode.*?\]\}|\(Unnamed Layer[^)]*\) ?\[\w+\]"  # TensorRT's names for layers
+    r"|\w+\([^()]*(?:[*&],|::)[^()]*\)"  # The signature that a failed assert prints
     r'|\w+: "[^"]*"|\btype: [A-Z]+\b'  # The parser's dump of a node
     r"|[^\s(]*(?:/|\\|::|_\d|->|\w[.(]\w)\S*"  # Paths, names of nodes, and C++
 )

@@ -21,6 +21,14 @@
     - &rebuild Build the engine again from the ONNX model, on the GPU and with the TensorRT that will run it.
     - Call trt.init_libnvinfer_plugins(logger, "") before the engine is loaded.
 
+- cause: api-usage
+  strength: hint
+  phrases: >-
+    incompatible function arguments | incompatible constructor arguments
+  meaning: A call of TensorRT's was given an argument of the wrong type. If that is None, an earlier call failed.
+  fixes:
+    - See the line that starts "Invoked with". For None, turn the logger up and read what the earlier call said.
+
 - cause: version-mismatch
   strength: proof
   phrases: >-
@@ -77,7 +85,7 @@
     * nvinfer | export failure * WinError | Failed to load shared library | Failed to create TensorrtExecutionProvider |
     No module named pycuda | No module named cuda | Could not find a version that satisfies * tensorrt | NvInfer.h * No
     such file | cannot find -lnvinfer | undefined reference to * createInfer | entry point * could not be located |
-    symbol lookup error
+    symbol lookup error | plugin should be compiled | TensorRT is not available | TensorRT is not installed
   meaning: TensorRT, or a library that it needs, is missing or does not fit the others. The model is not at fault.
   fixes:
     - >-
@@ -91,7 +99,7 @@
     tensorrt.tensorrt * has no attribute | tensorrt_bindings * has no attribute | module tensorrt has no attribute |
     nvinfer1 * has no member | cannot import name * from tensorrt | Unknown option | class nvinfer1 * no member | is not
     a member of nvinfer1 | invalid new-expression of abstract class | looser exception specification | looser throw
-    specifier
+    specifier | Invalid TensorRT EP option | EnumMax<
   meaning: The script uses a name that this version of TensorRT does not have.
   fixes:
     - Look the name up in NVIDIA's migration guide for this version.
@@ -115,7 +123,8 @@
     stdVersionRead == serializationVersion | stdVersionRead == kSERIALIZATION_VERSION | Serialized Engine Version |
     safeVersionRead == safeSerializationVersion | old deserialization call on a newer plan | plan->header.version |
     serializationVersion | Timing cache header mismatch | Unsupported model IR version | plan was serialized with *
-    version | Engine * created with * different version | deserialize * newer version
+    version | Engine * created with * different version | deserialize * newer version | incompatible with this version
+    of TensorRT | engine plan file is not compatible
   meaning: The engine was written by one version of TensorRT and is being read by another.
   fixes:
     - *rebuild
@@ -219,7 +228,7 @@
     Invalid input type | unsupported data type | types for start, limit, and delta | only supports INT32 | datatype must
     match | Failed to convert ONNX date type | Unable to convert ONNX weights | could not find any supported formats |
     Invalid weights type | invalid type * weights | must have the same type | must have identical types | Cannot cast |
-    cannot be of floating point types | must be of type | Unsupported input data type | convertOnnxWeights( | shape type
+    cannot be of floating point types | must be of type | Unsupported input data type | shape type
     must be integral | must be int32 | output type must also be | Tensor type * is unsupported | to have the same data
     type | must have the same data type | must have input type | mismatched types | does not support * input type |
     types must be equal | type * not allowed in | must be Int64 | must be of boolean type
@@ -234,7 +243,7 @@
   strength: sign
   phrases: >-
     quantizeBias | quantization.cpp | quantizeWeights | getter(i) != 0 | calibrator.cpp * Assertion | Assertion min_ <=
-    max_ | sameExprValues
+    max_ | sameExprValues | identifier inff is undefined
   meaning: A check failed where TensorRT turns ranges into scales. A range or a scale of 0, infinity or NaN does that.
   fixes:
     - >-
@@ -386,6 +395,26 @@
   fixes:
     - *upgrade
 
+- cause: version-mismatch
+  strength: sign
+  phrases: >-
+    convertOnnxWeights(
+  meaning: >-
+    The parser could not read a weight. TensorRT 7 and older fail so on doubles, and on the empty tensors that newer
+    exporters write.
+  fixes:
+    - *upgrade
+    - Or export with the PyTorch of that TensorRT's time, and with weights in float32.
+
+- cause: unsupported-op
+  strength: proof
+  explains: api-usage
+  phrases: >-
+    Encountered known unsupported method
+  meaning: torch2trt has no converter for a call of the model, so what follows that call is missing from the network.
+  fixes:
+    - Export the model to ONNX and build from that, or write a converter.
+
 - cause: invalid-model
   strength: proof
   phrases: >-
@@ -440,7 +469,7 @@
   phrases: >-
     MemorySize called with invalid memory size | Try increasing the workspace size | due to insufficient workspace |
     insufficient workspace memory | Requested amount of scratch | workspace * is too small | exceeds * workspace limit |
-    more workspace | autotuning * allocator error | mem budget
+    more workspace | autotuning * allocator error | mem budget | autotuning * allocating * buffer
   meaning: The tactics for this node need more scratch memory than the workspace allows.
   fixes:
     - &workspace >-
@@ -526,7 +555,8 @@
   phrases: >-
     Address is not set for | Neither address or allocator is set | profileObliviousBindings | invalid tensor name |
     Cannot find binding of given name | mapNameToIndex | bindings * nullptr | is not a valid binding | invalid binding
-    index | Tensor * is not found in * engine
+    index | Tensor * is not found in * engine | getNbBindings() | is already set as an output | is already marked as |
+    getNbIOTensors()
   meaning: An input or output has no buffer, or is called by a name that the engine lacks.
   fixes:
     - Call set_tensor_address for every input and output, by the names that engine.get_tensor_name gives.
@@ -557,7 +587,8 @@
   phrases: >-
     pluginV2 * kSTATUS_SUCCESS | pluginUtils::isSuccess | Could not create the plugin | Could not create plugin | Could
     not add the plugin layer | getCreators could not be loaded | assertion * backend_ops | Invalid plugin creator |
-    Failed to create plugin | plugin * not found in plugin node * failed
+    Failed to create plugin | plugin * not found in plugin node * failed | assertion * plugin/ * .cu | Assertion failed
+    * Plugin.cpp | Plugin.cpp * Assertion * failed
   meaning: A plugin was found, but it failed.
   fixes:
     - >-
@@ -604,7 +635,9 @@
 
 - cause: platform
   strength: sign
-  phrases: factory function returned nullptr | Builder creation failed
+  phrases: >-
+    factory function returned nullptr | Builder creation failed | Cannot create infer builder | createInferBuilder *
+    fail | createInferRuntime * fail | Driver error
   meaning: TensorRT could not start, which nearly always means that CUDA could not.
   fixes:
     - Check nvidia-smi, and install the TensorRT that is made for this driver's CUDA version.
@@ -625,7 +658,8 @@
     TensorRT only support | Unsupported pad mode | Invalid Resize mode | LSTM unsupported | Clipping unsupported | Only
     L1 and L2 | Only 2D tensors are supported | does not support the select_last_index | only support round_prefer_floor
     | volume of * less than | shape calculation overflow | is not a registered function | No Op registered for |
-    Conversion of function * not currently supported | Unsupported on DLA * fallback * not
+    Conversion of function * not currently supported | Unsupported on DLA * fallback * not | has no attribute _trt | No
+    corresponding output TRT Tensor | Requested converter for
   meaning: TensorRT does not have this operator, or not with these attributes.
   fixes:
     - &other_operators Export the model again with other operators in its place, or supply a plugin.
@@ -704,7 +738,7 @@
   phrases: >-
     Failed to parse ONNX model from file | MODEL_DESERIALIZE_FAILED | Error parsing text-format | Failed to parse the
     ONNX model | Protobuf parsing failed | Error parsing message | protobuf * exceeded maximum | INVALID_PROTOBUF |
-    Failed to parse * as protobuf
+    Failed to parse * as protobuf | check the encoding key | Unsupported number of graph | UffParser: Could not
   meaning: The model file could not be read as ONNX. It may be cut short, or be a Git LFS pointer.
   fixes:
     - *check
@@ -758,6 +792,15 @@
     - *fold
     - Try another precision, or static shapes.
 
+- cause: platform
+  strength: hint
+  phrases: >-
+    ImportError * tensorrt | ModuleNotFoundError * trt
+  meaning: >-
+    A module that wraps TensorRT could not be imported. Many hide their contents where TensorRT itself does not load.
+  fixes:
+    - Run `python -c "import tensorrt"` with the same Python, and mend what that reports.
+
 - cause: profile
   strength: hint
   words:
@@ -785,6 +828,14 @@
   fixes:
     - *fold
     - *static
+
+- cause: api-usage
+  strength: hint
+  words:
+    - 'parameter check failed'
+  meaning: TensorRT refused an argument of the call that the message names.
+  fixes:
+    - &compare Compare that call with the documentation of this version. If it was given None, an earlier call failed.
 
 - cause: unsupported-type
   strength: hint
@@ -867,7 +918,7 @@
 - cause: api-usage
   strength: hint
   words:
-    - 'api usage error|parameter check failed|incompatible function arguments'
+    - 'api usage error'
   meaning: TensorRT refused an argument of the call that the message names.
   fixes:
-    - Compare that call with the documentation of this version. If it was given None, an earlier call failed.
+    - *compare

@@ -21,7 +21,7 @@ _VARYING = re.compile(r"\d(?:\d:\d\d:\d\d\]|\d/\d\d/|\d\d+(?![\dx])|(?<=\b0)x\w+
 """What no rule mentions. Without it most messages repeat, and are matched once."""
 _SAYS_ERROR = re.compile(
     r"Error Code|Error\[|Assertion.*failed|Error:(?<=\wError:)|Exception:|RuntimeError|ERROR\]|\[E:|\[!\]"
-    r"|\[(?:error|fatal)\]|^[EF]\d{4} |Parameter check failed| error: "
+    r"|\[(?:error|fatal)\]|^[EF]\d{4} |Parameter check failed|(?i:\berror:)|#assertion|EP Error|what\(\):"
 )
 _NEAR = 12
 """How many lines before a failure a mere warning may still be its cause."""
