@@ -3,7 +3,7 @@
 import numpy as np
 import onnxruntime
 import pytest
-from one_node import Fixed, agrees, one_node
+from one_node import Fixed, agrees, giving, one_node
 from support import noise, reference
 
 pytestmark = pytest.mark.skipif(
@@ -68,6 +68,13 @@ def test_linear_attention(device, rule, heads, decays, betas):
 )
 def test_gates(device, op, inputs, attributes):
     holds(device, op, inputs, **attributes)
+
+
+def test_a_gate_may_be_projected(device):  # onnxruntime has this form only on a GPU.
+    def inputs(n, s):
+        return [noise(n, s, 4), noise(n, s, 4, seed=1), noise(n, s, 6), noise(6, 1)]
+
+    holds(device, "GatedAdd", inputs, oracle=giving(lambda x, y, gate, w: x + y / (1 + np.exp(-gate @ w))))
 
 
 @pytest.mark.parametrize("attributes", [{"scale": 0.5}, {"mrope_layout": 1, "interleaved": 1}], ids=str)
