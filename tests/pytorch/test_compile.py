@@ -90,6 +90,22 @@ def test_one_tensor_may_be_the_example_of_two_arguments(rows, device):
     )
 
 
+def test_a_grouped_gemm_takes_any_split_of_its_rows(device, caplog):
+    def experts(x, weights, ends):
+        return torch.nn.functional.grouped_mm(x, weights, offs=ends)
+
+    def call(*counts):
+        x, weights = (torch.randint(-3, 4, shape, device=device) for shape in ((sum(counts), 8), (4, 8, 16)))
+        return x.bfloat16(), weights.bfloat16(), torch.tensor(counts, device=device).cumsum(0, dtype=torch.int32)
+
+    fast = tactica.compile(experts, call(3, 3, 3, 3), dynamic_shapes=[{0: torch.export.Dim.AUTO}], device=device)
+    for counts in ((3, 3, 3, 3), (0, 0, 9, 0), (1, 0, 0, 1), (4, 4, 1, 0), (1, 1, 1, 30), (0, 7, 0, 6)):
+        x, weights, _ = given = call(*counts)
+        wanted = torch.cat([part @ matrix for part, matrix in zip(x.split(counts), weights, strict=True)])
+        torch.testing.assert_close(fast(*given), wanted, rtol=0, atol=0)
+    assert builds(caplog) == 0
+
+
 def test_what_no_engine_can_do_is_refused(head, rows):
     with pytest.raises(tactica.ModelError, match=r"changes .*norm\..* in place.*eval"):
         tactica.compile(head.train(), rows(4))

@@ -19,6 +19,8 @@ from torch.utils import _pytree as pytree
 from tactica.errors import ModelError
 from tactica.ir.interface import UNLIMITED
 
+from .translations import translations
+
 _CONSTANTS = type(None), bool, int, float, str, torch.dtype, torch.device
 _NUMBERS = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
 
@@ -196,7 +198,14 @@ def trace(module: Callable[..., Any], call: Call, dynamic: Sequence[Any], path: 
         results = [output.name for output in outputs if isinstance(output, Output)]
         if not results:
             raise ModelError("the module returns no tensor, so there is nothing to compute.")
-        exported = torch.onnx.export(program, input_names=names, output_names=results, optimize=False, verbose=False)
+        exported = torch.onnx.export(
+            program,
+            input_names=names,
+            output_names=results,
+            custom_translation_table=translations(program),
+            optimize=False,
+            verbose=False,
+        )
         exported.save(path, external_data=True)
     placeholders = {node.name: node.meta["val"] for node in program.graph.find_nodes(op="placeholder")}
     return Traced(
