@@ -13,6 +13,7 @@ import tactica
 from tactica import ops
 from tactica.engine import plans_of
 from tactica.runtime import dlpack
+from tactica.runtime.context import session_of
 from tactica.runtime.device import Unsupported
 
 pytestmark = pytest.mark.gpu
@@ -157,6 +158,22 @@ def test_results_outlive_their_stream_and_their_context(engine, gpu):
         outputs["y"].__dlpack__(stream=1)
         assert_close(outputs, wanted(sample(seed)), 2e-3)
         assert_close(second.run({"x": outputs["z"]}), wanted(-sample(seed)), 2e-3)
+
+
+def test_a_new_stream_with_an_earlier_ones_handle_waits_for_its_work(engine, gpu, monkeypatch):
+    if gpu.driver_version < 12000:
+        pytest.skip("streams have no ids, so every run waits")
+    context, stream, awaited = engine.context(), new_stream(), []
+    inputs, wait = {"x": context.to_device(sample(0))}, cu.cuStreamWaitEvent
+    latest_work = session_of(context).executor.queue.fence.event
+    context.run(inputs, stream=stream)
+    monkeypatch.setattr(cu, "cuStreamWaitEvent", lambda *given: awaited.append(given[1]) or wait(*given))
+    context.run(inputs, stream=stream)
+    assert latest_work not in awaited
+    another = cu.cuStreamGetId(new_stream())
+    monkeypatch.setattr(cu, "cuStreamGetId", lambda _: another)
+    context.run(inputs, stream=stream)
+    assert latest_work in awaited
 
 
 def test_a_results_memory_is_not_reused_on_another_stream(engine, gpu):

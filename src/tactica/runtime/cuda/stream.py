@@ -19,6 +19,7 @@ _MAX_KEPT_RUNS = 16
 _LASTING = frozenset((None, *DEFAULT_STREAMS))
 """The streams that the caller cannot destroy. None is the queue's own."""
 _PER_THREAD_STREAM = 2
+_FIRST_DRIVER_WITH_IDS = 12000
 _IDLE, _ANOTHER_THREADS = -1, -2
 
 
@@ -72,6 +73,8 @@ class Stream(Queue):
         self._handle: int | None = None
         self._busy_on: int | None = _IDLE
         """The stream of the latest work, unless that is known to be done. A capture is no work."""
+        self._identity: Any = None
+        """The status and the id that the driver gave for the caller's latest stream."""
         self._is_open, self._outer_context = False, None
         pinned = Pinned(device, 64)
         word: Any = (ctypes.c_int32 * 2).from_address(pinned.address)
@@ -111,12 +114,19 @@ class Stream(Queue):
             self.capturing = False
             if stream and any(status := cu.cuStreamIsCapturing(self.stream)):
                 self.capturing = bool(check(status, "looking at the stream"))
-            if stream != self._busy_on and not self.capturing:
+            if not self.capturing and ((stream not in _LASTING and self._may_be_new()) or stream != self._busy_on):
                 self._change_stream()
         except BaseException:
             self.device.leave(self._outer_context)
             raise
         self._is_open = True
+
+    def _may_be_new(self) -> bool:
+        """The driver gives a destroyed stream's handle to the next one, even while its work goes on."""
+        if self.device.driver_version < _FIRST_DRIVER_WITH_IDS:
+            return True
+        before, self._identity = self._identity, cu.cuStreamGetId(self.stream)
+        return bool(self._identity[0] or self._identity != before)
 
     def _change_stream(self) -> None:
         """Work on both streams uses one arena, so the new one waits for the old."""
