@@ -66,7 +66,8 @@ def test_half_precision_with_state_gives_the_bits_of_python(tmp_path, monkeypatc
 
 
 @pytest.mark.gpu
-def test_control_flow_gives_the_bits_of_python(tmp_path):
+def test_control_flow_gives_the_bits_of_python(tmp_path, monkeypatch):
+    monkeypatch.setenv("TACTICA_DISABLE", "cublaslt,cudnn")  # An export has other kernels in their place.
     engine = mixed_engine((1, 200), device="cuda")
     runner, calls = built(engine, tmp_path), [MIXED_CALLS[at] for at in (0, 2, 3, 0)]
     for call, got in zip(calls, runner.results(tmp_path, calls, [spec.name for spec in engine.outputs]), strict=True):
