@@ -1,3 +1,4 @@
+import pytest
 from optimizing import kinds, optimized
 from support import check, model, noise
 
@@ -30,3 +31,16 @@ def test_the_growing_concatenations_of_a_dense_block_share_one_buffer(device):
     assert kinds(graph).count("LoopNest") == 1
     assert [(op.output.whole, op.output.place.start) for op in convs] == [(last.a, start) for start in (0, 8, 16, 24)]
     check(made, {"x": noise(2, 8, 6, 6)}, device=device)
+
+
+@pytest.mark.parametrize(("side", "is_placed"), [(8, False), (128, True)])
+def test_large_resizes_are_each_computed_only_for_their_own_channels(side, is_placed, device):
+    made = model(
+        """(float[1,8,4,4] x, float[1,8,6,6] z) => (y) {
+        a = Conv(x, u) b = Conv(z, u)
+        c = Resize<mode="linear">(a, "", "", size) d = Resize<mode="linear">(b, "", "", size)
+        both = Concat<axis=1>(c, d) y = Conv(both, w) }""",
+        {"u": noise(64, 8, 1, 1), "w": noise(8, 128, 1, 1), "size": [1, 64, side, side]},
+    )
+    assert ("Join" in kinds(optimized(made))) == is_placed
+    check(made, {"x": noise(1, 8, 4, 4), "z": noise(1, 8, 6, 6)}, device=device)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 
-from tactica.ir import loops, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.contractions import Contraction
 from tactica.ir.graph import Graph
 from tactica.ir.ops import Control, Join, LoopNest, Op
@@ -19,6 +19,8 @@ _ALIGNMENT = 8
 _LARGE = 1 << 16
 _FEW_PIECES = 2
 """A loop reads a concatenation of no more than this about as fast piece by piece."""
+_COSTLY_LOADS, _LAUNCH_POINTS = 4, 1 << 20
+"""A bilinear resize has so many loads, and so many points of one take about as long as a launch."""
 
 
 def _copy_of_piece(concat: LoopNest, axis: int, start: Size, length: Size) -> LoopNest:
@@ -59,6 +61,12 @@ class _Placer:
             and (source not in self._operands or source.axis_order == whole.axis_order)
         )
 
+    def _is_costly(self, piece: Tensor, whole: Tensor) -> bool:
+        """One loop computes every piece at every point, so a costly piece is better off with a launch of its own."""
+        maker = piece.producer
+        loads = len(scalars.loads(maker.body)) if isinstance(maker, LoopNest) and not maker.concat else 0
+        return loads >= _COSTLY_LOADS and self._hint(whole.numel - piece.numel) >= _LAUNCH_POINTS
+
     def is_wanted(self, op: LoopNest) -> bool:
         """Whether the result must be stored anyway, or would be slow to read, and the pieces have kernels."""
         whole, (pieces, axis) = op.output, self.concats[op]
@@ -66,7 +74,8 @@ class _Placer:
         if whole not in self._operands and not whole.is_plain and anchored <= max(_FEW_PIECES, len(pieces) // 2):
             return False
         if whole.axis_order[-1] == axis:
-            return anchored > 0 and all(sizes.divisible(start, _ALIGNMENT) for start in _starts(pieces, axis))
+            gains = anchored > 0 or any(self._is_costly(piece, whole) for piece in pieces)
+            return gains and all(sizes.divisible(start, _ALIGNMENT) for start in _starts(pieces, axis))
         return self._hint(whole.numel) >= _LARGE or anchored == len(pieces)
 
     def _earlier_run(self, op: LoopNest, pieces: tuple[Tensor, ...], ahead: set[Op]) -> LoopNest | None:
