@@ -109,8 +109,10 @@ class CpuBackend(Backend):
         in_blas = replace(library, multiply=_blas)
         if isinstance(spec, AttentionSpec):
             attention = partial(library_gemm.attention, spec)
-            few = _for_few_rows(spec.q.shape[0], Candidate("blas", "attention", partial(attention, in_blas)))
-            return [Candidate("gemm", "attention", partial(attention, library)), *(few if self._panel else ())]
+            blas, rows = Candidate("blas", "attention", partial(attention, in_blas)), spec.q.shape[0]
+            if not self._panel or sizes.hi(rows) < tiled_gemm.MIN_ROWS:
+                return [blas]
+            return [Candidate("gemm", "attention", partial(attention, library)), *_for_few_rows(rows, blas)]
         is_depthwise = spec.space and spec.batch and options.point(spec.columns) < _MIN_GROUP_WIDTH
         if is_depthwise or not library.operand_type.is_float:
             return []
