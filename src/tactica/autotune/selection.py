@@ -175,7 +175,7 @@ class Selector:
                 self._fail(job, name, f"it could not be generated: {type(error).__name__}: {error}")
                 return None
             if self.workspace is not None:
-                made = replace(made, guard=(*made.guard, sizes.le(sizes.total(made.scratch), self.workspace)))
+                made = made.guarded(sizes.le(sizes.total(made.scratch), self.workspace))
             job.implementations[name] = made
         found = job.implementations[name]
         return found if found and all(tuning.point.all(found.guard)) else None

@@ -39,7 +39,11 @@ def _integer(number: int) -> str:
     return str(number) if abs(number) < 2**31 else f"(i64){number % 2**64}ULL"
 
 
-class Emitter:
+class Writer:
+    """What the emitters of all languages keep: the lines so far, the names in scope, and what the kernel is passed."""
+
+    indent = "  "
+
     def __init__(self) -> None:
         self.lines: list[str] = []
         self.parameters: dict[tuple[str, Size], str] = {}
@@ -47,12 +51,29 @@ class Emitter:
         self.slots: dict[int, Slot] = {}
         self.reports = False
         """Whether it writes to `flag`."""
-        self.open_loops: list[Size] = []
         self._names: ChainMap[Any, str] = ChainMap()
-        self._count = 0
 
     def line(self, text: str) -> None:
-        self.lines.append("  " * len(self._names.maps) + text)
+        self.lines.append(self.indent * len(self._names.maps) + text)
+
+    def define(self, variable: Size, name: str) -> None:
+        """Say which expression a loop variable is, until the present scope ends."""
+        if not isinstance(variable, int):
+            self._names[sizes.atom_of(variable)] = name
+
+    def parameter(self, kind: str, size: Size) -> str:
+        return self.parameters.setdefault((kind, size), f"p{len(self.parameters)}")
+
+    def buffer(self, slot: Slot) -> str:
+        self.slots[slot.index] = slot
+        return repr(slot)
+
+
+class Emitter(Writer):
+    def __init__(self) -> None:
+        super().__init__()
+        self.open_loops: list[Size] = []
+        self._count = 0
 
     def take_text(self) -> str:
         text, self.lines = "\n".join(self.lines), []
@@ -77,11 +98,6 @@ class Emitter:
 
     def remember(self, scalar: Scalar, text: str) -> None:
         self._names[scalar] = text
-
-    def define(self, variable: Size, name: str) -> None:
-        """Say which C expression a loop variable is, until the present scope ends."""
-        if not isinstance(variable, int):
-            self._names[sizes.atom_of(variable)] = name
 
     @contextlib.contextmanager
     def loops(self, variables: Shape, innermost_pragma: str = "") -> Iterator[None]:
@@ -108,13 +124,6 @@ class Emitter:
 
     def index_type(self, size: Size) -> str:
         return "i64"
-
-    def parameter(self, kind: str, size: Size) -> str:
-        return self.parameters.setdefault((kind, size), f"p{len(self.parameters)}")
-
-    def buffer(self, slot: Slot) -> str:
-        self.slots[slot.index] = slot
-        return repr(slot)
 
     def size(self, size: Size) -> str:
         if isinstance(size, int):

@@ -34,14 +34,6 @@ from .specs import (
 )
 
 _NO_WINDOW = Window((), (), ())
-_KINDS = {
-    LoopNest: "loop",
-    Scatter: "scatter",
-    MatMul: "matmul",
-    PackedMatMul: "matmul",
-    Conv: "conv",
-    Attention: "attention",
-}
 
 
 @dataclass(frozen=True)
@@ -112,6 +104,25 @@ class _Describer:
     def _store(self, rewriter: rewrite.Rewriter, at: Shape, value: Scalar, position: int = 0) -> Store:
         output = self._op.outputs[position]
         return Store(self._slot(output), output.address(rewriter.sizes(at)), _safe_to_hoist(rewriter.scalar(value)))
+
+    def step(self, op: Op) -> tuple[str, Spec, Size]:
+        """Its kind, its spec and its FLOPs."""
+        if isinstance(op, RecurrentLayer):
+            return op.recurrence.kind, self.recurrent_layer(op), 2 * op.output.numel * op.weights.shape[1]
+        if isinstance(op, Primitive):
+            return op.operation.kind, self.primitive(op), 0
+        if isinstance(op, Attention):
+            width = op.shape[-1] + op.views["q"].shape[-1]
+            return "attention", self.attention(op), 2 * sizes.product(op.shape[:-1]) * width * op.views["k"].shape[-2]
+        if isinstance(op, Conv):
+            return "conv", self.conv(op), 2 * sizes.product((*op.shape, *op.views["b"].shape[1:]))
+        if isinstance(op, MatMul):
+            spec = self.packed_matmul(op) if isinstance(op, PackedMatMul) else self.matmul(op)
+            return "matmul", spec, 2 * sizes.product(op.shape) * op.views["b"].shape[-1]
+        if isinstance(op, Scatter):
+            return "scatter", self.scatter(op), 0
+        assert isinstance(op, LoopNest)
+        return "loop", self.loop(op), 0
 
     def loop(self, op: LoopNest) -> LoopSpec:
         order = [axis for axis in op.output.axis_order if not isinstance(op.variables[axis], int)]
@@ -265,10 +276,6 @@ def _as_matmul(spec: GemmSpec) -> GemmSpec:
     return replace(spec, a=a, b=Strided(b.slot, b.offset, b.shape[:2], b.strides[:2]), window=_NO_WINDOW, space=())
 
 
-def _k_extent(op: Contraction) -> Size:
-    return sizes.product(op.views["b"].shape[1 if isinstance(op, Conv) else -1 :])
-
-
 def _group(op: LoopGroup, hint: Values) -> Described:
     """One flat loop, at each point of which every member that has so many takes one of its own."""
     slots: dict[Tensor, Slot] = {}
@@ -282,9 +289,8 @@ def _group(op: LoopGroup, hint: Values) -> Described:
     longest = functools.reduce(sizes.maximum, (count // lanes for count in counts)) * lanes
     point, stores = sizes.index("point", longest), []
     for loop, count in zip(loops, counts, strict=True):
-        at = sizes.unflatten(point, list(map(specs.extent, loop.variables)))
         inside = sizes.lt(point // lanes, count // lanes)
-        store = loop.store.rewritten(rewrite.Rewriter(rewrite.binding(loop.variables, at), mask=inside))
+        store = loop.store.rewritten(rewrite.Rewriter(specs.point_at(loop.variables, point), mask=inside))
         stores.append(replace(store, mask=store.mask & scalars.of_size(inside, BOOL)))
     return Described("loop", LoopSpec(specs.moving([point]), stores[0], extra_outputs=tuple(stores[1:])), tuple(slots))
 
@@ -293,15 +299,5 @@ def describe(op: Op, hint: Values) -> Described:
     if isinstance(op, LoopGroup):
         return _group(op, hint)
     describer = _Describer(op, hint)
-    if isinstance(op, RecurrentLayer):
-        layer, work = describer.recurrent_layer(op), 2 * op.output.numel * op.weights.shape[1]
-        return Described(layer.operation.kind, layer, tuple(describer.slots), work)
-    if isinstance(op, Primitive):
-        return Described(op.operation.kind, describer.primitive(op), tuple(describer.slots))
-    kind, flops = _KINDS[type(op)], 0
-    spec: Spec = describer.packed_matmul(op) if isinstance(op, PackedMatMul) else getattr(describer, kind)(op)
-    if isinstance(op, Contraction):
-        k_extent = op.views["k"].shape[-2] if isinstance(op, Attention) else _k_extent(op)
-        width = op.shape[-1] + op.views["q"].shape[-1] if isinstance(op, Attention) else op.shape[-1]
-        return Described(kind, spec, tuple(describer.slots), 2 * sizes.product(op.shape[:-1]) * width * k_extent)
+    kind, spec, flops = describer.step(op)
     return Described(kind, spec, tuple(describer.slots), flops)

@@ -12,7 +12,7 @@ from tactica.ir.sizes import Shape, Size
 
 from . import specs
 from .describe import normalized
-from .specs import AttentionSpec, GemmSpec, LoopSpec, NormedGemmSpec, Slot, Store, Strided
+from .specs import AttentionSpec, GemmSpec, LoopSpec, NormedGemmSpec, Store, Strided
 from .tactics import Implementation, joined
 
 
@@ -32,32 +32,26 @@ class Library:
 class Stages:
     def __init__(self, spec: GemmSpec | AttentionSpec, library: Library) -> None:
         self._spec, self._library = spec, library
-        self._first_slot = specs.slots_of(spec)[-1].index + 1
-        self._scratch: list[Size] = []
+        self.scratch = specs.Scratch(spec)
         self.parts: list[Implementation] = []
-
-    def reserve(self, nbytes: Size) -> int:
-        self._scratch.append(nbytes)
-        return self._first_slot + len(self._scratch) - 1
 
     def temporary(self, dtype: DType, shape: Shape, batch: Shape) -> Strided:
         extents = (*map(specs.extent, batch), *shape)
-        slot = Slot(self.reserve(sizes.product(extents) * dtype.itemsize), dtype, sizes.product(extents))
-        strides = sizes.contiguous_strides(extents)
+        slot, strides = self.scratch.take(dtype, sizes.product(extents)), sizes.contiguous_strides(extents)
         return Strided(slot, sizes.dot(batch, strides[: len(batch)]), shape, strides[len(batch) :])
 
     def gathered(self, variables: Shape, shape: Shape, value: Scalar) -> Strided:
         """A new matrix whose elements, in row-major order, are `value` at each point of `variables`."""
         batch = tuple(variable for variable in self._spec.batch if sizes.free(variable) <= value.free)
         matrix = self.temporary(self._library.operand_type, shape, batch)
-        address = matrix.offset + sizes.flatten(variables, list(map(specs.extent, variables)))
+        address = matrix.offset + specs.position_of(variables)
         rounded = self._library.rounded(value) if self._library.rounded else value
         self.add_loop(specs.moving((*batch, *variables)), Store(matrix.slot, address, rounded))
         return matrix
 
     def readable(self, matrix: Strided) -> Strided:
         library = self._library
-        is_rounded = not library.rounded or matrix.slot.index >= self._first_slot
+        is_rounded = not library.rounded or matrix.slot.index >= self.scratch.first
         form = sizes.linear(matrix.offset, self._spec.batch)
         goes_forward = form is None or all(map(sizes.nonnegative, form[1]))  # No library takes a reversed batch.
         is_typed = is_rounded and matrix.slot.dtype is library.operand_type
@@ -95,14 +89,12 @@ class Stages:
             self.add_loop(specs.moving((*spec.batch, spec.row, pair)), store.with_result(*results))
         elif result is not None:
             self.add_loop(specs.moving((*spec.batch, spec.row, spec.column)), spec.store.with_result(result))
-        rendered = joined(self.parts, tuple(self._scratch))
-        return replace(rendered, guard=(*rendered.guard, *nonempty(spec)))
+        return joined(self.parts, self.scratch.sizes).guarded(*nonempty(spec))
 
 
 def nonempty(spec: GemmSpec | AttentionSpec) -> Shape:
     """The conditions under which no operand or result is empty. Tuned kernels leave those cases to the generic one."""
-    operands = (spec.a, spec.b) if isinstance(spec, GemmSpec) else (spec.q, spec.k, spec.v)
-    extents = [*(n for x in operands for n in x.shape), *map(specs.extent, spec.generic.variables)]
+    extents = [*(n for x in spec.operands for n in x.shape), *map(specs.extent, spec.generic.variables)]
     return tuple(dict.fromkeys((spec.generic.active, *(sizes.ge(extent, 1) for extent in extents))))
 
 

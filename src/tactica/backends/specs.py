@@ -74,6 +74,15 @@ def volume(variables: Shape) -> Size:
     return sizes.product(map(extent, variables))
 
 
+def point_at(variables: Shape, position: Size) -> dict[sizes.Atom, Size]:
+    """The value of each variable at a position in their row-major order."""
+    return rewrite.binding(variables, sizes.unflatten(position, list(map(extent, variables))))
+
+
+def position_of(variables: Shape) -> Size:
+    return sizes.flatten(variables, list(map(extent, variables)))
+
+
 @dataclass(frozen=True)
 class LoopSpec:
     """A store at each point of `variables`, in any order, and for each at those of `serial`, in order."""
@@ -150,6 +159,10 @@ class GemmSpec:
     def taps(self) -> Shape:
         return self.b.shape[2:]
 
+    @property
+    def operands(self) -> tuple[Strided, ...]:
+        return self.a, self.b
+
     def patch(self, row: Size, channel: Size, taps: Shape) -> Scalar:
         """The element of `a` that a row multiplies by the weight at a channel and tap."""
         image, *pixel = sizes.unflatten(row, (self.a.shape[0], *self.space))
@@ -213,6 +226,10 @@ class AttentionSpec:
     scale: float | None = None
     key_ranges: KeyRanges | None = None
 
+    @property
+    def operands(self) -> tuple[Strided, ...]:
+        return self.q, self.k, self.v
+
     def scored(self, product: Scalar) -> Scalar:
         return replace(self.store, value=self.score).with_result(product).value
 
@@ -251,10 +268,8 @@ def slots_of(spec: Spec) -> list[Slot]:
     else:
         loop = as_loop(spec)
         found = {*(store.slot for store in loop.stores), *(load.detail.source for load in scalars.loads(*loop.roots()))}
-        if isinstance(spec, GemmSpec):
-            found |= {spec.a.slot, spec.b.slot}
-        elif isinstance(spec, AttentionSpec):
-            found |= {spec.q.slot, spec.k.slot, spec.v.slot}
+        if isinstance(spec, (GemmSpec, AttentionSpec)):
+            found |= {operand.slot for operand in spec.operands}
     return sorted(found, key=lambda slot: slot.index)
 
 
@@ -262,13 +277,13 @@ class Scratch:
     """Hands out a tactic's temporaries, whose slots follow those of its spec."""
 
     def __init__(self, spec: Spec) -> None:
-        self._first = slots_of(spec)[-1].index + 1
+        self.first = slots_of(spec)[-1].index + 1
         self.sizes: Shape = ()
         """In bytes."""
 
     def take(self, dtype: DType, count: Size) -> Slot:
         self.sizes += (count * dtype.itemsize,)
-        return Slot(self._first + len(self.sizes) - 1, dtype, count)
+        return Slot(self.first + len(self.sizes) - 1, dtype, count)
 
 
 def split_contiguous(spec: LoopSpec) -> tuple[Shape, Shape]:
@@ -280,7 +295,7 @@ def split_contiguous(spec: LoopSpec) -> tuple[Shape, Shape]:
 def flat_batch(batch: Shape) -> tuple[Size, rewrite.Rewriter]:
     """One variable in place of several, and what puts it there."""
     flat = sizes.index("batch", volume(batch))
-    return flat, rewrite.Rewriter(rewrite.binding(batch, sizes.unflatten(flat, list(map(extent, batch)))))
+    return flat, rewrite.Rewriter(point_at(batch, flat))
 
 
 def outer_reductions(*roots: Scalar) -> list[Scalar]:

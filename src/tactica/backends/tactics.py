@@ -6,7 +6,7 @@ import functools
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tactica.ir.dtypes import DType
@@ -59,6 +59,9 @@ class Implementation:
     launches: tuple[PendingLaunch, ...]
     guard: Shape = ()
     scratch: Shape = ()
+
+    def guarded(self, *conditions: Size) -> Implementation:
+        return replace(self, guard=(*self.guard, *conditions))
 
 
 def joined(parts: Iterable[Implementation], scratch: Shape = ()) -> Implementation:

@@ -289,6 +289,10 @@ def extent_of(variable: Size) -> Size:
     return atom_of(variable).args[1]
 
 
+def power_of_two(at_least: int) -> int:
+    return 1 << max(at_least - 1, 0).bit_length()
+
+
 def total(sizes: Iterable[Size]) -> Size:
     parts = [size for size in sizes if size != 0]
     if len(parts) < 2:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import importlib
-import itertools
 import pkgutil
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -55,6 +54,7 @@ class Request:
 
 _Offer = TypeVar("_Offer", bound=Callable[[Any, Request], Iterable[Candidate]])
 _Generic = TypeVar("_Generic", bound=Callable[[Any, Request], Implementation])
+_Render = Callable[[Any, Any, Target, KernelOptions], Implementation]
 _offers: list[tuple[int, Family, tuple[type, ...], Callable[[Any, Request], Iterable[Candidate]]]] = []
 _generics: dict[type, Callable[[Any, Request], Implementation]] = {}
 
@@ -78,6 +78,11 @@ class Family:
             return function
 
         return register
+
+    def candidates(self, render: _Render, spec: object, tilings: Iterable[object], request: Request) -> list[Candidate]:
+        """One for each tiling, by which it is named."""
+        made_for = request.target, request.options
+        return [Candidate(self.name, str(one), functools.partial(render, spec, one, *made_for)) for one in tilings]
 
 
 def needing_tool(name: str) -> Callable[[], str | None]:
@@ -123,7 +128,3 @@ def candidates(spec: Spec, request: Request) -> list[Candidate]:
         if family in request.families and type(spec) in kinds:
             request.ahead += list(offer(spec, request))
     return request.ahead
-
-
-def first(found: Iterable[Candidate], count: int) -> list[Candidate]:
-    return list(itertools.islice(found, count))

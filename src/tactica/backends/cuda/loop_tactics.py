@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from functools import partial
 
 from tactica.backends import specs
-from tactica.backends.specs import AttentionSpec, GemmSpec, LoopSpec, NormedGemmSpec
+from tactica.backends.specs import AttentionSpec, GemmSpec, LoopSpec, NormedGemmSpec, PackedGemmSpec
 from tactica.backends.tactics import Candidate, Implementation
 
 from . import loops, split_reduction, stencils
-from .families import CUDA, Request, first, generic_for
+from .families import CUDA, Request, generic_for
 from .schedules import schedules
 
 _SCHEDULES = (1, 2, 3, 5, 7, 12)
@@ -25,19 +25,19 @@ def _first_schedule(spec: LoopSpec, request: Request) -> Implementation:
     return loops.render(spec, next(schedules(spec, request.target, request.options)), request.target, request.options)
 
 
-@generic_for(GemmSpec, NormedGemmSpec, AttentionSpec)
-def _thread_per_element(spec: GemmSpec | AttentionSpec, request: Request) -> Implementation:
+@generic_for(GemmSpec, NormedGemmSpec, PackedGemmSpec, AttentionSpec)
+def _thread_per_element(spec: GemmSpec | PackedGemmSpec | AttentionSpec, request: Request) -> Implementation:
     return loops.render(spec.generic, loops.Schedule(), request.target, request.options)
 
 
-def _scheduled(spec: LoopSpec, request: Request) -> Iterator[Candidate]:
-    for schedule in dict.fromkeys(schedules(spec, request.target, request.options)):
-        yield Candidate("cuda", str(schedule), partial(loops.render, spec, schedule, request.target, request.options))
+def _scheduled(spec: LoopSpec, request: Request, count: int) -> list[Candidate]:
+    found = list(dict.fromkeys(schedules(spec, request.target, request.options)))
+    return CUDA.candidates(loops.render, spec, found[:count], request)
 
 
-def _strips(spec: LoopSpec, request: Request) -> Iterator[Candidate]:
-    for strip in stencils.strips(spec, request.target, request.options)[: request.count(_SCHEDULES)]:
-        yield Candidate("cuda", str(strip), partial(stencils.render, spec, strip, request.target, request.options))
+def _strips(spec: LoopSpec, request: Request) -> list[Candidate]:
+    strips = stencils.strips(spec, request.target, request.options)
+    return CUDA.candidates(stencils.render, spec, strips[: request.count(_SCHEDULES)], request)
 
 
 @CUDA.offers(LoopSpec)
@@ -48,7 +48,7 @@ def _other_schedules(spec: LoopSpec, request: Request) -> Iterator[Candidate]:
         render = partial(split_reduction.render, spec, chunk, request.options.point, request.loop)
         yield Candidate("cuda", f"split chunk{chunk}", render)
     yield from _strips(spec, request)
-    yield from first(_scheduled(spec, request), request.count(_SCHEDULES))[1:]  # The first is the generic kernel's.
+    yield from _scheduled(spec, request, request.count(_SCHEDULES))[1:]  # The first is the generic kernel's.
 
 
 def has_narrow_groups(spec: GemmSpec, request: Request) -> bool:
@@ -66,9 +66,9 @@ def _thin_gemms(spec: GemmSpec, request: Request) -> list[Candidate]:
     is_thin = (
         has_narrow_groups(spec, request) or k_extent < _NARROW_GROUP or (rows < _FEW_ROWS and request.options.effort)
     )
-    strips = list(_strips(spec.generic, request)) if is_depthwise(spec, request) else []
+    strips = _strips(spec.generic, request) if is_depthwise(spec, request) else []
     count = min(request.count(_SCHEDULES), 2) if strips or request.has("mma") else request.count(_SCHEDULES)
-    return strips + first(_scheduled(spec.generic, request), count if is_thin else 0)
+    return strips + _scheduled(spec.generic, request, count if is_thin else 0)
 
 
 @CUDA.offers(GemmSpec, order=90)
@@ -78,11 +78,11 @@ def _nearly_thin_gemms(spec: GemmSpec, request: Request) -> list[Candidate]:
     if request.has("cuda") or request.options.effort < 2:
         return []
     if spec.space and spec.batch and columns == _NARROW_GROUP:
-        return first(_strips(spec.generic, request), 2)
-    return first(_scheduled(spec.generic, request), 2 if rows <= 2 * _FEW_ROWS else 0)
+        return _strips(spec.generic, request)[:2]
+    return _scheduled(spec.generic, request, 2 if rows <= 2 * _FEW_ROWS else 0)
 
 
 @CUDA.offers(GemmSpec, order=100)
 def _last_resort(spec: GemmSpec, request: Request) -> list[Candidate]:
     is_needed = all(candidate.is_library for candidate in request.ahead)
-    return first(_scheduled(spec.generic, request), is_needed * (1 + bool(request.options.effort)))
+    return _scheduled(spec.generic, request, is_needed * (1 + bool(request.options.effort)))

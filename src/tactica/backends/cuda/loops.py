@@ -51,12 +51,8 @@ class Schedule:
         return f"{'rows' if self.by_rows else 'columns'} v{self.lanes} t{self.threads} g{self.group_size}"
 
 
-def _at(variables: Shape, position: Size) -> dict[sizes.Atom, Size]:
-    return rewrite.binding(variables, sizes.unflatten(position, list(map(specs.extent, variables))))
-
-
 def _stores_of_run(spec: LoopSpec, variables: Shape, run: Size, lanes: int) -> list[Store]:
-    points = (_at(variables, run * lanes + lane) for lane in range(lanes))
+    points = (specs.point_at(variables, run * lanes + lane) for lane in range(lanes))
     return [store for point in points for store in spec.rewritten(rewrite.Rewriter(point)).stores]
 
 
@@ -76,7 +72,9 @@ class _ThreadGroup:
         turns = list(range(max(sizes.hi(trips), 1))) if held else [sizes.index(name, trips)]
         starts = [turn * group_size + self.member for turn in turns]
         elements = [
-            (_at(variables, s * lanes + lane), sizes.lt(s, length // lanes)) for s in starts for lane in range(lanes)
+            (specs.point_at(variables, s * lanes + lane), sizes.lt(s, length // lanes))
+            for s in starts
+            for lane in range(lanes)
         ]
         return () if held else tuple(turns), elements
 

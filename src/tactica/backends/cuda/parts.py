@@ -230,8 +230,12 @@ def write_locate(
 
 
 @functools.cache
-def _template(name: str) -> str:
+def template(name: str) -> str:
     return (Path(__file__).parent / f"{name}.cuh").read_text()
+
+
+def macros(**values: object) -> str:
+    return "".join(f"#define {k} {int(v) if isinstance(v, bool) else v}\n" for k, v in values.items())
 
 
 def source(
@@ -240,8 +244,7 @@ def source(
 ) -> tuple[Source, list[Argument[Size]]]:  # fmt: skip
     """What the emitter has written, between templates, and the arguments for their PARAMETERS."""
     declared, arguments = emitter.signature()
-    macros = {**constants, "PARAMETERS": ", ".join(map("".join, declared))}
-    macros["ARGUMENTS"] = ", ".join(parameter for _, parameter in declared)
-    lines = [f"#define {key} {int(value) if isinstance(value, bool) else value}" for key, value in macros.items()]
-    text = "\n".join([*lines, *map(_template, before), *functions, emitter.take_text(), *map(_template, after)])
+    names = ", ".join(parameter for _, parameter in declared)
+    text = macros(**constants, PARAMETERS=", ".join(map("".join, declared)), ARGUMENTS=names)
+    text += "\n".join([*map(template, before), *functions, emitter.take_text(), *map(template, after)])
     return Source("cuda", label, text), arguments

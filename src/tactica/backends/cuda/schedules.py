@@ -24,7 +24,7 @@ _SHARED_ROWS = 4
 
 
 def _power_of_two(at_least: float, low: int, high: int) -> int:
-    return min(max(1 << max(int(at_least) - 1, 0).bit_length(), low), high)
+    return min(max(sizes.power_of_two(int(at_least)), low), high)
 
 
 def _lane_counts(spec: LoopSpec, length: Size, limit: int = 8) -> list[int]:

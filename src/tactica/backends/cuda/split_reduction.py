@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 
 from tactica.backends import specs
 from tactica.backends.loop_order import main_load
-from tactica.backends.specs import LoopSpec, Slot, Store
+from tactica.backends.specs import LoopSpec, Store
 from tactica.backends.tactics import Implementation, KernelOptions, joined
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.scalars import Scalar
@@ -90,7 +90,7 @@ def chunk_sizes(spec: LoopSpec, target: Target, options: KernelOptions) -> list[
 class _Splitter:
     def __init__(self, spec: LoopSpec, chunk: int, point: Values, loop: Callable[[LoopSpec], Implementation]) -> None:
         self._spec, self._chunk, self._point, self._loop = spec, chunk, point, loop
-        self.slots: list[Slot] = []
+        self.scratch = specs.Scratch(spec)
         self.kernels: list[Implementation] = []
         self.totals: dict[Scalar, Scalar] = {}
         """What stands for each reduction of the spec that has been split."""
@@ -100,11 +100,8 @@ class _Splitter:
 
         The last `merged` variables become one, so that its vectors may cross from one group of channels to the next.
         """
-        address, stores = sizes.flatten(variables, list(map(specs.extent, variables))), []
-        for value in values:
-            index = specs.slots_of(self._spec)[-1].index + 1 + len(self.slots)
-            self.slots.append(Slot(index, value.dtype.compute, specs.volume(variables)))
-            stores.append(Store(self.slots[-1], address, value))
+        address, count = specs.position_of(variables), specs.volume(variables)
+        stores = [Store(self.scratch.take(value.dtype.compute, count), address, value) for value in values]
         spec = LoopSpec(specs.moving(variables), stores[0], extra_outputs=tuple(stores[1:]))
         if merged > 1:
             flat, rewriter = specs.flat_batch(variables[-merged:])
@@ -159,6 +156,5 @@ def render(spec: LoopSpec, chunk: int, point: Values, loop: Callable[[LoopSpec],
         if reduction not in splitter.totals:
             splitter.split(reduction, [x for x in reductions if x is not reduction and x not in splitter.totals])
     kernels = [*splitter.kernels, loop(spec.rewritten(rewrite.Rewriter(replace=splitter.totals)))]
-    found = joined(kernels, tuple(slot.count * slot.dtype.itemsize for slot in splitter.slots))
     lengths = [specs.volume(spec.variables), *(specs.volume(node.detail.variables) for node in reductions)]
-    return replace(found, guard=(*found.guard, spec.active, *(sizes.ge(length, 1) for length in lengths)))
+    return joined(kernels, splitter.scratch.sizes).guarded(spec.active, *(sizes.ge(n, 1) for n in lengths))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tactica.backends import specs
 from tactica.backends.loop_order import main_load
@@ -142,5 +142,4 @@ def render(spec: LoopSpec, strip: Strip, target: Target, options: KernelOptions)
     loops.begin(emitter, stores)
     emitter.stores(stores)
     blocks = sizes.ceildiv(sizes.product(grid), _THREADS) * spec.active
-    kernel = loops.kernel("stencil", emitter, options, target, blocks, _THREADS)
-    return replace(kernel, guard=(*kernel.guard, sizes.ge(extent, strip.length)))
+    return loops.kernel("stencil", emitter, options, target, blocks, _THREADS).guarded(sizes.ge(extent, strip.length))

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tactica.errors import DeviceError
 
-from . import nvrtc, ptxas
+from . import ptxas
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,3 @@ def why_unusable(name: str) -> str | None:
     if name == "triton" and ptxas.installed() and not ptxas.chosen():
         return f"{tool.package} {found} makes code that needs a newer driver"
     return None
-
-
-def nvrtc_version() -> tuple[int, int]:
-    return nvrtc.choose().version

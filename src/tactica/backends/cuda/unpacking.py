@@ -15,19 +15,14 @@ from tactica.ir.sizes import Size
 from tactica.ir.values import Values
 from tactica.plan.launches import substituted
 
-from . import families, loops
-from .families import CUDA, Request, generic_for
+from . import families
+from .families import CUDA, Request
 
 _MAX_SCRATCH_BYTES = 64 << 20
 _MAX_SLICES = 32
 _TURN = "slice"
 _BESIDE_STREAMING = 1
 """How many to try where the rows are few enough to stream the packed weights."""
-
-
-@generic_for(PackedGemmSpec)
-def _thread_per_element(spec: PackedGemmSpec, request: Request) -> Implementation:
-    return loops.render(spec.generic, loops.Schedule(), request.target, request.options)
 
 
 def _slices(gemm: GemmSpec) -> int:

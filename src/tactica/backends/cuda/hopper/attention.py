@@ -46,7 +46,7 @@ def _atoms(features: int) -> tuple[int, int]:
 
 
 def _maps(spec: AttentionSpec) -> list[TensorMap]:
-    return [found for operand in (spec.q, spec.k, spec.v) if (found := tma.of_matrix(operand))]
+    return [found for operand in spec.operands if (found := tma.of_matrix(operand))]
 
 
 def _shared_bytes(spec: AttentionSpec, tiling: Tiling) -> int:
@@ -150,10 +150,6 @@ def render(spec: AttentionSpec, tiling: Tiling, target: Target, options: KernelO
         arguments=(*(one.argument((nbytes // 2, rows), nbytes) for one, rows, nbytes in boxes), *arguments),
     )
     limits = (sizes.lt(count, 2**30) for count in (tiles, spec.q.shape[0], spec.k.shape[0]))
-    guard = (
-        *library_gemm.nonempty(spec),
-        *(condition for one in found for condition in one.guard),
-        *limits,
-        *emitter.guard,
-    )
+    addressable = (condition for one in found for condition in one.guard)
+    guard = (*library_gemm.nonempty(spec), *addressable, *limits, *emitter.guard)
     return Implementation((PendingLaunch(launch, source),), guard)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from functools import partial
 
-from tactica.backends.cuda import toolkit
+from tactica.backends.cuda import nvrtc
 from tactica.backends.cuda.families import AS_FAVOURITE, Family, Request
 from tactica.backends.cuda.loop_tactics import is_depthwise
 from tactica.backends.specs import AttentionSpec, GemmSpec, NormedGemmSpec
@@ -17,7 +17,7 @@ _OLDEST_NVRTC = (12, 3)
 
 
 def _why_unusable() -> str | None:
-    is_old = toolkit.nvrtc_version() < _OLDEST_NVRTC
+    is_old = nvrtc.choose().version < _OLDEST_NVRTC
     return "Hopper's own kernels are not used, since they need NVRTC 12.3. Slower ones stand in." if is_old else None
 
 
@@ -34,6 +34,6 @@ def _gemms(spec: GemmSpec, request: Request) -> Iterator[Candidate]:
 
 
 @HOPPER.offers(AttentionSpec)
-def _attentions(spec: AttentionSpec, request: Request) -> Iterator[Candidate]:
-    for tiling in attention.tilings(spec, request.target, request.options)[: request.count(AS_FAVOURITE)]:
-        yield Candidate("hopper", str(tiling), partial(attention.render, spec, tiling, request.target, request.options))
+def _attentions(spec: AttentionSpec, request: Request) -> list[Candidate]:
+    found = attention.tilings(spec, request.target, request.options)
+    return HOPPER.candidates(attention.render, spec, found[: request.count(AS_FAVOURITE)], request)

@@ -7,12 +7,12 @@ of channels at a time, and works out their place once.
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 from tactica.backends import specs
 from tactica.backends.cuda import loops
-from tactica.backends.cuda.families import CUDA, Request, first
+from tactica.backends.cuda.families import CUDA, Request
 from tactica.backends.specs import LoopSpec, Scratch, Slot, Store
 from tactica.backends.tactics import Candidate, Implementation, joined
 from tactica.ir import rewrite, scalars, sizes
@@ -82,8 +82,7 @@ def _render(spec: LoopSpec, sampled: _Sampled, schedule: loops.Schedule | None, 
 
         spec = spec.rewritten(rewrite.Rewriter(on_load=redirected))
     parts.append(loops.render(spec, schedule, request.target, request.options) if schedule else request.loop(spec))
-    made = joined(parts, scratch.sizes)
-    return replace(made, guard=(*made.guard, sizes.ge(slot.count, 1)))
+    return joined(parts, scratch.sizes).guarded(sizes.ge(slot.count, 1))
 
 
 def _schedules(spec: LoopSpec, sampled: _Sampled) -> Iterator[loops.Schedule | None]:
@@ -107,8 +106,6 @@ def _schedules(spec: LoopSpec, sampled: _Sampled) -> Iterator[loops.Schedule | N
 def _from_channels_last(spec: LoopSpec, request: Request) -> Iterator[Candidate]:
     if spec.combine or spec.serial or not (sampled := _sampled(spec, request)):
         return
-    found = (
-        Candidate("cuda", f"channels-last {schedule or 'copy'}", partial(_render, spec, sampled, schedule, request))
-        for schedule in dict.fromkeys(_schedules(spec, sampled))
-    )
-    yield from first(found, request.count(_TRIED))
+    for schedule in list(dict.fromkeys(_schedules(spec, sampled)))[: request.count(_TRIED)]:
+        name = f"channels-last {schedule or 'copy'}"
+        yield Candidate("cuda", name, partial(_render, spec, sampled, schedule, request))

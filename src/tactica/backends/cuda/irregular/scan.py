@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from tactica.backends import c_operations as c
-from tactica.backends.cuda.families import CUDA, Request, first
+from tactica.backends.cuda.families import CUDA, Request
 from tactica.backends.portable import total_type
 from tactica.backends.specs import PrimitiveSpec, Scratch, Slot
 from tactica.backends.tactics import Candidate, Implementation
@@ -15,7 +15,7 @@ from tactica.ir import sizes
 from tactica.ir.primitives import Compact, Scan
 from tactica.ir.sizes import Size
 
-from .templates import MAX_LENGTH, TRIED, header, launch, power_of_two
+from .templates import MAX_LENGTH, TRIED, header, launch
 
 _THREADS = 256
 _THREADS_PER_SM = 2048
@@ -50,7 +50,7 @@ def _tilings(scan: Scan, itemsize: int, request: Request) -> Iterator[_Tiling]:
     most = 4 if vector > 1 else 8
     first, *others = group_sizes
     for size, items in [(first, most), (first, 2 * most), *((size, most) for size in others)]:
-        yield _Tiling(size, min(items, power_of_two(-(-sizes.hi(scan.length) // (size * vector)))), vector)
+        yield _Tiling(size, min(items, sizes.power_of_two(-(-sizes.hi(scan.length) // (size * vector)))), vector)
 
 
 def _render(spec: PrimitiveSpec, scan: Scan, tiling: _Tiling, request: Request) -> Implementation:
@@ -93,5 +93,5 @@ def _scans(spec: PrimitiveSpec, request: Request) -> Iterator[Candidate]:
         scan = Scan(scan.rows, scan.length, 1, "add")
     if isinstance(scan, Scan):
         tilings = dict.fromkeys(_tilings(scan, spec.inputs[0].dtype.itemsize, request))
-        found = (Candidate("cuda", str(one), partial(_render, spec, scan, one, request)) for one in tilings)
-        yield from first(found, request.count(TRIED))
+        for one in list(tilings)[: request.count(TRIED)]:
+            yield Candidate("cuda", str(one), partial(_render, spec, scan, one, request))

@@ -15,7 +15,7 @@ from tactica.backends import c_operations as c
 from tactica.backends import specs
 from tactica.backends.cuda import loops
 from tactica.backends.cuda.emitter import CudaEmitter
-from tactica.backends.cuda.families import CUDA, Request, first
+from tactica.backends.cuda.families import CUDA, Request
 from tactica.backends.specs import LoopSpec, Scratch, Slot, Store
 from tactica.backends.tactics import Candidate, Implementation, joined
 from tactica.ir import rewrite, scalars, sizes
@@ -24,7 +24,7 @@ from tactica.ir.primitives import Sort
 from tactica.ir.sizes import Shape, Size
 
 from .sort import Method, Sorter, methods
-from .templates import MAX_LENGTH, TRIED
+from .templates import MAX_LENGTH
 
 _THREADS = 128
 _FEW_UPDATES = 8
@@ -56,15 +56,11 @@ def _grouping(spec: LoopSpec) -> _Grouping:
     return _Grouping(rows, tuple(v for v in spec.variables if v not in rows), key - low, high - low + 1)
 
 
-def _at(variables: Shape, position: Size) -> dict[sizes.Atom, Size]:
-    return rewrite.binding(variables, sizes.unflatten(position, list(map(specs.extent, variables))))
-
-
 def _by_atomics(spec: LoopSpec, request: Request) -> Implementation:
     points, dtype = (*spec.serial, *spec.variables), spec.store.slot.dtype
     emitter, count = CudaEmitter(request.options, dtype), specs.volume(points)
     thread = loops.thread_index(count, _THREADS, emitter)
-    store = spec.store.rewritten(rewrite.Rewriter(_at(points, thread)))
+    store = spec.store.rewritten(rewrite.Rewriter(specs.point_at(points, thread)))
     loops.begin(emitter, [store], early=False)
     value, mask = emitter.values([store.value, store.mask])
     kind = f"u{dtype.bits}" if spec.combine == "add" else c.storage_type(dtype)
@@ -76,7 +72,7 @@ def _by_atomics(spec: LoopSpec, request: Request) -> Implementation:
 
 def _last_wins(spec: LoopSpec, request: Request) -> Implementation:
     grouping, scratch, store = _grouping(spec), Scratch(spec), spec.store
-    row, update = (sizes.flatten(part, list(map(specs.extent, part))) for part in (grouping.rows, spec.serial))
+    row, update = (specs.position_of(part) for part in (grouping.rows, spec.serial))
     winners = scratch.take(I32, specs.volume(grouping.rows) * grouping.limit)
     claim = Store(winners, row * grouping.limit + grouping.key, scalars.of_size(update, I32), store.mask)
     clearing = LoopSpec((*grouping.rows, *spec.serial), replace(claim, value=scalars.const(0, I32)))
@@ -92,7 +88,7 @@ def _last_wins(spec: LoopSpec, request: Request) -> Implementation:
 
 def _guarded(made: Implementation, spec: LoopSpec, *conditions: Size) -> Implementation:
     """The serial kernel takes the shapes with nothing to do."""
-    return replace(made, guard=(*made.guard, *conditions, spec.active, sizes.ge(specs.volume(spec.variables), 1)))
+    return made.guarded(*conditions, spec.active, sizes.ge(specs.volume(spec.variables), 1))
 
 
 def _combining(spec: LoopSpec, grouping: _Grouping, order: Slot, ends: Slot, request: Request) -> Implementation:
@@ -104,8 +100,8 @@ def _combining(spec: LoopSpec, grouping: _Grouping, order: Slot, ends: Slot, req
     row, place, run = sizes.unflatten(loops.thread_index(count, _THREADS, emitter), box)
 
     def stores_of(update: Size) -> list[Store]:
-        point = _at(grouping.rows, row) | _at(spec.serial, update)
-        points = (point | _at(grouping.across, run * lanes + lane) for lane in range(lanes))
+        point = specs.point_at(grouping.rows, row) | specs.point_at(spec.serial, update)
+        points = (point | specs.point_at(grouping.across, run * lanes + lane) for lane in range(lanes))
         return [spec.store.rewritten(rewrite.Rewriter(at)) for at in points]
 
     head, update = sizes.index("head", length), sizes.index("update", length)
@@ -136,7 +132,7 @@ def _render(spec: LoopSpec, grouping: _Grouping, sort: Sort, method: Method, req
     keys, order, ends = (scratch.take(dtype, total) for dtype in (U32, I32, I32))
     # An update that is masked out gets a key past all targets.
     key = scalars.select(spec.store.mask, scalars.of_size(grouping.key, U32), scalars.of_size(grouping.limit, U32))
-    keying = request.loop(LoopSpec(points, Store(keys, sizes.flatten(points, list(map(specs.extent, points))), key)))
+    keying = request.loop(LoopSpec(points, Store(keys, specs.position_of(points), key)))
     method(sorter := Sorter(sort, order, (keys,), scratch, request))
     sorter.add(
         "find_runs(keys, order, total, length, limit, ends);", sizes.ceildiv(total, _THREADS), _THREADS,
@@ -161,6 +157,5 @@ def _parallel_scatters(spec: LoopSpec, request: Request) -> Iterator[Candidate]:
         return  # The serial kernel fills the card.
     grouping = _grouping(spec)
     sort = Sort(specs.volume(grouping.rows), length, length)
-    found = methods(sort, min(max(sizes.hi(grouping.limit), 1).bit_length(), 32), False, request)
-    renders = ((name, partial(_render, spec, grouping, sort, method, request)) for name, method in found.items())
-    yield from first((Candidate("cuda", f"scatter {name}", render) for name, render in renders), request.count(TRIED))
+    for name, method in methods(sort, min(max(sizes.hi(grouping.limit), 1).bit_length(), 32), False, request):
+        yield Candidate("cuda", f"scatter {name}", partial(_render, spec, grouping, sort, method, request))

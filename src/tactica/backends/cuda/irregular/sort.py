@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from tactica.backends import c_operations as c
-from tactica.backends.cuda.families import CUDA, Request, first
+from tactica.backends.cuda.families import CUDA, Request
 from tactica.backends.specs import PrimitiveSpec, Scratch, Slot
 from tactica.backends.tactics import Candidate, Implementation, PendingLaunch
 from tactica.ir import sizes
@@ -19,7 +19,7 @@ from tactica.ir.dtypes import U32, U64
 from tactica.ir.primitives import Sort
 from tactica.ir.sizes import Size
 
-from .templates import MAX_LENGTH, TRIED, header, launch, power_of_two
+from .templates import MAX_LENGTH, TRIED, header, launch
 
 _THREADS = 256
 _LONGEST_RUN = 2048
@@ -56,14 +56,9 @@ class Sorter:
         self.launches.append(launch(self.request, label, before, call, blocks, threads, given))
 
     def _over_rows(
-        self, call: str, items: Slot | None, length: Size, per_row: Size, threads: int, **given: Slot | Size
-    ) -> None:
-        """The call reads `rows`, which are an earlier kernel's items, or else the keys."""
-        self._over_all(call, items, length, self.sort.rows * per_row, threads, **given)
-
-    def _over_all(
         self, call: str, items: Slot | None, length: Size, blocks: Size, threads: int, **given: Slot | Size
     ) -> None:
+        """The call reads `rows`, which are an earlier kernel's items, or else the keys."""
         arrays = dict(zip(("keys", "positions", "row_counts"), self.inputs, strict=False))
         arrays |= {"items": items} if items else {}
         fields = ["keys", "positions, row_counts" if self.inputs[1:] else "nullptr, nullptr"]
@@ -79,31 +74,31 @@ class Sorter:
         """Sort the keys, or rows of so many items, in runs, and then merge those."""
         rows, length = self.sort.rows, self.sort.length if length is None else length
         if sizes.hi(length) <= run:
-            run = max(power_of_two(sizes.hi(length)), 2)
+            run = max(sizes.power_of_two(sizes.hi(length)), 2)
             tile = max(run, 2 * _THREADS)
         else:
             tile = run
         runs, spare = (self._items(length * sizes.lt(shortest, length)) for shortest in (run, run * _MERGE_WAYS))
         blocks = sizes.ceildiv(rows * sizes.ceildiv(length, run), tile // run)
         call = f"sort_runs<{run}>(rows, row_count, keep, (Item *)runs, order);"
-        self._over_all(call, items, length, blocks, tile // 2, row_count=rows, runs=runs, order=self.order)
+        self._over_rows(call, items, length, blocks, tile // 2, row_count=rows, runs=runs, order=self.order)
         while run < min(sizes.hi(length), MAX_LENGTH):
             threads = sizes.ceildiv(length, run) * sizes.minimum(run, self.sort.keep)
             per_row = sizes.ceildiv(threads, _THREADS) * sizes.lt(run, length)
             call = f"merge_runs<{_MERGE_WAYS}>(rows, run, keep, (Item *)merged, order);"
-            self._over_rows(call, runs, length, per_row, _THREADS, run=run, merged=spare, order=self.order)
+            self._over_rows(call, runs, length, rows * per_row, _THREADS, run=run, merged=spare, order=self.order)
             runs, spare, run = spare, runs, run * _MERGE_WAYS
 
     def select(self, span: int, threads: int, twice: bool) -> None:
         """Keep the least of each span of a row, and with `twice` the least of those. Then sort what is left."""
-        keep, length = self.sort.keep, self.sort.length
+        rows, keep, length = self.sort.rows, self.sort.keep, self.sort.length
         call, each = "select_least(rows, span, keep, left, (Item *)survivors);", sizes.maximum(span, 4 * keep)
         left = length // each * keep + sizes.minimum(length % each, keep)
         survivors, parts = self._items(left), sizes.ceildiv(length, each)
-        self._over_rows(call, None, length, parts, threads, span=each, left=left, survivors=survivors)
+        self._over_rows(call, None, length, rows * parts, threads, span=each, left=left, survivors=survivors)
         if twice:
             items, survivors = survivors, self._items(keep)
-            self._over_rows(call, items, left, 1, 1024, span=left, left=keep, survivors=survivors)
+            self._over_rows(call, items, left, rows, 1024, span=left, left=keep, survivors=survivors)
         self.merge(1024, survivors, keep if twice else left)
 
     def radix(self, bits: int, each: int) -> None:
@@ -116,11 +111,11 @@ class Sorter:
         distribute = f"distribute<{each}>(rows, shift, counts, totals, is_last, keep, (Item *)moved, order);"
         items = None
         for turn, shift in enumerate(range(0, bits, 8)):
-            self._over_rows(count, items, length, tiles, _DIGITS, shift=shift, counts=counts)
+            self._over_rows(count, items, length, rows * tiles, _DIGITS, shift=shift, counts=counts)
             call = "scan_counts(tiles, counts, totals);"
             self.add(call, rows * _DIGITS, _DIGITS, tiles=tiles, counts=counts, totals=totals)
             self._over_rows(
-                distribute, items, length, tiles, _DIGITS, shift=shift, counts=counts, totals=totals,
+                distribute, items, length, rows * tiles, _DIGITS, shift=shift, counts=counts, totals=totals,
                 is_last=int(shift + 8 >= bits), moved=buffers[turn % 2], order=self.order,
             )  # fmt: skip
             items = buffers[turn % 2]
@@ -135,13 +130,13 @@ def _selections(sort: Sort, request: Request) -> Iterator[tuple[str, Method]]:
         return
     # A span is long enough to leave few survivors, and no shorter than it takes to give each SM a few blocks.
     usual = max(math.isqrt(length * keep) // 2, rows * length // (4 * request.target.processors), 4096)
-    for span in dict.fromkeys(power_of_two(min(wish, length)) for wish in (usual, 2 * usual, usual // 2)):
+    for span in dict.fromkeys(sizes.power_of_two(min(wish, length)) for wish in (usual, 2 * usual, usual // 2)):
         threads, twice = min(max(span // 8, _THREADS), 1024), -(-length // span) * keep > max(1024, keep)
         yield f"select s{span}{' twice' * twice}", partial(Sorter.select, span=span, threads=threads, twice=twice)
 
 
-def methods(sort: Sort, bits: int, is_compacted: bool, request: Request) -> dict[str, Method]:
-    """By name, the most promising first. No key has more than its lowest `bits` set."""
+def methods(sort: Sort, bits: int, is_compacted: bool, request: Request) -> list[tuple[str, Method]]:
+    """Those to try, each with its name, the most promising first. No key has more than its lowest `bits` set."""
     rows, length = request.options.point.all((sort.rows, sort.length))
     runs = [_LONGEST_RUN] if sizes.hi(sort.length) <= _LONGEST_RUN else [1024, _LONGEST_RUN, 512]
     if 1024 * _MERGE_WAYS < length <= _LONGEST_RUN * _MERGE_WAYS:  # Longer runs then save a pass.
@@ -155,7 +150,8 @@ def methods(sort: Sort, bits: int, is_compacted: bool, request: Request) -> dict
         families.insert(0 if is_likelier else 1, list(radixes))
     if sort.words == 1 and not is_compacted:
         families.insert(0, list(_selections(sort, request)))
-    return dict(family[turn] for turn in range(3) for family in families if turn < len(family))
+    in_turn = dict(family[turn] for turn in range(3) for family in families if turn < len(family))
+    return list(in_turn.items())[: request.count(TRIED)]
 
 
 @CUDA.offers(PrimitiveSpec)
@@ -167,7 +163,5 @@ def _sorts(spec: PrimitiveSpec, request: Request) -> Iterator[Candidate]:
         method(sorter := Sorter(sort, spec.outputs[0], spec.inputs, Scratch(spec), request))
         return sorter.implementation()
 
-    found = methods(sort, spec.inputs[0].dtype.bits, len(spec.inputs) > 1, request)
-    yield from first(
-        (Candidate("cuda", name, partial(render, way)) for name, way in found.items()), request.count(TRIED)
-    )
+    for name, method in methods(sort, spec.inputs[0].dtype.bits, len(spec.inputs) > 1, request):
+        yield Candidate("cuda", name, partial(render, method))

@@ -8,7 +8,7 @@ from functools import partial
 
 from tactica.backends import c_operations as c
 from tactica.backends import overlap
-from tactica.backends.cuda.families import CUDA, Request, first
+from tactica.backends.cuda.families import CUDA, Request
 from tactica.backends.specs import PrimitiveSpec, Scratch, Slot
 from tactica.backends.tactics import Candidate, Implementation
 from tactica.ir import sizes
@@ -62,9 +62,6 @@ def _sweeps(spec: PrimitiveSpec, request: Request) -> Iterator[Candidate]:
         is_likelier = sizes.hi(nms.most) > _FEW_KEPT and (most > _FEW_KEPT or not isinstance(nms.most, int))
         ways.insert(0 if is_likelier else 1, (512, maskable))
         ways[2:2] = [(256, maskable), (1024, maskable)]
-    found = (
-        Candidate("cuda", f"sweep g{group} m{masked}", partial(_render, spec, nms, group, masked, request))
-        for group, masked in ways
-    )
     # Even untimed there are two, since the second stands in where the workspace holds no mask.
-    yield from first(found, max(request.count(TRIED), 2))
+    for group, masked in ways[: max(request.count(TRIED), 2)]:
+        yield Candidate("cuda", f"sweep g{group} m{masked}", partial(_render, spec, nms, group, masked, request))

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Mapping
-from pathlib import Path
 
 from tactica.backends import c_operations as c
 from tactica.backends import portable
 from tactica.backends.cuda.families import Request, generic_for
+from tactica.backends.cuda.parts import macros, template
 from tactica.backends.specs import PrimitiveSpec, Slot
 from tactica.backends.tactics import NAME, Implementation, PendingLaunch, Source
 from tactica.ir.sizes import Size
@@ -21,22 +20,9 @@ TRIED = (1, 2, 3, 4, 6, 12)
 _PORTABLE_LANES = 256
 
 
-@functools.cache
-def _text(name: str) -> str:
-    return (Path(__file__).parent / f"{name}.cuh").read_text()
-
-
 def header(name: str, **values: object) -> str:
     """A header, after the macros that it needs."""
-    return _text("collectives") + _macros(**values) + _text(name)
-
-
-def _macros(**values: object) -> str:
-    return "".join(f"#define {k} {int(v) if isinstance(v, bool) else v}\n" for k, v in values.items())
-
-
-def power_of_two(at_least: int) -> int:
-    return 1 << max(at_least - 1, 0).bit_length()
+    return template("irregular/collectives") + macros(**values) + template(f"irregular/{name}")
 
 
 def launch(
@@ -45,7 +31,7 @@ def launch(
     """A kernel whose `body` sees what is `given` by name. `before` is the text ahead of it, which may use THREADS."""
     declared = (f"{c.storage_type(x.dtype)} *{k}" if isinstance(x, Slot) else f"i64 {k}" for k, x in given.items())
     text = (
-        f'{_macros(THREADS=threads)}{before}extern "C" __global__ __launch_bounds__(THREADS) void {NAME}'
+        f'{macros(THREADS=threads)}{before}extern "C" __global__ __launch_bounds__(THREADS) void {NAME}'
         f"({', '.join(declared)}) {{\n  wait_for_previous();\n  let_next_start();\n  {body}\n}}\n"
     )
     arguments = tuple(Pointer(x.index) if isinstance(x, Slot) else Integer(x) for x in given.values())
@@ -56,7 +42,7 @@ def launch(
 @generic_for(PrimitiveSpec)
 def _block_per_task(spec: PrimitiveSpec, request: Request) -> Implementation:
     kernel = portable.kernel(spec)
-    before = _macros(LANES="THREADS", SHARED="__shared__", **{"SYNC()": "__syncthreads()"})
+    before = macros(LANES="THREADS", SHARED="__shared__", **{"SYNC()": "__syncthreads()"})
     body, given = f"const i64 task = blockIdx.x, lane = threadIdx.x;\n{kernel.c}", kernel.arrays | kernel.parameters
     made = launch(request, spec.operation.kind, before, body, kernel.tasks, _PORTABLE_LANES, given)
     return Implementation((made,), scratch=kernel.scratch)

@@ -12,17 +12,13 @@ from tactica.backends.cuda.loop_tactics import is_depthwise
 from tactica.backends.specs import AttentionSpec, GemmSpec, Strided
 from tactica.backends.tactics import Candidate, Implementation, PendingLaunch
 from tactica.ir import sizes
-from tactica.ir.dtypes import BF16, F16, F32, F64, DType
+from tactica.ir.dtypes import BF16, F16, F32, F64
 from tactica.ir.sizes import Shape, Size
 from tactica.plan.launches import CublasLtGemm, View, Workspace
 
 _WORKSPACE = 4 << 20
 _SMALL_OUTPUT = 1 << 15
 CUBLASLT = Family("cublaslt", 50, why_unusable=needing_tool("cublaslt"))
-
-
-def _operand_type(spec: GemmSpec | AttentionSpec) -> DType:
-    return (spec.a if isinstance(spec, GemmSpec) else spec.q).slot.dtype
 
 
 def _batch_stride(matrix: Strided, batch: Shape) -> tuple[Size, Size] | None:
@@ -40,7 +36,7 @@ def _reads(matrix: Strided, batch: Shape) -> bool:
 
 def _gemm(spec: GemmSpec | AttentionSpec, rank: int, request: Request) -> Implementation:
     """With the algorithm that cuBLASLt ranks so. The first takes no workspace, so that any limit admits it."""
-    dtype = _operand_type(spec)
+    dtype = spec.operands[0].slot.dtype
     is_narrow = isinstance(spec, GemmSpec) and spec.store.slot.dtype is dtype and not spec.is_unscaled
     result = dtype if is_narrow else dtype.compute
 
@@ -66,7 +62,7 @@ def _gemm(spec: GemmSpec | AttentionSpec, rank: int, request: Request) -> Implem
 
 
 def _ranked(spec: GemmSpec | AttentionSpec, request: Request, count: int) -> Iterator[Candidate]:
-    for rank in range(count if _operand_type(spec) in (F16, BF16, F32, F64) else 0):
+    for rank in range(count if spec.operands[0].slot.dtype in (F16, BF16, F32, F64) else 0):
         yield Candidate("cublaslt", str(rank), partial(_gemm, spec, rank, request), is_library=True)
 
 

@@ -11,7 +11,7 @@ from tactica.backends.cuda.loop_tactics import is_depthwise
 from tactica.backends.specs import GemmSpec, Strided
 from tactica.backends.tactics import Candidate, Implementation, PendingLaunch
 from tactica.ir import sizes
-from tactica.ir.dtypes import BF16, F16, F32
+from tactica.ir.dtypes import BF16, F16, F32, U8
 from tactica.ir.sizes import Shape
 from tactica.plan.launches import CudnnConvolution, View, Workspace
 
@@ -73,7 +73,7 @@ def _convolution(spec: GemmSpec, rank: int, guard: Shape, request: Request) -> I
         tuple(window.dilations),
         exact=dtype is F32 and not request.options.tf32,
         algorithm=rank,
-        workspace=Workspace(stages.reserve(_WORKSPACE), _WORKSPACE),
+        workspace=Workspace(stages.scratch.take(U8, _WORKSPACE).index, _WORKSPACE),
     )
     aligned = tuple(sizes.eq(one.offset * dtype.itemsize % 16, 0) for one in whole)
     stages.parts.append(

@@ -121,7 +121,7 @@ def _tilings(grouped: _Grouped, request: Request) -> list[_Tiling]:
 def _merging(grouped: _Grouped, splits: int, slot: Slot) -> LoopSpec:
     """The kernel that merges the blocks' partial results, where they are not one cluster."""
     spec, pitch = grouped.spec, grouped.pitch
-    batch, split = sizes.flatten(spec.batch, list(map(specs.extent, spec.batch))), sizes.index("r0", splits)
+    batch, split = specs.position_of(spec.batch), sizes.index("r0", splits)
     start = ((batch * splits + split) * grouped.rows + spec.row) * pitch
     value, peak, total = (slot.load(start + at) for at in (spec.column, pitch - 4, pitch - 3))
     highest = scalars.reduce("max", [split], peak)
@@ -136,13 +136,7 @@ def _render(original: AttentionSpec, grouped: _Grouped, tiling: _Tiling, request
     emitter, (head_dim, width) = CudaEmitter(request.options, spec.store.slot.dtype), kernels.head_chunks(spec)
     batches = specs.volume(spec.batch)
     parts.write_locate(emitter, replace(spec, key_ranges=None, q=replace(spec.q, shape=(1, 1))), 1, 8 * width)
-    for name, operand, element, tile in (
-        ("q", spec.q, grouped.query, (_TILE_ROWS, head_dim)),
-        ("k", spec.k, spec.k.load, (tiling.keys, head_dim)),
-        ("v", spec.v, spec.v.load, (tiling.keys, width)),
-    ):
-        extents = operand.shape[0], operand.shape[1] // 8
-        kernels.write_origin(emitter, spec, name, extents, tile, lambda row, chunk: element(row, chunk * 8))  # noqa: B023
+    kernels.write_attention_origins(emitter, spec, _TILE_ROWS, tiling.keys, grouped.query)
     constants = kernels.instruction(spec.q.slot.dtype, target)
     constants |= parts.write_softmax(emitter, spec, _TILE_ROWS, tiling.keys, 8 * width)
     is_merged_later = tiling.splits > 1 and not tiling.is_cluster
@@ -159,7 +153,7 @@ def _render(original: AttentionSpec, grouped: _Grouped, tiling: _Tiling, request
         "PARTS": emitter.buffer(slot) if slot else 0,
     }
     limits = sizes.le(grouped.queries, grouped.most_queries), sizes.lt(spec.k.shape[0], 2**30)
-    guard = (*library_gemm.nonempty(original), *kernels.attention_alignment(original), *limits)
+    guard = (*library_gemm.nonempty(original), *kernels.alignment(original), *limits)
     launch = batches * tiling.splits, 32 * tiling.warps, grouped.shared_bytes(tiling)
     made = kernels.rendered(
         "decode_attention", emitter, constants, launch, guard, target, ["hopper/common"] * tiling.is_cluster

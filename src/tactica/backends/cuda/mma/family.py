@@ -2,9 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import partial
-
 from tactica.backends.cuda.families import AS_FAVOURITE, AS_RUNNER_UP, Family, Request
 from tactica.backends.cuda.loop_tactics import is_depthwise
 from tactica.backends.specs import AttentionSpec, GemmSpec
@@ -17,17 +14,16 @@ MMA = Family("mma", 20, lambda target: target.capability >= 75, tensor_cores=Tru
 
 
 @MMA.offers(GemmSpec)
-def _gemms(spec: GemmSpec, request: Request) -> Iterator[Candidate]:
+def _gemms(spec: GemmSpec, request: Request) -> list[Candidate]:
     target, options, count = request.target, request.options, request.count(AS_FAVOURITE)
     if request.has("hopper"):  # TMA moves a row at a time, so plain loads can win only where rows are short.
         count = request.count(AS_RUNNER_UP) + 2 if options.point(spec.b.shape[1]) % _WHOLE_ROW else 0
-    for tiling in [] if is_depthwise(spec, request) else kernels.gemm_tilings(spec, target, options)[:count]:
-        yield Candidate("mma", str(tiling), partial(kernels.gemm, spec, tiling, target, options))
+    found = [] if is_depthwise(spec, request) else kernels.gemm_tilings(spec, target, options)
+    return MMA.candidates(kernels.gemm, spec, found[:count], request)
 
 
 @MMA.offers(AttentionSpec)
-def _attentions(spec: AttentionSpec, request: Request) -> Iterator[Candidate]:
-    target, options = request.target, request.options
+def _attentions(spec: AttentionSpec, request: Request) -> list[Candidate]:
     count = 0 if request.has("hopper") else request.count(AS_FAVOURITE)
-    for tiling in kernels.attention_tilings(spec, target, options)[:count]:
-        yield Candidate("mma", str(tiling), partial(kernels.attention, spec, tiling, target, options))
+    found = kernels.attention_tilings(spec, request.target, request.options)
+    return MMA.candidates(kernels.attention, spec, found[:count], request)

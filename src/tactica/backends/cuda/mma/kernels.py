@@ -11,7 +11,7 @@ from tactica.backends.c_emitter import by_varying_factor
 from tactica.backends.cuda import parts
 from tactica.backends.cuda.emitter import CudaEmitter
 from tactica.backends.cuda.target import MAX_HEAD, Target
-from tactica.backends.specs import AttentionSpec, GemmSpec, Strided
+from tactica.backends.specs import AttentionSpec, GemmSpec
 from tactica.backends.tactics import Implementation, KernelOptions, PendingLaunch
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BF16, E4M3FN, F16, F32, I8, I32, DType
@@ -71,11 +71,14 @@ def instruction(dtype: DType, target: Target) -> dict[str, object]:
     }
 
 
-def alignment(operand: Strided) -> Shape:
-    """The conditions under which an operand can be read in chunks along its second axis."""
-    each, (groups, constant) = _CHUNK_BYTES // operand.slot.dtype.itemsize, by_varying_factor(operand.offset)
-    steps = (constant, *groups.values(), operand.shape[1], operand.strides[0], *operand.strides[2:])
-    return (sizes.eq(operand.strides[1], 1), *(sizes.eq(step % each, 0) for step in steps))
+def alignment(spec: GemmSpec | AttentionSpec) -> Shape:
+    """The conditions under which its operands can be read in chunks along their second axes."""
+    conditions: list[Size] = []
+    for operand in spec.operands:
+        each, (groups, constant) = _CHUNK_BYTES // operand.slot.dtype.itemsize, by_varying_factor(operand.offset)
+        steps = (constant, *groups.values(), operand.shape[1], operand.strides[0], *operand.strides[2:])
+        conditions += sizes.eq(operand.strides[1], 1), *(sizes.eq(step % each, 0) for step in steps)
+    return tuple(conditions)
 
 
 def write_origin(
@@ -109,7 +112,7 @@ def gemm_tilings(spec: GemmSpec, target: Target, options: KernelOptions) -> list
     dtype, point = spec.a.slot.dtype, options.point
     if dtype not in operand_types(target, options) or spec.b.slot.dtype is not dtype:
         return []
-    if not all(point.all((*alignment(spec.a), *alignment(spec.b)))):
+    if not all(point.all(alignment(spec))):
         return []
     rows, columns, k_extent, batches = point.all((spec.rows, spec.columns, spec.k_extent, specs.volume(spec.batch)))
     length, costs = k_extent * dtype.itemsize / _CHUNK_BYTES, dict[Tiling, float]()
@@ -180,7 +183,7 @@ def gemm(spec: GemmSpec, tiling: Tiling, target: Target, options: KernelOptions)
     constants |= {"IS_TF32": dtype is F32, "EARLY_WEIGHTS": spec.b.slot.fixed and target.overlaps}
     constants |= _bands(emitter, spec, tiling, target, options)
     limits = (sizes.lt(count, 2**30) for count in (spec.rows, spec.columns, chunks))
-    guard = (*library_gemm.nonempty(spec), *alignment(spec.a), *alignment(spec.b), *limits)
+    guard = (*library_gemm.nonempty(spec), *alignment(spec), *limits)
     launch = tiles, 32 * tiling.down * tiling.across, tiling.shared_bytes
     return rendered("gemm", emitter, constants, launch, guard, target)
 
@@ -204,17 +207,11 @@ def _attention_bytes(spec: AttentionSpec, tiling: AttentionTiling) -> int:
     return (16 * tiling.warps * head_dim + tiling.keys * (head_dim + width)) * _CHUNK_BYTES
 
 
-def attention_alignment(spec: AttentionSpec) -> Shape:
-    return tuple(condition for operand in (spec.q, spec.k, spec.v) for condition in alignment(operand))
-
-
 def attention_tilings(spec: AttentionSpec, target: Target, options: KernelOptions) -> list[AttentionTiling]:
     dtype, heads = spec.q.slot.dtype, (spec.q.shape[1], spec.v.shape[1])
     if dtype not in (F16, BF16) or dtype not in operand_types(target, options):
         return []
-    if not all(isinstance(n, int) and n <= MAX_HEAD for n in heads) or not all(
-        options.point.all(attention_alignment(spec))
-    ):
+    if not all(isinstance(n, int) and n <= MAX_HEAD for n in heads) or not all(options.point.all(alignment(spec))):
         return []
     rows, length, batches = options.point.all((spec.q.shape[0], spec.k.shape[0], specs.volume(spec.batch)))
     few = batches * rows < 64 * target.processors
@@ -226,22 +223,26 @@ def attention_tilings(spec: AttentionSpec, target: Target, options: KernelOption
     return [tiling for tiling in dict.fromkeys(found) if _attention_bytes(spec, tiling) <= target.shared_bytes]
 
 
+def write_attention_origins(
+    emitter: CudaEmitter, spec: AttentionSpec, rows: int, keys: int, query: Callable[[Size, Size], Scalar]
+) -> None:
+    """For tiles of so many rows and keys. `query` gives the element of Q at a row and a feature."""
+    head_dim, width = head_chunks(spec)
+    tiles, elements = ((rows, head_dim), (keys, head_dim), (keys, width)), (query, spec.k.load, spec.v.load)
+    for name, operand, tile, element in zip("qkv", spec.operands, tiles, elements, strict=True):
+        extents = operand.shape[0], operand.shape[1] // 8
+        write_origin(emitter, spec, name, extents, tile, lambda row, chunk: element(row, chunk * 8))  # noqa: B023
+
+
 def attention(spec: AttentionSpec, tiling: AttentionTiling, target: Target, options: KernelOptions) -> Implementation:
     emitter, (head_dim, width) = CudaEmitter(options, spec.store.slot.dtype), head_chunks(spec)
     rows = 16 * tiling.warps
     tiles = parts.write_locate(emitter, spec, rows, 8 * width)
-    for name, operand, tile in (
-        ("q", spec.q, (rows, head_dim)),
-        ("k", spec.k, (tiling.keys, head_dim)),
-        ("v", spec.v, (tiling.keys, width)),
-    ):
-        extents = operand.shape[0], operand.shape[1] // 8
-        write_origin(emitter, spec, name, extents, tile, lambda row, chunk: operand.load(row, chunk * 8))  # noqa: B023
-    constants = instruction(spec.q.slot.dtype, target) | parts.write_softmax(
-        emitter, spec, rows, tiling.keys, 8 * width
-    )
+    write_attention_origins(emitter, spec, rows, tiling.keys, spec.q.load)
+    constants = instruction(spec.q.slot.dtype, target)
+    constants |= parts.write_softmax(emitter, spec, rows, tiling.keys, 8 * width)
     constants |= {"WARPS": tiling.warps, "HEAD_CHUNKS": head_dim, "WIDTH_CHUNKS": width}
     limits = (sizes.lt(operand.shape[0], 2**30) for operand in (spec.q, spec.k))
-    guard = (*library_gemm.nonempty(spec), *attention_alignment(spec), *limits)
+    guard = (*library_gemm.nonempty(spec), *alignment(spec), *limits)
     launch = tiles, 32 * tiling.warps, _attention_bytes(spec, tiling)
     return rendered("attention", emitter, constants, launch, guard, target)

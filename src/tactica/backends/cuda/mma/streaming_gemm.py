@@ -72,9 +72,6 @@ class _Problem:
         panel, statistics, partials = tiling.panel_segments * self.segment * 2 + 16, 16, _WARPS * 80
         return tiling.stages * self.stage_bytes + tiling.rows * (panel + statistics + partials)
 
-    def alignment(self) -> sizes.Shape:
-        return (*kernels.alignment(self.gemm.a), *kernels.alignment(self.gemm.b))
-
 
 def _applies(problem: _Problem, request: Request) -> bool:
     gemm, dtype = problem.gemm, problem.gemm.a.slot.dtype
@@ -83,7 +80,7 @@ def _applies(problem: _Problem, request: Request) -> bool:
     if not all(isinstance(extent, int) and 0 < extent < 2**26 for extent in gemm.b.shape):
         return False
     is_typed = dtype is gemm.b.slot.dtype and (dtype is F16 or (dtype is BF16 and request.target.capability >= 80))
-    return is_typed and all(request.options.point.all(problem.alignment()))
+    return is_typed and all(request.options.point.all(kernels.alignment(gemm)))
 
 
 def _tilings(problem: _Problem, rows: int, target: Target) -> list[_Tiling]:
@@ -144,7 +141,7 @@ def _render(problem: _Problem, tiling: _Tiling, target: Target, options: KernelO
         "HAS_STATISTICS": isinstance(gemm, NormedGemmSpec),
         "IS_CENTRED": parts.is_centred(gemm),
     }
-    guard = (*library_gemm.nonempty(gemm), *problem.alignment(), sizes.le(gemm.rows, tiling.rows))
+    guard = (*library_gemm.nonempty(gemm), *kernels.alignment(gemm), sizes.le(gemm.rows, tiling.rows))
     launch = tiling.blocks, 32 * _WARPS, problem.shared_bytes(tiling)
     return kernels.rendered("streaming_gemm", emitter, constants, launch, guard, target)
 

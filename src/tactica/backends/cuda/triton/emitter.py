@@ -4,14 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import math
-from collections import ChainMap
 from collections.abc import Iterator
-from typing import Any
 
-from tactica.backends.c_emitter import by_varying_factor
+from tactica.backends.c_emitter import Writer, by_varying_factor
 from tactica.backends.cuda.emitter import Widths, allows_fast_math, exact_nodes
 from tactica.backends.overflow import must_be_finite
-from tactica.backends.specs import TRUE, Slot, Store
+from tactica.backends.specs import TRUE, Store
 from tactica.backends.tactics import KernelOptions
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BOOL, F16, F32, DType
@@ -53,20 +51,14 @@ def can_write(*roots: Scalar) -> bool:
     return True
 
 
-class TritonEmitter:
-    def __init__(self, options: KernelOptions, output: DType, roots: list[Scalar]) -> None:
-        self.widths = Widths(options)
-        self.lines: list[str] = []
-        self.slots: dict[int, Slot] = {}
-        self.parameters: dict[tuple[str, Size], str] = {}
-        self.reports = False
-        """Whether it writes to `flag`."""
-        self._fast, self._exact = allows_fast_math(options, output), exact_nodes(roots)
-        self._names: ChainMap[Any, str] = ChainMap()
-        self._masks: dict[Atom, str] = {}
+class TritonEmitter(Writer):
+    indent = "    "
 
-    def line(self, text: str) -> None:
-        self.lines.append("    " * len(self._names.maps) + text)
+    def __init__(self, options: KernelOptions, output: DType, roots: list[Scalar]) -> None:
+        super().__init__()
+        self.widths = Widths(options)
+        self._fast, self._exact = allows_fast_math(options, output), exact_nodes(roots)
+        self._masks: dict[Atom, str] = {}
 
     def let(self, text: str) -> str:
         name = f"t{len(self.lines)}"
@@ -79,10 +71,6 @@ class TritonEmitter:
         self._names = self._names.new_child()
         yield
         self._names = self._names.parents
-
-    def define(self, variable: Size, text: str) -> None:
-        if not isinstance(variable, int):
-            self._names[sizes.atom_of(variable)] = text
 
     def define_tile(self, variable: Size, start: str, length: int, axis: int, extent: Size) -> str | None:
         """Let a variable run along one axis of a tile. Gives the mask of its valid values, if any may not be."""
@@ -98,8 +86,7 @@ class TritonEmitter:
         if isinstance(size, int):
             return f"({size})"
         factor = sizes.content(size)
-        key = "i32" if self.widths.is_narrow(size) else "i64", size // factor
-        name = self.parameters.setdefault(key, f"p{len(self.parameters)}")
+        name = self.parameter("i32" if self.widths.is_narrow(size) else "i64", size // factor)
         return name if factor == 1 else f"({name} * {factor})"
 
     def size(self, size: Size) -> str:
@@ -146,15 +133,11 @@ class TritonEmitter:
             for atom in monomial
         ]
 
-    def _pointer(self, slot: Slot, address: Size) -> str:
-        self.slots[slot.index] = slot
-        return f"{slot!r} + {self.size(address)}"
-
     def element(self, load: Scalar, shape: str = "") -> str:
         """A load as it is stored, broadcast to `shape`."""
         slot, (address,), mask = load.detail
         tests = [*self._conditions(mask), *(text for atom, text in self._masks.items() if atom in load.free)]
-        pointer = self._pointer(slot, address) + (f" + tl.zeros({shape}, tl.int32)" if shape else "")
+        pointer = f"{self.buffer(slot)} + {self.size(address)}" + (f" + tl.zeros({shape}, tl.int32)" if shape else "")
         if not tests:
             return self.let(f"tl.load({pointer})")
         inside = self.let(" & ".join(tests))
@@ -189,7 +172,7 @@ class TritonEmitter:
     def store(self, store: Store, shape: str, masks: list[str | None]) -> None:
         value = self.value(store.value)
         masks = masks if store.mask is TRUE else [*masks, self.value(store.mask)]
-        pointer = f"{self._pointer(store.slot, store.address)} + tl.zeros({shape}, tl.int32)"
+        pointer = f"{self.buffer(store.slot)} + {self.size(store.address)} + tl.zeros({shape}, tl.int32)"
         self.line(f"tl.store({pointer}, {value}, {' & '.join(filter(None, masks)) or None})")
         if store.slot.watched:
             self.reports, size = True, self.let(f"tl.abs({value}) + tl.zeros({shape}, tl.float32)")

@@ -21,10 +21,9 @@ def _count(request: Request) -> int:
 
 
 @TRITON.offers(GemmSpec)
-def _gemms(spec: GemmSpec, request: Request) -> Iterator[Candidate]:
-    target, options = request.target, request.options
-    for tiling in [] if is_depthwise(spec, request) else kernels.gemm_tilings(spec, target, options)[: _count(request)]:
-        yield Candidate("triton", str(tiling), partial(kernels.gemm, spec, tiling, target, options))
+def _gemms(spec: GemmSpec, request: Request) -> list[Candidate]:
+    found = [] if is_depthwise(spec, request) else kernels.gemm_tilings(spec, request.target, request.options)
+    return TRITON.candidates(kernels.gemm, spec, found[: _count(request)], request)
 
 
 @TRITON.offers(AttentionSpec)

@@ -36,7 +36,7 @@ class Tiling:
 
 
 def _covering(count: int, least: int = 16) -> int:
-    return max(1 << max(count - 1, 0).bit_length(), least)
+    return max(sizes.power_of_two(count), least)
 
 
 def gemm_tilings(spec: GemmSpec, target: Target, options: KernelOptions) -> list[Tiling]:
