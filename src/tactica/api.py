@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -13,7 +12,7 @@ from tactica.compiler.job import Job, other_devices
 from tactica.compiler.options import Options
 from tactica.compiler.pins import checked_pins
 from tactica.engine import Engine
-from tactica.errors import EngineFileError, Error, ShapeError
+from tactica.errors import EngineFileError, Error, ShapeError, log
 from tactica.plugins import registry
 from tactica.report import Progress
 from tactica.runtime import cache, engine_file
@@ -27,8 +26,6 @@ if TYPE_CHECKING:
     import onnx
 
     from tactica.onnx_model.reader import Recipe
-
-_log = logging.getLogger("tactica")
 
 
 def build(
@@ -144,9 +141,7 @@ def load(
         lacks = f"has no {'tuned ' * tune}plan for this device ({reason})"
     else:
         if planned.tuned_on != opened.description and options.effort != 0 and not opened.shares_host_memory:
-            _log.warning(
-                "The engine was not tuned on this kind of card. `tactica tune` or `tune=True` may speed it up."
-            )
+            log.warning("The engine was not tuned on this kind of card. `tactica tune` or `tune=True` may speed it up.")
         registry.require_hosted(planned.plans)
         return Engine(contents, planned, opened, None)
     if not rebuild:
@@ -157,15 +152,15 @@ def load(
         try:
             planned = _usable(found, options, opened, tune)
         except Unusable as reason:
-            _log.debug("The cached plan will not do: %s.", reason)
+            log.debug("The cached plan will not do: %s.", reason)
         else:
-            _log.warning("The engine %s, so one from the cache is used.", lacks)
+            log.warning("The engine %s, so one from the cache is used.", lacks)
             return Engine(contents, planned, opened, None)
     from tactica.backends.tactics import DEFAULT_GPU_EFFORT
     from tactica.compiler.refit import recipe_of
 
     registry.require(options.plugins, "to build a plan for this device")
-    _log.warning("The engine %s, so one is being built.", lacks)
+    log.warning("The engine %s, so one is being built.", lacks)
     job = Job(recipe_of(contents), Engine, timing_cache, progress)
     planned = job.plans(replace(options, effort=options.effort or DEFAULT_GPU_EFFORT) if tune else options, opened)
     engine = Engine(contents, planned, opened, job.report)

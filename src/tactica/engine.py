@@ -115,7 +115,7 @@ class Engine:
         return tuple(self._options.plugins)
 
     @property
-    def weights(self) -> Mapping[str, np.ndarray[Any, Any]]:
+    def weights(self) -> Mapping[str, np.ndarray]:
         """As the model had them, by name. They are changed by `refit` alone."""
         views = {name: array.view() for name, array in self._contents.weights.items()}
         for view in views.values():
@@ -195,14 +195,14 @@ class Engine:
 
                 note_sources(self, sources_of([weights, *weight_files(weights)]))
 
-    def _rebuild(self, options: Options, weights: Mapping[str, np.ndarray[Any, Any]], calibration: Any = None) -> None:
+    def _rebuild(self, options: Options, weights: Mapping[str, np.ndarray], calibration: Any = None) -> None:
         """Become the engine that other options, or some other weights, give. The caller holds `_refitting`."""
         from tactica.compiler.job import Job, other_devices
         from tactica.compiler.refit import recipe_of
 
         registry.require(options.plugins, "to compile the engine again")
         recipe = recipe_of(replace(self._contents, weights={**self._contents.weights, **weights}))
-        job, device, others = Job(recipe, Engine, None, None), self._device, other_devices(self.targets, self._device)
+        job, device, others = Job(recipe, Engine), self._device, other_devices(self.targets, self._device)
         if calibration is None:
             built = job.engine(options, device, others)
         else:
@@ -250,7 +250,7 @@ def _token_chooser(device: Device, choice: Choice) -> PlanSet:
     from tactica.compiler import token_choice
     from tactica.compiler.job import Job
 
-    return Job(token_choice.recipe(choice), Engine, None, None).in_fp32(device)._plan_set
+    return Job(token_choice.recipe(choice), Engine).in_fp32(device)._plan_set
 
 
 def note_sources(engine: Engine, sources: Iterable[Source]) -> None:

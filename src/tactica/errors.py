@@ -1,4 +1,10 @@
-"""The exceptions that tactica raises. Each message names the cause and says what to do."""
+"""The exceptions that tactica raises, and the logger for its warnings. Each message names a cause and a remedy."""
+
+import contextlib
+import logging
+from collections.abc import Iterator
+
+log = logging.getLogger("tactica")
 
 
 class Error(Exception):
@@ -23,3 +29,12 @@ class EngineFileError(Error):
 
 class PluginError(Error):
     """A plugin is missing, cannot be loaded, or is wrongly defined."""
+
+
+@contextlib.contextmanager
+def os_errors(failure: str, kind: type[Error] = Error, remedy: str = "") -> Iterator[None]:
+    """Reports an OSError as what failed, such as "cannot read 'x'", followed by the system's reason."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{failure}: {error.strerror or error}. {remedy}".rstrip()) from None

@@ -8,13 +8,13 @@ from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field
 from typing import TYPE_CHECKING, TypeAlias
 
+from tactica.errors import log
+
 if TYPE_CHECKING:
     from tactica.quantize.settings import CalibrationReport
 
 Progress: TypeAlias = Callable[[str, int, int], None]
 """Called with the stage, how much of it is done, and how much there is."""
-
-_log = logging.getLogger("tactica")
 
 
 class Cause(enum.Enum):
@@ -84,12 +84,12 @@ class BuildReport:
     def pass_over(self, tactic: str, node: str, reason: str) -> None:
         if (message := f"{tactic} for {node!r}: {reason}") not in self.passed_over:
             self.passed_over.append(Entry(message, Cause.TACTIC_FAILED, node, tactic))
-            _log.log(self._level, "Passed over %s", message)
+            log.log(self._level, "Passed over %s", message)
 
     def fall_back(self, message: str, cause: Cause = Cause.OTHER, node: str | None = None) -> None:
         if message not in self.fallbacks:
             self.fallbacks.append(Entry(message, cause, node))
-            _log.log(self._level, "%s", message)
+            log.log(self._level, "%s", message)
 
     def add_target(self, architecture: str, other: BuildReport) -> None:
         """Take in the warnings of a build for another architecture, where they differ from this one's."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +11,10 @@ from tactica.backends.specs import LoopSpec, PackedGemmSpec, PrimitiveSpec, Recu
 from tactica.ir import primitives, scalars
 from tactica.ir.values import Values
 
-_Array: TypeAlias = np.ndarray[Any, Any]
 _MOST_DRAWN = 1_000_003
 
 
-def patterns(spec: Spec, point: Values) -> dict[int, _Array]:
+def patterns(spec: Spec, point: Values) -> dict[int, np.ndarray]:
     """By slot, the elements that it repeats from its start to its end."""
     rng = np.random.default_rng(0)
     found: dict[Slot, Any] = {}
@@ -31,7 +30,7 @@ def patterns(spec: Spec, point: Values) -> dict[int, _Array]:
     return {index: array for index, array in arrays.items() if array.size}
 
 
-def _indices(spec: LoopSpec, point: Values, rng: np.random.Generator) -> dict[Slot, _Array]:
+def _indices(spec: LoopSpec, point: Values, rng: np.random.Generator) -> dict[Slot, np.ndarray]:
     """They range over the whole axis. Only a loop with an order gets repeats, since in another they could race."""
     extents: dict[Slot, int] = {}
     for node in scalars.walk(*spec.roots()):
@@ -47,7 +46,7 @@ def _indices(spec: LoopSpec, point: Values, rng: np.random.Generator) -> dict[Sl
     }
 
 
-def _stable_recurrence(spec: RecurrenceSpec, point: Values, rng: np.random.Generator) -> dict[Slot, _Array]:
+def _stable_recurrence(spec: RecurrenceSpec, point: Values, rng: np.random.Generator) -> dict[Slot, np.ndarray]:
     """With larger weights it would be chaotic, and two sound kernels would drift apart. Its integers are lengths."""
     steps, _, _, hidden = point.all(spec.operation.shape)
     lengths = {slot: rng.integers(steps // 2, steps + 1, 13) for slot in spec.inputs if slot.dtype.is_integer}

@@ -45,7 +45,7 @@ class Problem:
     comparisons: tuple[SizedTactic, ...]
     """For each output, a kernel of (sums, got, wanted) that writes each part's squared error, and its squared norm."""
     tolerance: float
-    patterns: dict[int, np.ndarray[Any, Any]] = field(default_factory=dict)
+    patterns: dict[int, np.ndarray] = field(default_factory=dict)
     """By slot, the elements that an input repeats, where it is not to hold noise."""
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import logging
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -13,7 +12,7 @@ import ml_dtypes
 from tactica.backends import specs
 from tactica.backends.specs import LoopSpec, Slot, Store
 from tactica.backends.worker import Worker, WorkerLost
-from tactica.errors import DeviceError
+from tactica.errors import DeviceError, log
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F16, F32, DType
 from tactica.ir.scalars import Scalar
@@ -24,7 +23,6 @@ from tactica.runtime.files import cache_folder
 from .timing_cache import locked
 from .trials import PARTS, Outcome, Problem, SizedTactic, Trials
 
-_log = logging.getLogger("tactica")
 _DEFAULT_SECONDS = 20.0
 _SETUP_SECONDS = 120.0
 LENGTH = "length"
@@ -135,7 +133,7 @@ class Tuner:
                 # The child is tried first even so, since under MPS it does get in.
                 if self._is_shut_out or not self._device.is_exclusive:
                     raise
-                _log.info("The card is in exclusive-process mode, so tactics are timed in this process.")
+                log.info("The card is in exclusive-process mode, so tactics are timed in this process.")
                 self._is_shut_out = True
                 self.open()
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import hashlib
 import json
-import logging
 import zlib
 from pathlib import Path
 
+from tactica.errors import log
 from tactica.runtime import cache
 from tactica.runtime.files import cache_folder
 
@@ -27,7 +27,7 @@ def find(key: object) -> Compiled | None:
         needs = json.loads(head)
         return Compiled(blob, shared=needs.get("shared"), threads=needs.get("threads"))
     except (zlib.error, ValueError):
-        logging.getLogger("tactica").warning("%s", cache.set_aside(path, "it is cut short or altered"))
+        log.warning("%s", cache.set_aside(path, "it is cut short or altered"))
         return None
 
 

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -20,6 +18,7 @@ from tactica.ir.weights import unnoticed
 from tactica.plan import plan
 from tactica.plan.plan import Block, Buffer, Item, Segment, Step, Tactic
 from tactica.plan.symbols import symbols_in
+from tactica.runtime.engine_file import text_bytes
 
 
 def step_nodes(op: Op) -> tuple[str, ...]:
@@ -43,7 +42,7 @@ def traffic(described: Described) -> sizes.Size:
 class Assembler:
     def __init__(
         self,
-        weights: Mapping[str, np.ndarray[Any, Any]],
+        weights: Mapping[str, np.ndarray],
         described: Mapping[Op, Described],
         tactics: Mapping[Op, tuple[Tactic, ...]],
         state: Sequence[Tensor] = (),
@@ -64,8 +63,7 @@ class Assembler:
             if tensor.data is not None:
                 weight = tensor.name if self._weights.get(tensor.name) is unnoticed(tensor.data) else None
                 if weight is None:
-                    is_text = tensor.dtype is OBJECT
-                    blob = json.dumps(_texts(tensor.data)).encode() if is_text else tensor.data.tobytes()
+                    blob = text_bytes(tensor.data) if tensor.dtype is OBJECT else tensor.data.tobytes()
                     literal = hashlib.sha256(blob).hexdigest()[:24]
                     self.literals[literal] = blob
             self._numbers[tensor] = len(self.buffers)
@@ -157,7 +155,3 @@ class Assembler:
             return plan.Repeat(initial, body, op.counter, op.limit, op.going_first, op.going_next, outputs)
         assert isinstance(op, HostCall)
         return plan.HostStep(op.function, op.payload, op.nodes, self._used(op.arguments), outputs)
-
-
-def _texts(array: np.ndarray[Any, Any]) -> list[str]:
-    return [item.decode(errors="surrogateescape") if isinstance(item, bytes) else str(item) for item in array.flat]

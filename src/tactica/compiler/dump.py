@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from tactica.backends.tactics import Source
-from tactica.errors import Error
+from tactica.errors import os_errors
 from tactica.ir import printer as graph_printer
 from tactica.ir.graph import Graph
 from tactica.plan import printer as plan_printer
@@ -25,6 +26,7 @@ class Dump:
         self._parent = Path(folder).expanduser()
         self._graphs = itertools.count()
         self._blocks: dict[Graph, int] = {}
+        self._reporting = partial(os_errors, f"cannot dump into {str(self._parent)!r}", remedy="Name another folder.")
         with self._reporting():
             self._parent.mkdir(parents=True, exist_ok=True)
             for number in itertools.count():
@@ -33,13 +35,6 @@ class Dump:
                     self._folder.mkdir(0o700)  # Kernels and graphs hold parts of the model.
                     break
             (self._folder / "kernels").mkdir()
-
-    @contextlib.contextmanager
-    def _reporting(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise Error(f"cannot dump into {str(self._parent)!r}: {error.strerror}. Name another folder.") from None
 
     def _write(self, name: str, text: str) -> None:
         with self._reporting():

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from tactica.errors import DeviceError
+from tactica.errors import DeviceError, log
 from tactica.ir.interface import Profile, TensorSpec
 from tactica.ir.state import State
 from tactica.plan.plan import Plan
@@ -27,8 +26,6 @@ from .pins import Pins
 if TYPE_CHECKING:
     from tactica.engine import Engine
     from tactica.onnx_model.reader import Recipe
-
-_log = logging.getLogger("tactica")
 
 
 def other_devices(targets: Sequence[str], present: Device) -> list[Device]:
@@ -64,8 +61,8 @@ class Job:
     recipe: Recipe
     engine_type: type[Engine]
     """Engines stand above the compiler, so the class is handed in."""
-    timing_cache: str | os.PathLike[str] | None
-    progress: Progress | None
+    timing_cache: str | os.PathLike[str] | None = None
+    progress: Progress | None = None
     dump: str | os.PathLike[str] | None = None
     report: BuildReport = field(default_factory=BuildReport)
 
@@ -132,10 +129,8 @@ class Job:
 
     def in_fp32(self, device: Device, fuse: bool = True) -> Engine:
         """An untuned engine for any shape, with which to look at the model's own values."""
-        quiet, options = (
-            replace(self, dump=None, report=BuildReport(logs=False)),
-            Options((Profile(),), "fp32", effort=0, fuse=fuse),
-        )
+        quiet = replace(self, dump=None, report=BuildReport(logs=False))
+        options = Options((Profile(),), "fp32", effort=0, fuse=fuse)
         return self.engine_type(quiet.contents(options), quiet.plans(options, device), device, None)
 
     def with_overflows(self, options: Options, sample_inputs: Any, device: Device) -> Options:
@@ -143,7 +138,7 @@ class Job:
 
         samples = sampling.listed(sample_inputs)
         if not options.uses_fp16:
-            _log.warning(
+            log.warning(
                 "The sample inputs are not used: they guard float16, and the precision is %s.", options.precision
             )
             return options
@@ -151,5 +146,5 @@ class Job:
         self.report.kept_wide = lines = found.lines("on the sample inputs")
         if lines:
             more = f"; and {len(lines) - 5} more, listed in the report" if lines[5:] else ""
-            _log.warning("Kept in float32, since float16 ends at 65504: %s%s.", "; ".join(lines[:5]), more)
+            log.warning("Kept in float32, since float16 ends at 65504: %s%s.", "; ".join(lines[:5]), more)
         return found.added_to(options)

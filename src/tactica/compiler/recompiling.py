@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+from tactica.errors import log
 from tactica.ir.dtypes import F16
 from tactica.ir.interface import Example, Profile
 from tactica.plan.plan import Plan
@@ -20,8 +20,6 @@ from tactica.runtime.session import Session
 from tactica.runtime.targets import Planned
 
 from .options import Options
-
-_log = logging.getLogger("tactica")
 
 
 def plan_set(contents: Contents, planned: Planned, device: Device, report: BuildReport | None) -> PlanSet:
@@ -40,7 +38,7 @@ def _plan(contents: Contents, options: Options, device: Device, profile: Profile
 
 
 def _general(device: Device, contents: Contents, profile: Profile, call: Example, reason: str | None) -> Plan:
-    _log.warning("Compiling an untuned plan for these inputs.%s", f" In the tuned one, {reason}" if reason else "")
+    log.warning("Compiling an untuned plan for these inputs.%s", f" In the tuned one, {reason}" if reason else "")
     return _plan(contents, Options.from_json(contents.options), device, profile, call)
 
 
@@ -79,12 +77,12 @@ def _widen(report: BuildReport, plans: PlanSet, inputs: Mapping[str, Any]) -> Pl
         wider = replace(options, nonfinite=True)
         why = "A run met an infinity or NaN, so the engine is being rebuilt without the fast paths that spread those"
     elif found.nonfinite_input or options.all_large or (found.nonfinite and options.ranges):  # int8 has no NaN.
-        _log.warning("This call is repeated in float32, which is slow, since it holds an infinity or NaN.")
+        log.warning("This call is repeated in float32, which is slow, since it holds an infinity or NaN.")
         return exact
     else:
         wider, lines = replace(options, all_large=True), ["every tensor, since an overflow could not be traced"]
         why = "Float16 overflowed at no tensor that could be found, so the engine is being rebuilt in float32"
-    _log.warning("%s. Save it to keep that.", why)
+    log.warning("%s. Save it to keep that.", why)
     contents = replace(plans.contents, options=wider.to_json())
     built = wider if plans.planned.tuned_on else replace(wider, effort=0)
     pairs = zip(plans.planned.plans, options.profiles, strict=True)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import difflib
-import logging
 import math
 from collections.abc import Collection, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from tactica.errors import EngineFileError, ModelError
+from tactica.errors import EngineFileError, ModelError, log
 from tactica.importer import matching
 from tactica.ir.constraints import format_shape
 from tactica.ir.dtypes import F16, F32
@@ -23,11 +22,10 @@ from tactica.runtime.engine_file import Contents
 from .options import Options
 from .pins import Pins
 
-Weights: TypeAlias = dict[str, np.ndarray[Any, Any]]
+Weights: TypeAlias = dict[str, np.ndarray]
 _SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 _MAX_DRIFT = 16
 """By how much the weight matrices together may scale an activation before its type is chosen again."""
-_log = logging.getLogger("tactica")
 
 
 def recipe_of(contents: Contents) -> reader.Recipe:
@@ -37,7 +35,7 @@ def recipe_of(contents: Contents) -> reader.Recipe:
         raise EngineFileError("the engine is damaged: its graph cannot be read. Copy or build it again.") from error
 
 
-def _copied(name: str, value: Any) -> np.ndarray[Any, Any]:
+def _copied(name: str, value: Any) -> np.ndarray:
     try:
         return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value).copy()
     except (TypeError, ValueError) as error:
@@ -109,11 +107,11 @@ def options_for_rebuild(contents: Contents, options: Options, new: Weights) -> O
     changed = {name: array for name, array in new.items() if not same_values(contents.weights[name], array)}
     if outgrown := _outgrowing_float16(contents.weights, changed):
         _refuse_if_pinned(recipe_of(contents), options, {name: changed[name] for name in outgrown})
-        _log.warning("Compiling again, since float16 may not suit the new values of %s.", graphs.listed(outgrown))
+        log.warning("Compiling again, since float16 may not suit the new values of %s.", graphs.listed(outgrown))
     old = options.quantization
     quantization = without_stale_ranges(old, recipe_of(contents), changed) if old.ranges else old
     if stale := [name for name in quantization.unquantized if name not in old.unquantized]:
-        _log.warning(
+        log.warning(
             "The ranges of %s were measured with the old weights, so their layers are compiled again in 16 bits, "
             "which is slower. To keep them in %s, give the refit calibration data.",
             graphs.listed(stale),

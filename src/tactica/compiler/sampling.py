@@ -84,7 +84,7 @@ class _Watcher:
                 if number in loaded.constants:
                     self._constants.add((plan, number))
 
-    def _note(self, name: str, nodes: tuple[str, ...], values: np.ndarray[Any, Any]) -> None:
+    def _note(self, name: str, nodes: tuple[str, ...], values: np.ndarray) -> None:
         peak = finite_peak(values)
         if peak > self.found.peaks.get((name, nodes), NEAR_LIMIT):
             self.found.peaks[name, nodes] = peak

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-Array: TypeAlias = np.ndarray[Any, Any]
+Array: TypeAlias = np.ndarray
 
 
 def chooser(*functions: Callable[..., Any]) -> Callable[[Mapping[str, Any]], Callable[..., Sequence[Any]]]:

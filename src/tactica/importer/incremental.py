@@ -57,7 +57,7 @@ class IncrementalImport:
         dims = tuple(self._g.symbols.fresh() if extent is None else extent for extent in shape)
         self._tensors[name] = Tensor(_dtype(name, dtype), dims, name)
 
-    def add_weights(self, weights: Mapping[str, np.ndarray[Any, Any]]) -> None:
+    def add_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         for name, array in weights.items():
             self._tensors[name] = Tensor(_dtype(name, array.dtype), array.shape, name, array)
 

@@ -15,7 +15,7 @@ from tactica.ir.weights import same_values
 from tactica.onnx_model.reader import Recipe
 from tactica.onnx_model.signature import input_specs
 
-Array: TypeAlias = np.ndarray[Any, Any]
+Array: TypeAlias = np.ndarray
 
 _LEARNING = {
     "Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu",

@@ -6,18 +6,18 @@ import os
 import zipfile
 import zlib
 from tokenize import TokenError
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from tactica.errors import Error
 
-Arrays: TypeAlias = dict[str, np.ndarray[Any, Any]]
+Arrays: TypeAlias = dict[str, np.ndarray]
 
 _MAGIC = (b"\x93NUMPY", b"PK\x03\x04", b"PK\x05\x06")
 
 
-def read_arrays(path: str | os.PathLike[str]) -> np.ndarray[Any, Any] | Arrays:
+def read_arrays(path: str | os.PathLike[str]) -> np.ndarray | Arrays:
     """The array of a .npy file, or those of a .npz file by name."""
     shown = repr(os.fspath(path))
     try:

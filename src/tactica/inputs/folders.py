@@ -5,17 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from pathlib import Path
 
-from tactica.errors import Error
+from tactica.errors import os_errors
 
 
 def files_in(folder: Path, seen: set[Path] | None = None) -> Iterator[Path]:
     """Sorted and at any depth, leaving out hidden names. `seen` keeps a link from leading into a folder twice."""
     seen = set() if seen is None else seen
     seen.add(folder.resolve())
-    try:
+    with os_errors(f"cannot read the folder {str(folder)!r}"):
         paths = sorted(path for path in folder.iterdir() if not path.name.startswith("."))
-    except OSError as error:
-        raise Error(f"cannot read the folder {str(folder)!r}: {error.strerror}.") from None
     for path in paths:
         if not path.is_dir():
             yield path

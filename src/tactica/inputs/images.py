@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 from collections.abc import Iterator, Sequence
@@ -12,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from tactica.errors import Error, ShapeError
+from tactica.errors import Error, ShapeError, log
 from tactica.ir.interface import Range, TensorSpec
 
 from .folders import files_in
@@ -27,7 +26,6 @@ _SUFFIXES = ".bmp .jpg .jpeg .jfif .jp2 .tif .tiff .png .webp .ppm .pgm .pbm .gi
 _CHOICES = {"layout": (None, "nchw", "nhwc"), "fit": ("stretch", "crop", "pad")}
 _MODES = {1: "L", 3: "RGB", 4: "RGBA"}
 _PADDING = "#727272"  # YOLO's gray, 114.
-_log = logging.getLogger("tactica")
 
 
 def is_image(path: str | os.PathLike[str]) -> bool:
@@ -36,7 +34,7 @@ def is_image(path: str | os.PathLike[str]) -> bool:
 
 class Batch(NamedTuple):
     files: list[Path]
-    array: np.ndarray[Any, Any]
+    array: np.ndarray
     """If the input takes more images than are left, the last one is repeated."""
 
 
@@ -89,7 +87,7 @@ class Images:
                 "pixels of 0..255, give a scale of 1."
             )
 
-    def _mean_and_std(self) -> tuple[np.ndarray[Any, Any], np.ndarray[Any, Any]]:
+    def _mean_and_std(self) -> tuple[np.ndarray, np.ndarray]:
         mean, std = 0 if self.mean is None else self.mean, 1 if self.std is None else self.std
         return np.ravel(mean).astype(np.float32), np.ravel(std).astype(np.float32)
 
@@ -112,7 +110,7 @@ class Images:
         is_plain = scale == 1 and not mean.any() and (std == 1).all()
         if not spec.dtype.is_float and not (is_plain and spec.dtype.is_integer and spec.dtype.highest >= 255):
             raise ShapeError(f"input {spec.name!r} is {spec.dtype}, which cannot hold these pixels, or their scaling.")
-        _log.info("Images for %r are %s, (pixel * %g - %s) / %s", spec.name, form, scale, mean, std)
+        log.info("Images for %r are %s, (pixel * %g - %s) / %s", spec.name, form, scale, mean, std)
         for start in range(0, len(files), form.batch):
             group = files[start : start + form.batch]
             pixels = [self._pixels(path, form) for path in group]
@@ -142,7 +140,7 @@ class Images:
         height, width = self.size or size
         return _Form(count, channels or 3, height, width, layout)
 
-    def _pixels(self, path: Path, form: _Form) -> np.ndarray[Any, Any]:
+    def _pixels(self, path: Path, form: _Form) -> np.ndarray:
         """As [height, width, channels], in bytes."""
         image = _decoded(path, _MODES[form.channels])
         from PIL import ImageOps

@@ -38,7 +38,7 @@ def _complex(real: Any, imaginary: Any) -> Any:
     return np.ascontiguousarray(pairs).view(f"c{2 * pairs.itemsize}")[..., 0]
 
 
-def _cast(x: np.ndarray[Any, Any], dtype: DType) -> Any:
+def _cast(x: np.ndarray, dtype: DType) -> Any:
     if dtype.is_integer and dtype.bits < 32:
         x = x.astype(np.int32)  # So that narrow integers wrap, whatever they come from.
     elif dtype.is_float and dtype.bits < 32:

@@ -9,7 +9,7 @@ from tactica.ir.dtypes import BOOL
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Atom, Expr, Shape, Size
 
-_REBUILD: dict[str, Callable[..., Size]] = {
+REBUILD: dict[str, Callable[..., Size]] = {
     "div": sizes.floordiv,
     "mod": sizes.mod,
     "min": sizes.minimum,
@@ -17,6 +17,7 @@ _REBUILD: dict[str, Callable[..., Size]] = {
     "ge0": lambda size: sizes.ge(size, 0),
     "eq0": lambda size: sizes.eq(size, 0),
 }
+"""By an atom's kind, what makes it from other arguments."""
 
 
 class Rewriter:
@@ -66,8 +67,8 @@ class Rewriter:
                 self._atoms[atom] = sizes.make_atom(
                     "host", (tree, atom.lo, atom.hi), atom.lo, atom.hi, numerics.tree_sizes(tree)
                 )
-            elif atom.kind in _REBUILD:
-                self._atoms[atom] = _REBUILD[atom.kind](*map(self.size, atom.args))
+            elif atom.kind in REBUILD:
+                self._atoms[atom] = REBUILD[atom.kind](*map(self.size, atom.args))
             else:
                 self._atoms[atom] = sizes.of_atom(atom)
         return self._atoms[atom]

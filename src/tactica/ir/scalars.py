@@ -34,6 +34,11 @@ class Reduction(NamedTuple):
     variables: Shape
 
 
+def _binary(op: str) -> tuple[Callable[[Scalar, Operand], Scalar], Callable[[Scalar, Operand], Scalar]]:
+    """An operator's method, and the one that Python calls with the operands swapped."""
+    return lambda self, other: apply(op, self, other), lambda self, other: apply(op, other, self)
+
+
 class Scalar:
     """One node. Besides those of `numerics.OPERATIONS`, `op` is one of these, with its `detail`:
 
@@ -61,29 +66,15 @@ class Scalar:
     order: int
     _loads: tuple[Scalar, ...] | None
 
-    def __add__(self, other: Operand) -> Scalar:
-        return apply("add", self, other)
-
-    def __radd__(self, other: Operand) -> Scalar:
-        return apply("add", other, self)
-
-    def __sub__(self, other: Operand) -> Scalar:
-        return apply("sub", self, other)
-
-    def __rsub__(self, other: Operand) -> Scalar:
-        return apply("sub", other, self)
-
-    def __mul__(self, other: Operand) -> Scalar:
-        return apply("mul", self, other)
-
-    def __rmul__(self, other: Operand) -> Scalar:
-        return apply("mul", other, self)
-
-    def __truediv__(self, other: Operand) -> Scalar:
-        return apply("div", self, other)
-
-    def __rtruediv__(self, other: Operand) -> Scalar:
-        return apply("div", other, self)
+    __add__, __radd__ = _binary("add")
+    __sub__, __rsub__ = _binary("sub")
+    __mul__, __rmul__ = _binary("mul")
+    __truediv__, __rtruediv__ = _binary("div")
+    __and__, __rand__ = _binary("and")
+    __or__, __ror__ = _binary("or")
+    __xor__, __rxor__ = _binary("xor")
+    __lt__, __gt__ = _binary("lt")
+    __le__, __ge__ = _binary("le")
 
     def __neg__(self) -> Scalar:
         return apply("neg", self)
@@ -93,27 +84,6 @@ class Scalar:
 
     def __invert__(self) -> Scalar:
         return apply("not", self)
-
-    def __and__(self, other: Operand) -> Scalar:
-        return apply("and", self, other)
-
-    def __or__(self, other: Operand) -> Scalar:
-        return apply("or", self, other)
-
-    def __xor__(self, other: Operand) -> Scalar:
-        return apply("xor", self, other)
-
-    def __lt__(self, other: Operand) -> Scalar:
-        return apply("lt", self, other)
-
-    def __le__(self, other: Operand) -> Scalar:
-        return apply("le", self, other)
-
-    def __gt__(self, other: Operand) -> Scalar:
-        return apply("lt", other, self)
-
-    def __ge__(self, other: Operand) -> Scalar:
-        return apply("le", other, self)
 
     def __bool__(self) -> bool:
         raise TypeError("a scalar has no value until run time; use select()")
@@ -501,7 +471,4 @@ def loads(*roots: Scalar) -> list[Scalar]:
 
 
 def fold(op: str, values: Iterable[Scalar]) -> Scalar:
-    result, *rest = values
-    for value in rest:
-        result = apply(op, result, value)
-    return result
+    return functools.reduce(functools.partial(apply, op), values)

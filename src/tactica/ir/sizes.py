@@ -7,9 +7,10 @@ conjunction. Division floors, and is not defined for a divisor of zero.
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Iterable, Iterator, Sequence
-from functools import lru_cache
 from typing import Any, TypeAlias
 
 from tactica.ir.interning import intern, interned, stable_hash
@@ -182,17 +183,18 @@ def of_atom(atom: Atom) -> Size:
     return _of_terms((((atom,), 1),))
 
 
-def _order(atom: Atom) -> int:
-    return atom.order
-
-
 def _multiply(left: Monomial, right: Monomial) -> Monomial:
     if not left or not right:
         return left or right
-    return tuple(sorted((*left, *(a for a in right if not (a in left and a.lo == 0 and a.hi == 1))), key=_order))
+    return tuple(
+        sorted(
+            (*left, *(a for a in right if not (a in left and a.lo == 0 and a.hi == 1))),
+            key=operator.attrgetter("order"),
+        )
+    )
 
 
-@lru_cache(maxsize=1 << 15)
+@functools.lru_cache(maxsize=1 << 15)
 def _sum(a: Size, b: Size, sign: int) -> Size:
     result = dict(terms(a))
     for monomial, coefficient in terms(b):
@@ -200,7 +202,7 @@ def _sum(a: Size, b: Size, sign: int) -> Size:
     return polynomial(result)
 
 
-@lru_cache(maxsize=1 << 15)
+@functools.lru_cache(maxsize=1 << 15)
 def _times(a: Expr, b: Size) -> Size:
     if isinstance(b, int):
         return _of_terms(tuple([(monomial, coefficient * b) for monomial, coefficient in a.terms]))
@@ -305,10 +307,7 @@ def total(sizes: Iterable[Size]) -> Size:
 
 
 def product(sizes: Iterable[Size]) -> Size:
-    result: Size = 1
-    for size in sizes:
-        result = result * size
-    return result
+    return functools.reduce(operator.mul, sizes, 1)
 
 
 def atoms(size: Size) -> Iterator[Atom]:
@@ -332,7 +331,7 @@ def _ceiling(atom: Atom) -> Size:
     return atom.hi
 
 
-@lru_cache(maxsize=1 << 15)
+@functools.lru_cache(maxsize=1 << 15)
 def _floor(size: Size) -> Size:
     """A lower bound that holds no loop variable."""
     parts: list[Size] = []
@@ -352,7 +351,7 @@ def nonnegative(size: Size) -> bool:
     return size >= 0 if isinstance(size, int) else size.lo >= 0 or _prove(size, _MAX_PROOF_STEPS)
 
 
-@lru_cache(maxsize=1 << 15)
+@functools.lru_cache(maxsize=1 << 15)
 def _prove(size: Size, steps: int) -> bool:
     if lo(size) >= 0 or hi(size) < 0:
         return lo(size) >= 0
@@ -488,7 +487,7 @@ def _without(monomial: Monomial, factor: Monomial) -> Monomial | None:
     return tuple(rest)
 
 
-@lru_cache(maxsize=1 << 15)
+@functools.lru_cache(maxsize=1 << 15)
 def _divide(a: Size, b: Size) -> tuple[Size, Size]:
     """Polynomial division: (q, r) with a == q*b + r."""
     (lead, scale), *others = terms(b)
@@ -535,7 +534,7 @@ def _split(a: Size, b: Size) -> tuple[Size, Size]:
     return quotient, rest
 
 
-@lru_cache(maxsize=1 << 15)
+@functools.lru_cache(maxsize=1 << 15)
 def floordiv(a: Size, b: Size) -> Size:
     if b == 0 or a == 0:
         return 0
@@ -565,7 +564,7 @@ def floordiv(a: Size, b: Size) -> Size:
     return quotient + make_atom("div", (a, b), min(corners), max(corners), (a, b))
 
 
-@lru_cache(maxsize=1 << 15)
+@functools.lru_cache(maxsize=1 << 15)
 def mod(a: Size, b: Size) -> Size:
     if b == 0 or a == 0:
         return 0
@@ -591,7 +590,7 @@ def _divisions(size: Size) -> int:
     return len({atom for atom in atoms(size) if atom.kind in ("div", "mod")})
 
 
-@lru_cache(maxsize=1 << 15)
+@functools.lru_cache(maxsize=1 << 15)
 def recombine(size: Size) -> Size:
     """Put together what a reshape took apart: (x // n)*n + x % n is x."""
     if _divisions(size) < 2:

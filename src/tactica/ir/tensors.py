@@ -7,7 +7,7 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -59,7 +59,7 @@ class Tensor:
     shape: Shape
     name: str = ""
     """Its name in the model, if it has one."""
-    data: np.ndarray[Any, Any] | None = None
+    data: np.ndarray | None = None
     """The value of a constant."""
     order: int = field(default_factory=next_number)
 

@@ -36,6 +36,10 @@ class Values:
         known = self._known
         return tuple([n if isinstance(n, int) else known[n] if n in known else self(n) for n in sizes])
 
+    def known(self, size: Size) -> int | None:
+        """None where it depends on a symbol that has no value here, such as one that the data decides."""
+        return self(size) if isinstance(size, int) or all(a.args[0] in self.symbols for a in size.free) else None
+
     def _atom(self, atom: Atom) -> int:
         if atom.kind in ("symbol", "index"):
             return self.symbols[atom.args[0]]
@@ -52,8 +56,8 @@ class Values:
 _KINDS: dict[str, Callable[..., int]] = {
     "div": lambda a, b: a // b if b else 0,
     "mod": lambda a, b: a % b if b else 0,
-    "min": lambda a, b: min(a, b),
-    "max": lambda a, b: max(a, b),
+    "min": min,
+    "max": max,
     "ge0": lambda a: a >= 0,
     "eq0": lambda a: a == 0,
 }

@@ -10,7 +10,7 @@ import numpy as np
 class Weight(np.lib.mixins.NDArrayOperatorsMixin):
     """Stands for an array. Any use but that of its shape and type counts as reading it."""
 
-    def __init__(self, array: np.ndarray[Any, Any], is_parameter: bool = False) -> None:
+    def __init__(self, array: np.ndarray, is_parameter: bool = False) -> None:
         self._array = array
         self.shape, self.dtype, self.size, self.ndim = array.shape, array.dtype, array.size, array.ndim
         self.nbytes, self.itemsize = array.nbytes, array.itemsize
@@ -18,7 +18,7 @@ class Weight(np.lib.mixins.NDArrayOperatorsMixin):
         """Whether training changes it, so that it stays out of kernels' source even if it has one element."""
         self.was_read = False
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         self.was_read = True
         return np.array(self._array, dtype) if copy else np.asarray(self._array, dtype)
 
@@ -46,7 +46,7 @@ class Weight(np.lib.mixins.NDArrayOperatorsMixin):
         return float(self.item())
 
 
-def unnoticed(data: Any) -> np.ndarray[Any, Any]:
+def unnoticed(data: Any) -> np.ndarray:
     """A constant's values, for a use that stays right when they are replaced."""
     return data._array if isinstance(data, Weight) else data
 
@@ -56,7 +56,7 @@ def is_foldable(data: Any) -> bool:
     return bool(data.size == 1) and not (isinstance(data, Weight) and data.is_parameter)
 
 
-def same_values(a: np.ndarray[Any, Any], b: np.ndarray[Any, Any]) -> bool:
+def same_values(a: np.ndarray, b: np.ndarray) -> bool:
     """Bit for bit, so that NaN equals itself and 0 is not -0."""
     if (a.shape, a.dtype) != (b.shape, b.dtype):
         return False

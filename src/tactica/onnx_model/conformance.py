@@ -47,10 +47,6 @@ def _kind_in(type_name: str) -> str:
     return "integers" if "int" in type_name else "bools" if "bool" in type_name else "strings"
 
 
-def _kind_of(dtype: DType) -> str:
-    return _kind_in(dtype.name)
-
-
 @functools.lru_cache(maxsize=4096)
 def _form(domain: str, op_type: str, opset: int) -> _Form | None:
     if (schema := graphs.schema(domain, op_type, opset)) is None:
@@ -92,7 +88,7 @@ def check(
         formal = form.inputs[min(position, len(form.inputs) - 1)]
         if tensor is None or tensor.dtype is OBJECT:
             continue
-        if _kind_of(tensor.dtype) not in formal.kinds:
+        if _kind_in(tensor.dtype.name) not in formal.kinds:
             raise ValueError(f"its input {formal.name} takes {' or '.join(sorted(formal.kinds))}, not {tensor.dtype}")
         if formal.variable and (other := first.setdefault(formal.variable, tensor.dtype)) is not tensor.dtype:
             raise ValueError(f"its inputs must be of one type, but are {other} and {tensor.dtype}; add a Cast")

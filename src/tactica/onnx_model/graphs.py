@@ -16,7 +16,7 @@ from tactica.errors import ModelError
 from tactica.ir.interface import TensorSpec
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
-Array: TypeAlias = np.ndarray[Any, Any]
+Array: TypeAlias = np.ndarray
 
 RANDOM = ("RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Multinomial", "Bernoulli")
 

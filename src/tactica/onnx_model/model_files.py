@@ -16,7 +16,7 @@ import onnx
 from google.protobuf.message import DecodeError
 from onnx import external_data_helper, numpy_helper
 
-from tactica.errors import Error, ModelError
+from tactica.errors import Error, ModelError, os_errors
 from tactica.runtime.files import AnyPath, is_among, replacing, sources_of, write_file
 
 from . import reader
@@ -180,21 +180,19 @@ def save(
     bare = onnx.ModelProto()
     bare.CopyFrom(model)
     opened: dict[Path, BinaryIO] = {}
-    try:
-        with replacing(path, sources) as main, contextlib.ExitStack() as stack:
-            for tensor in tensors(bare):
-                if len(raw := tensor.raw_data) < max(beside.threshold, 1):
-                    continue
-                location = name if beside.one_file else f"{name}.{len(opened)}"
-                if (target := path.parent / location) not in opened:
-                    refuse_overwriting(target, protected, besides=path)
-                    opened[target] = stack.enter_context(replacing(target, sources))
-                file = opened[target]
-                file.write(bytes(-file.tell() % _PAGE if len(raw) >= 256 * _PAGE else -file.tell() % 64))
-                external_data_helper.set_external_data(tensor, location, file.tell(), len(raw))
-                file.write(raw)
-                tensor.ClearField("raw_data")
-            main.write(bare.SerializeToString())
-    except OSError as error:
-        raise Error(f"cannot write {os.fspath(path)!r}: {error.strerror}.") from None
+    with os_errors(f"cannot write {os.fspath(path)!r}"), contextlib.ExitStack() as stack:
+        main = stack.enter_context(replacing(path, sources))
+        for tensor in tensors(bare):
+            if len(raw := tensor.raw_data) < max(beside.threshold, 1):
+                continue
+            location = name if beside.one_file else f"{name}.{len(opened)}"
+            if (target := path.parent / location) not in opened:
+                refuse_overwriting(target, protected, besides=path)
+                opened[target] = stack.enter_context(replacing(target, sources))
+            file = opened[target]
+            file.write(bytes(-file.tell() % _PAGE if len(raw) >= 256 * _PAGE else -file.tell() % 64))
+            external_data_helper.set_external_data(tensor, location, file.tell(), len(raw))
+            file.write(raw)
+            tensor.ClearField("raw_data")
+        main.write(bare.SerializeToString())
     return [path, *opened]

@@ -28,7 +28,7 @@ _Raw = Sequence[memoryview | None]
 @dataclass(frozen=True)
 class Recipe:
     model: onnx.ModelProto
-    weights: dict[str, np.ndarray[Any, Any]]
+    weights: dict[str, np.ndarray]
     sources: tuple[Source, ...] = ()
     """The files that it was read from."""
 
@@ -59,7 +59,7 @@ def read(
     return replace(recipe, sources=sources_of([] if origin is None else [origin, *tensors.files]))
 
 
-def from_parts(graph: bytes, weights: dict[str, np.ndarray[Any, Any]]) -> Recipe:
+def from_parts(graph: bytes, weights: dict[str, np.ndarray]) -> Recipe:
     """The recipe that an engine file holds."""
     return Recipe(wire.parse(memoryview(graph))[0], weights)
 
@@ -142,7 +142,7 @@ class _Separator:
 
     def __init__(self, tensors: TensorReader) -> None:
         self._tensors = tensors
-        self._weights: dict[str, np.ndarray[Any, Any]] = {}
+        self._weights: dict[str, np.ndarray] = {}
         self._taken: set[str] = set()
 
     def recipe(self, model: onnx.ModelProto, raw: _Raw) -> Recipe:
@@ -185,12 +185,12 @@ class _Separator:
             self._embed_attributes(function.attribute_proto, function.name)
         return Recipe(bare, weights)
 
-    def _array(self, attribute: onnx.AttributeProto, name: str) -> np.ndarray[Any, Any]:
+    def _array(self, attribute: onnx.AttributeProto, name: str) -> np.ndarray:
         if attribute.HasField("sparse_tensor"):
             return self._tensors.sparse(attribute.sparse_tensor, name)
         return self._tensors.dense(attribute.t, name)
 
-    def _outer_name(self, name: str, array: np.ndarray[Any, Any]) -> str:
+    def _outer_name(self, name: str, array: np.ndarray) -> str:
         outer, count = f"{name}@subgraph", len(self._weights)
         while outer in self._taken:
             outer, count = f"{name}@subgraph{count}", count + 1

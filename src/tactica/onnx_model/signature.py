@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -55,12 +56,9 @@ def declared_outputs(graph: onnx.GraphProto) -> tuple[TensorSpec, ...]:
     """The outputs as the file records them, for an engine that cannot know better until its first run."""
 
     def declared(value: onnx.ValueInfoProto) -> TensorSpec:
-        try:
-            return _spec(value) if value.type.WhichOneof("value") else unknown(value)
-        except ValueError:
-            return unknown(value)
-
-    def unknown(value: onnx.ValueInfoProto) -> TensorSpec:
+        with contextlib.suppress(ValueError):
+            if value.type.WhichOneof("value"):
+                return _spec(value)
         return TensorSpec(value.name, dtypes.F32, None)
 
     return tuple(map(declared, graph.output))

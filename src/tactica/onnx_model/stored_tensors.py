@@ -6,13 +6,13 @@ import math
 import os
 import stat
 from pathlib import Path, PureWindowsPath
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from tactica.errors import ModelError
+from tactica.errors import ModelError, os_errors
 from tactica.ir.dtypes import DType
 
 from . import file_kinds
@@ -20,7 +20,6 @@ from .signature import element_type
 
 MAX_SPARSE_BYTES = 1 << 30
 _OPEN_FLAGS = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
-_Array = np.ndarray[Any, Any]
 
 
 def is_external(tensor: TensorProto) -> bool:
@@ -31,7 +30,7 @@ def _stored_bytes(tensor: TensorProto, dtype: DType) -> int:
     return -(-math.prod(tensor.dims) * (8 if dtype.kind == "bool" else dtype.bits) // 8)
 
 
-def _from_bytes(tensor: TensorProto, dtype: DType, raw: _Array) -> _Array:
+def _from_bytes(tensor: TensorProto, dtype: DType, raw: np.ndarray) -> np.ndarray:
     if len(raw) != _stored_bytes(tensor, dtype):
         raise ValueError(f"it holds {len(raw):,} bytes, but its type and shape need {_stored_bytes(tensor, dtype):,}")
     if dtype.bits < 8 and dtype.kind != "bool":
@@ -47,9 +46,9 @@ class TensorReader:
         self.files: dict[Path, None] = {}
         """The external files that it has read."""
         self._sparse_bytes = 0
-        self._ranges: dict[tuple[str, int, int], _Array] = {}
+        self._ranges: dict[tuple[str, int, int], np.ndarray] = {}
 
-    def dense(self, tensor: TensorProto, name: str, raw: memoryview | None = None) -> _Array:
+    def dense(self, tensor: TensorProto, name: str, raw: memoryview | None = None) -> np.ndarray:
         """`raw` is its raw data, where that was left in the file."""
         try:
             dtype = element_type(tensor.data_type)
@@ -75,7 +74,7 @@ class TensorReader:
         except MemoryError:
             raise ModelError(f"there is not enough memory for the weight {name!r} {list(tensor.dims)}.") from None
 
-    def sparse(self, tensor: onnx.SparseTensorProto, name: str) -> _Array:
+    def sparse(self, tensor: onnx.SparseTensorProto, name: str) -> np.ndarray:
         values, indices = self.dense(tensor.values, name), self.dense(tensor.indices, name)
         self._sparse_bytes += abs(math.prod(tensor.dims)) * values.itemsize
         if self._sparse_bytes > MAX_SPARSE_BYTES:
@@ -97,7 +96,7 @@ class TensorReader:
             ) from None
         return dense
 
-    def _external(self, tensor: TensorProto, name: str, needed: int) -> _Array:
+    def _external(self, tensor: TensorProto, name: str, needed: int) -> np.ndarray:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location = os.fsdecode(entries.get("location", ""))
         offset, length = int(entries.get("offset") or 0), int(entries.get("length") or 0) or needed
@@ -106,11 +105,8 @@ class TensorReader:
         key = location, offset, length
         if key not in self._ranges:  # Tied weights may name the same bytes.
             where = f"the weight {name!r} is stored in the external data file {location!r}"
-            try:
-                with self._open(location, where) as file:
-                    self._ranges[key] = _read_range(file, offset, length, where)
-            except OSError as error:
-                raise ModelError(f"{where}, which cannot be read: {error.strerror}.") from None
+            with os_errors(f"{where}, which cannot be read", ModelError), self._open(location, where) as file:
+                self._ranges[key] = _read_range(file, offset, length, where)
         return self._ranges[key]
 
     def _open(self, location: str, where: str) -> BinaryIO:
@@ -142,7 +138,7 @@ class TensorReader:
         raise ModelError(f"{where}, which is not a regular file. {remedy}")
 
 
-def _read_range(file: BinaryIO, offset: int, length: int, where: str) -> _Array:
+def _read_range(file: BinaryIO, offset: int, length: int, where: str) -> np.ndarray:
     # A pointer or a page may be long enough to pass for a small weight.
     if kind := file_kinds.stand_in(file.read(64)):
         raise ModelError(f"{where}, which is {kind}")

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from enum import Enum, auto
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -59,19 +59,19 @@ class Magnitude(NamedTuple):
         return self.scale == 0 or TINY <= self.scale <= LARGE
 
 
-def _peak(array: np.ndarray[Any, Any]) -> float:
+def _peak(array: np.ndarray) -> float:
     if array.dtype.kind == "V" or array.dtype.itemsize < 4:
         array = array.astype(np.float32)
     return max(float(array.max(initial=0)), -float(array.min(initial=0)))
 
 
-def finite_peak(array: np.ndarray[Any, Any]) -> float:
+def finite_peak(array: np.ndarray) -> float:
     """The largest magnitude, leaving out NaN and the infinities, which every float type holds."""
     array = np.asarray(array)
     return peak if math.isfinite(peak := _peak(array)) else _peak(array[np.isfinite(array)])
 
 
-def root_mean_square(weights: np.ndarray[Any, Any]) -> float:
+def root_mean_square(weights: np.ndarray) -> float:
     flat = np.asarray(unnoticed(weights), np.float32).reshape(-1)
     return float(np.linalg.norm(flat)) / math.sqrt(max(flat.size, 1))
 

@@ -6,14 +6,13 @@ import functools
 import hashlib
 import importlib
 import importlib.util
-import logging
 import os
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from tactica.errors import PluginError
+from tactica.errors import PluginError, log
 from tactica.plan.plan import HostStep, Plan, nested
 from tactica.text import shell_words
 
@@ -22,7 +21,6 @@ from .definition import Plugin
 ENTRY_POINT_GROUP = "tactica.plugins"
 FORMS = ("ops", "kernel", "numpy")
 
-_log = logging.getLogger("tactica")
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
@@ -61,7 +59,7 @@ def plugin(
         fresh = Plugin("" if domain == "ai.onnx" else domain, op_type)
         found, home = PLUGINS.setdefault(fresh.name, fresh), _home(function)
         if form in found.forms and found.module != home:
-            _log.warning("The plugin %s of %r replaces that of %r.", found.name, home, found.module)
+            log.warning("The plugin %s of %r replaces that of %r.", found.name, home, found.module)
         found.module, found.forms[form] = home, function
         found.outputs = outputs if form == "numpy" else found.outputs
         install(found)
@@ -78,7 +76,7 @@ def load_entry_points() -> None:
         try:
             entry.load()
         except Exception as error:  # A broken package must not stop models that do not need it.
-            _log.warning("The plugins of %r cannot be loaded: %s: %s", entry.value, type(error).__name__, error)
+            log.warning("The plugins of %r cannot be loaded: %s: %s", entry.value, type(error).__name__, error)
 
 
 def _import_file(path: Path) -> None:

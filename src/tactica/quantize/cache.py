@@ -13,7 +13,6 @@ Each line is a tensor's name and the float32 bits of its range over 127. Names t
 
 from __future__ import annotations
 
-import logging
 import math
 import os
 import re
@@ -22,8 +21,8 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from tactica.errors import Error
-from tactica.runtime.files import replacing
+from tactica.errors import Error, log, os_errors
+from tactica.runtime.files import read_if_present, replacing
 from tactica.text import decode_text
 
 from .settings import LARGEST_RANGE, OTHER_CHANNELS, Quantization
@@ -34,7 +33,6 @@ _INT8_STEPS = 127
 _WEIGHTS = "[weights]"
 _DETAIL = re.compile(r"(.*) \[(?:channel (\d+|\*)|not (int8|fp8)|(zero point))\]")
 _REMEDY = "Remove it and calibrate again with data."
-_log = logging.getLogger("tactica")
 
 
 def _digits(peak: float) -> str:
@@ -121,22 +119,15 @@ def read(source: bytes | str | os.PathLike[str] | None) -> Cache | None:
     """None if it is missing or empty."""
     if not isinstance(source, (str, os.PathLike)):
         return _parse(bytes(source), "the calibration cache") if source else None
-    try:
-        content = Path(source).expanduser().read_bytes()
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise Error(f"cannot read the calibration cache {os.fspath(source)!r}: {error.strerror}.") from None
+    content = read_if_present(source, f"the calibration cache {os.fspath(source)!r}")
     return _parse(content, repr(os.fspath(source))) if content else None
 
 
 def write(path: str | os.PathLike[str], content: bytes, activations: Collection[str]) -> None:
     """A cache that also has other tensors, as TensorRT's or another model's does, could not be made again here."""
     if (old := read(path)) and not old.is_only_for(activations):
-        _log.warning("%s has ranges of other tensors, so it is neither used nor replaced. The data is used.", old.label)
+        log.warning("%s has ranges of other tensors, so it is neither used nor replaced. The data is used.", old.label)
         return
-    try:
-        with replacing(Path(path).expanduser()) as file:
-            file.write(content)
-    except OSError as error:
-        raise Error(f"cannot write the calibration cache {os.fspath(path)!r}: {error.strerror}.") from None
+    label = f"the calibration cache {os.fspath(path)!r}"
+    with os_errors(f"cannot write {label}"), replacing(Path(path).expanduser()) as file:
+        file.write(content)

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 _BINS = 4096
@@ -20,7 +18,7 @@ class Histogram:
         self._counts = np.zeros(_BINS, np.int64)
         self._width = 0.0
 
-    def add(self, magnitudes: np.ndarray[Any, Any], binned: bool) -> None:
+    def add(self, magnitudes: np.ndarray, binned: bool) -> None:
         self.peak = max(self.peak, float(magnitudes.max(initial=0)))
         if not binned or self.peak == 0:
             return

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tactica.errors import Error
+from tactica.errors import Error, log
 from tactica.inputs.arrays import read_arrays
 from tactica.inputs.folders import files_in
 from tactica.inputs.images import Images, is_image
@@ -21,7 +20,6 @@ from tactica.report import Progress
 from tactica.runtime.tensors import is_on_gpu
 
 Arrays: TypeAlias = dict[str, Any]
-_log = logging.getLogger("tactica")
 
 
 def _labelled(data: Any, inputs: Sequence[TensorSpec], profile: Profile) -> tuple[Iterable[tuple[str, Any]], int]:
@@ -30,7 +28,7 @@ def _labelled(data: Any, inputs: Sequence[TensorSpec], profile: Profile) -> tupl
         found = list(files_in(Path(data).expanduser()))
         if paths := [path for path in found if path.suffix.lower() in (".npz", ".npy")]:
             if others := sorted(map(str, {*found} - {*paths})):
-                _log.warning("Calibration reads the .npz and .npy files, and leaves out %s.", listed(others))
+                log.warning("Calibration reads the .npz and .npy files, and leaves out %s.", listed(others))
             return ((repr(str(path)), read_arrays(path)) for path in paths), len(paths)
         if not any(map(is_image, found)):
             raise Error(f"the calibration folder {os.fspath(data)!r} holds no .npz or .npy file, and no image.")

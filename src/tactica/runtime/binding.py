@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import math
 from array import array
 from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tactica.errors import DeviceError
+from tactica.errors import DeviceError, log
 from tactica.ir.constraints import Constraint
 from tactica.ir.sizes import Shape, Size
 from tactica.ir.values import Values
@@ -19,8 +18,6 @@ from tactica.plan.plan import Plan, Segment, Step, Tactic
 
 from . import memory, nvtx, staging
 from .device import Array, Device, PreparedLaunch, Program, Queue, Unsupported
-
-_log = logging.getLogger("tactica")
 
 
 class Unmet(Exception):
@@ -115,18 +112,20 @@ class Preparer:
         return first
 
 
+class Site(NamedTuple):
+    """Where a binding's launches find their memory, and run."""
+
+    constants: Mapping[int, Array]
+    arena: int
+    device: Device
+    queue: Queue
+
+
 class Binding:
     def __init__(
-        self,
-        plan: Plan,
-        segment: Segment,
-        layout: Layout,
-        constants: Mapping[int, Array],
-        arena: int,
-        device: Device,
-        queue: Queue,
-        preparer: Preparer | None = None,
+        self, plan: Plan, segment: Segment, layout: Layout, site: Site, preparer: Preparer | None = None
     ) -> None:
+        constants, arena, device, queue = site
         self.values = values = layout.values
         self.result_shapes = [values.all(plan.buffers[buffer].shape) for buffer in segment.results]
         offsets = (arena + offset for offset in layout.offsets)
@@ -208,7 +207,7 @@ class Binding:
                 return
             place = buffer.address(spans[-1][1])
         except DeviceError as error:
-            _log.warning("Inputs cannot be copied to a fixed place, so new buffers cost the host more: %s", error)
+            log.warning("Inputs cannot be copied to a fixed place, so new buffers cost the host more: %s", error)
             return
         self._movable, self._addresses, self.staging_copy = [], None, copy
         self._connect(copy, [0] * len(sizes) + [place], dict(enumerate(sizes)))

@@ -6,7 +6,6 @@ Any entry may vanish or be damaged at any time, which costs only the work of mak
 from __future__ import annotations
 
 import contextlib
-import logging
 import math
 import os
 import re
@@ -16,13 +15,12 @@ from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
-from tactica.errors import EngineFileError
+from tactica.errors import EngineFileError, log
 
 from . import engine_file
 from .engine_file import Contents
 from .files import ABANDONED_SECONDS, cache_folder, others_can_write, replacing, warn_once
 
-_log = logging.getLogger("tactica")
 KINDS = ("kernels", "plans", "timings")
 TIMINGS = "timings.json"
 _DEFAULT_LIMIT = 2 << 30
@@ -47,7 +45,7 @@ def limit() -> int:
     if match := re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?) *([KMGT]?)(?:i?B)?", text, re.IGNORECASE | re.ASCII):
         return int(float(match[1]) * 1024 ** " KMGT".index(match[2].upper() or " "))
     if text:
-        _log.warning("TACTICA_CACHE_LIMIT is %r, which is no size such as 500M or 2G, so it is ignored.", text)
+        log.warning("TACTICA_CACHE_LIMIT is %r, which is no size such as 500M or 2G, so it is ignored.", text)
     return _DEFAULT_LIMIT
 
 
@@ -146,7 +144,7 @@ def read_plans(path: Path) -> Contents | None:
     try:
         return None if (content := read_entry(path)) is None else engine_file.read(content)
     except EngineFileError:
-        _log.warning("%s", set_aside(path, "it is cut short or altered"))
+        log.warning("%s", set_aside(path, "it is cut short or altered"))
         return None
 
 

@@ -103,7 +103,7 @@ class Context:
         """The milliseconds that the device takes for the runs that `work` makes on the stream of the last run."""
         return self._queue.elapsed(work)
 
-    def to_device(self, array: np.ndarray[Any, Any]) -> Any:
+    def to_device(self, array: np.ndarray) -> Any:
         """A copy of an array in the device's memory."""
         dtype = from_numpy(array.dtype)
         if self._device.shares_host_memory or dtype is None or dtype is OBJECT:

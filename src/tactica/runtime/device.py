@@ -5,7 +5,6 @@ from __future__ import annotations
 import array
 import contextlib
 import functools
-import logging
 import math
 import time
 from abc import ABC, abstractmethod
@@ -15,6 +14,7 @@ from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 
+from tactica.errors import log
 from tactica.ir.dtypes import DType
 from tactica.ir.sizes import Size
 from tactica.ir.values import Values
@@ -122,7 +122,7 @@ class Queue(ABC):
     """An ordered stream of work, used by one thread at a time. Work is enqueued between `begin` and `end`."""
 
     fence = Fence()
-    flag: np.ndarray[Any, Any]
+    flag: np.ndarray
     """Two int32s. A kernel leaves in the first 1 + the number of the node whose index was out of range, and makes the
     second nonzero if float16 overflowed."""
     capturing = False
@@ -156,14 +156,14 @@ class Queue(ABC):
         """Hold on to something until the work so far is done, and make later work on some streams wait for that."""
 
     @abstractmethod
-    def upload(self, address: int, array: np.ndarray[Any, Any]) -> None:
+    def upload(self, address: int, array: np.ndarray) -> None:
         """The array is contiguous, and may be changed once this returns."""
 
     @abstractmethod
-    def download(self, array: np.ndarray[Any, Any], address: int) -> None:
+    def download(self, array: np.ndarray, address: int) -> None:
         """Fill a contiguous array, and wait for that."""
 
-    def download_later(self, array: np.ndarray[Any, Any], address: int) -> Callable[[], np.ndarray[Any, Any]]:
+    def download_later(self, array: np.ndarray, address: int) -> Callable[[], np.ndarray]:
         """Begin to fill a small contiguous array, and give what waits for that alone."""
         self.download(array, address)
         return lambda: array
@@ -211,7 +211,7 @@ class Queue(ABC):
                     raise TimerError(f"it gave {measured} ms")
             except TimerError as error:
                 self.timer_fault = f"Event timing is broken ({error}), so times come from the host's clock."
-                logging.getLogger("tactica").warning("%s", self.timer_fault)
+                log.warning("%s", self.timer_fault)
         self.synchronize()
         began = time.perf_counter()
         work()

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import logging
 import re
 import sys
 
-from tactica.errors import DeviceError
+from tactica.errors import DeviceError, log
 
 from .cpu import CpuDevice
 from .device import Device
 
-_log = logging.getLogger("tactica")
 _OLDEST_CARD_FOR_CUDA_13 = 75
 _OLDEST_DRIVER_BY_BINDINGS = {"12": 12000, "13": 12080}
 """Older drivers lack the versions of functions that those bindings call."""
@@ -68,7 +66,7 @@ def open_device(name: str) -> Device:
         try:
             return _cuda(0)
         except DeviceError as error:
-            _log.warning("Using the CPU: there is an NVIDIA driver, but %s", error)
+            log.warning("Using the CPU: there is an NVIDIA driver, but %s", error)
             return _cpu()
     match = re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name) if isinstance(name, str) else None
     if match is None:

@@ -108,7 +108,7 @@ class DeviceArray:
         """A stream that lasts as long as the array, on which later work follows the array's run."""
         return 1 if self._stream in DEFAULT_STREAMS else self._fence.hold(None)
 
-    def numpy(self) -> np.ndarray[Any, Any]:
+    def numpy(self) -> np.ndarray:
         """A copy on the host. It waits for the run that computes it, and raises if that met an index out of range."""
         result = np.empty(self.shape, self.dtype)
         with self._device.spare_queue(self._ready_on()) as queue:
@@ -116,7 +116,7 @@ class DeviceArray:
         self._fence.check()
         return result
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray[Any, Any]:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         if copy is False:
             raise ValueError("a DeviceArray is on a GPU, so NumPy can only have a copy of it.")
         return self.numpy().astype(dtype or self.dtype, copy=False)
@@ -165,7 +165,7 @@ class DeviceArray:
             self._fence.hold(stream)
 
 
-def uploaded(array: np.ndarray[Any, Any], dtype: DType, device: Device) -> DeviceArray:
+def uploaded(array: np.ndarray, dtype: DType, device: Device) -> DeviceArray:
     memory = device.allocate(array.nbytes)
     with device.spare_queue() as queue:
         queue.upload(memory.address, np.asarray(array, order="C"))

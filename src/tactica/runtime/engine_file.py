@@ -53,7 +53,7 @@ _ALIGNMENT = 64
 class Contents:
     graph: bytes
     """The ONNX model, without its weights."""
-    weights: dict[str, np.ndarray[Any, Any]]
+    weights: dict[str, np.ndarray]
     options: dict[str, Any]
     targets: list[dict[str, Any]] = field(default_factory=list)
     """For each device that it was built for: the plans' format, what they need, and the plans, still encoded."""
@@ -64,19 +64,19 @@ class Contents:
     """The files that its weights came from. They are not stored."""
 
 
-def _raw(array: np.ndarray[Any, Any]) -> Any:
-    if dtypes.from_numpy(array.dtype) is dtypes.OBJECT:
-        texts = (x.decode(errors="surrogateescape") if isinstance(x, bytes) else str(x) for x in array.flat)
-        return json.dumps(list(texts)).encode()
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+def text_bytes(array: np.ndarray) -> bytes:
+    """Strings are stored as a JSON list."""
+    texts = (x.decode(errors="surrogateescape") if isinstance(x, bytes) else str(x) for x in array.flat)
+    return json.dumps(list(texts)).encode()
+
+
+def _raw(array: np.ndarray) -> Any:
+    is_text = dtypes.from_numpy(array.dtype) is dtypes.OBJECT
+    return text_bytes(array) if is_text else np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def _reason(error: Exception) -> str:
     return getattr(error, "strerror", None) or str(error)
-
-
-def _holds_other_data(path: str | os.PathLike[str]) -> bool:
-    return os.path.isfile(path) and not is_engine(path)
 
 
 def write(target: str | os.PathLike[str], contents: Contents) -> None:
@@ -84,7 +84,8 @@ def write(target: str | os.PathLike[str], contents: Contents) -> None:
         raise EngineFileError(
             f"an engine is saved to a path, not a {type(target).__name__}. `to_bytes` gives its bytes."
         )
-    if is_among(target, (source.path for source in contents.sources)) and _holds_other_data(target):
+    holds_other_data = os.path.isfile(target) and not is_engine(target)
+    if holds_other_data and is_among(target, (source.path for source in contents.sources)):
         raise EngineFileError(
             f"{os.fspath(target)!r} is a file of the engine's model, and would be lost. Name another."
         )
@@ -113,7 +114,7 @@ def pieces(contents: Contents) -> list[Any]:
         end += len(data) + padding
         return [start, len(data), zlib.crc32(data)]
 
-    def weight(array: np.ndarray[Any, Any]) -> dict[str, Any]:
+    def weight(array: np.ndarray) -> dict[str, Any]:
         return {"type": str(dtypes.from_numpy(array.dtype)), "shape": array.shape, "data": section(_raw(array))}
 
     index = {
@@ -155,7 +156,7 @@ def read(source: str | os.PathLike[str] | bytes) -> Contents:
     return replace(_parse(data, repr(os.fspath(source))), sources=sources_of([source]))
 
 
-def _whole(file: BinaryIO) -> np.ndarray[Any, Any]:
+def _whole(file: BinaryIO) -> np.ndarray:
     """Only the start of a file that is no engine, since that may be of any size."""
     start = file.read(_ALIGNMENT)
     if not start.startswith(MAGIC) or not file.seekable():
@@ -181,10 +182,10 @@ class _Damaged(Exception):
 class _Sections:
     """They must be asked for in order and fill the file, so no byte goes unchecked and none is read twice."""
 
-    def __init__(self, body: np.ndarray[Any, Any]) -> None:
+    def __init__(self, body: np.ndarray) -> None:
         self._body, self.end = body, 0
 
-    def take(self, place: list[int], what: str) -> np.ndarray[Any, Any]:
+    def take(self, place: list[int], what: str) -> np.ndarray:
         start, length, checksum = place
         if start != self.end or not 0 <= length <= len(self._body) - start:
             raise _Damaged(f"{what} is not where its index says")
@@ -193,7 +194,7 @@ class _Sections:
             raise _Damaged(f"{what} does not match its checksum")
         return found
 
-    def weight(self, name: str, entry: dict[str, Any]) -> np.ndarray[Any, Any]:
+    def weight(self, name: str, entry: dict[str, Any]) -> np.ndarray:
         raw, dtype = self.take(entry["data"], f"the weight {name!r}"), dtypes.named(entry["type"])
         flat = np.array(json.loads(raw.tobytes()), object) if dtype is dtypes.OBJECT else raw.view(dtype.numpy)
         if min(entry["shape"], default=0) < 0:
@@ -211,7 +212,7 @@ def _check_target(entry: dict[str, Any], blobs: dict[str, bytes]) -> None:
         raise ValueError
 
 
-def _contents(index: dict[str, Any], body: np.ndarray[Any, Any]) -> Contents:
+def _contents(index: dict[str, Any], body: np.ndarray) -> Contents:
     sections = _Sections(body)
     graph = sections.take(index["graph"], "the graph").tobytes()
     weights = {name: sections.weight(name, entry) for name, entry in index["weights"].items()}
@@ -226,7 +227,7 @@ def _contents(index: dict[str, Any], body: np.ndarray[Any, Any]) -> Contents:
     return Contents(graph, weights, index["options"], index["targets"], blobs, recipe.hexdigest())
 
 
-def _parse(data: np.ndarray[Any, Any], label: str) -> Contents:
+def _parse(data: np.ndarray, label: str) -> Contents:
     start = data[:_ALIGNMENT].tobytes()
     if not start.startswith(MAGIC):
         raise EngineFileError(f"{label} is not a tactica engine. {_what_it_is(start)}")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
@@ -11,13 +10,14 @@ from typing import Any
 
 import numpy as np
 
-from tactica.errors import DeviceError, Error, ModelError, ShapeError
+from tactica.errors import DeviceError, Error, ModelError, ShapeError, log
 from tactica.ir import sizes
 from tactica.ir.constraints import format_shape
 from tactica.ir.dtypes import OBJECT, DType
 from tactica.ir.sizes import Expr, Size
 from tactica.ir.values import Values
 from tactica.plan.plan import GENERIC, Block, Branch, Buffer, HostStep, ReadSizes, Repeat, Segment
+from tactica.runtime.binding import Site
 
 from . import host
 from .binding import Binding, Layout, Refused, Unmet
@@ -29,7 +29,6 @@ from .resizing import ResizableBinding, ShapeHistory
 from .staging import StagingBuffer
 
 BindingKey = tuple[Any, ...]
-_log = logging.getLogger("tactica")
 _NOTICEABLE_FLOPS = 10_000_000
 _MAX_BINDINGS = 1024
 _MAX_BOUND_STEPS = 32768
@@ -163,6 +162,9 @@ class Executor:
             raise DeviceError("a new shape cannot be set up during stream capture. Run it once before capturing.")
         return self._keep(key, self._new_binding(loaded, segment, Values(dict(symbols))))
 
+    def _site(self, loaded: Loaded) -> Site:
+        return Site(loaded.constants, self._arena.address, self.device, self.queue)
+
     def _keep(self, key: BindingKey, binding: Binding) -> Binding:
         self._bindings[key] = binding
         self._bound_steps += len(binding.steps)
@@ -195,10 +197,9 @@ class Executor:
             if capturing or (self._is_lent and layout.arena_bytes > self._arena.nbytes):
                 return None
             self._make_room(layout.arena_bytes)
-            place = loaded.constants, self._arena.address, self.device, self.queue
-            return self._keep(key, ResizableBinding(loaded.plan, history.segment, layout, *place))
+            return self._keep(key, ResizableBinding(loaded.plan, history.segment, layout, self._site(loaded)))
         except (Unmet, Unsupported, DeviceError) as reason:  # Its own binding has other tactics, and needs less memory.
-            _log.debug("This shape cannot share a binding: %s", reason)
+            log.debug("This shape cannot share a binding: %s", reason)
             return None
 
     def _resize(self, key: BindingKey, binding: ResizableBinding, symbols: Mapping[str, int]) -> bool:
@@ -213,7 +214,7 @@ class Executor:
         for bound in binding.steps:
             step = bound.step
             if bound.tactic.family == GENERIC and step.tactics[1:] and binding.values(step.flops) > _NOTICEABLE_FLOPS:
-                _log.warning("At this shape, %r runs on its generic kernel, which is slow.", step.nodes[0])
+                log.warning("At this shape, %r runs on its generic kernel, which is slow.", step.nodes[0])
 
     def _new_binding(self, loaded: Loaded, segment: Segment, values: Values) -> Binding:
         refused: set[int] = set()
@@ -221,13 +222,12 @@ class Executor:
             layout = Layout(loaded.plan, segment, values, refused)
             self._make_room(layout.arena_bytes)
             try:
-                arena = self._arena.address
-                binding = Binding(loaded.plan, segment, layout, loaded.constants, arena, self.device, self.queue)
+                binding = Binding(loaded.plan, segment, layout, self._site(loaded))
             except Refused as refusal:
                 if refusal.tactic is refusal.step.tactics[-1]:
                     nbytes = max(map(layout.nbytes, refusal.step.buffers))
                     raise DeviceError(f"{refusal} Use smaller shapes: a tensor of it has {nbytes:,} bytes.") from None
-                _log.warning("%s The next tactic is taken.", refusal)
+                log.warning("%s The next tactic is taken.", refusal)
                 refused.add(id(refusal.tactic))
                 continue
             if segment in (body := loaded.plan.body).items:  # A loop would copy them in every turn.

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 
 from tactica.errors import Error, ShapeError
@@ -17,7 +15,7 @@ class Overflowed(Exception):
 class Faults:
     """The one reader of a queue's flag. It holds no device memory, so results may keep it after their context."""
 
-    def __init__(self, flag: np.ndarray[Any, Any], plan: Plan | None = None) -> None:
+    def __init__(self, flag: np.ndarray, plan: Plan | None = None) -> None:
         self._words, self.flag = flag, flag.view(np.int64).data
         """`flag` is both words in one, for a quick look."""
         self.overflows, self.was_late = 0, False

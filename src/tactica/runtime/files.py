@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 import os
 import re
 import secrets
@@ -16,7 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
-from tactica.errors import Error
+from tactica.errors import log, os_errors
 
 AnyPath: TypeAlias = str | os.PathLike[str]
 ABANDONED_SECONDS = 3600
@@ -86,11 +85,15 @@ def replacing(path: AnyPath, sources: Iterable[Source] = (), mode: int = 0o777) 
 
 
 def write_file(path: AnyPath, content: bytes, sources: Iterable[Source] = ()) -> None:
-    try:
-        with replacing(path, sources) as file:
-            file.write(content)
-    except OSError as error:
-        raise Error(f"cannot write {os.fspath(path)!r}: {error.strerror or error}.") from None
+    with os_errors(f"cannot write {os.fspath(path)!r}"), replacing(path, sources) as file:
+        file.write(content)
+
+
+def read_if_present(path: AnyPath, label: str) -> bytes:
+    """Nothing, if there is no such file. `label` names it in an error."""
+    with os_errors(f"cannot read {label}"), contextlib.suppress(FileNotFoundError):
+        return Path(path).expanduser().read_bytes()
+    return b""
 
 
 def remove_abandoned(path: AnyPath) -> None:
@@ -148,4 +151,4 @@ def cache_folder() -> Path:
 
 @functools.cache
 def warn_once(message: str) -> None:
-    logging.getLogger("tactica").warning("%s", message)
+    log.warning("%s", message)

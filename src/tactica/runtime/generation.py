@@ -19,7 +19,6 @@ from .interop import Pointer
 from .plans import PlanSet
 from .session import Session
 
-_Numbers: TypeAlias = np.ndarray[Any, Any]
 _LAST, _DRAWS = " last", " draws"
 """Inputs of the chooser, under names that no model has."""
 
@@ -92,7 +91,7 @@ def _on_host(value: Any) -> Any:
     return value.tolist() if hasattr(value, "tolist") else np.asarray(value) if tensors.is_on_gpu(value) else value
 
 
-def _prompts(ids: Any, mask: Any) -> tuple[list[_Numbers], bool]:
+def _prompts(ids: Any, mask: Any) -> tuple[list[np.ndarray], bool]:
     """Each without its padding, and whether they were given as a batch."""
     try:
         ids, mask = _on_host(ids), _on_host(mask)
@@ -129,7 +128,7 @@ class _Feed:
             return cpu.view(self.address(name), math.prod(shape), dtype).reshape(shape)
         return Pointer(self.address(name), shape, dtype, device.ordinal)
 
-    def write(self, values: Mapping[str, _Numbers]) -> None:
+    def write(self, values: Mapping[str, np.ndarray]) -> None:
         """All that lies between them is written again as it was last written."""
         begin, end = self._end, 0
         for name, value in values.items():
@@ -185,7 +184,7 @@ class _Sequence:
     """One call of `generate`."""
 
     def __init__(
-        self, generator: Generator, prompts: list[_Numbers], count: int, sampling: Sampling, inputs: Mapping[str, Any]
+        self, generator: Generator, prompts: list[np.ndarray], count: int, sampling: Sampling, inputs: Mapping[str, Any]
     ) -> None:
         self._generator, self._session, self._sampling, self._count = generator, generator.session, sampling, count
         state, self._stream = generator.memory.state, generator.session.stream_for(inputs.values())
@@ -202,7 +201,8 @@ class _Sequence:
             raise ShapeError(f"the token ids go from {self._ids.min()} to {self._ids.max()}, which is out of range.")
         specs = {spec.name: spec for spec in self._session.plans.inputs}
         self._others = {name: value for name, value in inputs.items() if name not in specs or tensors.is_on_gpu(value)}
-        self._fixed = {name: self._checked(inputs[name], specs[name]) for name in inputs if name not in self._others}
+        on_host = (name for name in inputs if name not in self._others)
+        self._fixed = {name: tensors.on_host(inputs[name], specs[name], "input").owner for name in on_host}
         # What each step writes lies together, and after the ids, which the device writes.
         rooms = {name: (value.size, specs[name].dtype) for name, value in self._fixed.items()}
         tokens, *others = generator.io.inputs
@@ -211,12 +211,7 @@ class _Sequence:
             rooms[spec.name] = batch * (width + self._steps * (spec is generator.io.mask)), spec.dtype
         self._feed, self._changes = _Feed(self._session, rooms, self._stream), generator.memory.changes
 
-    @staticmethod
-    def _checked(value: Any, spec: TensorSpec) -> _Numbers:
-        array: _Numbers = tensors.on_host(value, spec, "input").owner
-        return array
-
-    def _values(self, step: int) -> dict[str, _Numbers]:
+    def _values(self, step: int) -> dict[str, np.ndarray]:
         """What the host knows of a step's inputs without waiting for any token."""
         io, batch, width, sampling = self._generator.io, self._batch, self._width, self._sampling
         values = {} if step else {**self._fixed, io.tokens.name: self._ids}
@@ -235,7 +230,7 @@ class _Sequence:
             values[io.mask.name] = np.ones(batch * (width + self._steps), bool)
         return values
 
-    def _enqueue(self, step: int) -> Callable[[], _Numbers]:
+    def _enqueue(self, step: int) -> Callable[[], np.ndarray]:
         """Gives what waits for the step's tokens."""
         generator, feed, batch, stream = self._generator, self._feed, self._batch, self._stream
         if generator.memory.changes != self._changes:
@@ -263,7 +258,7 @@ class _Sequence:
         with self._session.lock, self._session.executor.queue.on(stream) as queue:
             return queue.download_later(np.empty(batch, tokens.dtype.numpy), feed.address(tokens.name))
 
-    def until(self, stops: list[int]) -> Iterator[_Numbers]:
+    def until(self, stops: list[int]) -> Iterator[np.ndarray]:
         """A row that has stopped repeats its last token."""
         has_stopped, before, waiting = np.zeros(self._batch, bool), self._ids[:, 0], self._enqueue(0)
         for step in range(1, self._steps + 1):

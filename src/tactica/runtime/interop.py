@@ -64,7 +64,7 @@ class Interop:
                 raise Error(f"`stream` is the integer handle of a CUDA stream, not a {type(stream).__name__}.")
         elif self._follows_pytorch:
             for value in given:
-                if _readers[value.__class__] is Interop._torch and value.is_cuda:
+                if _reader_of(value.__class__) is Interop._torch and value.is_cuda:
                     stream, self._is_pytorchs = _torch_stream()(self._device.ordinal), True
                     break
         self._stream = stream or _DEFAULT_STREAM
@@ -100,7 +100,7 @@ class Interop:
         facts, addresses = [], []
         try:
             for value in given:
-                address, like = _readers[value.__class__](self, value)
+                address, like = _reader_of(value.__class__)(self, value)
                 facts.append(like)
                 addresses.append(address)
         except UNREADABLE:
@@ -110,7 +110,7 @@ class Interop:
     def borrow(self, value: Any, spec: TensorSpec, role: str) -> Array:
         tensors.check_resolved(value, spec, role)
         try:
-            address, (shape, dtype, ordinal, strides) = _readers[value.__class__](self, value)
+            address, (shape, dtype, ordinal, strides) = _reader_of(value.__class__)(self, value)
         except UNREADABLE as error:
             raise ShapeError(f"{role} {spec.name!r} is no plain tensor on one GPU: {error}") from None
         if ordinal != self._device.ordinal or self._device.shares_host_memory:
@@ -171,6 +171,7 @@ class Interop:
         return interface["data"][0], (shape, dtype, self._device.ordinal, strides)
 
 
+@functools.lru_cache(_MAX_CLASSES)
 def _reader_of(kind: type) -> _Reader:
     """PyTorch's and CuPy's own attributes cost a fraction of what their DLPack does."""
     torch, cupy = sys.modules.get("torch"), sys.modules.get("cupy")
@@ -184,16 +185,6 @@ def _reader_of(kind: type) -> _Reader:
         return Interop._cupy
     # NumPy has DLPack too, but no interface for a GPU, which is the quicker to find missing.
     return Interop._dlpack if hasattr(kind, "__dlpack__") and not issubclass(kind, np.ndarray) else Interop._interface
-
-
-class _Readers(dict[type, _Reader]):
-    def __missing__(self, kind: type) -> _Reader:
-        if len(self) >= _MAX_CLASSES:
-            self.clear()
-        return self.setdefault(kind, _reader_of(kind))
-
-
-_readers = _Readers()
 
 
 @functools.cache

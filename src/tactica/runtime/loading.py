@@ -15,10 +15,11 @@ from tactica.ir import sizes
 from tactica.ir.dtypes import OBJECT, DType
 from tactica.ir.values import Values
 from tactica.plan.plan import Buffer, Plan, Segment
+from tactica.runtime.binding import Site
 
 from . import host, memory
 from .binding import Binding, Layout
-from .device import Array, Device, Queue
+from .device import Array, Device
 from .faults import Faults, Overflowed
 
 
@@ -37,7 +38,7 @@ class Loaded:
     """Whether float16 could not hold one of its constants, so that it must not run."""
 
 
-def raw_value(buffer: Buffer, plan: Plan, weights: Mapping[str, np.ndarray[Any, Any]]) -> np.ndarray[Any, Any]:
+def raw_value(buffer: Buffer, plan: Plan, weights: Mapping[str, np.ndarray]) -> np.ndarray:
     if buffer.weight is not None:
         return np.require(weights[buffer.weight], requirements=("C", "A"))
     blob, shape = plan.blobs[buffer.literal or ""], [sizes.hi(extent) for extent in buffer.shape]
@@ -92,22 +93,8 @@ def setup_without(setup: Segment, present: Container[int]) -> Segment:
     return replace(setup, steps=tuple(steps), results=results, lifetimes=lifetimes)
 
 
-def load(
-    plan: Plan, weights: Mapping[str, np.ndarray[Any, Any]], device: Device, shared: MutableMapping[str, Array]
-) -> Loaded:
+def load(plan: Plan, weights: Mapping[str, np.ndarray], device: Device, shared: MutableMapping[str, Array]) -> Loaded:
     """`shared` holds what the other plans of these weights have loaded, and gains what this one adds."""
-    with device.spare_queue() as queue:
-        return _load(plan, weights, device, queue, shared)
-
-
-def _load(
-    plan: Plan,
-    weights: Mapping[str, np.ndarray[Any, Any]],
-    device: Device,
-    queue: Queue,
-    shared: MutableMapping[str, Array],
-) -> Loaded:
-    queue.flag[0] = 0  # An interrupted load may have left it set.
     values, derivations = Values({}), derivations_of(plan)
     arrays = {number: shared[derivations[number]] for number in plan.setup.results if derivations[number] in shared}
     setup = setup_without(plan.setup, arrays)
@@ -124,20 +111,22 @@ def _load(
     }
     arrays |= _allocate(device, {n: form for n, form in described.items() if n in kept})
     arrays |= _allocate(device, {n: form for n, form in described.items() if n not in kept})
-    for number, value in raw.items():
-        if number in described:
-            queue.upload(arrays[number].address, value)
     layout = Layout(plan, setup, values)
     arena = device.allocate(layout.arena_bytes)
-    binding = Binding(plan, setup, layout, arrays, arena.address, device, queue)
-    binding.point_at([arrays[buffer].address for buffer in setup.results])
-    binding.program.run()
-    device.preload(plan, queue)
-    queue.synchronize()
     loaded = Loaded(plan, {number: arrays[number] for number in plan.setup.results})
-    try:
-        Faults(queue.flag, plan).check(repeatable=True)
-        shared.update((derivations[number], arrays[number]) for number in setup.results)
-    except Overflowed:
-        loaded.overflowed = True
+    with device.spare_queue() as queue:
+        queue.flag[0] = 0  # An interrupted load may have left it set.
+        for number, value in raw.items():
+            if number in described:
+                queue.upload(arrays[number].address, value)
+        binding = Binding(plan, setup, layout, Site(arrays, arena.address, device, queue))
+        binding.point_at([arrays[buffer].address for buffer in setup.results])
+        binding.program.run()
+        device.preload(plan, queue)
+        queue.synchronize()
+        try:
+            Faults(queue.flag, plan).check(repeatable=True)
+            shared.update((derivations[number], arrays[number]) for number in setup.results)
+        except Overflowed:
+            loaded.overflowed = True
     return loaded

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -20,9 +19,7 @@ from .session import Session
 from .threads import despite_interrupts
 
 
-def refit(
-    plans: PlanSet, new: Mapping[str, np.ndarray[Any, Any]], pause: AbstractContextManager[list[Session]]
-) -> None:
+def refit(plans: PlanSet, new: Mapping[str, np.ndarray], pause: AbstractContextManager[list[Session]]) -> None:
     """All that may fail is done first, beside the old weights. Runs are held up only while those are overwritten.
 
     `pause` takes the lock of each of the engine's sessions.

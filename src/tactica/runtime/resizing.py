@@ -17,9 +17,10 @@ from tactica.ir.values import Evaluator, Values
 from tactica.plan.launches import CudaKernel, Launch, evaluated
 from tactica.plan.plan import Plan, Segment
 from tactica.plan.symbols import expressions_in
+from tactica.runtime.binding import Site
 
 from .binding import Binding, Layout, Preparer, choose
-from .device import Array, Device, PreparedLaunch, Queue, Resize
+from .device import PreparedLaunch, Queue, Resize
 
 _RECENT_SHAPES, _FREQUENT = 256, 32
 """A shape gets a binding of its own if it is the first, comes twice in a row, or comes this often while recent."""
@@ -156,18 +157,9 @@ class _GroupingPreparer(Preparer):
 
 
 class ResizableBinding(Binding):
-    def __init__(
-        self,
-        plan: Plan,
-        segment: Segment,
-        layout: Layout,
-        constants: Mapping[int, Array],
-        arena: int,
-        device: Device,
-        queue: Queue,
-    ) -> None:
-        preparer = _GroupingPreparer(plan, layout.values, queue)
-        super().__init__(plan, segment, layout, constants, arena, device, queue, preparer)
+    def __init__(self, plan: Plan, segment: Segment, layout: Layout, site: Site) -> None:
+        preparer = _GroupingPreparer(plan, layout.values, site.queue)
+        super().__init__(plan, segment, layout, site, preparer)
         self._groups = [group for group in preparer.groups.values() if group]
         self._rooms = [(factors, room) for factors, room in layout.rooms.items() if expressions_in(factors)]
         self._results = [plan.buffers[buffer].shape for buffer in segment.results]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import logging
 import threading
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from tactica.errors import DeviceError, Error, ShapeError
+from tactica.errors import DeviceError, Error, ShapeError, log
 from tactica.ir.interface import Example
 
 from . import profiles, tensors
@@ -24,7 +23,6 @@ from .plans import PlanSet, symbols_of
 from .state import StateMemory
 from .transfers import Inputs, Outputs
 
-_log = logging.getLogger("tactica")
 _MAX_SELECTIONS = 4096
 
 
@@ -277,7 +275,7 @@ class Session:
         except Error as fault:
             if isinstance(error, Exception):
                 raise fault from error
-            _log.warning("Before the interrupt, %s", fault)
+            log.warning("Before the interrupt, %s", fault)
 
 
 class _InputValues(dict[str, tuple[int, ...]]):

@@ -52,11 +52,8 @@ class _Walk:
         self.values = Values(self.symbols)
         self.segments: list[tuple[Plan, Segment, Values]] = []
 
-    def known(self, size: Size) -> int | None:
-        return self.values(size) if all(atom.args[0] in self.symbols for atom in sizes.free(size)) else None
-
     def bound(self, size: Size) -> int | None:
-        if (exact := self.known(size)) is not None:
+        if (exact := self.values.known(size)) is not None:
             return exact
         return sizes.hi(size) if sizes.hi(size) < _NO_REAL_BOUND else None
 
@@ -64,7 +61,7 @@ class _Walk:
         for item in block.items:
             if isinstance(item, Segment):
                 self._segment(item)
-            elif isinstance(item, Branch) and (condition := self.known(item.condition)) is not None:
+            elif isinstance(item, Branch) and (condition := self.values.known(item.condition)) is not None:
                 taken = item.then if condition else item.otherwise
                 self.block(taken)
                 for outer, inner in zip(item.outputs, taken.outputs, strict=True):
@@ -72,13 +69,13 @@ class _Walk:
 
     def _segment(self, segment: Segment) -> None:
         for need in segment.constraints:
-            if self.known(need.condition) == 0 and None not in map(self.known, need.subjects):
+            if self.values.known(need.condition) == 0 and None not in map(self.values.known, need.subjects):
                 raise Unmet(need, self.values)
         if all(symbol in self.symbols for symbol in segment.symbols):
             self.segments.append((self.plan, segment, self.values))
 
     def _adopt(self, outer: Sequence[Size], inner: Sequence[Size]) -> None:
-        for extent, actual in zip(outer, map(self.known, inner), strict=False):
+        for extent, actual in zip(outer, map(self.values.known, inner), strict=False):
             if actual is not None and isinstance(extent, Expr) and extent.atom and extent.atom.kind == "symbol":
                 self.symbols[extent.atom.args[0]] = actual
 
@@ -103,7 +100,7 @@ def infer_shapes(
         walk.block(plan.body)
         outputs = {spec.name: plan.buffers[at].shape for spec, at in zip(plan.outputs, plan.body.outputs, strict=True)}
         return InferredShapes(
-            {name: tuple(map(walk.known, shape)) for name, shape in outputs.items()},
+            {name: tuple(map(walk.values.known, shape)) for name, shape in outputs.items()},
             {name: tuple(map(walk.bound, shape)) for name, shape in outputs.items()},
             walk.segments,
         )

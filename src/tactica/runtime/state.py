@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -126,7 +125,7 @@ class StateMemory:
         self._lengths = {spec.input: values(plan.state[at].length) for at, spec in self._leaders}
         self.is_empty, self._tokens, self.changes = False, self._tokens + self._new_tokens, self.changes + 1
 
-    def on_host(self) -> dict[str, np.ndarray[Any, Any]]:
+    def on_host(self) -> dict[str, np.ndarray]:
         """As the inputs of the model without state. What has overflowed is 0."""
         found = {}
         for at, spec in enumerate(self.state.tensors):

@@ -34,7 +34,7 @@ def refuse_type(found: object, spec: TensorSpec, role: str) -> ShapeError:
     return ShapeError(f"{role} {spec.name!r} must be {spec.dtype}, but is {found}. Convert it to {spec.dtype} first.")
 
 
-def _from_python(array: np.ndarray[Any, Any], dtype: DType) -> np.ndarray[Any, Any]:
+def _from_python(array: np.ndarray, dtype: DType) -> np.ndarray:
     """Python's numbers have no width of their own."""
     if array.dtype.kind == "c" and not dtype.is_complex:
         return array
@@ -85,7 +85,7 @@ def writable_on_host(value: Any, spec: TensorSpec) -> Array:
     return array
 
 
-def as_integers(array: np.ndarray[Any, Any]) -> tuple[int, ...]:
+def as_integers(array: np.ndarray) -> tuple[int, ...]:
     """The values of an input that decides shapes, as plans take them: a float as the bits of a double."""
     is_float = array.dtype.kind not in "biu" and "int" not in array.dtype.name
     return tuple((array.astype(np.float64).view(np.int64) if is_float else array.astype(np.int64)).reshape(-1).tolist())

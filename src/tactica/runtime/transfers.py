@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import itertools
-import logging
 import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tactica.errors import DeviceError, ShapeError
+from tactica.errors import DeviceError, ShapeError, log
 from tactica.ir.constraints import format_shape
 from tactica.ir.dtypes import OBJECT, DType
 from tactica.ir.interface import TensorSpec
@@ -22,7 +21,6 @@ from .executor import Executor
 from .interop import Interop, Strided
 from .memory import Results
 
-_log = logging.getLogger("tactica")
 _MAX_UPLOADED_VALUES = 256
 
 
@@ -91,7 +89,7 @@ class Inputs:
     def _warn_once(self, message: str) -> None:
         if message not in self._warned:
             self._warned.add(message)
-            _log.warning("%s", message)
+            log.warning("%s", message)
 
 
 def _overlap(one: Array, other: Array) -> bool:
@@ -192,7 +190,7 @@ class Outputs:
         return delivered
 
 
-def _empty(shape: tuple[int, ...], dtype: DType, name: str) -> np.ndarray[Any, Any]:
+def _empty(shape: tuple[int, ...], dtype: DType, name: str) -> np.ndarray:
     try:
         return np.empty(shape, dtype.numpy)
     except (MemoryError, ValueError):

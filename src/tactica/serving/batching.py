@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -12,11 +11,11 @@ from tactica import Engine, Error, ShapeError
 from tactica.compiler.batching import Rows, analyze_rows
 from tactica.compiler.refit import recipe_of
 from tactica.engine import plans_of
+from tactica.errors import log
 from tactica.ir.interface import Profile, TensorSpec
 
 from .tensors import Tensors
 
-_log = logging.getLogger("tactica")
 ROWS_WITHOUT_PROFILE = 32
 
 
@@ -69,7 +68,7 @@ class Runner:
         except Error as error:
             return Result(error=str(error), is_callers_fault=isinstance(error, ShapeError))
         except Exception as error:
-            _log.exception("A request failed.")
+            log.exception("A request failed.")
             return Result(error=f"the engine failed with {type(error).__name__}: {error}")
 
 
@@ -105,7 +104,7 @@ class BatchRunner(Runner):
         dependence = rows_of(engine, self._batched).dependence
         self.joins = dependence is None
         if dependence:
-            _log.warning("Requests are not joined, and run one by one: %s.", dependence)
+            log.warning("Requests are not joined, and run one by one: %s.", dependence)
 
     def run(self, requests: Sequence[Tensors]) -> list[Result]:
         results: dict[int, Result] = {}
@@ -158,7 +157,7 @@ class BatchRunner(Runner):
         result = self._alone(members[0] | joined)
         if result.error is not None:
             if not result.is_callers_fault:
-                _log.warning("A batch of %d rows failed, so its requests run one by one: %s", ends[-1], result.error)
+                log.warning("A batch of %d rows failed, so its requests run one by one: %s", ends[-1], result.error)
             return None
         pieces = {name: np.split(output, ends[:-1]) for name, output in result.outputs.items()}
         return [

@@ -15,6 +15,7 @@ from ray import serve
 from ray.serve.exceptions import RayServeException
 
 from tactica import DeviceError, Error
+from tactica.errors import log
 
 from .batching import Result
 from .front import Unavailable
@@ -22,7 +23,6 @@ from .replica import FAILURE_MARK, Replica
 from .settings import Settings
 from .tensors import Tensors
 
-_log = logging.getLogger("tactica")
 _QUIET = {"log_level": "ERROR", "enable_access_log": False}
 _UNBATCHED_IN_FLIGHT = 4
 """Enough to keep a replica busy. The rest wait in the server, for whichever replica is free first."""
@@ -71,7 +71,7 @@ class Replicas:
 
 def _repeat(notes: list[str]) -> None:
     for note in notes:
-        _log.warning("%s", note)
+        log.warning("%s", note)
 
 
 def placement(settings: Settings, resources: dict[str, float]) -> tuple[str, dict[str, float]]:
@@ -92,9 +92,9 @@ def placement(settings: Settings, resources: dict[str, float]) -> tuple[str, dic
         remedy = f"Lower --replicas or --{kind.lower()}s-per-replica" if has else "Use --device cpu"
         if is_local:
             raise DeviceError(f"the replicas need {needs}, but this machine has {has:g}. {remedy}.")
-        _log.warning("The replicas need %s and the cluster has %g, so they wait for it to grow.", needs, has)
+        log.warning("The replicas need %s and the cluster has %g, so they wait for it to grow.", needs, has)
     if settings.device == "auto" and not on_gpu and not is_local:
-        _log.warning("The cluster has no GPU now, so the replicas use the CPU. With --device cuda they wait for one.")
+        log.warning("The cluster has no GPU now, so the replicas use the CPU. With --device cuda they wait for one.")
     return settings.device if on_gpu else "cpu", wanted
 
 
@@ -109,7 +109,7 @@ def _wait_until_running(application: str) -> None:
             remedy = "Every node needs tactica with its `serve` extra. Ray says"
             raise Error(cause if marked else f"the replicas did not start. {remedy}: {message or status.message}")
         if message != said and "Traceback" not in message and message:
-            _log.warning("Waiting for the replicas. Ray says: %s", said := message)
+            log.warning("Waiting for the replicas. Ray says: %s", said := message)
         time.sleep(0.2)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import json
-import logging
 import time
 import zlib
 from dataclasses import dataclass
@@ -18,13 +17,13 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 import tactica
+from tactica.errors import log
 
 from . import protocol
 from .batching import Result
 from .budget import Budget, TooLarge
 from .tensors import Signature, Tensors
 
-_log = logging.getLogger("tactica")
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 _GZIP_OR_DEFLATE = 32 + zlib.MAX_WBITS
 _SMALL_BYTES = 1 << 16
@@ -148,7 +147,7 @@ class _Front:
         except Unavailable as error:
             raise HTTPException(503, str(error), {"Retry-After": "1"}) from None
         except Exception as error:
-            _log.exception("A request failed.")
+            log.exception("A request failed.")
             raise HTTPException(500, f"the server failed with {type(error).__name__}. Its log has more.") from None
         finally:
             self._queued -= 1

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -11,11 +10,10 @@ import numpy as np
 
 import tactica
 from tactica import ShapeError
+from tactica.errors import log
 
 from .batching import holds_rows_like, row_range, rows_of
 from .tensors import Tensor, Tensors
-
-_log = logging.getLogger("tactica")
 
 
 class Predictor:
@@ -44,7 +42,7 @@ class Predictor:
         self._columns = {name: (columns or {}).get(name, name) for name in names}
         self._rows = rows_of(self._engine, names)
         if self._rows.dependence and not any(spec.shape and spec.shape[0] for spec in self._engine.inputs):
-            _log.warning("Rows run one by one: %s.", self._rows.dependence)
+            log.warning("Rows run one by one: %s.", self._rows.dependence)
 
     def __call__(self, batch: Mapping[str, Tensor]) -> Tensors:
         """The outputs, and the columns that are not inputs."""

@@ -11,6 +11,7 @@ import ray
 from ray import serve
 
 import tactica
+from tactica.errors import log
 
 from .batching import BatchRunner, Result, Runner
 from .ray_session import keep_replica_on_node_address
@@ -41,7 +42,7 @@ class Replica:
         """`stored` holds the reference to the engine's bytes, in a list so that Ray leaves it a reference."""
         keep_replica_on_node_address()
         self._notes = _Notes()
-        logging.getLogger("tactica").addHandler(self._notes)
+        log.addHandler(self._notes)
         cores = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
         os.environ.setdefault("TACTICA_THREADS", str(max(int(cores), 1)))
         try:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import ipaddress
-import logging
 import signal
 import socket
 from collections.abc import Callable
@@ -12,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from tactica import EngineFileError, Error
+from tactica.errors import log, os_errors
 
 from .ray_session import joined_ray, local_ray, require
 from .settings import Settings
 
-_log = logging.getLogger("tactica")
 _KEEP_ALIVE_SECONDS = 600
 
 
@@ -49,10 +48,8 @@ def _stop_on_signals() -> None:
 def serve(path: Path, settings: Settings, announce: Callable[[str], object]) -> None:
     """Serve until SIGINT or SIGTERM, finish the requests in hand, and stop what was started."""
     require("ray", "starlette", "uvicorn", "prometheus_client")
-    try:
+    with os_errors(f"cannot read the engine {str(path)!r}", EngineFileError):
         engine = path.read_bytes()
-    except OSError as error:
-        raise EngineFileError(f"cannot read the engine {str(path)!r}: {error.strerror}.") from None
     quiet = {"log_to_driver": False}
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         listener = stack.enter_context(listen(settings.host, settings.port))
@@ -64,7 +61,7 @@ def serve(path: Path, settings: Settings, announce: Callable[[str], object]) -> 
         del engine
         host, port = listener.getsockname()[:2]
         if not ipaddress.ip_address(host).is_loopback:
-            _log.warning("The server has no authentication: whoever can reach %s, port %d, can use it.", host, port)
+            log.warning("The server has no authentication: whoever can reach %s, port %d, can use it.", host, port)
         count = f"{settings.replicas} replica{'s' * (settings.replicas > 1)} on {replicas.device.partition(':')[0]}"
         batches = f"batches of up to {replicas.max_rows}" if replicas.max_rows else "no batching"
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"

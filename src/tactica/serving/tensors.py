@@ -14,7 +14,7 @@ import numpy as np
 from tactica import Engine, Error, ShapeError
 from tactica.ir.interface import TensorSpec
 
-Tensor: TypeAlias = np.ndarray[Any, Any]
+Tensor: TypeAlias = np.ndarray
 Tensors: TypeAlias = dict[str, Tensor]
 
 DTYPES: dict[str, np.dtype[Any]] = {

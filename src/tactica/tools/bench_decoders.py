@@ -43,7 +43,7 @@ def is_decoder(engine: tactica.Engine) -> bool:
     return bool(state and state.tokens and any(s.name == state.tokens and s.dtype.is_integer for s in engine.inputs))
 
 
-def call_after(engine: tactica.Engine, seen: int, ids: np.ndarray[Any, Any]) -> dict[str, Any]:
+def call_after(engine: tactica.Engine, seen: int, ids: np.ndarray) -> dict[str, Any]:
     """The ids, mask and positions of a call on a state that holds `seen` tokens."""
     io, (batch, new) = DecoderIO.of(plans_of(engine)), ids.shape
     positions = np.arange(seen, seen + new)
@@ -73,7 +73,7 @@ def lengths(engine: tactica.Engine, prompt: int | None, tokens: int | None) -> t
 def measure_pace(
     context: tactica.Context,
     engine: tactica.Engine,
-    ids: np.ndarray[Any, Any],
+    ids: np.ndarray,
     tokens: int,
     inputs: Mapping[str, Any],
     seconds: float,

@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import ml_dtypes
 import numpy as np
 
 import tactica
+from tactica.tools.samples import one_node
 
 from .bench import measure, on_device
-
-if TYPE_CHECKING:
-    import onnx
 
 _PROBE_SECONDS = 0.2
 _ROW = 1024
@@ -74,22 +72,13 @@ def step_rows(context: tactica.Context, inputs: Mapping[str, Any], rates: Rates)
     return rows
 
 
-def _one_node(operator: str, operands: Sequence[str], dtype: Any, shape: Sequence[int | None]) -> onnx.ModelProto:
-    from onnx import helper
-
-    element = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    *given, result = (helper.make_tensor_value_info(name, element, shape) for name in (*operands, "result"))
-    graph = helper.make_graph([helper.make_node(operator, operands, ["result"])], "probe", given, [result])
-    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)])
-
-
 def measured_flops(device: str, precision: str) -> float:
     """The rate of a large GEMM, in the type that GEMMs have at this precision, or else in fp16."""
     side = 1024 if device == "cpu" else 4096
     precision = "fp32" if device == "cpu" else precision if precision in ("fp32", "tf32", "bf16") else "fp16"
     dtype = {"fp16": np.float16, "bf16": ml_dtypes.bfloat16}.get(precision, np.float32)
     matrix = np.random.default_rng(0).random((side, side), np.float32).astype(dtype)
-    model = _one_node("MatMul", ["a", "b"], dtype, matrix.shape)
+    model = one_node("MatMul", dtype, {"a": matrix.shape, "b": matrix.shape}, matrix.shape)
     engine = tactica.build(model, device=device, precision=precision, effort=0 if device == "cpu" else 1)
     measured = measure(engine, {"a": matrix, "b": matrix}, _PROBE_SECONDS, warmup=0.05)
     return 2 * side**3 * max(1e3 / measured.latency_ms.min, measured.runs_per_second)
@@ -99,7 +88,9 @@ def measured_copies(device: str) -> tuple[tuple[int, float], ...]:
     """For `Rates`: copies that are timed as steps are, from one row to more than the device's caches hold."""
     counts = [2**power for power in range(15 if device == "cpu" else 17)]
     ranges = {"a": ((1, _ROW), (counts[-1], _ROW), (counts[-1], _ROW))}
-    engine = tactica.build(_one_node("Neg", ["a"], np.float32, [None, _ROW]), [ranges], device, "fp32", effort=0)
+    engine = tactica.build(
+        one_node("Neg", np.float32, {"a": (None, _ROW)}, (None, _ROW)), [ranges], device, "fp32", effort=0
+    )
     context, times = engine.context(), []
     for count in counts:
         rows = on_device(context, {"a": np.ones((count, _ROW), np.float32)})

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import zlib
 from collections.abc import Iterable, Mapping, Sequence
@@ -10,16 +9,15 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from tactica.errors import ShapeError
+from tactica.errors import ShapeError, log
 from tactica.ir.interface import MAX_VALUES, Example, Profile, TensorSpec
+from tactica.runtime.tensors import as_integers
 from tactica.text import format_dims
 
 if TYPE_CHECKING:
     import onnx
 
-_Array: TypeAlias = np.ndarray[Any, Any]
 _Dims: TypeAlias = tuple[int, ...]
-_log = logging.getLogger("tactica")
 _FEW = 8
 
 
@@ -34,7 +32,7 @@ def listed_inputs(specs: Sequence[TensorSpec]) -> str:
     return f"The model's inputs are: {listed or 'none'}."
 
 
-def random_array(spec: TensorSpec, shape: _Dims, seed: int = 0) -> _Array:
+def random_array(spec: TensorSpec, shape: _Dims, seed: int = 0) -> np.ndarray:
     """Values that nearly any model takes. They depend on the seed and the input's name alone.
 
     Floats lie in [0, 1). Integers are 0 or 1, which suits indices and masks; a short list of them is all 1, since it
@@ -73,7 +71,7 @@ def guess_shapes(specs: Sequence[TensorSpec], known: Mapping[str, _Dims]) -> dic
             guesses[spec.name] = like.get(spec.shape or ()) or guess_shape(spec)
     if guesses:
         listed = ",".join(f"{name}:{format_dims(shape)}" for name, shape in guesses.items())
-        _log.warning("Some dynamic inputs were given no shape, so these are used: %s", listed)
+        log.warning("Some dynamic inputs were given no shape, so these are used: %s", listed)
     return guesses
 
 
@@ -162,12 +160,16 @@ def inputs_for(graph: onnx.GraphProto, call: Example, seed: int = 0) -> dict[str
 def call_of(arrays: Mapping[str, Any]) -> Example:
     """The shapes of these inputs, and the values of those that are small enough to decide shapes."""
     tensors = {name: array for name, array in arrays.items() if isinstance(array, (np.ndarray, np.generic))}
-    values = {}
-    for name, array in tensors.items():
-        if array.size <= MAX_VALUES and array.dtype.kind not in "OUSc":
-            is_float = "float" in array.dtype.name
-            numbers = (
-                np.ravel(array).astype(np.float64).view(np.int64) if is_float else np.ravel(array).astype(np.int64)
-            )
-            values[name] = tuple(numbers.tolist())
+    small = (name for name, array in tensors.items() if array.size <= MAX_VALUES and array.dtype.kind not in "OUSc")
+    values = {name: as_integers(np.asarray(tensors[name])) for name in small}
     return Example({name: array.shape for name, array in tensors.items()}, values)
+
+
+def one_node(operator: str, dtype: Any, shapes: Mapping[str, Any], result_shape: Any) -> onnx.ModelProto:
+    """A model to probe a device with. Its inputs have these names and shapes, and its output is "result"."""
+    from onnx import helper
+
+    element, named = helper.np_dtype_to_tensor_dtype(np.dtype(dtype)), {**shapes, "result": result_shape}
+    *given, result = (helper.make_tensor_value_info(name, element, shape) for name, shape in named.items())
+    graph = helper.make_graph([helper.make_node(operator, list(shapes), ["result"])], "probe", given, [result])
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import threading
 import time
@@ -13,8 +12,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import tactica
+from tactica.errors import log
 
-_log = logging.getLogger("tactica")
 Span = tuple[float, float]
 """A start and an end, in milliseconds since the trace began."""
 
@@ -77,7 +76,7 @@ class BufferedRun:
                 raise
             self._buffers = {}
             self()
-            _log.warning("The outputs' shapes change from run to run, so the times include allocating them.")
+            log.warning("The outputs' shapes change from run to run, so the times include allocating them.")
 
 
 class BlockingLane:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from dataclasses import dataclass
@@ -105,8 +104,9 @@ def _unrolled(reduction: Scalar, variables: Shape) -> Scalar:
     kind, every = reduction.detail
     points = itertools.product(*(range(sizes.hi(specs.extent(variable))) for variable in variables))
     terms = (rewrite.substitute(reduction.args[0], variables, point) for point in points)
-    chain = functools.reduce(functools.partial(scalars.apply, kind), terms)
-    return scalars.reduce(kind, [variable for variable in every if variable not in variables], chain)
+    return scalars.reduce(
+        kind, [variable for variable in every if variable not in variables], scalars.fold(kind, terms)
+    )
 
 
 def render(spec: LoopSpec, strip: Strip, target: Target, options: KernelOptions) -> Implementation:

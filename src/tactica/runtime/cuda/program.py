@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import functools
 import itertools
-import logging
 import weakref
 from collections.abc import Callable, Sequence
 
-from tactica.errors import DeviceError
+from tactica.errors import DeviceError, log
 from tactica.runtime import threads
 from tactica.runtime.device import PreparedLaunch, Program
 
@@ -17,7 +16,6 @@ from .graph import Graph, Updater
 from .kernel import Kernel
 from .stream import Stream
 
-_log = logging.getLogger("tactica")
 _Pieces = list[Callable[[], None]]
 _MANY_UPDATES = 4
 """Updating a node takes the host from 1 to 3 microseconds, and the first about twice that."""
@@ -32,7 +30,7 @@ _MAX_SEEN = 32
 
 @functools.cache
 def _note_libraries_outside() -> None:
-    _log.info("Calls to cuBLASLt and cuDNN stay outside CUDA graphs, since capturing them could fail another thread.")
+    log.info("Calls to cuBLASLt and cuDNN stay outside CUDA graphs, since capturing them could fail another thread.")
 
 
 class GraphProgram(Program):
@@ -87,7 +85,7 @@ class GraphProgram(Program):
             with self._queue.device.current():
                 return Graph(self._queue, launches, self._movable)
         except DeviceError as error:
-            _log.warning("Kernels are launched one by one, which costs the host more, since %s", error)
+            log.warning("Kernels are launched one by one, which costs the host more, since %s", error)
             return None
 
     def settle(self) -> None:

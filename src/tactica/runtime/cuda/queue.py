@@ -44,7 +44,7 @@ class CudaQueue(Stream):
             check(cu.cuEventSynchronize(self._staging[-1][1]), "a run")
         return self._staging[-1]
 
-    def upload(self, address: int, array: np.ndarray[Any, Any]) -> None:
+    def upload(self, address: int, array: np.ndarray) -> None:
         source, nbytes = array.ctypes.data, array.nbytes
         for start in range(0, nbytes, _CHUNK_BYTES):
             (pinned, done), length = self._next_stage(), min(_CHUNK_BYTES, nbytes - start)
@@ -52,7 +52,7 @@ class CudaQueue(Stream):
             check(cu.cuMemcpyHtoDAsync(address + start, pinned.address, length, self.stream), "a copy to the GPU")
             check(cu.cuEventRecord(done, self.stream))
 
-    def download(self, array: np.ndarray[Any, Any], address: int) -> None:
+    def download(self, array: np.ndarray, address: int) -> None:
         target, nbytes = array.ctypes.data, array.nbytes
         if nbytes < _MIN_STAGED_BYTES:
             if nbytes:
@@ -71,14 +71,14 @@ class CudaQueue(Stream):
                 check(cu.cuEventSynchronize(arrived[0]), "a run")
                 ctypes.memmove(*arrived[1:])
 
-    def download_later(self, array: np.ndarray[Any, Any], address: int) -> Callable[[], np.ndarray[Any, Any]]:
+    def download_later(self, array: np.ndarray, address: int) -> Callable[[], np.ndarray]:
         room = max(1 << array.nbytes.bit_length(), _PAGE_BYTES)
         idle = self._arrivals.setdefault(room, [])
         pinned, done = entry = idle.pop() if idle else (Pinned(self.device, room), self._new_event())
         check(cu.cuMemcpyDtoHAsync(pinned.address, address, array.nbytes, self.stream), "a run")
         check(cu.cuEventRecord(done, self.stream))
 
-        def wait() -> np.ndarray[Any, Any]:
+        def wait() -> np.ndarray:
             with self.device.current():
                 check(cu.cuEventSynchronize(done), "a run")
             ctypes.memmove(array.ctypes.data, pinned.address, array.nbytes)

@@ -32,12 +32,8 @@ def _encoder(name: str) -> Any:
     return ctypes.CFUNCTYPE(ctypes.c_int)(address)  # With no types declared, it passes its arguments as they are.
 
 
-def _array(kind: Any, values: Sequence[int]) -> Any:
-    return _shared_array(kind, *values)
-
-
 @functools.lru_cache(4096)
-def _shared_array(kind: Any, *values: int) -> Any:
+def _array(kind: Any, values: tuple[int, ...]) -> Any:
     return (kind * len(values))(*values)
 
 
@@ -54,12 +50,12 @@ class TensorMap:
             self._encode = _encoder("cuTensorMapEncodeIm2col")
             box = (*(_array(ctypes.c_int32, values.all(corner)) for corner in described.corners), *described.box)
         else:
-            self._encode, box = _encoder("cuTensorMapEncodeTiled"), (_array(ctypes.c_uint32, described.box),)
+            self._encode, box = _encoder("cuTensorMapEncodeTiled"), (_array(ctypes.c_uint32, tuple(described.box)),)
         self._tail = (
             _array(ctypes.c_uint64, dims),
             _array(ctypes.c_uint64, values.all(described.strides)),
             *box,
-            _array(ctypes.c_uint32, described.element_strides or [1] * len(dims)),
+            _array(ctypes.c_uint32, tuple(described.element_strides) or (1,) * len(dims)),
             *(_NO_INTERLEAVE, SWIZZLES[described.swizzle], _FETCH_128_BYTES, _FILL_WITH_ZEROS),
         )
 

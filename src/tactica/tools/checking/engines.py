@@ -51,7 +51,7 @@ class _Bench:
 
     def build(self, **changes: Any) -> Engine:
         with quiet():
-            return Job(self.recipe, Engine, None, None).engine(replace(self.options, effort=0, **changes), self.device)
+            return Job(self.recipe, Engine).engine(replace(self.options, effort=0, **changes), self.device)
 
     def in_fp32(self) -> Engine:
         return self.build(precision="fp32", pins=(), ranges={}, simulate=None)

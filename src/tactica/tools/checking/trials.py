@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import fnmatch
-import logging
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +12,7 @@ import onnx
 
 from tactica import api
 from tactica.engine import Engine
-from tactica.errors import Error
+from tactica.errors import Error, log
 from tactica.ir.interface import Profile
 from tactica.onnx_model import graphs
 from tactica.quantize.settings import Calibration
@@ -61,12 +60,11 @@ class Outcome:
 @contextlib.contextmanager
 def quiet() -> Iterator[None]:
     """The first build has said it all, and there are dozens more."""
-    logger, mute = logging.getLogger("tactica"), lambda record: False
-    logger.addFilter(mute)
+    log.addFilter(mute := lambda record: False)
     try:
         yield
     finally:
-        logger.removeFilter(mute)
+        log.removeFilter(mute)
 
 
 @dataclass

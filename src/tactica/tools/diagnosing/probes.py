@@ -15,7 +15,9 @@ from typing import Any
 import numpy as np
 
 import tactica
+from tactica.errors import log
 from tactica.runtime.discovery import open_device
+from tactica.tools.samples import one_node
 
 _FAMILIES = ("triton", "cublaslt", "cudnn", "hopper", "mma")
 _PAUSE = 0.02
@@ -38,16 +40,12 @@ def _nvrtc(device: str) -> str:
 
 def _computes(device: str, operator: str, wanted: Callable[..., Any], *shapes: tuple[int, ...]) -> tactica.Engine:
     """Builds and runs one node, on small whole numbers, which every precision gets exactly."""
-    from onnx import TensorProto, helper
 
     rng = np.random.default_rng(0)
     inputs = {name: rng.integers(-2, 3, shape).astype(np.float16) for name, shape in zip("ab", shapes, strict=True)}
-    given = [helper.make_tensor_value_info(name, TensorProto.FLOAT16, array.shape) for name, array in inputs.items()]
-    result = helper.make_tensor_value_info("c", TensorProto.FLOAT16, None)
-    graph = helper.make_graph([helper.make_node(operator, ["a", "b"], ["c"])], "probe", given, [result])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)])
+    model = one_node(operator, np.float16, dict(zip(inputs, shapes, strict=True)), None)
     engine = tactica.build(model, device=device, precision="fp16", effort=0)
-    if not np.array_equal(engine.run(inputs)["c"], wanted(*(a.astype(np.float32) for a in inputs.values()))):
+    if not np.array_equal(engine.run(inputs)["result"], wanted(*(a.astype(np.float32) for a in inputs.values()))):
         raise tactica.DeviceError(f"a {operator} gave a wrong result")
     return engine
 
@@ -98,12 +96,11 @@ def _family(family: str, device: str) -> str:
     return "ran a kernel" if family == "triton" else f"library {_library_version(family)}, ran a kernel"
 
 
-class _Complaints(logging.Handler):
+def _note_complaint(record: logging.LogRecord) -> bool:
     """A library that refuses a call is only warned of, and another tactic runs."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        if "cannot run" in record.getMessage():
-            _complaints.append(record.getMessage())
+    if "cannot run" in record.getMessage():
+        _complaints.append(record.getMessage())
+    return False
 
 
 _complaints: list[str] = []
@@ -112,7 +109,7 @@ _PROBES |= {family: partial(_family, family) for family in _FAMILIES}
 
 
 def main(name: str, device: str) -> None:
-    logging.getLogger("tactica").addHandler(_Complaints())
+    log.addFilter(_note_complaint)
     try:
         outcome = [True, _PROBES[name](device)]
     except Exception as error:

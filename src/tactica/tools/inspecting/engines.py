@@ -17,7 +17,6 @@ from tactica.errors import Error
 from tactica.importer.symbols import NeedsExample
 from tactica.ir import sizes
 from tactica.ir.interface import Example, Profile, TensorSpec
-from tactica.ir.sizes import Size
 from tactica.ir.state import State
 from tactica.ir.values import Values
 from tactica.onnx_model import graphs, reader, signature
@@ -120,13 +119,9 @@ class _Walk:
         self._block(compiled.body, "")
         self.results = {p.name: self._writers[b] for p, b in zip(compiled.outputs, compiled.body.outputs, strict=True)}
 
-    def number(self, size: Size) -> int | None:
-        """None where it depends on the data."""
-        return self._values(size) if all(atom.args[0] in self._values.symbols for atom in sizes.free(size)) else None
-
     def nbytes(self, buffers: Sequence[int]) -> int | None:
         described = (self._plan.buffers[buffer] for buffer in buffers)
-        return self.number(sizes.total(sizes.product(one.shape) * one.dtype.itemsize for one in described))
+        return self._values.known(sizes.total(sizes.product(one.shape) * one.dtype.itemsize for one in described))
 
     def arena_bytes(self) -> int:
         found = [0]
@@ -137,7 +132,7 @@ class _Walk:
 
     def _info(self, number: int) -> TensorInfo:
         buffer = self._plan.buffers[number]
-        shape = tuple("?" if (found := self.number(extent)) is None else found for extent in buffer.shape)
+        shape = tuple("?" if (found := self._values.known(extent)) is None else found for extent in buffer.shape)
         return TensorInfo(buffer.name or buffer.weight or "", buffer.dtype.name, shape)
 
     def _add(self, kind: str, nodes: tuple[str, ...], when: str, read: Sequence[int], written: Sequence[int]) -> Step:
@@ -162,14 +157,14 @@ class _Walk:
 
     def _kernel(self, step: plan.Step, when: str) -> None:
         made = self._add(step.kind, step.nodes, when, step.buffers[step.written :], step.buffers[: step.written])
-        taken: Tactic = next((c for c in step.tactics if 0 not in map(self.number, c.guard)), step.tactics[-1])
+        taken: Tactic = next((c for c in step.tactics if 0 not in map(self._values.known, c.guard)), step.tactics[-1])
         times = [Timed(tactic, seconds and seconds * 1e3) for tactic, seconds in taken.timings]
         made.tactic, made.precision = taken.name, self._precision(step)
         made.ms = made.tuned_ms = next((one.ms for one in times if one.tactic == taken.name), None)
         made.beaten = [one for one in times if one.tactic != taken.name]
         made.other_tactics = list(dict.fromkeys(c.name for c in step.tactics if c.name != taken.name))
-        made.flops, made.moved_bytes = self.number(step.flops), self.number(step.traffic)
-        made.scratch_bytes = self.number(sizes.total(taken.scratch))
+        made.flops, made.moved_bytes = self._values.known(step.flops), self._values.known(step.traffic)
+        made.scratch_bytes = self._values.known(sizes.total(taken.scratch))
 
     def _pass_on(self, sources: Sequence[int], targets: Sequence[int]) -> None:
         for source, target in zip(sources, targets, strict=False):

@@ -30,7 +30,8 @@ class Differs(Error):
     """The result does not compute what the original does."""
 
 
-def _runner(model: onnx.ModelProto, runtime: str) -> comparing.Runner:
+def _runner(model: onnx.ModelProto, ends: Mapping[Any, str], runtime: str) -> comparing.Runner:
+    model = graphs.part(model, model.graph.node, list(ends.values()))
     if runtime != "tactica":
         return comparing.runner(model, runtime)
     engine = api.build(model, device="cpu", precision="fp32", effort=0)
@@ -61,7 +62,7 @@ class Verifier:
         refusal = "no inputs were found that suit it; give some" if self._ends else self._report.caveat
         for runtime in ("onnxruntime", "tactica")[not comparing.has_onnxruntime() :] if self._ends and calls else ():
             try:
-                self._runs = list(self._results(self._part(original, self._ends), runtime, calls))
+                self._runs = list(self._results(_runner(original, self._ends, runtime), calls))
             except Error as error:
                 failure = comparing.first_line(error)
                 refusal = f"the original does not run, perhaps for want of real inputs: {failure}"
@@ -72,13 +73,9 @@ class Verifier:
             raise Error(f"the result cannot be checked on the given inputs, so nothing is written: {failure}.")
         self._report.caveat = refusal
 
-    @staticmethod
-    def _part(model: onnx.ModelProto, ends: Mapping[Any, str]) -> onnx.ModelProto:
-        return graphs.part(model, model.graph.node, list(ends.values()))
-
-    def _results(self, model: onnx.ModelProto, runtime: str, calls: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
+    def _results(self, run: comparing.Runner, calls: Sequence[Mapping[str, Any]]) -> Iterator[Any]:
         """For each call that runs. One must, and so must the user's."""
-        run, errors = _runner(model, runtime), []
+        errors = []
         for inputs in calls:
             try:
                 yield inputs, run(inputs)
@@ -96,7 +93,7 @@ class Verifier:
         if report.runtime is None or not ends:
             return Verification(caveat=report.caveat)
         try:
-            run = _runner(self._part(result, ends), report.runtime)
+            run = _runner(result, ends, report.runtime)
             outputs = [run(inputs) for inputs, _ in self._runs]
         except Error as error:
             raise Differs(comparing.first_line(error)) from None

@@ -2,27 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 
-from tactica.ir import sizes
+from tactica.ir import rewrite, sizes
 from tactica.ir.sizes import Atom, Shape, Size
 
 from .space import Points, Space
 
 _LONGEST = 160
 _FEWEST_SAMPLES = 12
-_REBUILD: dict[str, Any] = {
-    "div": sizes.floordiv,
-    "mod": sizes.mod,
-    "min": sizes.minimum,
-    "max": sizes.maximum,
-    "ge0": lambda a: sizes.ge(a, 0),
-    "eq0": lambda a: sizes.eq(a, 0),
-}
 
 
 class _TooIntricate(Exception):
@@ -47,7 +40,7 @@ class Formulas:
         """`samples` are valid points, spread widely."""
         self._space, self._samples, self._names = space, samples, names
         self._trusted = samples.count >= _FEWEST_SAMPLES
-        self._simpler: dict[Atom, Size] = {}
+        self._atom = functools.cache(self._simplified)
 
     def shape(self, shape: Shape) -> tuple[int | str, ...]:
         return tuple(self.dim(extent) for extent in shape)
@@ -92,11 +85,6 @@ class Formulas:
             return whole
         return sizes.total(symbols[name] * int(factor) for name, factor in fit.items())
 
-    def _atom(self, atom: Atom) -> Size:
-        if atom not in self._simpler:
-            self._simpler[atom] = self._simplified(atom)
-        return self._simpler[atom]
-
     def _simplified(self, atom: Atom) -> Size:
         if atom.kind == "symbol":
             tied = self._space.tied.get(atom.args[0])
@@ -113,7 +101,7 @@ class Formulas:
                     return part
         if atom.kind == "div" and isinstance(parts[1], int) and all(n < 0 for term, n in sizes.terms(parts[0]) if term):
             return -sizes.ceildiv(-parts[0], parts[1])
-        return _REBUILD[atom.kind](*parts)
+        return rewrite.REBUILD[atom.kind](*parts)
 
     def _ratio(self, tree: tuple[Any, ...]) -> tuple[Size, Size]:
         """Float arithmetic on sizes, as a numerator and a denominator."""

@@ -18,7 +18,7 @@ from tactica.ir.sizes import Atom, Size
 from tactica.onnx_model import signature
 from tactica.onnx_model.reader import Recipe
 
-Column: TypeAlias = np.ndarray[Any, Any]
+Column: TypeAlias = np.ndarray
 """A Python integer for each of many points."""
 Point: TypeAlias = dict[str, int]
 Shapes: TypeAlias = Mapping[str, tuple[int, ...]]
