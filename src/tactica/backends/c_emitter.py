@@ -236,7 +236,7 @@ class Emitter(Writer):
 
     def hoist(self, roots: Sequence[Scalar], variables: Shape) -> None:
         """Compute now whatever a loop over these variables would repeat."""
-        moving = frozenset().union(*map(sizes.free, variables))
+        moving = sizes.free_in(variables)
 
         # A variable that is not defined yet belongs to a loop further in.
         def is_ready(node: Scalar) -> bool:

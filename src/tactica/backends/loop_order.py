@@ -13,7 +13,7 @@ from .specs import LoopSpec
 
 def main_load(reduction: Scalar, hint: Values) -> Scalar | None:
     """Of the loads that move with a reduction, that of the largest tensor."""
-    own = frozenset().union(*map(sizes.free, reduction.detail.variables))
+    own = sizes.free_in(reduction.detail.variables)
     moving = (x for x in scalars.loads(reduction) if any(atom.kind == "index" for atom in own & x.free))
     return max(moving, key=lambda load: hint(load.detail.source.count), default=None)
 

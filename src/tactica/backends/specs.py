@@ -314,7 +314,7 @@ def rows_and_across(spec: LoopSpec) -> tuple[Shape, Shape]:
 
 def work_per_point(spec: LoopSpec, among: Shape) -> Size:
     """Roughly the operations for one point of `among`, some of the spec's variables."""
-    known = frozenset().union(*map(sizes.free, among))
+    known = sizes.free_in(among)
     counts: dict[frozenset[sizes.Atom], int] = {}
     for node in scalars.walk(*spec.roots()):
         repeated = frozenset(atom for atom in node.free - known if atom.kind == "index")

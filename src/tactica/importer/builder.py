@@ -146,7 +146,7 @@ class Builder:
             numbers = np.array([element.number for element in elements], dtype.compute.numpy)
             tensor = self.constant(numbers.reshape([sizes.hi(n) for n in shape]).astype(dtype.numpy))
         else:
-            tensor = self.add(loops.loop(shape, lambda *i: host_values.pick(elements, sizes.flatten(i, shape)))).output
+            tensor = self.add(loops.loop(shape, lambda *i: scalars.pick(elements, sizes.flatten(i, shape)))).output
         self._known[tensor] = elements
         return tensor
 

@@ -30,16 +30,6 @@ def is_small(shape: Sequence[Size]) -> bool:
     return all(isinstance(extent, int) for extent in shape) and math.prod(map(sizes.hi, shape)) <= MAX_VALUES
 
 
-def pick(elements: Sequence[Scalar], position: Size) -> Scalar:
-    """The element at a position that may not be constant."""
-    if isinstance(position, int):
-        return elements[min(max(position, 0), len(elements) - 1)]
-    result = elements[-1]
-    for candidate in range(len(elements) - 2, -1, -1):
-        result = scalars.select(sizes.eq(position, candidate), elements[candidate], result)
-    return result
-
-
 class HostEvaluator:
     """Follows loops back, one element at a time, to constants and to tensors that are known on the host."""
 
@@ -95,9 +85,9 @@ class HostEvaluator:
         if tensor.data is not None and isinstance(position, int):
             value = scalars.const(tensor.data.flat[min(max(position, 0), tensor.data.size - 1)], tensor.dtype)
         elif tensor.data is not None and is_small(tensor.shape):
-            value = pick([scalars.const(x, tensor.dtype) for x in tensor.data.flat], position)
+            value = scalars.pick([scalars.const(x, tensor.dtype) for x in tensor.data.flat], position)
         elif (known := self._known(tensor)) is not None:
-            value = pick(known, position)
+            value = scalars.pick(known, position)
         elif isinstance(producer := tensor.producer, LoopNest):
             value = self._scalar(producer.at(indices, mask), depth)
         else:

@@ -40,16 +40,12 @@ class Contraction(Op):
     """How it sees each operand, once `prepare_operands` has replaced those by the stored tensors behind them."""
     operand_storage: DType | None = None
     """The type in which its kernel reads the operands, where a pass has chosen one."""
+    operand_names: ClassVar[tuple[str, ...]] = ("a", "b")
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.variables = self.store_at = loops.variables(self.shape)
         self.epilogue = self.result = scalars.operand("result", self.output.dtype)
-
-    operand_names: ClassVar[tuple[str, ...]] = ("a", "b")
-
-    def operands(self) -> list[Tensor]:
-        return [getattr(self, name) for name in self.operand_names]
 
     @property
     def operand_type(self) -> DType:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.ops import LoopNest
+from tactica.ir.ops import LoopNest, Op
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 from tactica.ir.tensors import Tensor, next_number
@@ -20,6 +20,26 @@ def loop(shape: Sequence[Size], body: Callable[..., Scalar], nodes: tuple[str, .
     indices = variables(shape)
     value = body(*indices)
     return LoopNest(outputs=[Tensor(value.dtype, tuple(shape))], nodes=nodes, variables=indices, body=value)
+
+
+class Helpers(list[Op]):
+    """The loops that a pass puts before an operation, on behalf of some of the model's nodes."""
+
+    def __init__(self, nodes: tuple[str, ...]) -> None:
+        self._nodes = nodes
+
+    def loop(self, shape: Sequence[Size], body: Callable[..., Scalar]) -> Tensor:
+        self.append(loop(shape, body, self._nodes))
+        return self[-1].output
+
+    def tabled(self, value: Scalar, over: Sequence[Size]) -> Tensor:
+        """The value at each point of some loop variables."""
+        return self.loop(list(map(sizes.extent_of, over)), lambda *i: rewrite.substitute(value, over, i))
+
+    def padded(self, x: Tensor, axis: int, extent: int) -> Tensor:
+        """With zeros at the end of an axis."""
+        shape = (*x.shape[:axis], extent, *x.shape[axis + 1 :])
+        return self.loop(shape, lambda *i: x.masked(i, sizes.lt(i[axis], x.shape[axis])))
 
 
 def expand(body: Scalar, wanted: Callable[[LoopNest], bool]) -> Scalar:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from tactica.ir import rewrite, scalars
 from tactica.ir.primitives import Operation
@@ -29,6 +29,9 @@ class Op:
     main: str = ""
     """The one among them that does most of its work."""
 
+    operand_names: ClassVar[tuple[str, ...]] = ()
+    """The fields that hold what it takes whole: each a tensor or a list of them."""
+
     def __post_init__(self) -> None:
         self.main = self.main or next(iter(self.nodes), "")
 
@@ -47,8 +50,8 @@ class Op:
         return self.outputs[0]
 
     def operands(self) -> list[Tensor]:
-        """The tensors that it takes whole."""
-        return []
+        held = (getattr(self, name) for name in self.operand_names)
+        return [tensor for one in held for tensor in (one if isinstance(one, list) else [one])]
 
     def bodies(self) -> list[Scalar]:
         """The scalar expressions that it evaluates."""
@@ -124,9 +127,7 @@ class Scatter(Op):
     value: Scalar
     mask: Scalar
     combine: str | None
-
-    def operands(self) -> list[Tensor]:
-        return [self.base]
+    operand_names = ("base",)
 
     def bodies(self) -> list[Scalar]:
         return [self.value, self.mask, *self.targets]
@@ -150,9 +151,7 @@ class Join(Op):
     """A concatenation whose pieces were written in place, which leaves nothing to do."""
 
     pieces: list[Tensor]
-
-    def operands(self) -> list[Tensor]:
-        return self.pieces
+    operand_names = ("pieces",)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -161,9 +160,7 @@ class Primitive(Op):
 
     operation: Operation
     arguments: list[Tensor]
-
-    def operands(self) -> list[Tensor]:
-        return self.arguments
+    operand_names = ("arguments",)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -177,9 +174,7 @@ class Read(Control):
 
     source: Tensor
     symbols: Shape
-
-    def operands(self) -> list[Tensor]:
-        return [self.source]
+    operand_names = ("source",)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -216,9 +211,7 @@ class While(Control):
     limit: Size
     going_first: Size
     going_next: Size
-
-    def operands(self) -> list[Tensor]:
-        return self.initial
+    operand_names = ("initial",)
 
     def blocks(self) -> list[Graph]:
         return [self.body]
@@ -234,9 +227,7 @@ class HostCall(Control):
     function: str
     payload: Any
     arguments: list[Tensor]
-
-    def operands(self) -> list[Tensor]:
-        return self.arguments
+    operand_names = ("arguments",)
 
 
 @dataclass(eq=False, kw_only=True)
@@ -244,6 +235,4 @@ class Return(Op):
     """The user of a graph's outputs, so that no pass takes another reader for the only one. It is in no `ops`."""
 
     values: list[Tensor]
-
-    def operands(self) -> list[Tensor]:
-        return self.values
+    operand_names = ("values",)

@@ -73,9 +73,7 @@ class RecurrentLayer(Op):
     weights: Tensor
     operand_storage: DType | None = None
     """The type in which it multiplies, where a pass has chosen one."""
-
-    def operands(self) -> list[Tensor]:
-        return [self.weights]
+    operand_names = ("weights",)
 
     def bodies(self) -> list[Scalar]:
         return self.recurrence.bodies()

@@ -472,3 +472,22 @@ def loads(*roots: Scalar) -> list[Scalar]:
 
 def fold(op: str, values: Iterable[Scalar]) -> Scalar:
     return functools.reduce(functools.partial(apply, op), values)
+
+
+def pick(elements: Sequence[Scalar], position: Size) -> Scalar:
+    """The element at a position that may not be constant."""
+    if isinstance(position, int):
+        return elements[min(max(position, 0), len(elements) - 1)]
+    result = elements[-1]
+    for candidate in range(len(elements) - 2, -1, -1):
+        result = select(sizes.eq(position, candidate), elements[candidate], result)
+    return result
+
+
+def fed_by_operands(root: Scalar) -> set[Scalar]:
+    """The nodes that are an operand, or depend on one."""
+    found: set[Scalar] = set()
+    for part in walk(root):
+        if part.op == "operand" or not found.isdisjoint(part.children):
+            found.add(part)
+    return found

@@ -152,6 +152,10 @@ def free(size: Size) -> frozenset[Atom]:
     return _NOTHING if isinstance(size, int) else size.free
 
 
+def free_in(many: Iterable[Size]) -> frozenset[Atom]:
+    return frozenset().union(*map(free, many))
+
+
 def varying(size: Size) -> bool:
     return not isinstance(size, int) and size.varying
 

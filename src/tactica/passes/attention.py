@@ -143,10 +143,7 @@ class _Matcher:
 
     def _hoisted(self, score: Scalar, batch: list[Size], query: Size, key: Size) -> Scalar:
         """Store each mask or bias over only the indices that it depends on."""
-        with_product: set[Scalar] = set()
-        for node in scalars.walk(score):
-            if node.op == "operand" or not with_product.isdisjoint(node.children):
-                with_product.add(node)
+        with_product = scalars.fed_by_operands(score)
         replacements = {}
         for part in dict.fromkeys(arg for node in scalars.walk(score) if node in with_product for arg in node.args):
             if part not in with_product and part.varying:

@@ -55,13 +55,6 @@ def _form(score: Scalar, with_product: set[Scalar]) -> _Form:
     return plain
 
 
-def _pick(which: Size, values: list[Scalar]) -> Scalar:
-    result = values[-1]
-    for position in reversed(range(len(values) - 1)):
-        result = select(sizes.eq(which, position), values[position], result)
-    return result
-
-
 def _range_loops(op: Attention, form: _Form, batch: Shape, query: Size) -> list[Op]:
     """One loop for each query's ranges, and one for those of each group of queries. See `_read` for its result."""
     count, shape = sizes.extent_of(op.key), tuple(map(sizes.extent_of, batch))
@@ -87,7 +80,7 @@ def _range_loops(op: Attention, form: _Form, batch: Shape, query: Size) -> list[
             select(sees_any, over_keys("max", is_visible, 1), keys),
         )
         plain_begin = over_keys("min", is_plain)
-        return _pick(at[-1], [begin, end, plain_begin, over_keys("min", ~is_plain, after=plain_begin)])
+        return scalars.pick([begin, end, plain_begin, over_keys("min", ~is_plain, after=plain_begin)], at[-1])
 
     each = loops.loop((*shape, rows, 4), of_query, op.nodes[:1])
 
@@ -99,7 +92,7 @@ def _range_loops(op: Attention, form: _Form, batch: Shape, query: Size) -> list[
             return loops.reduce(kind, [1 if rows == 1 else QUERY_GROUP], term)
 
         begin, end, plain_begin, plain_end = map(over_rows, ("min", "max", "max", "min"), range(4))
-        return _pick(at[-1], [begin, keys - end, plain_begin - begin, end - plain_end])
+        return scalars.pick([begin, keys - end, plain_begin - begin, end - plain_end], at[-1])
 
     return [each, loops.loop((*shape, sizes.ceildiv(rows, QUERY_GROUP), 4), of_group, op.nodes[:1])]
 
@@ -127,12 +120,7 @@ def find_key_ranges(graph: Graph, context: Context) -> None:
     for op in graph.ops if context.tensor_cores else ():
         if not isinstance(op, Attention):
             continue
-        nodes = scalars.walk(op.score)
-        with_product: set[Scalar] = set()
-        for node in nodes:
-            if node.op == "operand" or not with_product.isdisjoint(node.children):
-                with_product.add(node)
-        form = _form(op.score, with_product)
+        form = _form(op.score, scalars.fed_by_operands(op.score))
         if form.mask.number == 0 and form.kept.number == 1:
             op.scale = form.scale
             continue
@@ -150,7 +138,7 @@ def find_key_ranges(graph: Graph, context: Context) -> None:
         ranges, key = _read(known[alike], (*moving, query // QUERY_GROUP), count), scalars.of_size(op.key, I32)
         score = select((key >= ranges.begin) & (key < ranges.end), op.score.to(F32), -math.inf)
         if form.scale:
-            product = next(node for node in nodes if node.op == "operand")
+            product = next(node for node in scalars.walk(op.score) if node.op == "operand")
             score = select((key >= ranges.plain_begin) & (key < ranges.plain_end), product * form.scale, score)
         op.score, op.scale, op.key_ranges = score, form.scale, ranges
     graph.insert_before(additions)

@@ -27,18 +27,10 @@ def _rounded(count: int, multiple: int = _MULTIPLE) -> int:
 
 class _Reshaper:
     def __init__(self, op: Conv) -> None:
-        self.op, self.ops = op, list[Op]()
-
-    def _loop(self, shape: Sequence[Size], body: Callable[..., Scalar]) -> Tensor:
-        self.ops.append(loops.loop(shape, body, self.op.nodes))
-        return self.ops[-1].output
-
-    def _padded(self, x: Tensor, axis: int, extent: int) -> Tensor:
-        shape = (*x.shape[:axis], extent, *x.shape[axis + 1 :])
-        return self._loop(shape, lambda *i: x.masked(i, sizes.lt(i[axis], x.shape[axis])))
+        self.op, self.ops = op, loops.Helpers(op.nodes)
 
     def pad_inputs(self, channels: int) -> None:
-        self.op.a, self.op.b = (self._padded(x, 1, _rounded(channels, 16)) for x in (self.op.a, self.op.b))
+        self.op.a, self.op.b = (self.ops.padded(x, 1, _rounded(channels, 16)) for x in (self.op.a, self.op.b))
 
     def unfold_stem(self, channels: int, taps: Sequence[int], itemsize: int, may_add_taps: bool) -> None:
         """Space to depth: move each stride's pixels into channels, with the padding made real.
@@ -74,8 +66,8 @@ class _Reshaper:
         ]
         pixel, adds_taps = gathered(x, op.window.pads), any(n % step for n, step in zip(taps, steps, strict=True))
         checked = (lambda *i: scalars.apply("finite", pixel(*i))) if adds_taps else pixel
-        op.a = pixels = self._loop((x.shape[0], width, *space), checked)
-        op.b = filters = self._loop((w.shape[0], width, *cells), gathered(w, [0] * rank))
+        op.a = pixels = self.ops.loop((x.shape[0], width, *space), checked)
+        op.b = filters = self.ops.loop((w.shape[0], width, *cells), gathered(w, [0] * rank))
         op.window = Window(strides, (1,) * rank, (0,) * rank)
         run = width * cells[-1]
         if cells[-1] > 1 and (run <= _MAX_FOLDED_CHANNELS or strides[-1] > 1):
@@ -84,14 +76,14 @@ class _Reshaper:
                 return lambda n, c, *at: source[(n, c % width, *at[:-1], at[-1] * stride + c // width)]
 
             pixels.inner_axis = 1
-            op.a = self._loop((x.shape[0], run, *space[:-1], op.shape[-1]), row(pixels, strides[-1]))
-            op.b = self._loop((w.shape[0], run, *cells[:-1], 1), row(filters, 1))
+            op.a = self.ops.loop((x.shape[0], run, *space[:-1], op.shape[-1]), row(pixels, strides[-1]))
+            op.b = self.ops.loop((w.shape[0], run, *cells[:-1], 1), row(filters, 1))
             op.window = Window((*strides[:-1], 1), op.window.dilations, op.window.pads)
 
     def pad_filters(self, filters: int) -> None:
         op = self.op
         shape = (op.shape[0], _rounded(filters), *op.shape[2:])
-        weights = self._padded(op.b, 0, _rounded(filters))
+        weights = self.ops.padded(op.b, 0, _rounded(filters))
         wider = Conv(
             outputs=[Tensor(op.output.dtype, shape)], nodes=op.nodes, shape=shape, a=op.a, b=weights, window=op.window
         )

@@ -39,7 +39,7 @@ class _Operand:
         self._tensor, self._steps = tensor, 0
         self._variables = loops.variables(tensor.shape)
         self._kept = self._variables[:kept_axes]
-        self._summed = frozenset().union(*map(sizes.free, self._variables[kept_axes:]))
+        self._summed = sizes.free_in(self._variables[kept_axes:])
         self.factors = self._factored(scalars.load(tensor, self._variables))
 
     def _is_steady(self, value: Scalar) -> bool:
@@ -81,19 +81,16 @@ class _Operand:
             return None
         return _Factors(*(select(condition, x, y) for x, y in zip(a, b, strict=True)))
 
-    def stored(self, nodes: tuple[str, ...]) -> LoopNest:
+    def stored(self, added: loops.Helpers) -> Tensor:
         assert self.factors is not None
         quantized = self.factors.quantized
-        return loops.loop(self._tensor.shape, lambda *i: rewrite.substitute(quantized, self._variables, i), nodes)
+        return added.loop(self._tensor.shape, lambda *i: rewrite.substitute(quantized, self._variables, i))
 
-    def steady(self, value: Scalar, at: Sequence[Size], nodes: tuple[str, ...], added: list[Op]) -> Scalar:
+    def steady(self, value: Scalar, at: Sequence[Size], added: loops.Helpers) -> Scalar:
         """A scale or zero point at a point of the result. Unless it is one load, it is worked out beforehand."""
         if value.op not in ("const", "load"):
             used = [axis for axis, variable in enumerate(self._kept) if sizes.free(variable) & value.free]
-            own = [self._kept[axis] for axis in used]
-            shape = [self._tensor.shape[axis] for axis in used]
-            added.append(loops.loop(shape, lambda *i: rewrite.substitute(value, own, i), nodes))
-            return added[-1].output[[at[axis] for axis in used]]
+            return added.tabled(value, [self._kept[axis] for axis in used])[[at[axis] for axis in used]]
         return rewrite.substitute(value, self._kept, at)
 
 
@@ -101,17 +98,17 @@ def _is_byte(value: Scalar) -> bool:
     return value.op == "cast" and value.args[0].dtype in (I8, U8)
 
 
-def _weight_sums(op: MatMul | Conv, added: list[Op]) -> Scalar:
+def _weight_sums(op: MatMul | Conv, added: loops.Helpers) -> Scalar:
     """The result for an input of ones, which is what each unit of a zero point adds to the accumulators."""
     weights = op.b
     if isinstance(op, MatMul):
         k_extent = weights.shape[-1:]
-        added.append(
-            loops.loop(weights.shape[:-1], lambda *i: loops.reduce("add", k_extent, lambda k: weights[(*i, k)].to(I32)))
+        sums = added.loop(
+            weights.shape[:-1], lambda *i: loops.reduce("add", k_extent, lambda k: weights[(*i, k)].to(I32))
         )
-        return added[-1].output[(*op.variables[:-2], op.variables[-1])]
+        return sums[(*op.variables[:-2], op.variables[-1])]
     filters, channels, *taps = weights.shape
-    by_tap = loops.loop(
+    by_tap = added.loop(
         (*taps, filters), lambda *i: loops.reduce("add", [channels], lambda c: weights[(i[-1], c, *i[:-1])].to(I32))
     )
     window, space = op.window, op.a.shape[2:]
@@ -123,12 +120,10 @@ def _weight_sums(op: MatMul | Conv, added: list[Op]) -> Scalar:
     padded = inside(loops.variables(pixels), loops.variables(taps)) != 1
 
     def total(*i: Size) -> Scalar:
-        return loops.reduce(
-            "add", taps, lambda *t: by_tap.output.masked((*t, i[-1]), inside(i[:-1], t) if padded else 1)
-        )
+        return loops.reduce("add", taps, lambda *t: by_tap.masked((*t, i[-1]), inside(i[:-1], t) if padded else 1))
 
-    added += [by_tap, loops.loop((*pixels, filters) if padded else (filters,), total)]
-    return added[-1].output[(*(op.variables[2:] if padded else ()), op.variables[1])]
+    sums = added.loop((*pixels, filters) if padded else (filters,), total)
+    return sums[(*(op.variables[2:] if padded else ()), op.variables[1])]
 
 
 def _obstacle(op: MatMul | Conv, a: _Factors, b: _Factors, context: Context) -> str | None:
@@ -147,19 +142,19 @@ def _obstacle(op: MatMul | Conv, a: _Factors, b: _Factors, context: Context) -> 
 def _convert(op: MatMul | Conv, a: _Operand, b: _Operand) -> list[Op]:
     """Change the operation in place, and give the loops that must come before it."""
     assert a.factors is not None and b.factors is not None
-    added: list[Op] = [a.stored(op.nodes), b.stored(op.nodes)]
-    op.a, op.b = added[0].output, added[1].output
+    added = loops.Helpers(op.nodes)
+    op.a, op.b = a.stored(added), b.stored(added)
     at = op.variables
     row, column = (at[:1], at[1:2]) if isinstance(op, Conv) else (at[:-1], (*at[:-2], at[-1]))
     result = scalars.operand("result", I32 if op.a.dtype is I8 else F32)
     total = result
     if a.factors.zero is not _NO_SHIFT:
-        total -= a.steady(a.factors.zero, row, op.nodes, added) * _weight_sums(op, added)
-    scale = a.steady(a.factors.scale, row, op.nodes, added) * b.steady(b.factors.scale, column, op.nodes, added)
+        total -= a.steady(a.factors.zero, row, added) * _weight_sums(op, added)
+    scale = a.steady(a.factors.scale, row, added) * b.steady(b.factors.scale, column, added)
     real = total.to(op.output.dtype.compute) * scale.to(op.output.dtype.compute)
     op.epilogue, op.result = rewrite.Rewriter(replace={op.result: real}).scalar(op.epilogue), result
     for loop in added:
-        loop.nodes, loop.main = op.nodes, op.main
+        loop.main = op.main
     return added
 
 

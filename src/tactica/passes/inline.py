@@ -45,7 +45,7 @@ def _cost(body: Scalar) -> int:
 def _reduced_rows(op: Op, *bodies: Scalar) -> set[frozenset[sizes.Atom]]:
     if not isinstance(op, LoopNest):
         return set()
-    own = frozenset().union(*map(sizes.free, op.variables))
+    own = sizes.free_in(op.variables)
     return {node.free & own for node in scalars.walk(*bodies, into=lambda node: node.reduces) if node.op == "reduce"}
 
 
@@ -179,7 +179,7 @@ class _Inliner:
         return op.variables if isinstance(op, LoopNest) else (*op.parallel, *op.serial)
 
     def _in_reduction(self, op: Op, load: Scalar) -> bool:
-        own = {atom for variable in self._points(op) for atom in sizes.free(variable)}
+        own = sizes.free_in(self._points(op))
         return any(atom.kind == "index" and atom not in own for atom in load.free)
 
     def _evaluations(self, op: Op, load: Scalar) -> int:

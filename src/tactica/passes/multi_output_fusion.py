@@ -43,7 +43,7 @@ def _into_producer(producer: LoopNest, loop: LoopNest) -> bool:
 
 def _is_elementwise(loop: LoopNest, load: Scalar) -> bool:
     """Whether a load moves with the loop's own variables, and with none of its reductions'."""
-    own = frozenset().union(*map(sizes.free, loop.variables))
+    own = sizes.free_in(loop.variables)
     return all(atom.kind != "index" or atom in own for atom in load.free)
 
 

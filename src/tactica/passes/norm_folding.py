@@ -17,7 +17,7 @@ from tactica.ir.dtypes import BF16, F16, F32
 from tactica.ir.graph import Graph
 from tactica.ir.ops import LoopNest, Op
 from tactica.ir.scalars import Scalar
-from tactica.ir.sizes import Shape, Size
+from tactica.ir.sizes import Size
 from tactica.ir.tensors import Phase, Tensor
 
 from .context import Context
@@ -164,13 +164,9 @@ def _bias(op: MatMul, result: Scalar) -> tuple[Scalar, Scalar]:
 
 def _fold(op: MatMul, norm: _Norm) -> list[Op]:
     """Rewrites the GEMM, and gives the loops that prepare its weights."""
-    a, b, added = op.views["a"], op.views["b"], list[Op]()
+    a, b, added = op.views["a"], op.views["b"], loops.Helpers(op.nodes[:1])
     (columns, k_extent), (main,) = b.shape, (term for term in norm.terms if term.has_x)
     original = loops.expand(op.b[b.indices], lambda loop: not loop.body.reduces).to(F32)  # So that it is rounded once.
-
-    def made(shape: Shape, body: Callable[..., Scalar]) -> Tensor:
-        added.append(loops.loop(shape, body, op.nodes[:1]))
-        return added[-1].output
 
     def weighted(factor: Scalar, n: Size, k: Size) -> Scalar:
         return rewrite.substitute(original, b.variables, (n, k)) * rewrite.substitute(factor, a.variables[1:], [k])
@@ -180,8 +176,8 @@ def _fold(op: MatMul, norm: _Norm) -> list[Op]:
         return scalars.maximum(total / k_extent, 1e-30)
 
     # The gains are brought near 1, so that small ones do not push the weights below what 16 bits hold.
-    gain = made((), typical)[()] if main.column.varying else main.column
-    weights = made(
+    gain = added.loop((), typical)[()] if main.column.varying else main.column
+    weights = added.loop(
         b.shape, lambda n, k: weighted(main.column, n, k) / gain if main.column.varying else weighted(_ONE, n, k)
     )
     weights.storage, weights.is_stored = op.operand_type, True
@@ -192,7 +188,9 @@ def _fold(op: MatMul, norm: _Norm) -> list[Op]:
         return loops.reduce("add", [k_extent], lambda k: weighted(term.column, n, k))
 
     step, others = 1 + op.is_paired, [term for term in norm.terms if not term.has_x]
-    sums = [(term.row, made((columns,), functools.partial(column_sum, term))) for term in others if term.row.varying]
+    sums = [
+        (term.row, added.loop((columns,), functools.partial(column_sum, term))) for term in others if term.row.varying
+    ]
     shifts, replacements = [term for term in others if not term.row.varying], {}
     for odd, name in list(enumerate(("result", "odd")))[:step]:
         result, column = scalars.operand(name, op.result.dtype), op.variables[1] // step * step + odd
@@ -203,7 +201,7 @@ def _fold(op: MatMul, norm: _Norm) -> list[Op]:
             own = rewrite.substitute(bias, op.variables[1:], [n * step])  # noqa: B023
             return scalars.fold("add", [own, *(term.row * column_sum(term, n * step + odd) for term in shifts)])  # noqa: B023
 
-        value = value + made((columns // step,), shift)[op.variables[1] // step] if shifts else value
+        value = value + added.loop((columns // step,), shift)[op.variables[1] // step] if shifts else value
         replacements[whole] = (
             value.to(whole.dtype) if whole.dtype is F32 else scalars.node("cast", whole.dtype, (value,))
         )

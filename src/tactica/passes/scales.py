@@ -34,7 +34,7 @@ class _Folder:
     def __init__(self, op: Contraction) -> None:
         self._op = op
         self._own = {sizes.atom_of(variable) for variable in op.variables if not isinstance(variable, int)}
-        self.added: list[Op] = []
+        self.added = loops.Helpers(op.nodes)
 
     def _is_fixed(self, value: Scalar) -> bool:
         """Whether it is a small function of the weights alone."""
@@ -65,11 +65,7 @@ class _Folder:
 
     def _stored(self, value: Scalar) -> Scalar:
         used = [variable for variable in self._op.variables if sizes.free(variable) & value.free]
-        loop = loops.loop(
-            list(map(sizes.extent_of, used)), lambda *i: rewrite.substitute(value, used, i), self._op.nodes
-        )
-        self.added.append(loop)
-        return scalars.load(loop.output, used)
+        return scalars.load(self.added.tabled(value, used), used)
 
     def precompute(self) -> None:
         reached = scalars.walk(self._op.epilogue, into=lambda node: not self._is_fixed(node))

@@ -117,12 +117,12 @@ def _is_float16(value: Scalar) -> bool:
 
 def _packed(op: MatMul, weights: _Weights, found: _Factors, packing: Packing) -> list[Op]:
     """The loops that repack the weights at load, and the GEMM that reads them."""
-    added: list[Op] = []
+    added = loops.Helpers(op.nodes[:1])
 
     def made(shape: Shape, body: Callable[..., Scalar], storage: DType | None = None) -> Tensor:
-        added.append(loops.loop(shape, body, op.nodes[:1]))
-        added[-1].output.storage, added[-1].output.is_stored = storage, True
-        return added[-1].output
+        tensor = added.loop(shape, body)
+        tensor.storage, tensor.is_stored = storage, True
+        return tensor
 
     def word(column: Size, at: Size) -> Scalar:
         levels = ((weights.at(found.level, column, k).to(U32), shift) for k, shift in packing.held_by(at))

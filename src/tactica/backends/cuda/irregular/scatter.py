@@ -45,7 +45,7 @@ class _Grouping:
 
 
 def _grouping(spec: LoopSpec) -> _Grouping:
-    address, serial = spec.store.address, frozenset().union(*map(sizes.free, spec.serial))
+    address, serial = spec.store.address, sizes.free_in(spec.serial)
     moving = [term for term in sizes.terms(address) if any(atom.free & serial for atom in term[0])]
     key = sizes.polynomial(dict(moving))
     if len(moving) == 1:  # Its stride tells no targets apart.
