@@ -16,6 +16,8 @@ class Split(NamedTuple):
     values: Shape
     """Each old variable, in terms of the new."""
     indices: Shape
+    replaced: tuple[tuple[Size, Size], ...] = ()
+    """The value and the extent of each variable that was split, whether it was an old one or a part of one."""
 
 
 def _divisions(size: Size) -> Iterator[Atom]:
@@ -59,7 +61,8 @@ def split_variables(variables: Sequence[Size], indices: Sequence[Size], exact: b
         old, new, substitution = step
         rewriter = rewrite.Rewriter(substitution)
         kept = tuple(part for variable in found.variables for part in (new if variable == old else (variable,)))
-        found = Split(kept, rewriter.sizes(found.values), rewriter.sizes(found.indices))
+        replaced = tuple((rewriter.size(value), n) for value, n in (*found.replaced, (old, sizes.extent_of(old))))
+        found = Split(kept, rewriter.sizes(found.values), rewriter.sizes(found.indices), replaced)
     return found
 
 
@@ -88,7 +91,8 @@ def invert(variables: Sequence[Size], indices: Sequence[Size], at: Sequence[Size
             solved[digits[-1][1]] = position // digits[-1][0]
     if len(solved) < len(found.variables):
         return None
-    point = rewrite.Rewriter(rewrite.binding(list(solved), list(solved.values()))).sizes(found.values)
+    solution = rewrite.Rewriter(rewrite.binding(list(solved), list(solved.values())))
     conditions += [sizes.lt(value, sizes.extent_of(variable)) for variable, value in solved.items()]
-    conditions += [sizes.inside(p, sizes.extent_of(v)) for p, v in zip(point, variables, strict=True) if v != 0]
-    return point, sizes.product(conditions)
+    # A part that overran its extent would carry into the next, and give a point that reads another element.
+    conditions += [sizes.inside(solution.size(value), extent) for value, extent in found.replaced]
+    return solution.sizes(found.values), sizes.product(conditions)
