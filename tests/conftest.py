@@ -18,7 +18,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if (machine := config.getoption("--emulate")) and not emulator.is_active():
+    if emulator.is_active():
+        emulator.include_children()  # xdist gives its workers the `sys.path` from before the emulator started.
+    elif machine := config.getoption("--emulate"):
         emulator.activate(machine)
 
 

@@ -19,7 +19,9 @@ _SELDOM_RUN = {"syntax.cpp", "decoder.cpp", "registers.cpp"}
 
 
 def cache_folder():
-    return platformdirs.user_cache_path("tactica-emulator", ensure_exists=True)
+    return Path(
+        os.environ.get("EMULATED_BUILDS") or platformdirs.user_cache_path("tactica-emulator", ensure_exists=True)
+    )
 
 
 def compiler():

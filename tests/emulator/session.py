@@ -51,6 +51,7 @@ def environment(machine):
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     # The machine has a cache of its own, since its kernels and timings must never reach a real one.
     own = {**machine.variables(), "EMULATED_FOLDER": folder, "TACTICA_CACHE": os.path.join(folder, "cache")}
+    own["EMULATED_BUILDS"] = str(building.cache_folder())  # A test may move the home folder.
     for name, first in {"LD_LIBRARY_PATH": str(building.library().parent), "PYTHONPATH": _STARTUP}.items():
         own[name] = os.pathsep.join(filter(None, (first, os.environ.get(name))))
     return {"TACTICA_TACTIC_TIMEOUT": "250", **os.environ, **own}  # A sound kernel can take minutes here.
@@ -84,6 +85,11 @@ def forget_faults():
 def activate(machine):
     """Moves this process to the machine for good. It must not have loaded a CUDA driver yet."""
     os.environ.update(environment(machine))
-    sys.path.insert(0, _STARTUP)  # tactica's children get their PYTHONPATH from this.
     ctypes.CDLL(str(building.library()))  # From now on the loader finds it by its name.
     join()
+    include_children()
+
+
+def include_children():
+    """tactica's children get their PYTHONPATH from `sys.path`."""
+    sys.path.insert(0, _STARTUP)
