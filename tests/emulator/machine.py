@@ -29,8 +29,8 @@ class Machine:
     shared_bytes: int
     threads_per_processor: int
     blocks_per_processor: int
-    driver: int = 13000
-    """As cuDriverGetVersion gives it."""
+    driver: int = 13990
+    """As cuDriverGetVersion gives it. The default takes the PTX of any CUDA 13."""
     compute_mode: int = 0
     """CUcomputemode: 3 is exclusive-process."""
     devices: int = 1

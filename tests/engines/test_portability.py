@@ -17,7 +17,7 @@ import tactica
 from tactica.plan import codec
 from tactica.plan.launches import CudaKernel
 from tactica.runtime import engine_file
-from tactica.runtime.discovery import driver_version, open_device
+from tactica.runtime.discovery import open_device
 
 X = noise(5, 16)
 CARDS = {"sm_75": 64, "sm_86": 99, "sm_87": 163, "sm_89": 99, "sm_120": 99}
@@ -110,16 +110,12 @@ EVERY_HEAVY_STEP = model(
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
 @pytest.mark.parametrize("card", CARDS)
 def test_the_kernels_of_older_cards_are_right_when_run_as_ptx(card, precision, monkeypatch):
-    from tactica.backends.cuda import nvrtc
     from tactica.backends.cuda.backend import CudaBackend
     from tactica.backends.cuda.target import Target
 
     target = dataclasses.replace(Target.named(card), as_ptx=True)
     if target.capability > open_device("cuda").capability:
         pytest.skip("PTX runs only on a card at least as new")
-    major, minor = nvrtc.choose(target.capability).version
-    if major * 1000 + minor * 10 > driver_version():
-        pytest.skip("PTX loads only on a driver at least as new as its NVRTC")
     monkeypatch.setattr(CudaBackend, "for_device", lambda device: CudaBackend(target))
     engine = tactica.build(EVERY_HEAVY_STEP, device="cuda", precision=precision, effort=0)
     assert not engine.report.passed_over
