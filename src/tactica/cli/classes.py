@@ -11,15 +11,14 @@ from typing import Any
 import numpy as np
 
 import tactica
+from tactica.errors import os_errors
 from tactica.text import decode_text, format_dims
 
 
 def read_labels(path: str) -> list[str]:
     """One on each line, or all on one with semicolons as in DeepStream, or JSON: a list, or a table by number."""
-    try:
+    with os_errors(f"cannot read the labels {path!r}"):
         text = decode_text(Path(os.path.expanduser(path)).read_bytes()).strip()
-    except OSError as error:
-        raise tactica.Error(f"cannot read the labels {path!r}: {error.strerror}.") from None
     if not path.lower().endswith(".json"):
         lines = text.splitlines()
         return [label.strip() for label in (text.rstrip(";").split(";") if len(lines) == 1 else lines)]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ import onnx
 import tactica
 from tactica import trt
 from tactica.compiler.batching import analyze_rows
+from tactica.errors import log
 from tactica.ir.interface import Profile
 from tactica.onnx_model import graphs, reader
 from tactica.runtime.engine_file import is_engine
@@ -27,7 +27,6 @@ from .nvinfer_frames import frame_by_frame
 from .results import check_target
 from .trtexec.specs import MIB, TYPES
 
-_log = logging.getLogger("tactica")
 _MODES = ("tf32", "int8", "fp16", "int8")
 """By network-mode. The last is "best"."""
 _OTHER_MODELS = ("tlt-encoded-model", "uff-file", "model-file", "proto-file", "custom-network-config")
@@ -67,7 +66,7 @@ def _precision(config: Config) -> dict[str, Any]:
     if cache and os.path.isfile(cache) and os.path.getsize(cache):
         return {"precision": "int8", "calibration": tactica.Calibration(cache=cache)}
     reason = f"{cache!r} is missing or empty" if cache else "the config has no int8-calib-file"
-    _log.warning("network-mode asks for INT8, but %s, so all but the model's own Q/DQ parts are in fp16.", reason)
+    log.warning("network-mode asks for INT8, but %s, so all but the model's own Q/DQ parts are in fp16.", reason)
     return {"precision": "fp16"}
 
 
@@ -136,7 +135,7 @@ def _batched(network: Any, config: Config) -> tuple[onnx.ModelProto, dict[str, A
     exported = f"the model was exported for a batch of {fixed}, and batch-size is {batch}"
     if dependence is None:
         if fixed:
-            _log.warning("As %s, its batch dim is made dynamic.", exported)
+            log.warning("As %s, its batch dim is made dynamic.", exported)
         return model, profile
     if fixed not in (None, 1):
         raise tactica.ShapeError(
@@ -150,7 +149,7 @@ def _batched(network: Any, config: Config) -> tuple[onnx.ModelProto, dict[str, A
             f"batch-size is {batch}, but {dependence}, and the size of output {loose[0]!r} may differ from frame to "
             "frame. Set batch-size=1, or give --min, --opt and --max to build the model as it is."
         )
-    _log.warning("The engine runs the frames of a batch one by one, which is slower: %s.", dependence)
+    log.warning("The engine runs the frames of a batch one by one, which is slower: %s.", dependence)
     frame_by_frame(model, shapes)
     return model, profile
 
@@ -193,8 +192,8 @@ def prepare(path: str, model: str | None, target: str | None, device: str, keywo
         made, profile = _batched(network, config)
         found["profiles"] = [profile]
     if function := config.properties.get("engine-create-func-name"):
-        _log.warning("The native function %r is not called: the engine is built from the ONNX model alone.", function)
-    _log.warning(
+        log.warning("The native function %r is not called: the engine is built from the ONNX model alone.", function)
+    log.warning(
         "nvinfer cannot load a tactica engine. DeepStream runs one through nvinferserver: see docs/migrating.md."
     )
     return Job(made, target, device, found, recipe.sources)

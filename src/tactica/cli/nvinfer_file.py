@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import tactica
+from tactica.errors import os_errors
 from tactica.text import decode_text
 
 from .shapes import unquoted
@@ -60,11 +61,8 @@ class Config:
 
 
 def _text(path: str) -> str:
-    try:
-        with Path(path).open("rb") as file:
-            content = file.read(_MAX_BYTES + 1)
-    except OSError as error:
-        raise tactica.Error(f"cannot read the config {path!r}: {error.strerror}.") from None
+    with os_errors(f"cannot read the config {path!r}"), Path(path).open("rb") as file:
+        content = file.read(_MAX_BYTES + 1)
     if len(content) > _MAX_BYTES:
         raise tactica.Error(f"{path!r} is too large to be an nvinfer config. Give the text file that names the model.")
     return decode_text(content)

@@ -13,12 +13,13 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tactica.errors import log
+
 if TYPE_CHECKING:
     from rich.console import Console
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNBOUNDED_WIDTH = 10_000
-_log = logging.getLogger("tactica")
 
 
 def printable(text: object, lines: bool = True) -> str:
@@ -73,14 +74,14 @@ class _Handler(logging.Handler):
 @contextlib.contextmanager
 def logging_to_stderr(level: int = logging.WARNING) -> Iterator[None]:
     """`main` does this around every command."""
-    handler, before = _Handler(), _log.level
-    _log.addHandler(handler)
-    _log.setLevel(level)
+    handler, before = _Handler(), log.level
+    log.addHandler(handler)
+    log.setLevel(level)
     try:
         yield
     finally:
-        _log.removeHandler(handler)
-        _log.setLevel(before)
+        log.removeHandler(handler)
+        log.setLevel(before)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import logging
 import os
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -13,12 +12,11 @@ from typing import Any
 import numpy as np
 
 import tactica
+from tactica.errors import log, os_errors
 from tactica.runtime import engine_file
 from tactica.runtime.files import is_among, replacing
 
 from .errors import UsageError
-
-_log = logging.getLogger("tactica")
 
 
 def check_target(path: str, sources: Iterable[str | None] = (), like_trtexec: bool = False) -> None:
@@ -72,7 +70,7 @@ def _storable(name: str, array: np.ndarray[Any, Any]) -> np.ndarray[Any, Any]:
     if array.dtype.isbuiltin != 2:
         return array
     wider = np.dtype(np.int8 if "int" in array.dtype.name else np.float32)
-    _log.warning("Output %r is %s, which NumPy's files cannot hold, so it is saved as %s.", name, array.dtype, wider)
+    log.warning("Output %r is %s, which NumPy's files cannot hold, so it is saved as %s.", name, array.dtype, wider)
     return array.astype(wider)
 
 
@@ -82,14 +80,11 @@ def save_arrays(path: str, outputs: Mapping[str, Any]) -> None:
     single = path.lower().endswith(".npy")
     if single and len(arrays) != 1:
         raise UsageError(f"a .npy file holds one array, but there are {len(arrays)}. Write to a .npz file.")
-    try:
-        with replacing(path) as file:
-            if single:
-                np.lib.format.write_array(file, next(iter(arrays.values())), allow_pickle=False)
-                return
-            with zipfile.ZipFile(file, "w") as archive:  # numpy.savez would take a name such as "file" for its own.
-                for name, array in arrays.items():
-                    with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                        np.lib.format.write_array(member, array, allow_pickle=False)
-    except OSError as error:
-        raise tactica.Error(f"cannot write {path!r}: {error.strerror or error}.") from None
+    with os_errors(f"cannot write {path!r}"), replacing(path) as file:
+        if single:
+            np.lib.format.write_array(file, next(iter(arrays.values())), allow_pickle=False)
+            return
+        with zipfile.ZipFile(file, "w") as archive:  # numpy.savez would take a name such as "file" for its own.
+            for name, array in arrays.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.lib.format.write_array(member, array, allow_pickle=False)

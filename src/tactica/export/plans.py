@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -15,7 +14,7 @@ from tactica.backends.tactics import Compiled, Source
 from tactica.compiler.options import Options
 from tactica.compiler.pipeline import Pipeline
 from tactica.compiler.refit import recipe_of
-from tactica.errors import ModelError, ShapeError
+from tactica.errors import ModelError, ShapeError, log
 from tactica.importer.symbols import NeedsExample
 from tactica.ir.dtypes import OBJECT
 from tactica.ir.interface import UNLIMITED, Example, Profile
@@ -30,8 +29,6 @@ from tactica.runtime.cpu import CpuDevice
 from tactica.runtime.engine_file import Contents
 from tactica.runtime.plans import symbols_of
 from tactica.runtime.targets import AbsentDevice, Planned
-
-_log = logging.getLogger("tactica")
 
 
 class _SourceBackend(CpuBackend):
@@ -121,7 +118,7 @@ def _with_general_plans(plan: Plan, profile: Profile, compile: Callable[[Profile
             try:
                 plans.append(compile(profile, call))
             except (ModelError, ShapeError) as error:
-                _log.warning("The export will refuse inputs of the shapes %s: %s", call.shapes, error)
+                log.warning("The export will refuse inputs of the shapes %s: %s", call.shapes, error)
     return plans
 
 
@@ -140,10 +137,10 @@ def _refuse_host_work(plan: Plan) -> None:
 
 def _warn_of_speed(plans: Sequence[Plan], target: str) -> None:
     if not all(plan.tuned_on for plan in plans):
-        _log.warning("The plan for %s is untuned. To tune it, run `tactica tune` on such a card.", target)
+        log.warning("The plan for %s is untuned. To tune it, run `tactica tune` on such a card.", target)
     if slowed := [step for plan in plans for step in plan.steps() if len(without_libraries(step)) < len(step.tactics)]:
         first = next(iter(slowed[0].nodes), slowed[0].kind)
-        _log.warning(
+        log.warning(
             "%d steps, such as %r, were fastest in cuBLASLt or cuDNN, and take their next tactic.", len(slowed), first
         )
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tactica.api import options_of
 from tactica.backends.cpu.compiler import prelude
-from tactica.errors import Error
+from tactica.errors import Error, os_errors
 from tactica.runtime import engine_file, files
 
 from .model import generate
@@ -78,12 +78,10 @@ class Export:
 
     def write(self, folder: Path, more: Mapping[str, str] | None = None) -> None:
         """`more` names further support files for the library, each with the lines to put before it."""
-        try:
+        with os_errors(f"cannot write to {str(folder)!r}"):
             _check_folder(folder)
             for path, content in self._texts(more or {}):
                 (folder / path).parent.mkdir(parents=True, exist_ok=True)
                 files.write_file(folder / path, content.encode(), self.sources)
             with files.replacing(folder / f"{self.library}.weights", self.sources) as file:
                 file.writelines(self.generated.weights.pieces())
-        except OSError as error:
-            raise Error(f"cannot write to {str(folder)!r}: {error.strerror or error}.") from None

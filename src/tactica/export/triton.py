@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import shutil
 import subprocess
 import tempfile
@@ -10,7 +9,7 @@ from pathlib import Path
 
 from tactica.compiler.batching import analyze_rows
 from tactica.compiler.refit import recipe_of
-from tactica.errors import Error
+from tactica.errors import Error, log, os_errors
 from tactica.ir.interface import TensorSpec
 from tactica.runtime import files
 from tactica.runtime.cpu import thread_count
@@ -20,7 +19,6 @@ from tactica.serving.tensors import DATATYPES
 from .c_source import text
 from .project import Export
 
-_log = logging.getLogger("tactica")
 _BATCH_WAIT_MICROSECONDS = 1000
 _LOG_TAIL = 2000
 
@@ -39,7 +37,7 @@ def _max_rows(export: Export) -> int:
         unbatched = (f"the first axis of {name!r} is not the batch" for name in sorted(rows.unbatched_outputs))
         reason = rows.dependence or next(unbatched, None)
     if reason:
-        _log.warning("Requests are not joined, and run one by one: %s.", reason)
+        log.warning("Requests are not joined, and run one by one: %s.", reason)
     return 0 if reason or most < 2 else most
 
 
@@ -80,7 +78,7 @@ def add_to_repository(export: Export, repository: Path) -> Path:
     if folder.exists():
         raise Error(f"{str(folder)!r} already exists. Remove it, or choose another --name.")
     config = _config(export, rows := _max_rows(export))
-    try:
+    with os_errors(f"cannot write {str(folder)!r}"):
         repository.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".", dir=repository) as hidden:  # Triton passes over hidden folders.
             project, build, draft = (Path(hidden, part).absolute() for part in ("project", "build", "model"))
@@ -93,6 +91,4 @@ def add_to_repository(export: Export, repository: Path) -> Path:
             code = (build / f"lib{library}.so").read_bytes()
             files.write_file(version / f"libtriton_{library}.so", code, export.sources)
             draft.rename(folder)
-    except OSError as error:
-        raise Error(f"cannot write {str(folder)!r}: {error.strerror or error}.") from None
     return folder

@@ -22,6 +22,7 @@ MAX_DEPTH = 48
 _MAX_PROOF_STEPS = 6
 
 _NOTHING: frozenset[Atom] = frozenset()
+_order = operator.attrgetter("order")
 
 
 class Atom:
@@ -190,12 +191,7 @@ def of_atom(atom: Atom) -> Size:
 def _multiply(left: Monomial, right: Monomial) -> Monomial:
     if not left or not right:
         return left or right
-    return tuple(
-        sorted(
-            (*left, *(a for a in right if not (a in left and a.lo == 0 and a.hi == 1))),
-            key=operator.attrgetter("order"),
-        )
-    )
+    return tuple(sorted((*left, *(a for a in right if not (a in left and a.lo == 0 and a.hi == 1))), key=_order))
 
 
 @functools.lru_cache(maxsize=1 << 15)

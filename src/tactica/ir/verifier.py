@@ -56,7 +56,7 @@ def _variables(op: Op) -> Sequence[Size]:
 
 
 def _body_faults(op: Op) -> Iterator[str]:
-    bound = frozenset().union(*map(sizes.free, _variables(op)))
+    bound = sizes.free_in(_variables(op))
     for body in op.bodies():
         if loose := [atom for atom in body.free - bound if atom.kind == "index"]:
             yield f"no loop binds {loose[0]!r}"

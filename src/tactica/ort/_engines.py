@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import logging
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,14 +11,12 @@ from typing import Any
 import tactica
 from tactica.api import build, options_of
 from tactica.engine import Engine, plans_of
-from tactica.errors import EngineFileError
+from tactica.errors import EngineFileError, log
 from tactica.onnx_model.reader import Recipe
 from tactica.plugins.usage import used_by
 from tactica.runtime import cache, engine_file, targets
 from tactica.runtime.discovery import open_device
 from tactica.runtime.engine_file import Contents
-
-_log = logging.getLogger("tactica")
 
 
 def _fingerprint(contents: Contents, settings: Mapping[str, Any]) -> str:
@@ -50,7 +47,7 @@ def cached_engine(
         try:
             planned = targets.find(found.targets, found.blobs, device, len(options_of(found).profiles))
         except (targets.Unusable, EngineFileError) as reason:
-            _log.debug("The cached plan will not do: %s.", reason)
+            log.debug("The cached plan will not do: %s.", reason)
         else:
             contents.options = found.options
             return Engine(contents, planned, device, None)

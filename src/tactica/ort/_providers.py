@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import functools
-import logging
 import os
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tactica.errors import Error, ShapeError
+from tactica.errors import Error, ShapeError, log
 from tactica.quantize.settings import Calibration
 from tactica.runtime.discovery import open_device
 
-_log = logging.getLogger("tactica")
 TENSORRT, CUDA, CPU = "TensorrtExecutionProvider", "CUDAExecutionProvider", "CPUExecutionProvider"
 _PROFILE_KEYS = [f"trt_profile_{which}_shapes" for which in ("min", "opt", "max")]
 _SHAPE = re.compile(r"\s*(.+?):([0-9]+(?:x[0-9]+)*)\s*(?:,|$)")
@@ -46,7 +44,7 @@ class Providers:
         self.options.setdefault(CPU, {})
         first = next(iter(self.options))
         if (wanted := next(iter(asked))) != first:
-            _log.warning("%s is not available here, so %s is used.", wanted, first)
+            log.warning("%s is not available here, so %s is used.", wanted, first)
         if first != CPU:
             self.options[first].setdefault("device_id", "0")
         self._given = asked.get(TENSORRT, {}) | self.options[first]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 import threading
 from collections.abc import Mapping, Sequence
@@ -12,7 +11,7 @@ from typing import Any
 import onnx
 
 from tactica.engine import Engine
-from tactica.errors import ShapeError
+from tactica.errors import ShapeError, log
 from tactica.ir.interface import Example, TensorSpec
 from tactica.onnx_model import reader, signature, wire
 from tactica.runtime.dlpack import DeviceArray
@@ -22,8 +21,6 @@ from ._binding import IOBinding, OrtValue, type_name, unwrapped
 from ._engines import cached_engine
 from ._providers import Providers
 from ._settings import RunOptions, SessionOptions
-
-_log = logging.getLogger("tactica")
 
 
 @dataclass(frozen=True)
@@ -90,7 +87,7 @@ class InferenceSession:
         self._metadata = ModelMetadata(*texts, model.model_version, properties)
         for ignored in ("optimized_model_filepath", "enable_profiling"):
             if getattr(self._options, ignored):
-                _log.warning("%s has no effect in tactica. See `engine.save` and `tactica bench --profile`.", ignored)
+                log.warning("%s has no effect in tactica. See `engine.save` and `tactica bench --profile`.", ignored)
         self.set_providers(providers, provider_options)
 
     def set_providers(

@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import logging
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from tactica.errors import ModelError
+from tactica.errors import ModelError, log
 
 from .modules import CompiledModule
 from .tracing import Call
-
-_log = logging.getLogger("tactica")
 
 
 def _is_weight(value: Any) -> bool:
@@ -73,13 +70,13 @@ class _Graph:
         try:
             if compiled is None or seen != stamps:
                 if compiled is not None:
-                    _log.warning("The module is compiled again, since its weights have changed.")
+                    log.warning("The module is compiled again, since its weights have changed.")
                 self._compiled[key] = stamps, (compiled := self._compile(weights, rest))
                 for weight in weights if seen is None else ():
                     weakref.finalize(weight, self._compiled.pop, key, None)
             return compiled(*rest)
         except ModelError as error:
-            _log.warning("A part of the module runs in plain PyTorch, since %s", error)
+            log.warning("A part of the module runs in plain PyTorch, since %s", error)
             self._has_failed = True
             return self._graph(*inputs)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import logging
 import tempfile
 import threading
 from collections.abc import Callable, Mapping, Sequence
@@ -17,13 +16,12 @@ from torch.utils import _pytree as pytree
 
 from tactica.api import build
 from tactica.engine import Engine
-from tactica.errors import Error, ShapeError
+from tactica.errors import Error, ShapeError, log
 from tactica.ir import dtypes
 from tactica.ir.interface import UNLIMITED
 
 from .tracing import Call, Output, Traced, trace
 
-_log = logging.getLogger("tactica")
 _MAX_REMEMBERED_SHAPES = 4096
 
 
@@ -127,7 +125,7 @@ class CompiledModule:
         alike = [variant for variant in self._variants if variant.form == call.form]
         if found := next((variant for variant in alike if variant.traced.holds(call.tensors)), None):
             return found
-        _log.warning(
+        log.warning(
             "The module is compiled again, since this call's %s differ from those so far.",
             "shapes" if alike else "arguments, types or devices",
         )

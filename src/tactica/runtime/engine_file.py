@@ -84,8 +84,8 @@ def write(target: str | os.PathLike[str], contents: Contents) -> None:
         raise EngineFileError(
             f"an engine is saved to a path, not a {type(target).__name__}. `to_bytes` gives its bytes."
         )
-    holds_other_data = os.path.isfile(target) and not is_engine(target)
-    if holds_other_data and is_among(target, (source.path for source in contents.sources)):
+    is_source = is_among(target, (source.path for source in contents.sources))
+    if is_source and os.path.isfile(target) and not is_engine(target):
         raise EngineFileError(
             f"{os.fspath(target)!r} is a file of the engine's model, and would be lost. Name another."
         )

@@ -17,10 +17,9 @@ from tactica.ir.dtypes import OBJECT, DType
 from tactica.ir.sizes import Expr, Size
 from tactica.ir.values import Values
 from tactica.plan.plan import GENERIC, Block, Branch, Buffer, HostStep, ReadSizes, Repeat, Segment
-from tactica.runtime.binding import Site
 
 from . import host
-from .binding import Binding, Layout, Refused, Unmet
+from .binding import Binding, Layout, Refused, Site, Unmet
 from .device import Array, Device, Memory, Queue, Unsupported
 from .faults import Overflowed
 from .loading import Loaded

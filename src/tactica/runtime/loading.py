@@ -15,10 +15,9 @@ from tactica.ir import sizes
 from tactica.ir.dtypes import OBJECT, DType
 from tactica.ir.values import Values
 from tactica.plan.plan import Buffer, Plan, Segment
-from tactica.runtime.binding import Site
 
 from . import host, memory
-from .binding import Binding, Layout
+from .binding import Binding, Layout, Site
 from .device import Array, Device
 from .faults import Faults, Overflowed
 

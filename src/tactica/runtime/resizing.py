@@ -17,9 +17,8 @@ from tactica.ir.values import Evaluator, Values
 from tactica.plan.launches import CudaKernel, Launch, evaluated
 from tactica.plan.plan import Plan, Segment
 from tactica.plan.symbols import expressions_in
-from tactica.runtime.binding import Site
 
-from .binding import Binding, Layout, Preparer, choose
+from .binding import Binding, Layout, Preparer, Site, choose
 from .device import PreparedLaunch, Queue, Resize
 
 _RECENT_SHAPES, _FREQUENT = 256, 32

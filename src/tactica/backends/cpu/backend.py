@@ -48,8 +48,7 @@ def _for_few_rows(rows: Size, candidate: Candidate) -> list[Candidate]:
     most = tiled_gemm.MIN_ROWS - 1
 
     def render() -> Implementation:
-        made = candidate.render()
-        return replace(made, guard=(*made.guard, sizes.le(rows, most)))
+        return candidate.render().guarded(sizes.le(rows, most))
 
     few = Candidate(candidate.family, f"{candidate.settings} few rows".strip(), render, most_rows=most, is_untimed=True)
     return [few] if sizes.lo(rows) <= most < sizes.hi(rows) else []

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import logging
 import math
 import time
 import weakref
@@ -13,13 +12,13 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 
 import tactica
+from tactica.errors import log
 from tactica.runtime.cuda.device import CudaDevice
 from tactica.runtime.cuda.driver import check, cu, describe
 from tactica.runtime.device import TimerError
 from tactica.tools.timing import BufferedRun, Query, Span
 from tactica.trt import _native
 
-_log = logging.getLogger("tactica")
 _PROBE_SECONDS = 0.002
 
 
@@ -107,7 +106,7 @@ class GpuLane:
 
     def _use_host_clock(self, reason: object) -> None:
         if self._has_events:
-            _log.warning("Event timing is broken (%s), so times come from the host's clock, with no overlap.", reason)
+            log.warning("Event timing is broken (%s), so times come from the host's clock, with no overlap.", reason)
         self._has_events, self.depth = False, 1
 
     def _now(self) -> float:

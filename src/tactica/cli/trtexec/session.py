@@ -15,6 +15,7 @@ import tactica
 from tactica import trt
 from tactica.cli.errors import UsageError
 from tactica.cli.output import printable
+from tactica.errors import os_errors
 from tactica.inputs.arrays import Arrays, read_arrays
 from tactica.ir.interface import TensorSpec
 from tactica.runtime.discovery import open_device
@@ -40,10 +41,8 @@ _BUILD_FAILED = (
 def _read_raw(path: str, tensor_spec: TensorSpec, shape: tuple[int, ...]) -> np.ndarray[Any, Any]:
     path, dtype = os.path.expanduser(path), tensor_spec.dtype.numpy
     wanted = f"input {tensor_spec.name!r} is {tensor_spec.dtype} {format_dims(shape)}"
-    try:
+    with os_errors(f"cannot read {path!r}"):
         content = np.fromfile(path, np.uint8)
-    except OSError as error:
-        raise tactica.Error(f"cannot read {path!r}: {error.strerror}.") from None
     if content[:6].tobytes() == b"\x93NUMPY":
         array: Any = read_arrays(path)
         if (array.dtype, array.shape) != (dtype, shape):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
@@ -16,14 +16,6 @@ from tactica.ir.tensors import Tensor
 from .indexing import stored_index
 from .scans import compacted, counted, index_type
 from .sorting import sort_key
-
-
-def nth(position: Size, values: Sequence[Scalar]) -> Scalar:
-    """One of a few values, as the elements of a short axis."""
-    result = values[-1]
-    for k, value in enumerate(values[:-1]):
-        result = select(sizes.eq(position, k), value, result)
-    return result
 
 
 def about_centre(a: Scalar, b: Scalar, c: Scalar, d: Scalar) -> list[Scalar]:
@@ -94,7 +86,9 @@ def selected(
     operation = Suppress(images, classes, n, n, most, geometry)
     shapes = g.loop(
         (images, n, operation.fields),
-        lambda image, box, field: nth(field, described(*(boxes[image, box, k].to(F32) for k in range(numbers)))),
+        lambda image, box, field: scalars.pick(
+            described(*(boxes[image, box, k].to(F32) for k in range(numbers))), field
+        ),
     )
     kept, taken = g.primitive(
         operation, [shapes, order, counts, *settings], (position, (tasks, most)), (position, [tasks])

@@ -13,7 +13,7 @@ from typing import IO, Any
 import onnx
 
 import tactica
-from tactica.errors import Error, ShapeError
+from tactica.errors import Error, ShapeError, os_errors
 from tactica.onnx_model import graphs, model_files, signature
 from tactica.onnx_model.graphs import TensorInfo
 
@@ -77,11 +77,8 @@ def _opened(log: Any) -> Iterator[tuple[IO[Any], str]]:
     elif isinstance(log, str) and "\n" in log:
         yield io.StringIO(log), "the log"
     else:
-        try:
-            with open(log, "rb") as file:
-                yield file, repr(os.fspath(log))
-        except OSError as error:
-            raise Error(f"cannot read the log {os.fspath(log)!r}: {error.strerror}.") from None
+        with os_errors(f"cannot read the log {os.fspath(log)!r}"), open(log, "rb") as file:
+            yield file, repr(os.fspath(log))
 
 
 def _without_a_verdict(attempt: Attempt) -> str:
