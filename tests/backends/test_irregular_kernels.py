@@ -99,6 +99,17 @@ def test_scans_along_a_middle_axis(tactic, monkeypatch):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("tactic", ["generic", "scan g1", "scan g32", "scan g256"])
+def test_running_maxima(tactic, monkeypatch):
+    made = model("(float[a,n,b] x) => (float[a,n,b] y, int64[a,n,b] at) { y, at = mmcv.cummax<dim=1>(x) }")
+    engine = forced(monkeypatch, tactic, made, {"x": (2, 300, 4)})
+    for shape in [(2, 1, 3), (1, 0, 2), (1, 8300, 2)]:
+        y = np.maximum.accumulate(x := noise(*shape), 1)
+        at = np.maximum.accumulate((x == y) * np.arange(shape[1])[:, None], 1)
+        assert_close(engine.run({"x": x}), {"y": y, "at": at}, 0)
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("element", "dtype", "tolerance"), [("float", np.float32, 1e-6), ("float16", np.float16, 1e-3)]
 )

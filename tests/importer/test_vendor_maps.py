@@ -6,14 +6,37 @@ from one_node import agrees, giving, ints, one_node
 from support import noise, reference
 
 
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, np.int64])
+@pytest.mark.parametrize("lengths", [(9,), (3000, 4)])
 @pytest.mark.parametrize(("name", "function"), [("cummax", np.maximum), ("cummin", np.minimum)])
-def test_running_extremes_point_at_the_last_of_equal_values(device, name, function):
+def test_running_extremes_point_at_the_last_of_equal_values(device, name, function, lengths, dtype):
     def expected(x):
         values = function.accumulate(x, 1)
-        return [values, np.maximum.accumulate(np.where(x == values, np.arange(x.shape[1])[:, None], 0), 1)]
+        leads = (x == values) | np.isnan(x)
+        return [values, np.maximum.accumulate(np.where(leads, np.arange(x.shape[1])[:, None], 0), 1)]
 
-    runs = [(noise(2, n, 3).round(),) for n in (9, 4)]
-    agrees(device, f"mmcv::{name}", *runs, outputs=("y", "at"), oracle=giving(expected), dim=-2)
+    runs = [(noise(2, n, 3).round().astype(dtype),) for n in lengths]
+    if dtype is not np.int64:
+        runs[0][0][0, [0, 3, 5, 7], [0, 0, 1, 1]] = -np.inf, np.inf, np.nan, np.nan
+    agrees(device, f"mmcv::{name}", *runs, outputs=("y", "at"), oracle=giving(expected), tolerance=0, dim=-2)
+
+
+@pytest.mark.parametrize("mode", range(4))
+def test_corner_pool_takes_an_axis_too_long_for_quadratic_work(device, mode):
+    axis = 2 + mode // 2
+
+    def expected(x):
+        return (
+            np.maximum.accumulate(x, axis) if mode % 2 else np.flip(np.maximum.accumulate(np.flip(x, axis), axis), axis)
+        )
+
+    runs = [(np.moveaxis(noise(1, 1, 2, n), 3, axis).copy(),) for n in (400_000, 5)]
+    agrees(device, "mmcv::MMCVCornerPool", *runs, oracle=giving(expected), tolerance=0, mode=mode)
+
+
+def test_the_split_plugin(device):
+    oracle, runs = giving(lambda x: np.split(x, [1, 4], 1)), [(noise(n, 6, 2),) for n in (3, 1)]
+    agrees(device, "trt.plugins::Split", *runs, outputs=list("abc"), oracle=oracle, axis=1, output_lengths=[1, 3, 2])
 
 
 def test_carafe(device):

@@ -57,47 +57,52 @@ SHARED Total totals[LANES];
 const i64 share = (length + LANES - 1) / LANES, first = lane * share;
 const i64 last = first + share < length ? first + share : length;
 Total total = {nothing};
-if (last < length) for (i64 i = first; i < last; ++i) total = total {sign} (Total){term};
+if (last < length) for (i64 i = first; i < last; ++i) {{ const Total next = (Total){term}; total = {joined}; }}
 totals[lane] = total;
 SYNC();
 total = {nothing};
-for (i64 other = 0; other < lane; ++other) total = total {sign} totals[other];
+for (i64 other = 0; other < lane; ++other) {{ const Total next = totals[other]; total = {joined}; }}
 """
 _SCAN = """
 const i64 origin = (task / inner * length + (reverse ? length - 1 : 0)) * inner + task % inner;
 const i64 step = reverse ? -inner : inner;
 {slices}
 for (i64 i = first; i < last; ++i) {{
-  const Total before = total;
-  total = total {sign} (Total){term};
+  const Total before = total, next = (Total){term};
+  total = {joined};
   y[origin + i * step] = {result};
 }}
 """
 _SCAN_IN_NUMPY = """
 x, y = (array.reshape(-1, length, inner)[:, :: -1 if reverse else 1] for array in (x, y))
 totals = np.{function}.accumulate(x.astype(named({wide!r}).numpy), 1)
-y[:, :{skipped}], y[:, {skipped}:] = np.{function}.identity, totals[:, : length - {skipped}]
+y[:, :{skipped}], y[:, {skipped}:] = {nothing}, totals[:, : length - {skipped}]
 """
+_COMBINING = {
+    "add": ("total + next", "add", 0),
+    "mul": ("total * next", "multiply", 1),
+    "max": ("total > next ? total : next", "maximum", 0),
+}
 
 
 def _scan(scan: primitives.Scan, spec: PrimitiveSpec) -> PortableKernel:
-    dtype, adds = spec.outputs[0].dtype, scan.combine == "add"
+    dtype, (joined, function, nothing) = spec.outputs[0].dtype, _COMBINING[scan.combine]
     # One thread may add a whole row, which would lose digits in float32.
-    wide = F64 if dtype.is_float and adds else total_type(dtype)
-    parts = {"sign": "+" if adds else "*", "nothing": int(not adds), "term": c.decoded(dtype, "x[origin + i * step]")}
+    wide = F64 if dtype.is_float and scan.combine == "add" else total_type(dtype)
+    parts = {"joined": joined, "nothing": nothing, "term": c.decoded(dtype, "x[origin + i * step]")}
     result = c.encoded(dtype, f"({c.value_type(dtype)}){'before' if scan.exclusive else 'total'}")
     return PortableKernel(
         _named("y x", *spec.outputs, *spec.inputs),
         {"length": scan.length, "inner": scan.inner, "reverse": int(scan.reverse)},
         scan.outer * scan.inner * sizes.ge(scan.length, 1),
         _typedef("Total", wide) + _SCAN.format(slices=_SLICES.format(**parts), result=result, **parts),
-        _SCAN_IN_NUMPY.format(function="add" if adds else "multiply", wide=wide.name, skipped=int(scan.exclusive)),
+        _SCAN_IN_NUMPY.format(function=function, nothing=nothing, wide=wide.name, skipped=int(scan.exclusive)),
     )
 
 
 _COMPACT = f"""
 typedef i64 Total;
-{_SLICES.format(nothing=0, sign="+", term="(flags[task * length + i] != 0)")}
+{_SLICES.format(nothing=0, joined="total + next", term="(flags[task * length + i] != 0)")}
 for (i64 i = first; i < last; ++i) if (flags[task * length + i]) positions[task * length + total++] = i;
 if (lane == (length ? (length - 1) / share : 0)) counts[task] = total;
 """

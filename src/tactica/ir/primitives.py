@@ -26,7 +26,7 @@ class Scan(Operation):
     length: Size
     inner: Size
     combine: str
-    """Either "add" or "mul"."""
+    """One of "add", "mul" and, for unsigned integers, "max"."""
     exclusive: bool = False
     reverse: bool = False
 

@@ -29,7 +29,7 @@ def index_type(extent: Size) -> DType:
 
 
 def running(g: Builder, kind: str, x: Tensor, axis: int = -1, exclusive: bool = False, reverse: bool = False) -> Tensor:
-    """The running sum or product along an axis. With `exclusive`, each total leaves out its own element."""
+    """Running totals of a `Scan`'s kind along an axis. With `exclusive`, each leaves out its own element."""
     axis = axis_of(axis, x.rank)
     n = x.shape[axis]
 

@@ -12,6 +12,11 @@ struct Product {
   static constexpr int NOTHING = 1;
 };
 
+struct UnsignedMax {
+  template <class T> static INLINE T of(T a, T b) { return a > b ? a : b; }
+  static constexpr int NOTHING = 0;
+};
+
 INLINE u32 earlier_lanes() { return (1u << threadIdx.x % 32) - 1; }
 
 // A thread group is one thread, one warp or the whole block. This scans over the group's threads that share a warp.

@@ -25,6 +25,7 @@ _MOST_UNSPLIT_TILES = 4
 """A row this short is done sooner by one thread group than by two kernels."""
 _COALESCED_COLUMNS = 16
 _LONGEST_WARP_ROW = 4096
+_OPS = {"add": "Sum", "mul": "Product", "max": "UnsignedMax"}
 
 
 @dataclass(frozen=True)
@@ -68,8 +69,7 @@ def _render(spec: PrimitiveSpec, scan: Scan, tiling: _Tiling, request: Request) 
     }
     before = header(
         "scan", GROUP_SIZE=tiling.group_size, ITEMS=tiling.items, VECTOR=tiling.vector, REVERSE=scan.reverse,
-        Stored=c.storage_type(x.dtype), Total=c.storage_type(total), Op="Sum" if scan.combine == "add" else "Product",
-        **conversions,
+        Stored=c.storage_type(x.dtype), Total=c.storage_type(total), Op=_OPS[scan.combine], **conversions,
     )  # fmt: skip
     given: dict[str, Slot | Size] = {"x": x, "totals": scratch.take(total, groups), "groups": groups}
     given |= {"length": scan.length, "inner": scan.inner, "span": per_part * tile, "parts": parts}
