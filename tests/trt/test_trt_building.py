@@ -322,6 +322,23 @@ def test_an_exception_in_get_batch_ends_the_data(base):
     assert 1e-3 < int8_error(script) < 0.1 and script.log.said("IndexError")
 
 
+def test_a_calibrator_runs_to_its_end_even_with_nothing_to_quantize():
+    script = Script(model("(float[4,64] x) => (float[4,64] y) { y = Relu(x) }"))
+    script.config.set_flag(trt.BuilderFlag.INT8)
+    script.config.int8_calibrator = used = calibrator(trt.IInt8EntropyCalibrator2, 4)
+    assert script.engine() and not used.batches
+    assert script.builder.build_serialized_network(script.network, script.config) is None
+    assert script.log.said("get_batch gave no batch")
+
+
+def test_a_weight_streaming_budget_leaves_the_results_alone():
+    engine, x = Script(dense(), x=RANGE).engine(), noise(2, 4)
+    assert engine.get_weight_streaming_automatic_budget() == engine.streamable_weights_size == 0
+    engine.weight_streaming_budget_v2 = 1000
+    assert engine.weight_streaming_budget_v2 == 1000
+    assert_close(run(engine.create_execution_context(), x=x), reference(dense(), {"x": x}))
+
+
 def test_dynamic_ranges_stand_in_for_a_calibrator():
     script = int8_script()
     assert script.network.get_input(0).set_dynamic_range(-4, 4)

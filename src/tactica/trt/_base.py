@@ -22,7 +22,6 @@ _ADVICE = {
     "algorithm": "Tactics are chosen by timing. To repeat a build's choices, use a timing cache.",
     "allocator": "tactica allocates its own device memory.",
     "recorder": "Errors go to the logger.",
-    "streaming": "Weights always stay on the device.",
     "load_runtime": "Use Runtime itself: it loads the engines of every earlier release.",
     "build_cuda_engine": "That is TensorRT 7's. Use build_serialized_network(network, config).",
     "_mode": "That is TensorRT 7's. Use config.set_flag.",

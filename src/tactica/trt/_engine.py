@@ -33,9 +33,17 @@ class ICudaEngine(EngineInterface):
     name = property(lambda self: self._notes.get("name", "Unnamed Network 0"))
     refittable = property(lambda self: True)
     has_implicit_batch_dimension = property(lambda self: self._implicit_batch > 1)
-    num_aux_streams = streamable_weights_size = property(lambda self: 0)
+    num_aux_streams = property(lambda self: 0)
     engine_capability = property(lambda self: EngineCapability.STANDARD)
     hardware_compatibility_level = property(lambda self: HardwareCompatibilityLevel.NONE)
+
+    # No weight can be streamed, so every budget is met.
+    streamable_weights_size = minimum_weight_streaming_budget = property(lambda self: 0)
+    weight_streaming_scratch_memory_size = property(lambda self: 0)
+    weight_streaming_budget = weight_streaming_budget_v2 = 0
+
+    def get_weight_streaming_automatic_budget(self) -> int:
+        return int(self.streamable_weights_size)
 
     def __bool__(self) -> bool:
         return True

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import traceback
 from collections.abc import Iterator
@@ -49,6 +50,7 @@ class Precision:
     ) -> None:
         self._network, self._config, self._logger, self._device = network, config, logger, device
         self._awaits_cache: IInt8Calibrator | None = None
+        self._data: Iterator[dict[str, Any]] = iter(())
         permitted = [name for name in ("int8", "fp8", "fp16", "bf16") if config.get_flag(BuilderFlag[name.upper()])]
         if permitted and network.get_flag(NetworkDefinitionCreationFlag.STRONGLY_TYPED):
             self._warn(f"The network is strongly typed, so its own types hold, and not {' or '.join(permitted)}.")
@@ -118,20 +120,23 @@ class Precision:
             settings = {"method": "percentile"}
             if hasattr(calibrator, "get_quantile"):
                 settings["percentile"] = 100 * calibrator.get_quantile()
-        return tactica.Calibration(self._batches(calibrator), ranges=ranges, **settings)
+        self._data = self._batches(calibrator)
+        return tactica.Calibration(self._data, ranges=ranges, **settings)
 
     def _batches(self, calibrator: IInt8Calibrator) -> Iterator[dict[str, Any]]:
         inputs, space = self._network._inputs, _native.Space(self._device)
         profile = self._config._calibration_profile or next(iter(self._config._profiles), None)
         shapes = [_batch_shape(tensor, profile) for tensor in inputs]
         count = calibrator.get_batch_size() if self._network.has_implicit_batch_dimension else 1
-        while True:
+        for number in itertools.count():
             try:
                 given = calibrator.get_batch([tensor.name for tensor in inputs])
             except Exception:
                 self._logger.log(ILogger.ERROR, f"get_batch failed, which ends the data.\n{traceback.format_exc()}")
-                return
+                given = None
             if given is None or not len(given):
+                if number == 0:
+                    raise Error("the calibrator has no cache, and get_batch gave no batch. Give at least one.")
                 return
             addresses = list(map(address_of, given))
             if len(addresses) != len(inputs) or not all(addresses):
@@ -143,6 +148,9 @@ class Precision:
             yield from ({name: batch[at, ...] for name, batch in batches.items()} for at in range(count))
 
     def finish(self, engine: tactica.Engine) -> None:
+        # A model with nothing to quantize reads no data, but scripts rely on their calibrator running to its end.
+        for _ in self._data:
+            pass
         if engine.report and (found := engine.report.calibration):
             self._logger.log(ILogger.INFO, f"{found}.")
             if self._awaits_cache is not None:
