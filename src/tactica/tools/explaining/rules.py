@@ -32,6 +32,7 @@ class Rule:
     fixes: Sequence[str] = ()
     about_tactic: bool = False
     background: bool = False
+    follows: bool = False
     explains: str | None = None
 
 
@@ -42,23 +43,24 @@ def _rule(fields: dict[str, Any]) -> Rule:
 RULES = list(map(_rule, yaml.safe_load(resources.files(__package__).joinpath("rules.yaml").read_text("utf-8"))))
 
 NO_IMPLEMENTATION = "TensorRT found no tactic that works for"
+_NOT_PARSED, _NOT_BUILT = "TensorRT could not parse the model", "TensorRT could not build the engine"
+NO_ENGINE = (NO_IMPLEMENTATION, _NOT_PARSED, _NOT_BUILT)
 FAILURES = {
     ("Could not find any implementation for node",): NO_IMPLEMENTATION,
     ("Failed to parse onnx", "Parsing model failed", "While parsing node", "In node * (import", "Invalid Node",
-     "Failed to parse the ONNX", "Failure while parsing ONNX"): (
-        "TensorRT could not parse the model"
-    ),
+     "Failed to parse the ONNX", "Failure while parsing ONNX", "Could not parse * ONNX", "failed to load ONNX file",
+     "parsing model errors"): _NOT_PARSED,
     ("deserialization failed", "Deserialize engine failed", "deserializeCudaEngine", "Code 1: Serialization",
-     "unable to create TensorRT engine"): (
+     "unable to create TensorRT engine", "Deserialize the cuda engine failed"): (
         "TensorRT could not load the engine"
     ),
     ("setBindingDimensions", "setInputShape", "failed to match config params"): "The engine refused the input's shape",
     ("enqueueV", "executeV", "enqueueInternal", "Error occurred during inference"): "The engine failed while it ran",
     ("Building engine failed", "buildSerializedNetwork", "build engine file failed", "Engine could not be created",
      "Failed to create TensorRT engine", "EP failed to create engine",
-     "Network validation failed", "export failure", "EP could not build", "Invalid Engine. Please"): (
-        "TensorRT could not build the engine"
-    ),
+     "Network validation failed", "export failure", "EP could not build", "Invalid Engine. Please",
+     "Building TensorRT engine failed", "Building serialized network failed", "engine build failed",
+     "Failed to build * engine", "NoneType object has no attribute serialize"): _NOT_BUILT,
     ("FAILED TensorRT", "Engine set up failed", "Failed to create NvDsInferContext", "Segmentation fault",
      "core dumped", "terminate called"): (
         "The run failed"

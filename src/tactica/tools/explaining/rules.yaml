@@ -7,10 +7,12 @@
 # strength      proof states the cause, sign points to it, and hint has gone with it before.
 # about_tactic  It says why one tactic was skipped, which is harmless unless all were.
 # background    It is said in many builds, and counts only where no tactic was found and nothing says why.
+# follows       Any failed parse or build leads to it, so it counts only where the log shows none.
 # explains      It is a warning that becomes the cause when an error of this other cause follows.
 
 - cause: version-mismatch
   strength: hint
+  follows: true
   phrases: >-
     NoneType object has no attribute create_execution_context | NoneType object has no attribute num_ | NoneType object
     has no attribute get_binding | NoneType object has no attribute get_tensor
@@ -20,6 +22,18 @@
   fixes:
     - &rebuild Build the engine again from the ONNX model, on the GPU and with the TensorRT that will run it.
     - Call trt.init_libnvinfer_plugins(logger, "") before the engine is loaded.
+
+- cause: workspace
+  strength: hint
+  follows: true
+  phrases: >-
+    NoneType object has no attribute set_binding | NoneType object has no attribute set_input_shape | NoneType object
+    has no attribute set_tensor_address | NoneType object has no attribute execute | NoneType object has no attribute
+    set_optimization_profile | NoneType object has no attribute active_optimization_profile | unable to create TensorRT
+    context | Unable to * create TensorRT execution context
+  meaning: The engine was loaded, but TensorRT gave no context for it. Most often the GPU lacks the memory for one.
+  fixes:
+    - Stop other programs that use the GPU, or build again with smaller max shapes.
 
 - cause: api-usage
   strength: hint
@@ -52,7 +66,8 @@
     has no attribute max_workspace_size | has no attribute fp16_mode | has no attribute int8_mode | has no attribute
     max_batch_size | has no attribute build_cuda_engine | Builder object has no attribute build_engine | Unknown option
     --workspace | Unknown option --explicitBatch | Unknown option --buildOnly | Unknown option --batch | Unknown option
-    --maxBatch
+    --maxBatch | unexpected keyword argument max_workspace_size | has no attribute strict_type_constraints | has no
+    attribute int8_calibrator | has no attribute min_find_iterations
   meaning: The script builds in a way that TensorRT 8 or 10 removed.
   fixes:
     - >-
@@ -85,7 +100,15 @@
     * nvinfer | export failure * WinError | Failed to load shared library | Failed to create TensorrtExecutionProvider |
     No module named pycuda | No module named cuda | Could not find a version that satisfies * tensorrt | NvInfer.h * No
     such file | cannot find -lnvinfer | undefined reference to * createInfer | entry point * could not be located |
-    symbol lookup error | plugin should be compiled | TensorRT is not available | TensorRT is not installed
+    symbol lookup error | plugin should be compiled | TensorRT is not available | TensorRT is not installed | install
+    TensorRT libraries | No matching distribution found for * tensorrt | Failed building wheel for * tensorrt | Failed
+    building wheel for pycuda | No module named torch2trt | No module named torch_tensorrt | No module named polygraphy
+    | No module named uff | No module named graphsurgeon | unable to find libtriton_tensorrt | TENSORRT_LIBRARY *
+    NOTFOUND | missing TENSORRT_ | cuda_runtime * No such file | cudnn.h * No such file | NvOnnxParser.h * No such file
+    | Cannot open include file * NvInfer | trtexec is not recognized | No such file or directory trtexec | frontend is
+    not available in this build | TensorrtExecutionProvider is not in available | name trt is not defined | module
+    tensorrt has no attribute Builder | module tensorrt has no attribute Runtime | Tensorflow has not been built with
+    TensorRT | not compiled with TensorRT
   meaning: TensorRT, or a library that it needs, is missing or does not fit the others. The model is not at fault.
   fixes:
     - >-
@@ -99,7 +122,9 @@
     tensorrt.tensorrt * has no attribute | tensorrt_bindings * has no attribute | module tensorrt has no attribute |
     nvinfer1 * has no member | cannot import name * from tensorrt | Unknown option | class nvinfer1 * no member | is not
     a member of nvinfer1 | invalid new-expression of abstract class | looser exception specification | looser throw
-    specifier | Invalid TensorRT EP option | EnumMax<
+    specifier | Invalid TensorRT EP option | EnumMax< | NvCaffeParser.h | NvUffParser.h | NvUtils.h * No such file |
+    cannot find -lnvparsers | cannot find -lnvcaffe_parser | nvinfer1 * marked override | no matching function for call
+    to nvinfer1 | overriding virtual * nvinfer1 | has no attribute DISABLE_EXTERNAL | has no attribute EXPLICIT_
   meaning: The script uses a name that this version of TensorRT does not have.
   fixes:
     - Look the name up in NVIDIA's migration guide for this version.
@@ -109,7 +134,8 @@
   strength: proof
   phrases: >-
     shift.count > 0 | scale.count > 0 | power.count > 0 | weightMap.find | kernel weights has count 0 but |
-    kernelWeights.values != nullptr
+    kernelWeights.values != nullptr | Number of unused weights left | Invalid weight map file | shift weights has count
+    0 | scale weights has count 0
   meaning: >-
     A layer was given no weights. The weights file lacks a name that the builder asks for, so it is from another variant
     or version of the model.
@@ -124,7 +150,9 @@
     safeVersionRead == safeSerializationVersion | old deserialization call on a newer plan | plan->header.version |
     serializationVersion | Timing cache header mismatch | Unsupported model IR version | plan was serialized with *
     version | Engine * created with * different version | deserialize * newer version | incompatible with this version
-    of TensorRT | engine plan file is not compatible
+    of TensorRT | engine plan file is not compatible | Loaded TensorRT * but linked TensorFlow against | Incompatible
+    serialized Torch-TensorRT | Program to be deserialized targets a different Torch-TensorRT ABI | built with an
+    incompatible * TensorRT
   meaning: The engine was written by one version of TensorRT and is being read by another.
   fixes:
     - *rebuild
@@ -132,7 +160,10 @@
 
 - cause: version-mismatch
   strength: proof
-  phrases: generated on an incompatible device | expecting compute * got compute | Platform specific tag mismatch
+  phrases: >-
+    generated on an incompatible device | expecting compute * got compute | Platform specific tag mismatch | No
+    compatible device * found | was not built to run on the loaded TensorRT runtime platform | Compute capability
+    mismatch | engine was not built for * platform
   meaning: The engine was built for another GPU or operating system than the one that is loading it.
   fixes:
     - *rebuild
@@ -149,10 +180,31 @@
   phrases: >-
     plan->header.size == blobSize | Size specified in header does not match | CRC-32 checksum does not match | Cannot
     deserialize with an empty memory buffer | condition: (blob) != nullptr | condition: (size) > 0 | Length in header
-    does not match
+    does not match | Mismatch between allocated memory size and expected size of serialized | Using an empty * plan |
+    Stream reader * failed to read | nbBytesRead
   meaning: The engine file is empty, cut short or damaged.
   fixes:
     - Copy it again in binary mode, or build it again. Open it with "rb", and check the path.
+
+- cause: version-mismatch
+  strength: sign
+  phrases: >-
+    Assertion d == a + length | Deserialize * plugin * length | serialLength == | plugin * serialization size * mismatch
+  meaning: >-
+    A plugin read another number of bytes from the engine than was written, so the engine is from another version of
+    that plugin.
+  fixes:
+    - Compile the plugin, and then build the engine again.
+
+- cause: bad-file
+  strength: hint
+  phrases: >-
+    utf-8 codec can't decode byte * invalid continuation byte | utf-8 codec can't decode byte * invalid start byte
+  meaning: >-
+    A binary file was read as text. Ultralytics does so with an engine that it did not write, since it expects its own
+    JSON at the start.
+  fixes:
+    - Open engines and models with "rb". For Ultralytics, export with `yolo export format=engine`, or upgrade it.
 
 - cause: version-mismatch
   strength: sign
@@ -167,7 +219,10 @@
   phrases: >-
     no scaling factors detected | must have dynamic range set | Builder failed while configuring INT8 | Calibration
     profile is not defined | getBatch * exception | Exception caught in get_batch | Calibration table does not match |
-    Calibration failure occurred | Calibrator * must be | dynamic range * must be | calibration * batch size * must
+    Calibration failure occurred | Calibrator * must be | dynamic range * must be | calibration * batch size * must |
+    INT8_CALIB_ * not set | Tensor * scale not found in calibration | Failed to read INT8 calibration table | Failed to
+    set INT8 dynamic range | requires * calibrator | no calibrator * provided | INT8 calibration file not specified *
+    error | calibration * is empty
   meaning: The build asks for int8, but TensorRT has no range for some tensors.
   fixes:
     - >-
@@ -182,7 +237,8 @@
     | number of scales is not equal | Quantization to INT4 | only allows FP8, INT8 | qdqGraphOptimizer | Q/DQ layers *
     calibrat | Custom QDQ ops are | Quantization axis attribute | must contains all zeros | Cannot have scale with no
     coefficients | Only a single blocking dimension | Inferred block size | rank for the scale tensor | output_dtype *
-    zero-point
+    zero-point | inputs for the * QuantizeLinear | inputs for the DequantizeLinear | Failed to create Dequantize layer |
+    Failed to create Quantize layer
   meaning: The model's Q/DQ nodes are not as TensorRT wants them.
   fixes:
     - >-
@@ -228,10 +284,14 @@
     Invalid input type | unsupported data type | types for start, limit, and delta | only supports INT32 | datatype must
     match | Failed to convert ONNX date type | Unable to convert ONNX weights | could not find any supported formats |
     Invalid weights type | invalid type * weights | must have the same type | must have identical types | Cannot cast |
-    cannot be of floating point types | must be of type | Unsupported input data type | shape type
-    must be integral | must be int32 | output type must also be | Tensor type * is unsupported | to have the same data
-    type | must have the same data type | must have input type | mismatched types | does not support * input type |
-    types must be equal | type * not allowed in | must be Int64 | must be of boolean type
+    cannot be of floating point types | must be of type | Unsupported input data type | shape type must be integral |
+    must be int32 | output type must also be | Tensor type * is unsupported | to have the same data type | must have the
+    same data type | must have input type | mismatched types | does not support * input type | types must be equal |
+    type * not allowed in | must be Int64 | must be of boolean type | enable truncate_long_and_double |
+    truncate_long_and_double enabled | truncate_double * enable | enable truncate_double | Unsupported TensorRT data
+    type | is not supported by tensorrt * dtype | dtype * is not supported by tensorrt | Could not resolve TensorRT
+    datatype | Provided an unsupported data type | Bad datatype in | Expected input tensors to have type | Dtype
+    mismatch for * input
   meaning: A tensor has an element type that TensorRT does not allow at that place.
   fixes:
     - >-
@@ -262,7 +322,8 @@
   phrases: >-
     could not find plugin | Plugin not found | Cannot find plugin | IPluginCreator not found in Plugin Registry | Cannot
     deserialize plugin | plugin was not found in the plugin registry | Cannot find * plugin creator | getCreator *
-    Cannot find | plugin creator * not found
+    Cannot find | plugin creator * not found | Could not find any plugin | no plugin * registered | Plugin * is not
+    registered
   meaning: TensorRT has no layer for one of the model's operators, and found no plugin of that name.
   fixes:
     - >-
@@ -275,7 +336,9 @@
   phrases: >-
     exceed min ~ max range | profileMaxDims.d | profileMinDims.d | does not satisfy any optimization profile |
     satisfyProfile | Valid range for profile | No valid profile found | outside * profile range | not in * optimization
-    profile
+    profile | No optimization profile matches the input shapes | failed to set input shape to | Error while setting the
+    input shape | expected * between min * and max | request specifies invalid shape for input | expected * dimension *
+    to be between
   meaning: An input's shape lies outside the range that the engine was built for.
   fixes:
     - Build again with --minShapes and --maxShapes that cover every shape to be fed, or resize the input.
@@ -292,7 +355,9 @@
     dimensions in profile | dynamic input * missing * profile | profile * missing values for shape | Dynamic shape
     profile * not | Following input(s) has no associated shape profiles | has no associated shape profile |
     IOptimizationProfile::setDimensions | optimizationProfile.cpp::setDimensions | Explicit config dims is invalid |
-    condition: isValidDims * profile
+    condition: isValidDims * profile | Cannot find an input spec associated with input | min_shape, opt_shape * must |
+    Must specify only --optShapes | dynamic=True * requires * batch | profile * kMIN * kOPT * not | Dynamic input * is
+    missing * shape
   meaning: The optimization profile is missing, or does not match the model's inputs.
   fixes:
     - Give each dynamic input, by its exact name, a min, opt and max in that order, and none to a static model.
@@ -345,7 +410,11 @@
     a constant | must be constant | must be static | unknown at build time | must be known | not known at build | shape
     tensor * not supported | DDS * not supported | size tensor * must | wildcard * infinite number of solutions |
     channel dimension * dynamic | Cannot compute shape tensor | symbol is not concrete | shape tensor * cannot |
-    isShapeTensor | is required to be a constant
+    isShapeTensor | is required to be a constant | as a shape tensor output from a layer | unsupported shape-tensor
+    producing layer | Requested IValue from Var * ITensor | Requested unwrapping of arg * ITensor | cannot be evaluated
+    at conversion time | evaluatable at conversion | GuardOnDataDependentSymNode | Could not guard on data-dependent |
+    ConstraintViolationError | Constraints violated | Trying to access a null weights | Channel dim can't be dynamic |
+    Can't * on dynamic shape dimension | Currently we don't support * dynamic
   meaning: TensorRT needs a size or a parameter at build time, and the model computes it while it runs.
   fixes:
     - *fold
@@ -378,7 +447,11 @@
     shapes for tensors | incorrect dimensions for | must have the same shape | tensor must be 0D | tensor must be 3D |
     must be 1D | required to be 1D | should be a 1D | be at least 3D | getDimensions().nbDims == | count of * weights in
     kernel | group count must divide | inputs must have * same * dimensions | must be at least * dimensions | Reshape *
-    cannot * volume
+    cannot * volume | Rank of input must be | Rank of sequence_lens must | axis should be in range | range of axis must
+    be | must be the same of the input | must be less than data dimensions | mismatch with the spatial dimensions | size
+    of kernel shape are not equal | misalign with the channel size | must be in the NCHW format | must be in NCHW format
+    | tensor cannot be a scalar | last chunk size is negative | Index to * squeeze is out of bounds | Assertion nbDims
+    == * nbDims | isValidDims(out | all concat input tensors must have
   meaning: Two tensors that meet in the graph have shapes that do not agree, as TensorRT worked them out.
   fixes:
     - &relations >-
@@ -424,7 +497,15 @@
     tensors.count(input | tensors().count(input | same number of outputs | different number of output tensors | operator
     requires exactly * input | operator requires at least * inputs | require at least * inputs | Attribute * is missing
     | more output tensors than | must have unique elements | No duplicated axes | should not be specified with SAME |
-    must be topologically sorted | Duplicate * name * network | Repeated tensor name | Repeated layer name
+    must be topologically sorted | Duplicate * name * network | Repeated tensor name | Repeated layer name | does not
+    have * required inputs | inputs are required by | must have exactly * inputs | expects two input tensors | requires
+    exactly * inputs | requires between * inputs | Slice operator requires 3 | unexpected number of inputs | mapping of
+    local function input | must only be a single value | must contain exactly 1 value | is required to be a scalar |
+    twice the length of * axes | same as length of axes | same length as axes | batch_axis and time_axis cannot |
+    Invalid batch_axis | Invalid time_axis | Invalid value provided for the | Sampling ratio cannot be negative |
+    Unexpected auto_pad value | invalid autopad attribute | num_outputs should be provided | not the same as the value
+    of num_outputs | outputs are allowed for the | Nodes in a graph must be | single static assignment | Field * of * is
+    required but missing
   meaning: >-
     The model breaks ONNX's own rules: a tensor is missing or made twice, or a node lacks something. That often follows
     an edit of the graph.
@@ -456,7 +537,10 @@
     create DLA engine | DLA core * not available | cudaErrorSystemDriverMismatch | does not support FP16 on this | not
     supported on this platform | requires * compute capability | NVML * mismatch | Unable to determine GPU memory usage
     * error | no NVIDIA driver | not compiled with CUDA | Invalid CUDA device | invalid device ordinal | invalid device
-    function
+    function | CUDA error 35 | Cannot set CUDA device | Cannot run cudaGetDevice | Cannot run cudaSetDevice | Cannot
+    create cudaEvent | Cannot create cudaStream | Unsupported gpu architecture | available number of DLA cores | export
+    running on CPU but must be on GPU | cuInit failed | CUDA driver initialization failed | the provided PTX was
+    compiled
   meaning: The driver, the GPU or the CUDA libraries do not suit this build of TensorRT. The model is not at fault.
   fixes:
     - Check nvidia-smi and the library path, and install the TensorRT that is made for this driver and card.
@@ -512,7 +596,8 @@
   phrases: >-
     cuMemcpy * invalid argument | cuMemcpy * invalid value | cudaMemcpy * invalid argument | could not broadcast input
     array | cannot reshape array of size | negative dimensions are not allowed | tensor with negative dimension |
-    negative value to unsigned | cuMemHostAlloc failed * invalid
+    negative value to unsigned | cuMemHostAlloc failed * invalid | input byte size mismatch | unexpected size for output
+    | ndarray is not contiguous
   meaning: >-
     A copy did not fit its buffer. The array has another size or type than the engine's tensor, or the buffer was sized
     from a dynamic shape.
@@ -538,7 +623,7 @@
   strength: sign
   phrases: >-
     illegal memory access | cudaErrorIllegalAddress | misaligned address | Cuda Error in executeMemcpy | CuTensor *
-    execute failed
+    execute failed | Final synchronize failed | Cuda Error in execute: 1 (invalid argument) | illegal address
   meaning: >-
     A kernel reached outside its memory. While an engine runs, that usually means a buffer that is too small, on the
     host, or already freed.
@@ -556,7 +641,9 @@
     Address is not set for | Neither address or allocator is set | profileObliviousBindings | invalid tensor name |
     Cannot find binding of given name | mapNameToIndex | bindings * nullptr | is not a valid binding | invalid binding
     index | Tensor * is not found in * engine | getNbBindings() | is already set as an output | is already marked as |
-    getNbIOTensors()
+    getNbIOTensors() | Could not find a TensorRT engine binding | Binding specified as * but found as | Error while
+    setting the * tensor address | Failed to bind tensor address | Cannot set empty memory | Input tensor * not provided
+    | Some inputs were not provided | Unexpected input * feed_dict
   meaning: An input or output has no buffer, or is called by a name that the engine lacks.
   fixes:
     - Call set_tensor_address for every input and output, by the names that engine.get_tensor_name gives.
@@ -565,10 +652,42 @@
   strength: proof
   phrases: >-
     hasImplicitBatchDimension | only supports networks with an explicit batch | EXPLICIT_BATCH flag | implicit batch *
-    not supported
+    not supported | INetworkDefinitions with an explicit batch
   meaning: The script mixes implicit and explicit batches. A model from ONNX always has an explicit one.
   fixes:
     - Create the network with the EXPLICIT_BATCH flag, and run it with execute_v2 or execute_async_v3.
+
+- cause: api-usage
+  strength: sign
+  phrases: >-
+    unexpected datatype * for inference | unexpected inference input | unexpected inference output | incorrectly * in
+    the model configuration | configuration expects * inputs | model configuration specifies | has already appeared as
+    an input or output | unable to autofill for | expected configuration for input | incorrectly specified as a shape
+    tensor | Could not find output layer in bbox parsing | Could not find output coverage layer | Failed to parse bboxes
+    | failed to init resource because dlsym | RGB/BGR input format specified but network input channels | Infer Context
+    default input_layer is not a image
+  meaning: >-
+    The server's configuration does not fit the engine: its tensors have other names, types or shapes, or need another
+    parser.
+  fixes:
+    - Compare config.pbtxt, or the nvinfer configuration, with what `polygraphy inspect model` shows of the engine.
+
+- cause: api-usage
+  strength: sign
+  phrases: >-
+    Model missing or format not recognized | Incompatible load and save engine options | cannot be both set | flag
+    should not be used with ONNX | must be prefixed with + or - | Unknown tactic source | Unknown preview feature |
+    Unknown precision constraints | Unknown sparsity mode | Unknown profilingVerbosity | Unknown
+    hardwareCompatibilityLevel | Invalid --layer | requires --useRuntime | requires --safe | can only be set with -- |
+    Invalid TensorFormat | Invalid DataType * --inputIOFormats | number of inputIOFormats must | number of
+    outputIOFormats must | flags should not be used when the input model is ONNX | not allowed with strongly typed | not
+    allowed when * strongly typed | condition * usingStronglyTyped | condition * isStronglyTyped | Parse was called with
+    a non-empty network | Expected vals.size() == specs.size() | Module is an unknown format | Expected all tensors to
+    be on the same device | Expected input tensors to have device | Failed to refit all the weights | Failed to set
+    named weights | engine * is not refittable
+  meaning: A flag or an argument is misspelled, or cannot be used with the others.
+  fixes:
+    - The message names it. Compare it with --help, or with the documentation of this version.
 
 - cause: api-usage
   strength: sign
@@ -659,7 +778,15 @@
     L1 and L2 | Only 2D tensors are supported | does not support the select_last_index | only support round_prefer_floor
     | volume of * less than | shape calculation overflow | is not a registered function | No Op registered for |
     Conversion of function * not currently supported | Unsupported on DLA * fallback * not | has no attribute _trt | No
-    corresponding output TRT Tensor | Requested converter for
+    corresponding output TRT Tensor | Requested converter for | failed to convert node | Unable to get schema for Node |
+    Not all operations in graph are supported | unable to convert all operations to TensorRT | Full compilation
+    specified but node | cannot compile conditionals | unable to compile this conditional | Method requested cannot be
+    compiled | UnsupportedOperator | Exporting the operator * not supported | Unsupported: ONNX export of | requires all
+    outputs to be Tensor | Coupled input/forget unsupported | Zero-sized range operators | 0D input data is not allowed
+    | Range operator size must fit | axes attribute is supported with scales | Mode must be avg or max | Coordinate
+    transformation mode must be | Count of weights exceeds maximum | Size of weights exceeds maximum | conditional
+    subgraphs to have different output | input must be a tensor | cannot be an initializer | Unsupported layer type |
+    could not parse layer type | Unknown type bool encountered in graph lowering
   meaning: TensorRT does not have this operator, or not with these attributes.
   fixes:
     - &other_operators Export the model again with other operators in its place, or supply a plugin.
@@ -670,8 +797,10 @@
   about_tactic: true
   phrases: >-
     MyelinCheckException | myelin * Assertion * failed | myelinSuccess | Myelin * CHECK * failed | myelin::ir | Internal
-    bug | Please file a bug | Unexpected exception | DCHECK( * failed | .cpp: CHECK( * failed
-  meaning: An internal check failed in Myelin, TensorRT's compiler for fused nodes. The model may well be valid.
+    bug | Please file a bug | Unexpected exception | DCHECK( * failed | .cpp: CHECK( * failed | consider filing a bug |
+    Could not find torch::jit::Value | Cannot find Value * evaluated values | Unable to retrieve all node inputs |
+    Expected Tensor but got Uninitialized | INTERNAL ASSERT FAILED
+  meaning: An internal check failed in TensorRT, or in a compiler around it. The model may well be valid.
   fixes:
     - *upgrade
     - Mark a tensor inside the group as an output, which splits it, or try another precision or static shapes.
@@ -728,7 +857,10 @@
     find input model | Input file cannot be found | failed because file path * open error | Failed to open * model file
     | Failed to read from file | input is not a regular file | FileNotFoundError | ONNX file * not found | engine file *
     not found | Load engine file failed | read * engine error | Unable to load weight file | No such file or directory *
-    .onnx | No such file or directory * .engine | Could not read * file | engine file * does not exist
+    .onnx | No such file or directory * .engine | Could not read * file | engine file * does not exist | Cannot open
+    engine file | Error loading engine file | ONNX file does not exist | Darknet * file does not exist | Failed to open
+    TLT | No such file or directory * .trt | No such file or directory * .plan | No such file or directory * .wts |
+    Could not find * .onnx | Could not find * .engine | unable to find * model.plan | NO_SUCHFILE | Cannot access * file
   meaning: A file that it was told to read is missing or cannot be opened.
   fixes:
     - Check the path and its permissions. In DeepStream, set onnx-file in the nvinfer configuration.
@@ -742,6 +874,18 @@
   meaning: The model file could not be read as ONNX. It may be cut short, or be a Git LFS pointer.
   fixes:
     - *check
+
+- cause: version-mismatch
+  strength: hint
+  follows: true
+  phrases: >-
+    unable to load plan file | unable to create TensorRT engine | Deserialize the cuda engine failed | Engine
+    deserialization failed | Could not deserialize engine | Unable to deserialize the TensorRT engine | EP could not
+    deserialize engine | Failed to deserialize * engine
+  meaning: >-
+    TensorRT could not load the engine, and the log does not say why. Most often it is from another TensorRT or GPU.
+  fixes:
+    - *rebuild
 
 - cause: shape-mismatch
   strength: hint
@@ -901,7 +1045,9 @@
 
 - cause: unsupported-op
   strength: hint
-  phrases: UNSUPPORTED_NODE | UNSUPPORTED_GRAPH | [8] Assertion failed
+  phrases: >-
+    UNSUPPORTED_NODE | UNSUPPORTED_GRAPH | [8] Assertion failed | Failed to add * layer | Unable to create * layer from
+    node | Failed to create * layer
   meaning: The parser refused this node as it is written.
   fixes:
     - *other_operators
@@ -910,7 +1056,7 @@
 - cause: tensorrt-bug
   strength: hint
   words:
-    - 'assertion .* failed|assertion failed|segmentation fault'
+    - 'assertion .* failed|assertion failed|assertion error in|segmentation fault|sigsegv|access violation'
     - *not_the_result
   meaning: *internal
   fixes: *for_internal

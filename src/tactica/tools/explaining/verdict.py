@@ -163,8 +163,9 @@ def _last_reason(reasons: list[Sighting]) -> Sighting | None:
 def weigh(attempt: Attempt) -> Verdict | None:
     """An error that states its cause comes first; then why the last tactic was skipped; then anything else."""
     by_kind: dict[str, list[Sighting]] = {"error": [], "tactic": [], "warning": []}
+    has_no_engine = attempt.failure in rules.NO_ENGINE
     for seen in attempt.sightings.values():
-        by_kind[seen.kind] += [] if seen.rule.explains else [seen]
+        by_kind[seen.kind] += [] if seen.rule.explains or (seen.rule.follows and has_no_engine) else [seen]
     error = min(by_kind["error"], key=lambda seen: (-seen.rule.strength, seen.evidence[0].line), default=None)
     for seen in attempt.sightings.values():
         if error and seen.rule.explains == error.rule.cause:
