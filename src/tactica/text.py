@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tactica.ir.interface import Profile
 
 # Left to choose among all, the library takes a stray byte for a rare code page, and colour codes for UTF-16.
 _USUAL = ["utf_8", "utf_16", "utf_32", "cp1252"]
@@ -68,15 +71,20 @@ def path_word(path: str) -> str:
     return f"./{path}" if path.startswith("-") else path
 
 
-def format_ranges(dims: Sequence[Sequence[int] | None]) -> str:
-    """Each dim's (min, opt, max), where it has one. A max of 2**31 - 1 is no limit."""
+def profile_lines(profile: Profile, format_shape: Callable[[Sequence[int]], str]) -> list[str]:
+    """One for each input that has a range."""
 
     def shown(low: int, best: int, high: int) -> str:
         return str(low) if low == high else f"{low} {'or more' if high == 2**31 - 1 else f'to {high}'} (opt {best})"
 
-    return " x ".join(shown(*three) if three else "any" for three in dims)
+    whole = [*profile.shapes.items(), *((f"values of {name}", three) for name, three in profile.values.items())]
+    lines = ["{}: min {}, opt {}, max {}".format(name, *map(format_shape, three)) for name, three in whole]
+    for name, dims in profile.dims.items():
+        lines.append(f"{name}: {' x '.join(shown(*three) if three else 'any' for three in dims)}")
+    return lines
 
 
-def state_line(state: Mapping[str, str], capacity: int | None) -> str:
-    (name, output), more = next(iter(state.items())), len(state) - 1
-    return f"{name} from {output}{f' and {more} more' * bool(more)}{f', with room for {capacity}' * bool(capacity)}"
+def state_lines(state: Mapping[str, str], capacity: int | None) -> list[str]:
+    """One, or none if there is no state."""
+    rest = f" and {len(state) - 1} more" * (len(state) > 1) + f", with room for {capacity}" * bool(capacity)
+    return [f"{name} from {output}{rest}" for name, output in state.items()][:1]

@@ -68,6 +68,12 @@ def test_describes_an_engines_steps_and_the_tactics_that_lost(cli, tmp_path, mon
     assert product["beaten"][0]["tactic"] in cli("inspect", path, "--device", device).out
 
 
+@pytest.mark.parametrize(("tf32", "shown"), [(True, "TF32 allowed"), (False, "TF32 off")])
+def test_says_whether_an_engine_may_use_tf32(cli, tmp_path, tf32, shown):
+    tactica.build(network(), [PROFILE], "cpu", "fp16", tf32=tf32).save(path := tmp_path / "m.engine")
+    assert f"precision fp16, {shown}," in cli("inspect", path).out
+
+
 def test_a_files_code_runs_only_when_timing_is_asked_for(cli, tmp_path, monkeypatch):
     engine = tactica.build(network(), [PROFILE], "cpu")
     engine.save(path := tmp_path / "m.engine")

@@ -6,41 +6,36 @@ import dataclasses
 import re
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Annotated, Any
-
-import typer
+from typing import Annotated
 
 import tactica
 
+from .declaring import option, switch
 from .errors import UsageError
 from .shapes import parse_dims, unquoted
 
 
-def _option(metavar: str, about: str) -> Any:
-    return typer.Option(metavar=metavar, help=about, show_default=False)
-
-
-def _numbers(text: str, option: str) -> tuple[float, ...]:
+def _numbers(text: str, flag: str) -> tuple[float, ...]:
     """`0.485,0.456,0.406`, `[0.5, 0.5, 0.5]`, `1/255`, or with semicolons as DeepStream writes them."""
     try:
         return tuple(float(Fraction(part)) for part in re.split(r"\s*[,;\s]\s*", unquoted(text).strip("[]() ,;")))
     except (ValueError, ArithmeticError):
-        raise UsageError(f"{option} {text!r} is not numbers. Write 0.5, 1/255, or 0.485,0.456,0.406.") from None
+        raise UsageError(f"{flag} {text!r} is not numbers. Write 0.5, 1/255, or 0.485,0.456,0.406.") from None
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImageFlags:
     """As they were typed. Each field is named for its option."""
 
-    image_size: Annotated[str | None, _option("HxW", "[default: the model's, or opt, or each image's own]")] = None
-    image_layout: Annotated[str | None, _option("NAME", "nchw or nhwc.  [default: as the input's shape shows]")] = None
-    image_fit: Annotated[str | None, _option("NAME", "stretch, crop or pad.  [default: stretch]")] = None
-    scale: Annotated[str | None, _option("NUMBER", "Images become (pixel * scale - mean) / std.  [default: 1/255]")] = (
+    image_size: Annotated[str | None, option("HxW", "[default: the model's, or opt, or each image's own]")] = None
+    image_layout: Annotated[str | None, option("NAME", "nchw or nhwc.  [default: as the input's shape shows]")] = None
+    image_fit: Annotated[str | None, option("NAME", "stretch, crop or pad.  [default: stretch]")] = None
+    scale: Annotated[str | None, option("NUMBER", "Images become (pixel * scale - mean) / std.  [default: 1/255]")] = (
         None
     )
-    mean: Annotated[str | None, _option("NUMBERS", "One, or one for each channel.  [default: 0]")] = None
-    std: Annotated[str | None, _option("NUMBERS", "One, or one for each channel.  [default: 1]")] = None
-    bgr: Annotated[bool | None, typer.Option("--bgr", help="The model takes blue first, as with OpenCV.")] = None
+    mean: Annotated[str | None, option("NUMBERS", "One, or one for each channel.  [default: 0]")] = None
+    std: Annotated[str | None, option("NUMBERS", "One, or one for each channel.  [default: 1]")] = None
+    bgr: Annotated[bool | None, switch("--bgr", about="The model takes blue first, as with OpenCV.")] = None
 
     def given_for_images(self) -> list[str]:
         names = (field.name for field in dataclasses.fields(ImageFlags))

@@ -19,92 +19,83 @@ from tactica.tools.samples import check_names, listed_inputs
 
 from .errors import UsageError
 from .image_flags import ImageFlags
-from .shapes import unquoted
+from .shapes import cuts, unquoted
 
 
-def _split(spec: str, names: Collection[str]) -> tuple[str | None, str]:
+def _split(text: str, names: Collection[str]) -> tuple[str | None, str]:
     """Either side of NAME=FILE may hold a `=` of its own."""
-    cuts = [(unquoted(spec[:at]), unquoted(spec[at + 1 :])) for at, letter in enumerate(spec) if letter == "="]
-    known = [cut for cut in cuts if cut[0] in names]
-    if known:
+    ways = cuts(text, "=")
+    if known := [cut for cut in ways if cut[0] in names]:
         return known[-1]
-    return cuts[0] if cuts and not os.path.exists(spec) else (None, spec)
+    return ways[0] if ways and not os.path.exists(text) else (None, text)
 
 
 def _are_images(path: str) -> bool:
     return is_image(path) or os.path.isdir(os.path.expanduser(path))
 
 
-def input_files(specs: Iterable[str] | None, tensor_specs: Sequence[TensorSpec]) -> list[str]:
+def input_files(texts: Iterable[str] | None, specs: Sequence[TensorSpec]) -> list[str]:
     """The paths that `input_sets` reads."""
-    paths = (_split(unquoted(spec), [tensor_spec.name for tensor_spec in tensor_specs])[1] for spec in specs or ())
+    paths = (_split(unquoted(text), [spec.name for spec in specs])[1] for text in texts or ())
     return [str(file) for path in paths if path for file in tactica.Images(path).files()]
 
 
-def _typed(array: np.ndarray[Any, Any], tensor_spec: TensorSpec) -> np.ndarray[Any, Any]:
+def _typed(array: np.ndarray[Any, Any], spec: TensorSpec) -> np.ndarray[Any, Any]:
     """Mends only what the file format cannot say. Any other wrong type is the engine's to refuse."""
-    wanted = tensor_spec.dtype.numpy
+    wanted = spec.dtype.numpy
     array = array.astype(array.dtype.newbyteorder("="), copy=False)
     if wanted.isbuiltin != 2:  # 2 marks the types that a library adds.
         return array
     if array.dtype.kind == "V" and array.dtype.names is None and array.itemsize == wanted.itemsize:
         return array.view(wanted)  # What numpy.save makes of bfloat16 and the like
     fits = array.dtype.kind in "iu" and np.array_equal(array.astype(wanted).astype(array.dtype), array)
-    return array.astype(wanted) if fits or (array.dtype.kind == "f" and tensor_spec.dtype.is_float) else array
+    return array.astype(wanted) if fits or (array.dtype.kind == "f" and spec.dtype.is_float) else array
 
 
-def _only(tensor_specs: Sequence[TensorSpec], spec: str, everyone: Sequence[TensorSpec]) -> str:
-    if len(tensor_specs) != 1:
-        remedy = f"Write {shell_words([f'NAME={spec}'])}. {listed_inputs(everyone)}"
-        raise UsageError(f"--input {spec!r} does not say which input it is. {remedy}")
-    return tensor_specs[0].name
+def _only(specs: Sequence[TensorSpec], text: str, everyone: Sequence[TensorSpec]) -> str:
+    if len(specs) != 1:
+        remedy = f"Write {shell_words([f'NAME={text}'])}. {listed_inputs(everyone)}"
+        raise UsageError(f"--input {text!r} does not say which input it is. {remedy}")
+    return specs[0].name
 
 
-def _arrays(spec: str, name: str | None, path: str, tensor_specs: Sequence[TensorSpec]) -> Arrays:
+def _arrays(text: str, name: str | None, path: str, specs: Sequence[TensorSpec]) -> Arrays:
     found = read_arrays(path)
     if not isinstance(found, dict):
-        found = {name or _only(tensor_specs, spec, tensor_specs): found}
+        found = {name or _only(specs, text, specs): found}
     elif name is not None:
         if name not in found and len(found) != 1:
             raise tactica.Error(f"{path!r} holds no array {name!r}, but {', '.join(map(repr, found)) or 'none'}.")
         found = {name: found[name] if name in found else next(iter(found.values()))}
-    check_names(found, tensor_specs, repr(path))
-    return {
-        tensor_spec.name: _typed(found[tensor_spec.name], tensor_spec)
-        for tensor_spec in tensor_specs
-        if tensor_spec.name in found
-    }
+    check_names(found, specs, repr(path))
+    return {spec.name: _typed(found[spec.name], spec) for spec in specs if spec.name in found}
 
 
 def input_sets(
-    specs: Iterable[str] | None,
-    tensor_specs: Sequence[TensorSpec],
+    texts: Iterable[str] | None,
+    specs: Sequence[TensorSpec],
     flags: ImageFlags | None = None,
     ranges: Mapping[str, Range] | None = None,
 ) -> Iterator[tuple[list[Path], Arrays]]:
-    """The inputs of each run, with the image files in them. There is one run, unless a spec names a folder.
+    """The inputs of each run, with the image files in them. There is one run, unless a text names a folder.
 
-    Each spec is NAME=PATH, a .npz file of arrays by name, or a bare path where only one input could be meant.
+    Each text is NAME=PATH, a .npz file of arrays by name, or a bare path where only one input could be meant.
     `ranges` are the profile's, which size the images.
     """
-    by_name, flags = {tensor_spec.name: tensor_spec for tensor_spec in tensor_specs}, flags or ImageFlags()
+    by_name, flags = {spec.name: spec for spec in specs}, flags or ImageFlags()
     arrays: Arrays = {}
     images: dict[str, Any] = {}
-    for spec in specs or ():
-        name, path = _split(unquoted(spec), by_name)
+    for text in texts or ():
+        name, path = _split(unquoted(text), by_name)
         if not path:
-            raise UsageError(f"--input {spec!r} names no file. Write NAME=FILE.npy, or FILE.npz.")
-        check_names([] if name is None else [name], tensor_specs, "--input")
+            raise UsageError(f"--input {text!r} names no file. Write NAME=FILE.npy, or FILE.npz.")
+        check_names([] if name is None else [name], specs, "--input")
         found: dict[str, Any]
         if are_images := _are_images(path):
-            name = name or _only(
-                [tensor_spec for tensor_spec in tensor_specs if len(tensor_spec.shape or ()) == 4] or tensor_specs,
-                spec,
-                tensor_specs,
-            )
+            name = name or _only([spec for spec in specs if len(spec.shape or ()) == 4] or specs, text, specs)
             found = {name: flags.images(path)}
         else:
-            found = _arrays(spec, name, path, tensor_specs)
+            found = _arrays(text, name, path, specs)
         if twice := [name for name in found if name in arrays or name in images]:
             raise UsageError(f"--input gives input {twice[0]!r} twice. Give it once; for several images, their folder.")
         (images if are_images else arrays).update(found)
@@ -123,28 +114,26 @@ def array_files(path: str) -> list[Path]:
     return [file for file in files_in(folder) if file.suffix.lower() in (".npz", ".npy")] if folder.is_dir() else []
 
 
-def each_file(
-    specs: Iterable[str] | None, tensor_specs: Sequence[TensorSpec]
-) -> Iterator[tuple[Path | None, list[str]]]:
-    """The specs of each run, where a folder of arrays gives a run for each file, with the first such file."""
-    specs, names = list(specs or ()), [tensor_spec.name for tensor_spec in tensor_specs]
-    parts = {at: _split(unquoted(spec), names) for at, spec in enumerate(specs)}
+def each_file(texts: Iterable[str] | None, specs: Sequence[TensorSpec]) -> Iterator[tuple[Path | None, list[str]]]:
+    """The texts of each run, where a folder of arrays gives a run for each file, with the first such file."""
+    texts, names = list(texts or ()), [spec.name for spec in specs]
+    parts = {at: _split(unquoted(text), names) for at, text in enumerate(texts)}
     folders = {at: files for at, (_, path) in parts.items() if path and (files := array_files(path))}
     if len(set(counts := list(map(len, folders.values())))) > 1:
         raise UsageError(f"the folders of --input hold {counts} files. Give each input as many.")
     if not folders:
-        yield None, specs
+        yield None, texts
     for together in zip(*folders.values(), strict=True):
         for at, file in zip(folders, together, strict=True):
-            specs[at] = str(file) if parts[at][0] is None else f"{parts[at][0]}={file}"
-        yield together[0], specs
+            texts[at] = str(file) if parts[at][0] is None else f"{parts[at][0]}={file}"
+        yield together[0], texts
 
 
 def load_inputs(
-    specs: Iterable[str] | None,
-    tensor_specs: Sequence[TensorSpec],
+    texts: Iterable[str] | None,
+    specs: Sequence[TensorSpec],
     flags: ImageFlags | None = None,
     ranges: Mapping[str, Range] | None = None,
 ) -> Arrays:
     """The inputs of the first run."""
-    return next(input_sets(specs, tensor_specs, flags, ranges))[1]
+    return next(input_sets(texts, specs, flags, ranges))[1]

@@ -58,7 +58,8 @@ def application(wanted: str | None) -> typer.Typer:
     app.callback()(_common_options)
     names = [module.name for module in pkgutil.iter_modules(commands.__path__)]
     if wanted in names:
-        importlib.import_module(f"{commands.__name__}.{wanted}").register(app)
+        module = importlib.import_module(f"{commands.__name__}.{wanted}")
+        app.command(cls=getattr(module, "Command", None))(getattr(module, wanted))
     else:
         for name in sorted(names, key=lambda name: (*_FIRST, name).index(name)):
             app.command(name, short_help=_summary(name))(lambda: None)

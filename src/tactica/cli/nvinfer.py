@@ -15,7 +15,6 @@ from tactica.compiler.batching import analyze_rows
 from tactica.errors import log
 from tactica.ir.interface import Profile
 from tactica.onnx_model import graphs, reader
-from tactica.runtime.engine_file import is_engine
 from tactica.runtime.files import Source
 from tactica.text import format_dims
 from tactica.trt import _model
@@ -24,13 +23,12 @@ from . import nvinfer_file
 from .errors import UsageError
 from .nvinfer_file import Config
 from .nvinfer_frames import frame_by_frame
-from .results import check_target
+from .results import check_target, default_engine
 from .trtexec.specs import MIB, TYPES
 
 _MODES = ("tf32", "int8", "fp16", "int8")
 """By network-mode. The last is "best"."""
 _OTHER_MODELS = ("tlt-encoded-model", "uff-file", "model-file", "proto-file", "custom-network-config")
-_PINS = {"fp32": "fp32", "fp16": "fp16", "bf16": "bf16"}
 
 
 @dataclass(frozen=True)
@@ -77,8 +75,8 @@ def _pins(config: Config) -> dict[str, str]:
             raise config.error("layer-device-precision", "but tactica runs only on the GPU. Write gpu for each layer.")
         if kind not in TYPES:
             raise config.error("layer-device-precision", f"where {kind!r} is no type. Use fp32, fp16 or int8.")
-        if kind in _PINS:
-            pins[node] = _PINS[kind]
+        if kind in ("fp32", "fp16", "bf16"):
+            pins[node] = kind
     return pins
 
 
@@ -155,15 +153,13 @@ def _batched(network: Any, config: Config) -> tuple[onnx.ModelProto, dict[str, A
 
 
 def _target(config: Config, model: str, given: str | None, precision: str) -> str:
-    target = given or f"{model}_b{config.number('batch-size', 1)}_{precision}.tactica.engine"
+    target = given or default_engine(f"{model}_b{config.number('batch-size', 1)}_{precision}.tactica.engine")
     kept = config.path("model-engine-file")
     if kept and os.path.realpath(kept) == os.path.realpath(target):
         raise UsageError(
             f"{target!r} is the config's model-engine-file, and nvinfer cannot load a tactica engine. "
             "Name another output with -o."
         )
-    if given is None and os.path.exists(target) and not is_engine(target):
-        raise UsageError(f"{target!r} exists, and is not a tactica engine. Name the output with -o.")
     check_target(target, [config.file, model, *map(config.path, ("onnx-file", "int8-calib-file", "labelfile-path"))])
     return target
 

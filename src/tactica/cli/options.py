@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from inspect import Parameter
-from typing import Annotated, Any, get_type_hints
+from typing import Annotated, Any
 
 import numpy as np
-import typer
 
 import tactica
 from tactica.compiler.options import MAX_EFFORT, PRECISIONS
@@ -21,16 +17,13 @@ from tactica.runtime.engine_file import is_meant_as_engine
 from tactica.tools.samples import check_names, guess_shapes
 
 from . import output
+from .declaring import argument, option, switch
 from .errors import UsageError
 from .image_flags import ImageFlags
 from .inputs import load_inputs
 from .shapes import Dims, parse_profiles, parse_size, unquoted
 
 _VALUE_OPTIONS = ("--min-values", "--opt-values", "--max-values")
-
-
-def _repeated(flag: str, metavar: str, about: str) -> Any:
-    return typer.Option(flag, metavar=metavar, help=about, show_default=False)
 
 
 def _load_plugins(modules: list[str] | None) -> list[str]:
@@ -40,102 +33,60 @@ def _load_plugins(modules: list[str] | None) -> list[str]:
 
 
 Texts = list[str] | None
-Device = Annotated[str, typer.Option(metavar="NAME", help="auto, cpu, cuda or cuda:N.")]
-Min = Annotated[Texts, _repeated("--min", "SHAPES", "The least shapes, such as images:1x3x64x64,mask:1x64.")]
-Opt = Annotated[Texts, _repeated("--opt", "SHAPES", "The shapes to tune for. Name an input again for another profile.")]
-Max = Annotated[
-    Texts, _repeated("--max", "SHAPES", "The greatest shapes, or sizes by the name of a dim, such as batch=8.")
-]
-MinValues = Annotated[Texts, _repeated("--min-values", "VALUES", "The least values of inputs that decide shapes.")]
-OptValues = Annotated[Texts, _repeated("--opt-values", "VALUES", "Their usual values, such as k:10,size:64x64.")]
-MaxValues = Annotated[Texts, _repeated("--max-values", "VALUES", "Their greatest values.")]
-Precision = Annotated[
-    str | None, typer.Option(metavar="TYPE", help=f"What it may use inside: {', '.join(PRECISIONS)}.  [default: tf32]")
-]
-NoTf32 = Annotated[bool | None, typer.Option("--no-tf32", help="What stays in float32 keeps all its digits.")]
-Workspace = Annotated[
-    str | None, typer.Option(metavar="SIZE", help="The scratch memory that a tactic may use, such as 256M or 0.")
-]
-Effort = Annotated[
-    int | None,
-    typer.Option(min=0, max=MAX_EFFORT, metavar="N", help="0 times nothing.  [default: 3 on a GPU, 0 on the CPU]"),
-]
-TimingCache = Annotated[str | None, typer.Option(metavar="FILE", help="Keeps the times of tactics between builds.")]
-Pin = Annotated[Texts, _repeated("--pin", "NODES=TYPE", "Hold nodes to a precision, such as '/head/*=fp32'.")]
-SampleInputs = Annotated[
-    Texts, _repeated("--sample-inputs", "FILE", "A .npz file of real inputs, which shows what would overflow fp16.")
-]
-Calibration = Annotated[
-    str | None, typer.Option(metavar="FOLDER", help="For int8 and fp8: real inputs, as images, .npz or .npy files.")
-]
-CalibrationMethod = Annotated[
-    str | None, typer.Option(metavar="NAME", help="minmax, entropy or percentile.  [default: minmax]")
-]
-CalibrationCache = Annotated[
-    str | None,
-    typer.Option(metavar="FILE", help="TensorRT's calibration cache: written with --calibration, else read."),
-]
-State = Annotated[Texts, _repeated("--state", "IN=OUT", "An input that contexts keep, or auto for a KV cache.")]
-Capacity = Annotated[
-    int | None, typer.Option(min=1, metavar="N", help="The most tokens that the state holds.  [default: 2048]")
-]
-Target = Annotated[Texts, _repeated("--target", "NAME", "Also hold an untuned plan for another card, such as sm_87.")]
-Simulate = Annotated[
-    str | None,
-    typer.Option(metavar="CARD", help="Run on the CPU with the types and rounding of a card, such as sm_90."),
-]
+Device = Annotated[str, option("NAME", "auto, cpu, cuda or cuda:N.")]
+TimingCache = Annotated[str | None, option("FILE", "Keeps the times of tactics between builds.")]
+Calibration = Annotated[str | None, option("FOLDER", "For int8 and fp8: real inputs, as images, .npz or .npy files.")]
 Plugin = Annotated[
-    Texts,
-    typer.Option(
-        "--plugin",
-        metavar="MODULE",
-        help="A module or .py file that defines operators.",
-        show_default=False,
-        callback=_load_plugins,
-    ),
+    Texts, option("MODULE", "A module or .py file that defines operators.", "--plugin", callback=_load_plugins)
 ]
 """A command has only to declare it."""
 Input = Annotated[
     Texts,
-    typer.Option(
-        "--input",
-        "-i",
-        metavar="NAME=FILE",
-        help="A .npy file, an image or a folder of images; or a .npz file of several inputs.",
+    option(
+        "NAME=FILE", "A .npy file, an image or a folder of images; or a .npz file of several inputs.", "--input", "-i"
     ),
 ]
-Shape = Annotated[Texts, _repeated("--shape", "SHAPES", "The shapes of random inputs.  [default: the opt shapes]")]
-Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The seed of random inputs.")]
-EnginePath = Annotated[str, typer.Argument(metavar="ENGINE", help="An engine file.")]
-Updated = Annotated[str | None, typer.Option("--output", "-o", metavar="FILE", help="[default: ENGINE itself]")]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Quiet = Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings and errors.")]
+Seed = Annotated[int, option("N", "The seed of random inputs.", min=0)]
+EnginePath = Annotated[str, argument("ENGINE", "A file that `tactica build` made.")]
+Updated = Annotated[str | None, option("FILE", "[default: ENGINE itself]", "--output", "-o")]
+Json = Annotated[bool, switch("--json", about="Print the result as JSON.")]
+Quiet = Annotated[bool, switch("--quiet", "-q", about="Print only warnings and errors.")]
 
 
 @dataclass(frozen=True)
 class BuildFlags(ImageFlags):
     """The options for building, as they were typed. Each field is named for its option."""
 
-    min: Min = None
-    opt: Opt = None
-    max: Max = None
-    min_values: MinValues = None
-    opt_values: OptValues = None
-    max_values: MaxValues = None
-    precision: Precision = None
-    no_tf32: NoTf32 = None
-    workspace: Workspace = None
-    effort: Effort = None
+    min: Annotated[Texts, option("SHAPES", "The least shapes, such as images:1x3x64x64,mask:1x64.")] = None
+    opt: Annotated[Texts, option("SHAPES", "The shapes to tune for. Name an input again for another profile.")] = None
+    max: Annotated[Texts, option("SHAPES", "The greatest shapes, or sizes by a dim's name, such as batch=8.")] = None
+    min_values: Annotated[Texts, option("VALUES", "The least values of inputs that decide shapes.")] = None
+    opt_values: Annotated[Texts, option("VALUES", "Their usual values, such as k:10,size:64x64.")] = None
+    max_values: Annotated[Texts, option("VALUES", "Their greatest values.")] = None
+    precision: Annotated[
+        str | None, option("TYPE", f"What it may use inside: {', '.join(PRECISIONS)}.  [default: tf32]")
+    ] = None
+    no_tf32: Annotated[bool | None, switch("--no-tf32", about="What stays in float32 keeps all its digits.")] = None
+    workspace: Annotated[str | None, option("SIZE", "The scratch memory that a tactic may use, such as 256M or 0.")] = (
+        None
+    )
+    effort: Annotated[
+        int | None, option("N", "0 times nothing.  [default: 3 on a GPU, 0 on the CPU]", min=0, max=MAX_EFFORT)
+    ] = None
     timing_cache: TimingCache = None
-    pin: Pin = None
-    sample_inputs: SampleInputs = None
+    pin: Annotated[Texts, option("NODES=TYPE", "Hold nodes to a precision, such as '/head/*=fp32'.")] = None
+    sample_inputs: Annotated[Texts, option("FILE", "A .npz file of real inputs, to find what overflows fp16.")] = None
     calibration: Calibration = None
-    calibration_method: CalibrationMethod = None
-    calibration_cache: CalibrationCache = None
-    state: State = None
-    capacity: Capacity = None
-    target: Target = None
-    simulate: Simulate = None
+    calibration_method: Annotated[str | None, option("NAME", "minmax (the default), entropy or percentile.")] = None
+    calibration_cache: Annotated[
+        str | None, option("FILE", "TensorRT's calibration cache: written with --calibration, else read.")
+    ] = None
+    state: Annotated[Texts, option("IN=OUT", "An input that contexts keep, or auto for a KV cache.")] = None
+    capacity: Annotated[int | None, option("N", "The most tokens that state holds.  [default: 2048]", min=1)] = None
+    target: Annotated[Texts, option("NAME", "Also hold an untuned plan for another card, such as sm_87.")] = None
+    simulate: Annotated[
+        str | None, option("CARD", "Run on the CPU with the types and rounding of a card, such as sm_90.")
+    ] = None
 
     def given(self) -> list[str]:
         fields = (field.name for field in dataclasses.fields(self) if getattr(self, field.name) not in (None, []))
@@ -215,24 +166,6 @@ def _sample(path: str) -> Arrays:
             f"--sample-inputs {path!r} does not name its input. Write it with numpy.savez(file, NAME=array)."
         )
     return arrays
-
-
-def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Makes a command's parameter `flags` stand for all the options of its class, `BuildFlags` or `ImageFlags`."""
-    parameters = dict(inspect.signature(command, eval_str=True).parameters)
-    group, own = parameters.pop("flags").annotation, parameters.values()
-    hints = get_type_hints(group, include_extras=True)
-    hints = {name: hints[name] for name in sorted(hints, key=lambda name: hasattr(ImageFlags, name))}
-    added = [Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=hint) for name, hint in hints.items()]
-
-    def expanded(**given: Any) -> None:
-        flags = group(**{name: given.pop(name) for name in hints})
-        command(flags=flags, **given)
-
-    functools.update_wrapper(expanded, command, ("__module__", "__name__", "__doc__"))
-    expanded.__annotations__ = {one.name: one.annotation for one in (*own, *added)}
-    expanded.__dict__["__signature__"] = inspect.Signature([*own, *added])
-    return expanded
 
 
 def open_engine(

@@ -6,8 +6,10 @@ Names come from models, so nothing here reads markup, and control characters are
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import json
 import logging
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -60,8 +62,41 @@ def table(headers: Sequence[str] | None, rows: Iterable[Sequence[object]], right
         screen.print(text, soft_wrap=True)
 
 
+def facts(pairs: Iterable[tuple[str, Sequence[str]]]) -> None:
+    """Each label beside its lines. One with no lines is left out."""
+    table(None, ((label * (at == 0), line) for label, lines in pairs for at, line in enumerate(lines)))
+
+
+def heading(title: str, style: str = "bold") -> None:
+    say()
+    say(title, style)
+
+
+def section(title: str, lines: Iterable[str], style: str = "bold", mark: str = "") -> None:
+    """Nothing, if there are no lines."""
+    for at, line in enumerate(lines):
+        if at == 0:
+            heading(title, style)
+        say(f"  {mark}{line}".replace("\n", "\n    "))
+
+
+def titled_table(title: str, rows: Iterable[Iterable[object]], right: Iterable[int] = ()) -> None:
+    """Nothing, if there are no rows."""
+    if indented := [["", *row] for row in rows]:
+        heading(title)
+        table(None, indented, [at + 1 for at in right])
+
+
+def fields_of(report: Any) -> dict[str, Any]:
+    """Those of a dataclass, less any that are kept out of its repr, such as a whole model."""
+    return {field.name: getattr(report, field.name) for field in dataclasses.fields(report) if field.repr}
+
+
 def print_json(document: Any) -> None:
-    print(json.dumps(document, indent=2))
+    """It may hold dataclasses and paths."""
+    print(
+        json.dumps(document, indent=2, default=lambda x: os.fspath(x) if isinstance(x, os.PathLike) else fields_of(x))
+    )
 
 
 class _Handler(logging.Handler):
@@ -72,11 +107,11 @@ class _Handler(logging.Handler):
 
 
 @contextlib.contextmanager
-def logging_to_stderr(level: int = logging.WARNING) -> Iterator[None]:
+def logging_to_stderr() -> Iterator[None]:
     """`main` does this around every command."""
     handler, before = _Handler(), log.level
     log.addHandler(handler)
-    log.setLevel(level)
+    log.setLevel(logging.WARNING)
     try:
         yield
     finally:

@@ -39,6 +39,13 @@ def check_target(path: str, sources: Iterable[str | None] = (), like_trtexec: bo
         raise tactica.Error(f"cannot write {path!r}: its folder is read-only. Choose another.")
 
 
+def default_engine(path: str) -> str:
+    """An output that the user did not name replaces only an engine of tactica's. TensorRT's are named the same way."""
+    if os.path.exists(path) and not engine_file.is_engine(path):
+        raise UsageError(f"{path!r} exists, and is not a tactica engine. Name the output with -o.")
+    return path
+
+
 def _check_replaceable(path: str, sources: list[str], like_trtexec: bool) -> None:
     from tactica.onnx_model import model_files
 

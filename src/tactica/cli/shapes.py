@@ -37,6 +37,11 @@ def unquoted(text: str) -> str:
     return text[1:-1] if len(text) > 1 and _QUOTES.get(text[0]) == text[-1] else text
 
 
+def cuts(text: str, mark: str) -> list[tuple[str, str]]:
+    """Each way to read NAME, the mark and VALUE, where both may hold the mark too."""
+    return [(unquoted(text[:at]), unquoted(text[at + 1 :])) for at, letter in enumerate(text) if letter == mark]
+
+
 def named_items(specs: Specs, option: str, example: str = _EXAMPLE) -> Iterator[tuple[str, str]]:
     """Each (name, value) of `name:value,name:value`.
 
@@ -83,11 +88,11 @@ def _mentions(specs: Specs, option: str, signed: bool) -> dict[str, list[Dims]]:
     return found
 
 
-def parse_shapes(specs: Specs, option: str = "--shape", signed: bool = False) -> dict[str, Dims]:
-    """One shape by name. `signed` allows negative numbers, for values."""
-    found = _mentions(specs, option, signed)
+def parse_shapes(specs: Specs) -> dict[str, Dims]:
+    """One shape by name."""
+    found = _mentions(specs, "--shape", signed=False)
     if twice := [name for name, shapes in found.items() if len(set(shapes)) > 1]:
-        raise UsageError(f"{option} names {twice[0]!r} more than once. Give it one shape.")
+        raise UsageError(f"--shape names {twice[0]!r} more than once. Give it one shape.")
     return {name: shapes[0] for name, shapes in found.items()}
 
 

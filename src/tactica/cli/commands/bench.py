@@ -1,14 +1,13 @@
 """`tactica bench`."""
 
-import dataclasses
 import math
 from typing import Annotated, Any
 
 import numpy as np
-import typer
 
 import tactica
 from tactica.cli import options, output
+from tactica.cli.declaring import argument, option, switch, with_flags
 from tactica.cli.errors import UsageError
 from tactica.cli.shapes import parse_shape_sets
 from tactica.cli.summary import device_line
@@ -20,10 +19,6 @@ from tactica.tools.bench_steps import Rates, StepRow, copies_at, measured_copies
 from tactica.tools.samples import complete_inputs
 
 _TERA, _GIGA = 1e12, 1e9
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(bench)
 
 
 def _ms(value: float) -> str:
@@ -123,42 +118,32 @@ def _show_steps(rows: list[StepRow], rates: Rates, given: tuple[bool, bool]) -> 
 
 
 def _check_numbers(positive: dict[str, float | None], warmup: float) -> None:
-    for option, value in positive.items():
+    for flag, value in positive.items():
         if value is not None and not 0 < value < math.inf:
-            raise UsageError(f"{option} must be a number above 0, not {value:g}.")
+            raise UsageError(f"{flag} must be a number above 0, not {value:g}.")
     if not 0 <= warmup < math.inf:
         raise UsageError(f"--warmup must be a number of seconds, 0 or more, not {warmup:g}.")
 
 
-@options.with_flags
+@with_flags
 def bench(
     flags: options.BuildFlags,
-    path: Annotated[str, typer.Argument(metavar="FILE", help="An engine, or an ONNX model to build first.")],
+    path: Annotated[str, argument("FILE", "An engine, or an ONNX model to build first.")],
     shapes: Annotated[
         options.Texts,
-        typer.Option("--shape", metavar="SHAPES", help="Name an input again for another row.  [default: opt]"),
+        option("SHAPES", "Name an input again for another row.  [default: opt]", "--shape"),
     ] = None,
     files: options.Input = None,
     seed: options.Seed = 0,
-    duration: Annotated[float, typer.Option(metavar="SECONDS", help="About how long to measure.")] = 3.0,
-    iterations: Annotated[int | None, typer.Option(metavar="N", help="Time this many runs instead.")] = None,
-    warmup: Annotated[float, typer.Option(metavar="SECONDS", help="How long to run before measuring.")] = 0.2,
-    prompt: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="For a decoder: the prompt's tokens.  [default: 512]")
-    ] = None,
-    tokens: Annotated[
-        int | None, typer.Option(min=2, metavar="N", help="For a decoder: the tokens to generate.  [default: 128]")
-    ] = None,
-    batch: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="For a decoder: the batch.  [default: 1]")
-    ] = None,
-    profile: Annotated[bool, typer.Option("--profile", help="Also time each step, beside its floor.")] = False,
-    peak_tflops: Annotated[
-        float | None, typer.Option(metavar="RATE", help="The TFLOP/s for floors.  [default: measured]")
-    ] = None,
-    peak_bandwidth: Annotated[
-        float | None, typer.Option(metavar="RATE", help="The GB/s for floors.  [default: measured]")
-    ] = None,
+    duration: Annotated[float, option("SECONDS", "About how long to measure.")] = 3.0,
+    iterations: Annotated[int | None, option("N", "Time this many runs instead.")] = None,
+    warmup: Annotated[float, option("SECONDS", "How long to run before measuring.")] = 0.2,
+    prompt: Annotated[int | None, option("N", "For a decoder: the prompt's tokens.  [default: 512]", min=1)] = None,
+    tokens: Annotated[int | None, option("N", "For a decoder: the tokens to generate.  [default: 128]", min=2)] = None,
+    batch: Annotated[int | None, option("N", "For a decoder: the batch.  [default: 1]", min=1)] = None,
+    profile: Annotated[bool, switch("--profile", about="Also time each step, beside its floor.")] = False,
+    peak_tflops: Annotated[float | None, option("RATE", "The TFLOP/s for floors.  [default: measured]")] = None,
+    peak_bandwidth: Annotated[float | None, option("RATE", "The GB/s for floors.  [default: measured]")] = None,
     device: options.Device = "auto",
     plugins: options.Plugin = None,
     as_json: options.Json = False,
@@ -186,7 +171,7 @@ def bench(
             raise UsageError("a decoder with state makes its own inputs. Give --prompt, --tokens and --batch instead.")
         others = bench_decoders.other_inputs(engine, len(ids), shape_sets[0], given, seed)
         pace = bench_decoders.measure_pace(context, engine, ids, tokens, others, duration, iterations)
-        calls, results = [step | others], [dataclasses.asdict(pace)]
+        calls, results = [step | others], [output.fields_of(pace)]
         list(context.generate(ids, 1, inputs=others))  # The steps to profile are those that follow the prompt.
         if not as_json:
             _show_pace(engine, pace)
@@ -196,7 +181,7 @@ def bench(
         calls = [complete_inputs(engine.inputs, engine.profiles, one, given, seed) for one in shape_sets]
         measured = [measure(engine, inputs, duration, warmup, iterations) for inputs in calls]
         results = [
-            {"shapes": {name: array.shape for name, array in inputs.items()}, **dataclasses.asdict(one)}
+            {"shapes": {name: array.shape for name, array in inputs.items()}, **output.fields_of(one)}
             for inputs, one in zip(calls, measured, strict=True)
         ]
         if not as_json and len(calls) > 1:
@@ -208,10 +193,9 @@ def bench(
             peak_tflops * _TERA if peak_tflops else measured_flops(engine.device, engine.precision),
             copies_at(peak_bandwidth * _GIGA) if peak_bandwidth else measured_copies(engine.device),
         )
-        document["rates"] = dataclasses.asdict(rates)
+        document["rates"] = rates
         for inputs, result in zip(calls, results, strict=True):
-            rows = step_rows(context or engine.context(), inputs, rates)
-            result["steps"] = list(map(dataclasses.asdict, rows))
+            result["steps"] = rows = step_rows(context or engine.context(), inputs, rates)
             if not as_json:
                 output.say(f"\nAt {_listed(inputs)}" if len(calls) > 1 else "", "bold")
                 _show_steps(rows, rates, (bool(peak_tflops), bool(peak_bandwidth)))

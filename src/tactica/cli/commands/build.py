@@ -1,44 +1,30 @@
 """`tactica build`."""
 
-import dataclasses
 import os
 import time
 from typing import Annotated, Any
 
-import typer
-
 import tactica
 from tactica.cli import options, output
+from tactica.cli.declaring import argument, option, with_flags
 from tactica.cli.errors import UsageError
-from tactica.cli.results import check_target
+from tactica.cli.results import check_target, default_engine
 from tactica.cli.summary import show_report
+from tactica.engine import note_sources
 from tactica.runtime.engine_file import is_engine
 from tactica.text import format_bytes
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(build)
-
-
-def _beside(model: str) -> str:
-    target = os.path.splitext(model)[0] + ".engine"
-    if os.path.exists(target) and not is_engine(target):  # TensorRT's engines are named the same way.
-        raise UsageError(f"{target!r} exists, and is not a tactica engine. Name the output with -o.")
-    return target
-
-
-@options.with_flags
+@with_flags
 def build(
     flags: options.BuildFlags,
-    model: Annotated[str | None, typer.Argument(metavar="MODEL", help="An ONNX file.", show_default=False)] = None,
-    path: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="FILE", help="[default: MODEL, ending in .engine]")
-    ] = None,
+    model: Annotated[str | None, argument("MODEL", "An ONNX file.")] = None,
+    path: Annotated[str | None, option("FILE", "[default: MODEL, ending in .engine]", "--output", "-o")] = None,
     nvinfer: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Take the model and settings from a DeepStream nvinfer config.")
+        str | None, option("FILE", "Take the model and settings from a DeepStream nvinfer config.")
     ] = None,
     dump: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Write the graph after each pass, the kernels and the plan here.")
+        str | None, option("DIR", "Write the graph after each pass, the kernels and the plan here.")
     ] = None,
     device: options.Device = "auto",
     plugins: options.Plugin = None,
@@ -60,21 +46,19 @@ def build(
     elif is_engine(model):
         raise tactica.ModelError(f"{model!r} is an engine already. Give the ONNX model, or use `run` or `bench`.")
     elif path is None:
-        path = _beside(model)
+        path = default_engine(os.path.splitext(model)[0] + ".engine")
     if model is None or os.path.exists(model):  # Otherwise that is the fault to report.
         check_target(path, [model, *flags.files(), *(plugins or ())])
     with output.progress(quiet) as progress:
         engine = tactica.build(source, device=device, progress=progress, dump=dump, **keywords)
     if nvinfer is not None:
-        from tactica.engine import note_sources
-
         note_sources(engine, job.sources)
     engine.save(path)
     assert engine.report is not None
     size = os.path.getsize(path)
     if as_json:
         about = {"engine": path, "engine_bytes": size, "precision": engine.precision}
-        output.print_json(about | dataclasses.asdict(engine.report))
+        output.print_json(about | output.fields_of(engine.report))
     elif not quiet:
         output.say(f"Built {path} ({format_bytes(size)}) in {time.perf_counter() - began:.1f} s", "bold")
         show_report(engine)

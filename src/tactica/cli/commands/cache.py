@@ -2,21 +2,16 @@
 
 from typing import Annotated
 
-import typer
-
 import tactica
 from tactica.cli import options, output
+from tactica.cli.declaring import switch
 from tactica.runtime import cache as store
 from tactica.runtime.files import cache_folder
 from tactica.text import format_bytes
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(cache)
-
-
 def cache(
-    clear: Annotated[bool, typer.Option("--clear", help="Remove all that tactica keeps there.")] = False,
+    clear: Annotated[bool, switch("--clear", about="Remove all that tactica keeps there.")] = False,
     as_json: options.Json = False,
 ) -> None:
     """Show or clear the cache of kernels, plans and timings.

@@ -3,40 +3,37 @@
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from tactica import tools
-from tactica.cli import findings, options, output
+from tactica.api import options_of
+from tactica.cli import options, output
+from tactica.cli.declaring import argument, option, switch, with_flags
 from tactica.cli.errors import UsageError
 from tactica.cli.inputs import array_files, each_file, input_files, input_sets
 from tactica.cli.results import check_target, save_arrays
 from tactica.cli.shapes import parse_shapes
+from tactica.compiler.refit import recipe_of
 from tactica.inputs.arrays import read_arrays
 from tactica.ir.interface import TensorSpec
+from tactica.onnx_model import model_files, reader, signature
 from tactica.runtime import engine_file
 from tactica.text import format_dims, path_word, shell_words
-
-if TYPE_CHECKING:
-    from tactica.tools.checking.results import Check
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(check)
+from tactica.tools.checking.results import Check
+from tactica.tools.explaining.settings import profile_words
 
 
 def _listed(shapes: dict[str, tuple[int, ...]]) -> str:
     return ", ".join(f"{name} {format_dims(shape)}" for name, shape in shapes.items()) or "no inputs"
 
 
-def _show(report: "Check", model: str) -> None:
-    from tactica.tools.explaining.settings import profile_words
-
+def _show(report: Check, model: str) -> None:
     output.say(f"{model}: {'OK' if report.ok else 'not OK'}", "bold green" if report.ok else "bold red")
-    findings.rows("Inputs", ((tensor.name, tensor.form) for tensor in report.inputs))
-    findings.rows("Outputs", ((tensor.name, tensor.form) for tensor in report.outputs))
-    findings.section("Relations", (f"{one.text}, for {one.node}" for one in report.relations), mark="- ")
+    output.titled_table("Inputs", ((tensor.name, tensor.form) for tensor in report.inputs))
+    output.titled_table("Outputs", ((tensor.name, tensor.form) for tensor in report.outputs))
+    output.section("Relations", (f"{one.text}, for {one.node}" for one in report.relations), mark="- ")
     if any(one.broadcast for one in report.relations):
         output.say("  Where a node broadcasts, a size of 1 may do too. Test any shapes with --shape.", "dim")
     several = any(one.profile for one in report.profiles)
@@ -46,24 +43,24 @@ def _show(report: "Check", model: str) -> None:
         + (f"\n{one.reason}" if one.reason else "")
         for one in report.profiles
     )
-    findings.section("Shapes tested", lines)
+    output.section("Shapes tested", lines)
     if report.proposed_profile:
-        findings.section("A profile that suits it", [shell_words(profile_words(report.proposed_profile))])
+        output.section("A profile that suits it", [shell_words(profile_words(report.proposed_profile))])
     if report.runs:
         device = f"a simulated {report.simulated}" if report.simulated else report.device
         within = f"{report.tolerance:.1e}".replace(".0e", "e")
-        findings.heading(f"tactica on {device} against {report.reference}, within {within}")
+        output.heading(f"tactica on {device} against {report.reference}, within {within}")
     for run in report.runs:
         output.say(f"  {'OK' if run.ok else 'not OK'}: {_listed(run.shapes)}")
         for one in run.outputs:
             output.say(f"    {one.output}: {one.detail}", "" if one.agrees else "red")
-    findings.section("Notes", report.notes, mark="- ")
-    findings.section("Problems", report.problems, "bold red", "- ")
+    output.section("Notes", report.notes, mark="- ")
+    output.section("Problems", report.problems, "bold red", "- ")
     if found := report.departure:
-        findings.section("The first node that departs", [f"{found.node!r} ({found.operator}): {found.detail}"])
+        output.section("The first node that departs", [f"{found.node!r} ({found.operator}): {found.detail}"])
     if report.pins:
         words = [word for node, precision in report.pins.items() for word in ("--pin", f"{node}={precision}")]
-        findings.section("Building it again with this cures it", [shell_words(words)])
+        output.section("Building it again with this cures it", [shell_words(words)])
 
 
 def _saved_outputs(path: str, names: list[str]) -> Iterator[dict[str, Any]]:
@@ -75,10 +72,7 @@ def _saved_outputs(path: str, names: list[str]) -> Iterator[dict[str, Any]]:
         yield found if isinstance(found, dict) else {names[0]: found}
 
 
-def _write_reduced(report: "Check", model: str, target: str, flags: options.BuildFlags) -> dict[str, Any]:
-    from tactica.onnx_model import model_files
-    from tactica.tools.explaining.settings import profile_words
-
+def _write_reduced(report: Check, model: str, target: str, flags: options.BuildFlags) -> dict[str, Any]:
     reduced, arrays = report.reduced, os.path.splitext(target)[0] + ".npz"
     assert reduced is not None
     model_files.save(reduced.model, target, protected=[Path(model), *model_files.weight_files(model)])
@@ -92,29 +86,27 @@ def _write_reduced(report: "Check", model: str, target: str, flags: options.Buil
     return {"model": target, "inputs": arrays, "command": shell_words(words)}
 
 
-@options.with_flags
+@with_flags
 def check(
     flags: options.BuildFlags,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file, or an engine.")],
+    model: Annotated[str, argument("MODEL", "An ONNX file, or an engine.")],
     after_reduce: Annotated[str | None, typer.Argument(metavar="", hidden=True)] = None,
-    shapes: Annotated[
-        options.Texts, typer.Option("--shape", metavar="SHAPES", help="The shapes of one call to test, and to run.")
-    ] = None,
+    shapes: Annotated[options.Texts, option("SHAPES", "The shapes of one call to test, and to run.", "--shape")] = None,
     inputs: options.Input = None,
     expected: Annotated[
         str | None,
-        typer.Option(metavar="PATH", help="For an engine: its right outputs as a .npz file, or a folder of them."),
+        option("PATH", "For an engine: its right outputs as a .npz file, or a folder of them."),
     ] = None,
-    run: Annotated[bool, typer.Option("--run", help="Compare tactica's results with a reference's.")] = False,
+    run: Annotated[bool, switch("--run", about="Compare tactica's results with a reference's.")] = False,
     reduce: Annotated[
-        bool, typer.Option("--reduce", help="Run, and write the smallest model that still shows a fault.")
+        bool, switch("--reduce", about="Run, and write the smallest model that still shows a fault.")
     ] = False,
     written_to: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="FILE", help="For --reduce.  [default: MODEL.reduced.onnx]")
+        str | None, option("FILE", "For --reduce.  [default: MODEL.reduced.onnx]", "--output", "-o")
     ] = None,
-    reference: Annotated[str, typer.Option(metavar="NAME", help="auto, onnxruntime or onnx.")] = "auto",
+    reference: Annotated[str, option("NAME", "auto, onnxruntime or onnx.")] = "auto",
     tolerance: Annotated[
-        float | None, typer.Option(metavar="ERROR", help="The greatest relative L2 error.  [default: by precision]")
+        float | None, option("ERROR", "The greatest relative L2 error.  [default: by precision]")
     ] = None,
     device: options.Device = "auto",
     seed: options.Seed = 0,
@@ -126,10 +118,6 @@ def check(
     Here the precision is fp32 unless it is given. An engine is compared with its own model in fp32, and if it
     departs, the pins that cure it are printed.
     """
-    from tactica.api import options_of
-    from tactica.compiler.refit import recipe_of
-    from tactica.onnx_model import model_files, reader, signature
-
     keywords, given = flags.keywords(), parse_shapes(shapes)
     if (written_to or after_reduce) and not reduce:
         raise UsageError(
@@ -184,15 +172,16 @@ def check(
         report.notes.append(f"The {which} was made from {', '.join(repr(str(file)) for file in files)}.")
     written = _write_reduced(report, model, target, flags) if report.reduced else None
     if as_json:
-        document = findings.as_json(report)
-        output.print_json(document | {"reduced": written and document["reduced"] | written})
+        output.print_json(
+            output.fields_of(report) | {"reduced": written and output.fields_of(report.reduced) | written}
+        )
     else:
         _show(report, model)
         if report.reduced and written:
             wrote = (
                 f"{written['model']} has {len(report.reduced.nodes)} of the nodes, and {written['inputs']} its inputs."
             )
-            findings.section("The smallest model that shows it", [wrote, written["command"]])
+            output.section("The smallest model that shows it", [wrote, written["command"]])
         elif reduce and report.ok:
             output.say("\nThere is no fault to reduce, so nothing was written.")
     if not report.ok:

@@ -1,15 +1,20 @@
 """`tactica exec`."""
 
 import typer
+from typer.core import TyperCommand
+
+from tactica.cli.trtexec.session import main
 
 
-def register(app: typer.Typer) -> None:
-    as_typed = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
-    app.command(context_settings=as_typed)(exec)
+class Command(TyperCommand):
+    """Hands on the arguments as they were typed."""
+
+    allow_extra_args = ignore_unknown_options = True
+
+    def get_help_option(self, ctx: object) -> None:
+        return None
 
 
 def exec(context: typer.Context) -> None:
     """Build and time an engine, with trtexec's options."""
-    from tactica.cli.trtexec.session import main
-
     raise typer.Exit(main(context.args))

@@ -3,32 +3,21 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
 from tactica.cli import options, output
+from tactica.cli.declaring import option
 from tactica.cli.errors import UsageError
 from tactica.export.project import Export
 from tactica.export.triton import add_to_repository
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(export)
-
-
 def export(
     path: options.EnginePath,
-    folder: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="DIR", help="A new folder, or an earlier export.")
-    ] = None,
-    triton_repository: Annotated[
-        str | None, typer.Option(metavar="DIR", help="Compile it as a model of this Triton repository.")
-    ] = None,
+    folder: Annotated[str | None, option("DIR", "A new folder, or an earlier export.", "--output", "-o")] = None,
+    triton_repository: Annotated[str | None, option("DIR", "Compile it as a model of this Triton repository.")] = None,
     name: Annotated[
-        str | None, typer.Option("--name", metavar="NAME", help="The library is tactica_NAME.  [default: the engine's]")
+        str | None, option("NAME", "The library is tactica_NAME.  [default: the engine's]", "--name")
     ] = None,
-    target: Annotated[
-        str | None, typer.Option(metavar="NAME", help="cpu, or a card such as sm_87.  [default: the engine's own]")
-    ] = None,
+    target: Annotated[str | None, option("NAME", "cpu, or a card such as sm_87.  [default: the engine's own]")] = None,
     plugins: options.Plugin = None,
     quiet: options.Quiet = False,
 ) -> None:

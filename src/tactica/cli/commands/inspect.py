@@ -1,29 +1,29 @@
 """`tactica inspect`."""
 
 import os
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-import typer
 from typer.core import TyperCommand
 
 import tactica
 from tactica import tools
-from tactica.cli import findings, options, output
+from tactica.cli import options, output
+from tactica.cli.declaring import argument, option, switch
 from tactica.cli.errors import UsageError
 from tactica.cli.inputs import input_files, load_inputs
 from tactica.cli.results import check_target
+from tactica.onnx_model import reader, signature
 from tactica.runtime import engine_file
 from tactica.text import format_bytes, format_dims
-
-if TYPE_CHECKING:
-    from tactica.tools.inspecting.engines import PlanView
-    from tactica.tools.inspecting.models import ModelView
+from tactica.tools.inspecting.engines import PlanView
+from tactica.tools.inspecting.models import ModelView
+from tactica.tools.inspecting.wording import facts, plan_facts, time_text
 
 _MOST_WEIGHTS = 10
 _MOST_NODES = 4
 
 
-class _Command(TyperCommand):
+class Command(TyperCommand):
     """The file after --html may be left out."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -32,34 +32,24 @@ class _Command(TyperCommand):
         return super().parse_args(ctx, [w + "=" * (w == "--html" and (alone or n.startswith("-"))) for w, n in pairs])
 
 
-def register(app: typer.Typer) -> None:
-    app.command(cls=_Command)(inspect)
-
-
-def _facts(pairs: Any) -> None:
-    output.table(None, ((label * (at == 0), line) for label, lines in pairs for at, line in enumerate(lines)))
-
-
-def _show_model(view: "ModelView", everything: bool) -> None:
+def _show_model(view: ModelView, everything: bool) -> None:
     weights = view.weights if everything else view.weights[:_MOST_WEIGHTS]
     cells = ((w.name, w.dtype, format_dims(w.shape), format_bytes(w.bytes)) for w in weights)
-    findings.rows("Weights" if len(weights) == len(view.weights) else "The largest weights", cells, right=[3])
+    output.titled_table("Weights" if len(weights) == len(view.weights) else "The largest weights", cells, right=[3])
     nodes = (
         (node.name, node.operator, " -> ".join(", ".join(t.form for t in side) for side in (node.inputs, node.outputs)))
         for node in view.nodes
     )
-    findings.rows("Nodes", nodes if everything else ())
+    output.titled_table("Nodes", nodes if everything else ())
 
 
-def _show_plan(title: str, plan: "PlanView", everything: bool) -> None:
-    from tactica.tools.inspecting.wording import plan_facts, time_text
-
+def _show_plan(title: str, plan: PlanView, everything: bool) -> None:
     def some(items: list[str], most: int) -> str:
         shown = items if everything else items[:most]
         return ", ".join(shown) + f" and {len(items) - len(shown)} more" * (len(shown) < len(items))
 
-    findings.heading(title)
-    _facts(plan_facts(plan))
+    output.heading(title)
+    output.facts(plan_facts(plan))
     cells = [
         (
             at,
@@ -80,16 +70,13 @@ def _show_plan(title: str, plan: "PlanView", everything: bool) -> None:
 
 
 def inspect(
-    path: Annotated[str, typer.Argument(metavar="FILE", help="An ONNX model, or an engine.")],
-    html: Annotated[
-        str | None, typer.Option("--html", metavar="[PAGE]", help="Write a page that draws it.  [default: FILE.html]")
-    ] = None,
-    everything: Annotated[bool, typer.Option("--all", help="List every node, weight and beaten tactic.")] = False,
+    path: Annotated[str, argument("FILE", "An ONNX model, or an engine.")],
+    html: Annotated[str | None, option("[PAGE]", "Write a page that draws it.  [default: FILE.html]", "--html")] = None,
+    everything: Annotated[bool, switch("--all", about="List every node, weight and beaten tactic.")] = False,
     measure: Annotated[
         bool | None,
-        typer.Option(
-            help="Run an engine, and so its native code, to time its steps.  [default: with --input]",
-            show_default=False,
+        switch(
+            "--measure/--no-measure", about="Run an engine's native code, to time its steps.  [default: with --input]"
         ),
     ] = None,
     inputs: options.Input = None,
@@ -98,10 +85,6 @@ def inspect(
     as_json: options.Json = False,
 ) -> None:
     """Show what a model or an engine holds."""
-    from tactica.onnx_model import reader, signature
-    from tactica.tools.inspecting.models import ModelView
-    from tactica.tools.inspecting.wording import facts
-
     specs: Any = ()
     if inputs:
         if not engine_file.is_engine(path) or measure is False:
@@ -114,9 +97,9 @@ def inspect(
         check_target(html, [path, *input_files(inputs, specs)])
     view = tools.inspect(path, html, measure=measure, inputs=load_inputs(inputs, specs), device=device)
     if as_json:
-        output.print_json(findings.as_json(view))
+        output.print_json(view)
         return
-    _facts(facts(view))
+    output.facts(facts(view))
     if html is not None:
         output.say(f"\nWrote {html}")
     elif isinstance(view, ModelView):
@@ -125,4 +108,4 @@ def inspect(
         for target in view.targets:
             for plan in target.plans:
                 _show_plan(f"The plan for {target.architecture}, profile {plan.profile}", plan, everything)
-    findings.section("Notes", view.notes, mark="- ")
+    output.section("Notes", view.notes, mark="- ")

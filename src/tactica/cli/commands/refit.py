@@ -2,23 +2,18 @@
 
 from typing import Annotated
 
-import typer
-
 import tactica
 from tactica.cli import options, output
+from tactica.cli.declaring import argument, with_flags
 from tactica.cli.image_flags import ImageFlags
 from tactica.cli.results import check_target
 
 
-def register(app: typer.Typer) -> None:
-    app.command()(refit)
-
-
-@options.with_flags
+@with_flags
 def refit(
     flags: ImageFlags,
     path: options.EnginePath,
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file of the same structure.")],
+    model: Annotated[str, argument("MODEL", "An ONNX file of the same structure.")],
     target: options.Updated = None,
     calibration: options.Calibration = None,
     plugins: options.Plugin = None,

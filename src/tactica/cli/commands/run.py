@@ -6,11 +6,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import numpy as np
-import typer
 
 import tactica
 from tactica.cli import options, output
 from tactica.cli.classes import read_labels, top_classes
+from tactica.cli.declaring import option, switch, with_flags
 from tactica.cli.errors import UsageError
 from tactica.cli.image_flags import ImageFlags
 from tactica.cli.inputs import input_files, input_sets
@@ -21,10 +21,6 @@ from tactica.tools.bench_decoders import call_after, is_decoder
 from tactica.tools.samples import complete_inputs
 
 _FIGURES = {"score": ".6g", "probability": ".2%"}
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(run)
 
 
 def _described(name: str, array: np.ndarray[Any, Any]) -> dict[str, Any]:
@@ -73,20 +69,16 @@ def _show(results: list[dict[str, Any]]) -> None:
     output.table(["Image"] * several + headers, rows, right=[at + several for at in right])
 
 
-@options.with_flags
+@with_flags
 def run(
     flags: ImageFlags,
-    path: Annotated[str, typer.Argument(metavar="ENGINE", help="A file that `tactica build` made.")],
+    path: options.EnginePath,
     files: options.Input = None,
-    target: Annotated[
-        str | None, typer.Option("--output", "-o", metavar="FILE", help="A .npz file, or .npy for a single output.")
-    ] = None,
-    top: Annotated[int | None, typer.Option(min=1, metavar="N", help="Print the N classes that score highest.")] = None,
-    labels: Annotated[
-        str | None, typer.Option(metavar="FILE", help="The classes' names, one on each line or as JSON.")
-    ] = None,
-    random: Annotated[bool, typer.Option("--random", help="Make up the inputs that have no file.")] = False,
-    shapes: options.Shape = None,
+    target: Annotated[str | None, option("FILE", "A .npz file, or .npy for a single output.", "--output", "-o")] = None,
+    top: Annotated[int | None, option("N", "Print the N classes that score highest.", min=1)] = None,
+    labels: Annotated[str | None, option("FILE", "The classes' names, one on each line or as JSON.")] = None,
+    random: Annotated[bool, switch("--random", about="Make up the inputs that have no file.")] = False,
+    shapes: Annotated[options.Texts, option("SHAPES", "Of random inputs.  [default: opt]", "--shape")] = None,
     seed: options.Seed = 0,
     device: options.Device = "auto",
     plugins: options.Plugin = None,

@@ -3,21 +3,21 @@
 import logging
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
 
 from tactica import tools
-from tactica.cli import findings, options, output
+from tactica.cli import options, output
+from tactica.cli.declaring import argument, option, switch
 from tactica.cli.errors import UsageError
 from tactica.cli.inputs import input_files, load_inputs
 from tactica.cli.results import check_target
 from tactica.cli.shapes import named_items, parse_dims, parse_size, unquoted
+from tactica.onnx_model import graphs, model_files, signature
 from tactica.runtime.files import write_file
-
-if TYPE_CHECKING:
-    from tactica.tools.sanitizing.pipeline import Sanitized
+from tactica.tools.sanitizing.pipeline import Sanitized
 
 _OVERRIDE = ("--override-input-shapes", "--override-inputs", "--overwrite-input-shape")
 _BOUND = "--set-unbounded-dds-upper-bound"
@@ -32,7 +32,7 @@ _NEEDLESS = (
 )
 
 
-class _Command(TyperCommand):
+class Command(TyperCommand):
     """Polygraphy's options take any number of values, where these take one each time."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -46,10 +46,6 @@ class _Command(TyperCommand):
             else:
                 spread.append(f"{option}={word}" if option and not word.lower().endswith(".onnx") else word)
         return super().parse_args(ctx, spread)
-
-
-def register(app: typer.Typer) -> None:
-    app.command(cls=_Command)(sanitize)
 
 
 def _shapes(specs: list[str]) -> Iterator[tuple[str, tuple[int | str, ...]]]:
@@ -67,7 +63,7 @@ def _bounds(specs: list[str]) -> dict[str, int]:
     return {name: int(text) for name, text in pairs}
 
 
-def _lines(result: "Sanitized") -> Iterator[str]:
+def _lines(result: Sanitized) -> Iterator[str]:
     yield f"Wrote {', '.join(map(str, result.files))}: {result.nodes_before} nodes became {result.nodes_after}."
     yield from (f"  {count} {what}" for what, count in result.changes.items())
     for role, tensors in (("Input", result.inputs), ("Output", result.outputs)):
@@ -77,59 +73,43 @@ def _lines(result: "Sanitized") -> Iterator[str]:
         yield f"It computes the same under {found.runtime} on {runs}: the largest error is {found.largest_error:.1e}."
 
 
-def _flag(*names: str, about: str = "") -> Any:
-    return typer.Option(*names, help=about, hidden=not about, show_default=False)
-
-
-def _valued(*names: str, metavar: str, about: str) -> Any:
-    return typer.Option(*names, metavar=metavar, help=about, show_default=False)
-
-
 def sanitize(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="An ONNX file. It is never changed.")],
+    model: Annotated[str, argument("MODEL", "An ONNX file. It is never changed.")],
     second: Annotated[str | None, typer.Argument(metavar="", hidden=True)] = None,
-    target: Annotated[str | None, _valued("--output", "-o", metavar="FILE", about="The model to write.")] = None,
-    fold: Annotated[bool, _flag("--fold-constants/--no-fold-constants", about="On by default.")] = True,
-    keep_shapes: Annotated[bool, _flag("--no-fold-shapes", about="Leave shape arithmetic as it is.")] = False,
-    no_inference: Annotated[bool, _flag("--no-shape-inference", about="Leave recorded shapes as they are.")] = False,
-    passes: Annotated[
-        int | None, typer.Option("--num-passes", min=1, metavar="N", help="[default: until nothing changes]")
-    ] = None,
-    largest: Annotated[
-        str, _valued("--fold-size-threshold", metavar="SIZE", about="Make no constant above this.  [default: 64M]")
-    ] = "64M",
+    target: Annotated[str | None, option("FILE", "The model to write.", "--output", "-o")] = None,
+    fold: Annotated[bool, switch("--fold-constants/--no-fold-constants", about="On by default.")] = True,
+    keep_shapes: Annotated[bool, switch("--no-fold-shapes", about="Leave shape arithmetic as it is.")] = False,
+    no_inference: Annotated[bool, switch("--no-shape-inference", about="Leave recorded shapes as they are.")] = False,
+    passes: Annotated[int | None, option("N", "[default: until nothing changes]", "--num-passes", min=1)] = None,
+    largest: Annotated[str, option("SIZE", "Make no constant above this.", "--fold-size-threshold")] = "64M",
     overrides: Annotated[
-        options.Texts, _valued(*_OVERRIDE, metavar="SHAPES...", about="Such as images:[1,3,224,224] mask:[batch,128].")
+        options.Texts, option("SHAPES...", "Such as images:[1,3,224,224] mask:[batch,128].", *_OVERRIDE)
     ] = None,
-    outputs: Annotated[options.Texts, _valued("--outputs", metavar="NAMES...", about="Or `mark all`.")] = None,
-    excluded: Annotated[options.Texts, _valued("--exclude-outputs", metavar="NAMES...", about="Drop these.")] = None,
-    fp16: Annotated[bool, _flag("--fp-to-fp16", about="Compute in float16 inside.")] = False,
-    bounds: Annotated[options.Texts, _valued(_BOUND, metavar="[NAME:]N...", about="Cap data-dependent sizes.")] = None,
+    outputs: Annotated[options.Texts, option("NAMES...", "Or `mark all`.", "--outputs")] = None,
+    excluded: Annotated[options.Texts, option("NAMES...", "Drop these.", "--exclude-outputs")] = None,
+    fp16: Annotated[bool, switch("--fp-to-fp16", about="Compute in float16 inside.")] = False,
+    bounds: Annotated[options.Texts, option("[NAME:]N...", "Cap data-dependent sizes.", _BOUND)] = None,
     folder: Annotated[
         str | None,
-        _valued("--external-data-dir", "--load-external-data", metavar="DIR", about="Where the weights' files are."),
+        option("DIR", "Where the weights' files are.", "--external-data-dir", "--load-external-data"),
     ] = None,
     beside: Annotated[
-        str | None, _valued("--save-external-data", metavar="[NAME]", about="Write the weights beside the model.")
+        str | None, option("[NAME]", "Write the weights beside the model.", "--save-external-data")
     ] = None,
-    threshold: Annotated[
-        str, _valued("--external-data-size-threshold", metavar="SIZE", about="Smaller ones stay in.  [default: 1K]")
-    ] = "1K",
-    many_files: Annotated[bool, _flag("--no-save-all-tensors-to-one-file", about="One file for each.")] = False,
+    threshold: Annotated[str, option("SIZE", "Smaller ones stay in.", "--external-data-size-threshold")] = "1K",
+    many_files: Annotated[bool, switch("--no-save-all-tensors-to-one-file", about="One file for each.")] = False,
     inputs: options.Input = None,
     plugins: options.Plugin = None,
-    verify: Annotated[bool, _flag("--verify/--no-verify", about="Run it before and after. On by default.")] = True,
+    verify: Annotated[bool, switch("--verify/--no-verify", about="Run it before and after. On by default.")] = True,
     as_json: options.Json = False,
-    quiet: Annotated[bool, _flag("--quiet", "-q", "--silent", about="Print only warnings and errors.")] = False,
-    log_file: Annotated[str | None, _valued("--log-file", metavar="FILE", about="Write the summary here.")] = None,
+    quiet: Annotated[bool, switch("--quiet", "-q", "--silent", about="Print only warnings and errors.")] = False,
+    log_file: Annotated[str | None, option("FILE", "Write the summary here.", "--log-file")] = None,
     verbose: Annotated[int, typer.Option("--verbose", "-v", count=True, hidden=True)] = 0,
-    no_weights: Annotated[bool, _flag("--ignore-external-data")] = False,
-    partitioning: Annotated[str | None, _flag("--partitioning")] = None,
-    needless: Annotated[bool, _flag(*_NEEDLESS)] = False,
+    no_weights: Annotated[bool, switch("--ignore-external-data")] = False,
+    partitioning: Annotated[str | None, switch("--partitioning")] = None,
+    needless: Annotated[bool, switch(*_NEEDLESS)] = False,
 ) -> None:
     """Simplify an ONNX model, and repair its recorded shapes. It takes the flags of Polygraphy's sanitize."""
-    from tactica.onnx_model import graphs, model_files, signature
-
     if (target is None) == (second is None):
         raise UsageError("name one model to read and one to write: tactica sanitize MODEL --output FILE.")
     target = target or second or ""
@@ -174,7 +154,7 @@ def sanitize(
     if log_file is not None:
         write_file(log_file, "".join(f"{line}\n" for line in _lines(result)).encode(errors="replace"))
     if as_json:
-        output.print_json(findings.as_json(result))
+        output.print_json(result)
     elif not quiet and log_file is None:
         for line in _lines(result):
             output.say(line)

@@ -1,27 +1,23 @@
 """`tactica serve`."""
 
+import dataclasses
 import math
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
 from tactica.cli import output
+from tactica.cli.declaring import argument, option, switch
 from tactica.cli.errors import UsageError
 from tactica.runtime import engine_file
+from tactica.serving import server
 from tactica.serving.settings import Settings
+from tactica.serving.triton_repository import write
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _TRITON_HAS = ("name", "device", "replicas", "batch", "max_batch", "batch_wait_ms")
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(serve)
-
-
-def _option(metavar: str, about: str, **limits: Any) -> Any:
-    return typer.Option(metavar=metavar, help=about, **limits)
 
 
 def _flag(field: str) -> str:
@@ -53,55 +49,38 @@ def _check(settings: Settings, for_triton: bool) -> None:
 
 
 def serve(
-    path: Annotated[Path, typer.Argument(metavar="ENGINE", help="A file that `tactica build` made.")],
-    name: Annotated[str | None, _option("TEXT", "The model's name in URLs.  [default: the file's]")] = None,
-    host: Annotated[str, _option("ADDRESS", "Where to listen. There is no authentication.")] = Settings.host,
-    port: Annotated[int, _option("N", "0 takes a free one.", min=0, max=65535)] = Settings.port,
-    device: Annotated[str, _option("NAME", "auto, cpu or cuda.")] = Settings.device,
-    batch: Annotated[bool, typer.Option("--batch", help="Join requests along their first axis.")] = False,
-    max_batch: Annotated[int | None, _option("ROWS", "[default: the profile's max]", min=2)] = None,
+    context: typer.Context,
+    path: Annotated[Path, argument("ENGINE", "A file that `tactica build` made.")],
+    name: Annotated[str | None, option("TEXT", "The model's name in URLs.  [default: the file's]")] = None,
+    host: Annotated[str, option("ADDRESS", "Where to listen. There is no authentication.")] = Settings.host,
+    port: Annotated[int, option("N", "0 takes a free one.", min=0, max=65535)] = Settings.port,
+    device: Annotated[str, option("NAME", "auto, cpu or cuda.")] = Settings.device,
+    batch: Annotated[bool, switch("--batch", about="Join requests along their first axis.")] = False,
+    max_batch: Annotated[int | None, option("ROWS", "[default: the profile's max]", min=2)] = None,
     batch_wait_ms: Annotated[
-        float, _option("MS", "How long a request waits for others.", min=0, max=60_000)
+        float, option("MS", "How long a request waits for others.", min=0, max=60_000)
     ] = Settings.batch_wait_ms,
-    replicas: Annotated[int, _option("N", "Copies of the engine.", min=1)] = Settings.replicas,
-    address: Annotated[str | None, _option("HOST:PORT", "A Ray cluster to run them on, or auto.")] = None,
+    replicas: Annotated[int, option("N", "Copies of the engine.", min=1)] = Settings.replicas,
+    address: Annotated[str | None, option("HOST:PORT", "A Ray cluster to run them on, or auto.")] = None,
     gpus_per_replica: Annotated[
-        float, _option("SHARE", "Below 1, replicas share a GPU.", min=0.01, max=1)
+        float, option("SHARE", "Below 1, replicas share a GPU.", min=0.01, max=1)
     ] = Settings.gpus_per_replica,
     cpus_per_replica: Annotated[
-        int | None, _option("N", "[default: an equal share here, 1 on a cluster]", min=1)
+        int | None, option("N", "[default: an equal share here, 1 on a cluster]", min=1)
     ] = None,
-    max_request_mib: Annotated[int, _option("N", "A larger request gets 413.", min=1)] = Settings.max_request_mib,
-    max_queue: Annotated[int, _option("N", "With this many in hand, a request gets 503.", min=1)] = Settings.max_queue,
-    timeout: Annotated[float, _option("SECONDS", "A slower request gets 504.", min=0.001)] = Settings.timeout,
+    max_request_mib: Annotated[int, option("N", "A larger request gets 413.", min=1)] = Settings.max_request_mib,
+    max_queue: Annotated[int, option("N", "With this many in hand, a request gets 503.", min=1)] = Settings.max_queue,
+    timeout: Annotated[float, option("SECONDS", "A slower request gets 504.", min=0.001)] = Settings.timeout,
     triton_repository: Annotated[
-        Path | None, _option("DIR", "Write the model there for Triton Inference Server, and exit.")
+        Path | None, option("DIR", "Write the model there for Triton Inference Server, and exit.")
     ] = None,
 ) -> None:
     """Serve an engine over HTTP with the Open Inference Protocol."""
-    settings = Settings(
-        name=path.stem if name is None else name,
-        device=device,
-        replicas=replicas,
-        batch=batch,
-        max_batch=max_batch,
-        batch_wait_ms=batch_wait_ms,
-        host=host,
-        port=port,
-        address=address,
-        gpus_per_replica=gpus_per_replica,
-        cpus_per_replica=cpus_per_replica,
-        max_request_mib=max_request_mib,
-        max_queue=max_queue,
-        timeout=timeout,
-    )
+    given = {field.name: context.params[field.name] for field in dataclasses.fields(Settings)}
+    settings = dataclasses.replace(Settings(**given), name=path.stem if name is None else name)
     _check(settings, triton_repository is not None)
     engine_file.read(path)  # A wrong file is refused by its name, and before Ray has taken its time to start.
     if triton_repository is None:
-        from tactica.serving import server
-
         server.serve(path, settings, output.say)
-        return
-    from tactica.serving.triton_repository import write
-
-    output.say(f"Wrote {write(path, triton_repository, settings)}. Give {triton_repository} as --model-repository.")
+    else:
+        output.say(f"Wrote {write(path, triton_repository, settings)}. Give {triton_repository} as --model-repository.")

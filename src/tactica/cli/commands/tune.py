@@ -1,14 +1,8 @@
 """`tactica tune`."""
 
-import typer
-
 import tactica
 from tactica.cli import options, output
 from tactica.cli.results import check_target
-
-
-def register(app: typer.Typer) -> None:
-    app.command()(tune)
 
 
 def tune(

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from pathlib import Path
 from typing import Any
 
 import tactica
 from tactica import trt
 from tactica.cli.errors import UsageError
 from tactica.cli.shapes import Dims
-from tactica.runtime.files import write_file
+from tactica.runtime.files import read_if_present, write_file
 from tactica.text import format_dims
 from tactica.trt import _builder
 
@@ -103,25 +102,16 @@ def _configure(config: Any, settings: Settings, log: Log) -> None:
         config.builder_optimization_level = settings.level
     config.profiling_verbosity = settings.verbosity
     if "calib" in flags:
-        if content := _read(settings.paths["calib"]):
+        if content := read_if_present(settings.paths["calib"], repr(settings.paths["calib"])):
             config.int8_calibrator = _CacheOnly(content)
         else:
             log.warn(f"The calibration cache {settings.paths['calib']!r} is missing or empty.")
 
 
-def _read(path: str) -> bytes:
-    try:
-        return Path(path).read_bytes()
-    except FileNotFoundError:
-        return b""
-    except OSError as error:
-        raise tactica.Error(f"cannot read {path!r}: {error.strerror}.") from None
-
-
 def _timing_cache(path: str) -> Any:
     """None if the file is something else, such as TensorRT's own cache."""
     try:
-        return trt.ITimingCache(_read(path))
+        return trt.ITimingCache(read_if_present(path, repr(path)))
     except (ValueError, RecursionError):
         return None
 

@@ -26,6 +26,7 @@ from tactica.tools.samples import complete_inputs
 from tactica.trt import _native
 
 from . import flags, reports, specs
+from .building import build
 from .log import Log
 from .settings import Settings
 
@@ -114,8 +115,6 @@ class _Session:
         builds = self._settings.builds
         try:
             if builds:
-                from .building import build
-
                 engine = self._timed("Engine built", lambda: build(self._settings, device, self._log))
             else:
                 engine = self._timed("Engine loaded", lambda: tactica.load(self._paths["loadEngine"], device))
@@ -142,11 +141,7 @@ class _Session:
         tensor_specs, chosen = {tensor_spec.name: tensor_spec for tensor_spec in engine.inputs}, self._settings.profile
         if chosen >= len(engine.profiles):
             raise UsageError(f"--useProfile is {chosen}, but the engine has {len(engine.profiles)}, numbered from 0.")
-        if unfit := [
-            tensor_spec.name
-            for tensor_spec in (*engine.inputs, *engine.outputs)
-            if tensor_spec.dtype.kind in _UNFIT_KINDS
-        ]:
+        if unfit := [spec.name for spec in (*engine.inputs, *engine.outputs) if spec.dtype.kind in _UNFIT_KINDS]:
             raise tactica.Error(f"{unfit[0]!r} is not a tensor of real numbers. Time this engine with `tactica bench`.")
         shapes = specs.matched(self._settings.shapes, tensor_specs, "shapes", "input tensor")
         given: Arrays = {}

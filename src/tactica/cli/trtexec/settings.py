@@ -10,6 +10,7 @@ from typing import Any
 from tactica import trt
 from tactica.cli.errors import UsageError
 from tactica.cli.results import check_target
+from tactica.cli.shapes import cuts
 from tactica.compiler.options import MAX_EFFORT
 from tactica.text import format_dims
 from tactica.tools.timing import Schedule
@@ -84,7 +85,7 @@ class Settings:
             self.notes.append("--calib has no effect without --int8, --fp8 or --best.")
         if not self.runs:
             self.notes += [f"--{name} has no effect: nothing is run." for name in _FOR_RUNS.split() if name in flags]
-        inputs = [item[at + 1 :] for item in (flags.get("loadInputs") or "").split(",") for at in _colons(item)]
+        inputs = [path for item in (flags.get("loadInputs") or "").split(",") for _, path in cuts(item, ":")]
         for name in _WRITTEN:
             if name in flags:
                 # A loaded engine may be saved in place, since the old file stays until the new one is whole.
@@ -154,7 +155,3 @@ class Settings:
                 "Export profile to JSON file": flags.get("exportProfile"),
             },
         }
-
-
-def _colons(text: str) -> list[int]:
-    return [at for at, letter in enumerate(text) if letter == ":"]

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import tactica
 from tactica import trt
 from tactica.cli.errors import UsageError
-from tactica.cli.shapes import Dims, named_items, parse_dims, parse_size, unquoted
+from tactica.cli.shapes import Dims, cuts, named_items, parse_dims, parse_size
 
 _Value = TypeVar("_Value")
 MIB = 1 << 20
@@ -56,10 +56,9 @@ def files(spec: str | None, names: Collection[str]) -> dict[str, str]:
     """Names and paths may both hold colons, so an item is cut after the longest name that is an input's."""
     found: dict[str, str] = {}
     for item in filter(str.strip, (spec or "").split(",")):
-        cuts = [(unquoted(item[:at]), unquoted(item[at + 1 :])) for at, letter in enumerate(item) if letter == ":"]
-        if not cuts:
+        if not (ways := cuts(item, ":")):
             raise UsageError(f"--loadInputs is malformed at {item!r}. Write NAME:FILE, with commas between inputs.")
-        name, path = next((cut for cut in reversed(cuts) if cut[0] in names), cuts[0])
+        name, path = next((cut for cut in reversed(ways) if cut[0] in names), ways[0])
         if found.setdefault(name, path) != path:
             raise UsageError(f"--loadInputs names {name!r} twice. Give it one file.")
     return matched(found, names, "loadInputs", "input tensor")

@@ -95,6 +95,7 @@ class EngineView:
     kind: str = field(default="engine", init=False)
     file_bytes: int
     precision: str
+    tf32: bool
     workspace: int | None
     inputs: list[TensorInfo]
     outputs: list[TensorInfo]
@@ -282,6 +283,7 @@ def view(source: str | os.PathLike[str] | bytes, measure: bool, inputs: Mapping[
     return EngineView(
         len(source) if isinstance(source, bytes) else os.path.getsize(source),
         options.precision,
+        options.uses_tf32,
         options.workspace,
         list(map(TensorInfo.of, specs[0])),
         list(map(TensorInfo.of, specs[1])),

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from tactica.ir.constraints import format_shape
 from tactica.onnx_model.graphs import TensorInfo
-from tactica.text import format_bytes, format_ranges, state_line
+from tactica.text import format_bytes, profile_lines, state_lines
 
 from .engines import EngineView, PlanView, Target
 from .models import ModelView
@@ -33,14 +33,11 @@ def facts(view: ModelView | EngineView) -> Iterator[tuple[str, list[str]]]:
         yield "Weights", [f"{len(view.weights)} tensors, {view.parameters:,} values, {format_bytes(view.weight_bytes)}"]
         yield "Metadata", [f"{key}: {value[:100]}{'...' * (len(value) > 100)}" for key, value in view.metadata.items()]
         return
-    yield "State", [state_line(view.state, view.capacity)] if view.state else []
+    yield "State", state_lines(view.state, view.capacity)
     for at, profile in enumerate(view.profiles):
-        ranges = [*profile.shapes.items(), *((f"values of {name}", three) for name, three in profile.values.items())]
-        lines = ["{}: min {}, opt {}, max {}".format(name, *map(format_shape, three)) for name, three in ranges]
-        lines += [f"{name}: {format_ranges(dims)}" for name, dims in profile.dims.items()]
-        yield f"Profile {at}", lines or ["any shapes that the model takes"]
+        yield f"Profile {at}", profile_lines(profile, format_shape) or ["any shapes that the model takes"]
     limit = "no limit on the workspace" if view.workspace is None else f"a workspace of {format_bytes(view.workspace)}"
-    yield "Built with", [f"precision {view.precision}, {limit}"]
+    yield "Built with", [f"precision {view.precision}, TF32 {'allowed' if view.tf32 else 'off'}, {limit}"]
     yield "Targets", [f"{t.architecture}: {_tuning(t)}" for t in view.targets]
     yield "File", [format_bytes(view.file_bytes)]
 
