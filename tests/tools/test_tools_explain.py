@@ -98,6 +98,9 @@ def chain():
         ("version-mismatch", "low", ["[E] 'NoneType' object has no attribute 'create_execution_context'"]),
         ("unknown", "none", [NO_TACTIC, "[E] 'NoneType' object has no attribute 'create_execution_context'"]),
         ("workspace", "low", ["[E] 'NoneType' object has no attribute 'set_binding_shape'"]),
+        ("unknown", "none", [NO_TACTIC.replace("/a/Relu", "onnx::MatMul_1")]),
+        ("quantization", "low", ["[E] Could not find any implementation for node w + QuantizeLinear_4 + Conv_6."]),
+        ("bad-file", "medium", ["[I] [TRT] ONNX IR version:  0.0.0", "[E] Network must have at least one output"]),
         # No rule has these phrases.
         ("unsupported-type", "low", ["[E] Error Code 4: Internal Error (/shape/dims_1: a Swirl cannot take Int64 here)"]),
         ("shape-mismatch", "low", ["[E] [typeCheck.cpp::run::12] Error Code 4: (/int8/Cast_2: the ranks of its operands differ)"]),

@@ -49,7 +49,7 @@ _ROUTINE = re.compile(r"\[[VI]\]|VERBOSE|INFO")
 _WORTH_READING = re.compile(
     r"kipping|orkspace|Model:|Precision:|build shape|ave engine:|oad engine:|RT version:|Device:|OptimizationLevel:|"
     r"timingCacheFile:|Engine built in|erialize cuda engine|Load new model|No importer|onfig file|"
-    r"create engine|Input filename|overriding shape|Calibration completed|Calibration Cache"
+    r"create engine|Input filename|IR version: +0.0.0|overriding shape|Calibration completed|Calibration Cache"
 )
 
 

@@ -49,7 +49,7 @@ FAILURES = {
     ("Could not find any implementation for node",): NO_IMPLEMENTATION,
     ("Failed to parse onnx", "Parsing model failed", "While parsing node", "In node * (import", "Invalid Node",
      "Failed to parse the ONNX", "Failure while parsing ONNX", "Could not parse * ONNX", "failed to load ONNX file",
-     "parsing model errors"): _NOT_PARSED,
+     "parsing model errors", "Parse onnx failed"): _NOT_PARSED,
     ("deserialization failed", "Deserialize engine failed", "deserializeCudaEngine", "Code 1: Serialization",
      "unable to create TensorRT engine", "Deserialize the cuda engine failed"): (
         "TensorRT could not load the engine"

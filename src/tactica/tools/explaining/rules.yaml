@@ -108,7 +108,7 @@
     | Cannot open include file * NvInfer | trtexec is not recognized | No such file or directory trtexec | frontend is
     not available in this build | TensorrtExecutionProvider is not in available | name trt is not defined | module
     tensorrt has no attribute Builder | module tensorrt has no attribute Runtime | Tensorflow has not been built with
-    TensorRT | not compiled with TensorRT
+    TensorRT | not compiled with TensorRT | TensorRT that Paddle depends on is not configured
   meaning: TensorRT, or a library that it needs, is missing or does not fit the others. The model is not at fault.
   fixes:
     - >-
@@ -124,7 +124,8 @@
     a member of nvinfer1 | invalid new-expression of abstract class | looser exception specification | looser throw
     specifier | Invalid TensorRT EP option | EnumMax< | NvCaffeParser.h | NvUffParser.h | NvUtils.h * No such file |
     cannot find -lnvparsers | cannot find -lnvcaffe_parser | nvinfer1 * marked override | no matching function for call
-    to nvinfer1 | overriding virtual * nvinfer1 | has no attribute DISABLE_EXTERNAL | has no attribute EXPLICIT_
+    to nvinfer1 | overriding virtual * nvinfer1 | has no attribute DISABLE_EXTERNAL | has no attribute EXPLICIT_ | type
+    object tensorrt * has no attribute
   meaning: The script uses a name that this version of TensorRT does not have.
   fixes:
     - Look the name up in NVIDIA's migration guide for this version.
@@ -238,7 +239,8 @@
     calibrat | Custom QDQ ops are | Quantization axis attribute | must contains all zeros | Cannot have scale with no
     coefficients | Only a single blocking dimension | Inferred block size | rank for the scale tensor | output_dtype *
     zero-point | inputs for the * QuantizeLinear | inputs for the DequantizeLinear | Failed to create Dequantize layer |
-    Failed to create Quantize layer
+    Failed to create Quantize layer | invalid weights type of Int8 | In function importQuantizeLinear | In function
+    importDequantizeLinear
   meaning: The model's Q/DQ nodes are not as TensorRT wants them.
   fixes:
     - >-
@@ -291,7 +293,7 @@
     truncate_long_and_double enabled | truncate_double * enable | enable truncate_double | Unsupported TensorRT data
     type | is not supported by tensorrt * dtype | dtype * is not supported by tensorrt | Could not resolve TensorRT
     datatype | Provided an unsupported data type | Bad datatype in | Expected input tensors to have type | Dtype
-    mismatch for * input
+    mismatch for * input | signature.operandType
   meaning: A tensor has an element type that TensorRT does not allow at that place.
   fixes:
     - >-
@@ -356,8 +358,8 @@
     profile * not | Following input(s) has no associated shape profiles | has no associated shape profile |
     IOptimizationProfile::setDimensions | optimizationProfile.cpp::setDimensions | Explicit config dims is invalid |
     condition: isValidDims * profile | Cannot find an input spec associated with input | min_shape, opt_shape * must |
-    Must specify only --optShapes | dynamic=True * requires * batch | profile * kMIN * kOPT * not | Dynamic input * is
-    missing * shape
+    Must specify only --optShapes | dynamic=True * requires * batch | Dynamic input * is missing * shape | trt inputs
+    dynamic shape info not set
   meaning: The optimization profile is missing, or does not match the model's inputs.
   fixes:
     - Give each dynamic input, by its exact name, a min, opt and max in that order, and none to a static model.
@@ -479,6 +481,15 @@
     - *upgrade
     - Or export with the PyTorch of that TensorRT's time, and with weights in float32.
 
+- cause: bad-file
+  strength: proof
+  explains: api-usage
+  phrases: >-
+    ONNX IR version: 0.0.0
+  meaning: The parser was given no model. The file is empty, or was not read.
+  fixes:
+    - Check the path and the size of the file, and open it with "rb".
+
 - cause: unsupported-op
   strength: proof
   explains: api-usage
@@ -496,16 +507,15 @@
     output tensor | Attribute not found | Size mismatch when importing initializer | This is an invalid model |
     tensors.count(input | tensors().count(input | same number of outputs | different number of output tensors | operator
     requires exactly * input | operator requires at least * inputs | require at least * inputs | Attribute * is missing
-    | more output tensors than | must have unique elements | No duplicated axes | should not be specified with SAME |
-    must be topologically sorted | Duplicate * name * network | Repeated tensor name | Repeated layer name | does not
-    have * required inputs | inputs are required by | must have exactly * inputs | expects two input tensors | requires
-    exactly * inputs | requires between * inputs | Slice operator requires 3 | unexpected number of inputs | mapping of
-    local function input | must only be a single value | must contain exactly 1 value | is required to be a scalar |
-    twice the length of * axes | same as length of axes | same length as axes | batch_axis and time_axis cannot |
-    Invalid batch_axis | Invalid time_axis | Invalid value provided for the | Sampling ratio cannot be negative |
-    Unexpected auto_pad value | invalid autopad attribute | num_outputs should be provided | not the same as the value
-    of num_outputs | outputs are allowed for the | Nodes in a graph must be | single static assignment | Field * of * is
-    required but missing
+    | must have unique elements | No duplicated axes | should not be specified with SAME | must be topologically sorted
+    | Duplicate * name * network | Repeated tensor name | Repeated layer name | does not have * required inputs | inputs
+    are required by | must have exactly * inputs | expects two input tensors | requires exactly * inputs | requires
+    between * inputs | Slice operator requires 3 | unexpected number of inputs | mapping of local function input | must
+    only be a single value | must contain exactly 1 value | is required to be a scalar | twice the length of * axes |
+    same as length of axes | same length as axes | batch_axis and time_axis cannot | Invalid batch_axis | Invalid
+    time_axis | Invalid value provided for the | Sampling ratio cannot be negative | Unexpected auto_pad value | invalid
+    autopad attribute | num_outputs should be provided | not the same as the value of num_outputs | outputs are allowed
+    for the | Nodes in a graph must be | single static assignment | Field * of * is required but missing
   meaning: >-
     The model breaks ONNX's own rules: a tensor is missing or made twice, or a node lacks something. That often follows
     an edit of the graph.
@@ -786,7 +796,7 @@
     | Range operator size must fit | axes attribute is supported with scales | Mode must be avg or max | Coordinate
     transformation mode must be | Count of weights exceeds maximum | Size of weights exceeds maximum | conditional
     subgraphs to have different output | input must be a tensor | cannot be an initializer | Unsupported layer type |
-    could not parse layer type | Unknown type bool encountered in graph lowering
+    could not parse layer type | Unknown type bool encountered in graph lowering | more output tensors than
   meaning: TensorRT does not have this operator, or not with these attributes.
   fixes:
     - &other_operators Export the model again with other operators in its place, or supply a plugin.
@@ -860,7 +870,7 @@
     .onnx | No such file or directory * .engine | Could not read * file | engine file * does not exist | Cannot open
     engine file | Error loading engine file | ONNX file does not exist | Darknet * file does not exist | Failed to open
     TLT | No such file or directory * .trt | No such file or directory * .plan | No such file or directory * .wts |
-    Could not find * .onnx | Could not find * .engine | unable to find * model.plan | NO_SUCHFILE | Cannot access * file
+    unable to find * model.plan | NO_SUCHFILE | Cannot access * file
   meaning: A file that it was told to read is missing or cannot be opened.
   fixes:
     - Check the path and its permissions. In DeepStream, set onnx-file in the nvinfer configuration.
@@ -906,6 +916,15 @@
   meaning: The process was killed. The system does that when its memory runs out, which on a Jetson the GPU shares.
   fixes:
     - Look for "Out of memory" in dmesg. Add swap, lower the workspace, or stop other programs.
+
+- cause: quantization
+  strength: hint
+  phrases: >-
+    implementation for node * Quantize | implementation for node * Dequantize
+  meaning: The layer is fused with Q/DQ nodes, and TensorRT has no int8 kernel for that fusion on this GPU.
+  fixes:
+    - Allow fp16 too, or leave that layer unquantized.
+    - *upgrade
 
 - cause: quantization
   strength: hint
