@@ -13,6 +13,7 @@ from support import assert_close, model, noise, reference
 
 import tactica
 from tactica.plan.launches import TmaDescriptor
+from tactica.plan.plan import ReadCounts
 from tactica.runtime.discovery import driver_version
 
 _ASAN = {"ASAN_OPTIONS": "protect_shadow_gap=0:detect_leaks=0"}  # The driver maps memory there, and keeps some.
@@ -77,6 +78,35 @@ def test_control_flow_gives_the_bits_of_python(tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
+def test_counts_on_the_device_give_the_bits_and_the_errors_of_python(tmp_path):
+    """The host reads the first count, for an output and a branch. A kernel reports a bad second one."""
+    made = model(
+        """(float[n] x, float[n] z) => (float[?, 2] y, float[1, 2] sums) {
+          p = Greater(x, zero) a = Compress(x, p) pairs = Reshape(a, shape) y = Softmax(pairs)
+          many = Size(a) few = Less(many, nine)
+          w = If(few) <then_branch = t () => (float[n] same) { same = Identity(z) },
+                       else_branch = e () => (float[n] more) { peak = ReduceMax(a) more = Mul(z, peak) }>
+          q = Greater(z, zero) b = Compress(w, q) rows = Reshape(b, shape) sums = ReduceSum(rows, first) }""",
+        {"zero": np.float32(0), "nine": 9, "shape": [-1, 2], "first": [0]},
+    )
+    engine = tactica.build(made, {"n": (1, 100, 300)}, "cuda", "fp32", effort=0)
+    assert engine._plans[0].reported and any(isinstance(item, ReadCounts) for item in engine._plans[0].body.items)
+
+    def call(length, *counts):
+        signs = (np.where(np.arange(length) < count, 1, -1).astype(np.float32) for count in counts)
+        return dict(zip("xz", (np.abs(noise(length)) * sign for sign in signs), strict=True))
+
+    runner, calls = built(engine, tmp_path), [call(100, 20, 6), call(100, 0, 0), call(300, 300, 2), call(100, 4, 90)]
+    for given, got in zip(calls, runner.results(tmp_path, calls, ["y", "sums"]), strict=True):
+        assert_close(got, engine.run(given), 0)
+        assert_close(got, reference(made, given))
+    for bad in (call(100, 7, 2), call(100, 2, 11)):
+        with pytest.raises(tactica.ShapeError, match="Reshape") as raised:
+            engine.run(bad)
+        assert runner.failure(tmp_path, [bad]) == str(raised.value)
+
+
+@pytest.mark.gpu
 def test_it_exports_for_a_card_that_is_absent(tmp_path):
     if not emulator.is_active():
         pytest.skip("only the emulator can be another card")
@@ -127,4 +157,4 @@ def test_a_new_stream_with_the_handle_of_a_destroyed_one_waits_for_its_work(tmp_
 @pytest.mark.skipif(driver_version() is not None, reason="the tests run on this GPU")
 def test_on_the_emulator():
     needs("cmake", "cc")
-    assert "3 passed" in emulator.python("sm_90,processors=16", "-m", "pytest", "-qx", "-pno:cacheprovider", __file__)
+    assert "4 passed" in emulator.python("sm_90,processors=16", "-m", "pytest", "-qx", "-pno:cacheprovider", __file__)

@@ -10,6 +10,7 @@ import numpy as np
 from tactica.backends import specs
 from tactica.backends.describe import Described
 from tactica.ir import scalars, sizes
+from tactica.ir.constraints import Constraint
 from tactica.ir.dtypes import OBJECT
 from tactica.ir.graph import Graph
 from tactica.ir.ops import Control, HostCall, If, Op, Read, Require, While
@@ -37,6 +38,39 @@ def traffic(described: Described) -> sizes.Size:
         points = sizes.product(atom.args[1] for atom in sizes.free(address) if atom.kind == "index")
         reach[slot] = sizes.maximum(reach.get(slot, points), points)
     return sizes.total(sizes.minimum(slot.count, reach[slot]) * slot.dtype.itemsize for slot in slots)
+
+
+def segment_of(
+    buffers: Sequence[Buffer],
+    needs: tuple[Constraint, ...],
+    shape_steps: tuple[Step, ...],
+    steps: tuple[Step, ...],
+    written: set[int],
+    constant: set[int],
+    results: tuple[int, ...],
+) -> Segment:
+    """What its steps write lies in the arena, unless it is a result or is computed once for a shape."""
+    per_shape = tuple(step.buffers[0] for step in shape_steps)
+    local = written - {*results, *per_shape}
+    lives: dict[int, tuple[int, int]] = {}
+    for at, step in enumerate(steps):
+        lives.update((buffer, (lives.get(buffer, (at,))[0], at)) for buffer in step.buffers)
+    chosen = {id(tactic): tactic for step in (*shape_steps, *steps) for tactic in step.tactics}.values()
+    symbols = symbols_in([
+        [(need.condition, need.subjects) for need in needs],
+        [buffers[buffer].shape for buffer in (*lives, *results, *per_shape)],
+        [(tactic.guard, tactic.scratch, tactic.launches) for tactic in chosen],
+    ])  # fmt: skip
+    return Segment(
+        needs,
+        shape_steps,
+        steps,
+        per_shape,
+        tuple((buffer, *life) for buffer, life in lives.items() if buffer in local),
+        tuple(buffer for buffer in lives if buffer not in written and buffer not in constant),
+        results,
+        tuple(sorted(symbols)),
+    )
 
 
 class Assembler:
@@ -118,31 +152,11 @@ class Assembler:
         once = [op for op in working if op.output.phase is Phase.SHAPE]
         shape_steps = tuple(map(self._step, once))
         steps = tuple(self._step(op) for op in working if op.output.phase is not Phase.SHAPE)
-        per_shape = tuple(self._number(op.output) for op in once)
         written = set(map(self._number, self._written(working)))
         leaving = tuple(map(self._number, results))
-        local = written - {*leaving, *per_shape}
         constant = {number for tensor, number in self._numbers.items() if tensor.phase is Phase.WEIGHTS}
-        lives: dict[int, tuple[int, int]] = {}
-        for at, step in enumerate(steps):
-            lives.update((buffer, (lives.get(buffer, (at,))[0], at)) for buffer in step.buffers)
         needs = tuple(op.constraint for op in ops if isinstance(op, Require))
-        chosen = {id(tactic): tactic for step in (*shape_steps, *steps) for tactic in step.tactics}.values()
-        symbols = symbols_in([
-            [(need.condition, need.subjects) for need in needs],
-            [self.buffers[buffer].shape for buffer in (*lives, *leaving, *per_shape)],
-            [(tactic.guard, tactic.scratch, tactic.launches) for tactic in chosen],
-        ])  # fmt: skip
-        return Segment(
-            needs,
-            shape_steps,
-            steps,
-            per_shape,
-            tuple((buffer, *life) for buffer, life in lives.items() if buffer in local),
-            tuple(buffer for buffer in lives if buffer not in written and buffer not in constant),
-            leaving,
-            tuple(sorted(symbols)),
-        )
+        return segment_of(self.buffers, needs, shape_steps, steps, written, constant, leaving)
 
     def _control(self, op: Control) -> Item:
         outputs = tuple(map(self._number, op.outputs))

@@ -15,7 +15,7 @@ from tactica.autotune.selection import GenericFailed, Job, Selector
 from tactica.autotune.timing_cache import TimingCache
 from tactica.backends import specs
 from tactica.backends.describe import Described, describe
-from tactica.backends.tactics import Backend, Implementation, KernelOptions
+from tactica.backends.tactics import Backend, Implementation, KernelOptions, Source
 from tactica.errors import DeviceError
 from tactica.importer.convert import Imported, convert
 from tactica.importer.matching import parameters
@@ -24,7 +24,7 @@ from tactica.ir.contractions import Contraction
 from tactica.ir.dtypes import F32, OBJECT, DType
 from tactica.ir.graph import Graph
 from tactica.ir.interface import Example, Profile, TensorSpec
-from tactica.ir.ops import LoopGroup, LoopNest, Op, Primitive, Scatter
+from tactica.ir.ops import LoopGroup, LoopNest, Op, Primitive, Read, Scatter
 from tactica.ir.recurrence import RecurrentLayer
 from tactica.ir.state import State
 from tactica.ir.tensors import Phase, Tensor
@@ -51,6 +51,7 @@ from tactica.runtime.targets import AbsentDevice
 
 from .assembly import Assembler, step_nodes, traffic
 from .collector import collecting_rarely
+from .device_sizes import NotCompiled, SegmentJoiner
 from .dump import Dump
 from .options import Options
 from .pins import Pins
@@ -152,12 +153,10 @@ class Pipeline:
 
         kernel_options = KernelOptions(points.opt, effort, tf32=options.uses_tf32, wide=example is not None)
         in_tf32 = _tf32_choices(policy, pinned, graph, options.tf32)
-        tactics, blobs = self._choose(backend, kernel_options, imported, points, described, in_tf32, dump)
+        tactics, blobs, sources = self._choose(backend, kernel_options, imported, points, described, in_tf32)
         assembler = Assembler(self.recipe.weights, described, tactics, [one.memory for one in kept])
         body = assembler.block(graph)
         setup = assembler.setup()
-        launches = (launch for own in tactics.values() for tactic in own for launch in tactic.launches)
-        used = {launch.code for launch in launches if isinstance(launch, Kernel)}
         given = zip((spec for spec in input_specs(model) if spec.name not in state.inputs), graph.inputs, strict=True)
         produced = zip((v for v in model.output if v.name not in state.outputs), graph.outputs, strict=True)
         plan = Plan(
@@ -170,7 +169,7 @@ class Pipeline:
             ),
             dict(symbols.origins),
             tuple(imported.blamed),
-            {key: blobs[key] for key in sorted(used)} | assembler.literals,
+            blobs,
             tuple(name for name, weight in watched.items() if weight.was_read),
             self.device.description if effort else "",
             points.assignments(),
@@ -180,10 +179,31 @@ class Pipeline:
             ),
             any(node.op == "finite" for op in described for node in scalars.walk(*op.bodies())),
         )
+        if is_gpu and fuse:  # An unfused plan is for looking at each tensor, which takes its true shape.
+            plan = self._with_device_sizes(plan, graph, backend, sources)
+        used = {launch.code for launch in plan.launches() if isinstance(launch, Kernel)}
+        plan = replace(plan, blobs={key: plan.blobs[key] for key in sorted(used)} | assembler.literals)
         if dump:
+            dump.kernels(sources)
             dump.plan(plan)
         self._summarize(plan, points.opt, imported.node_count)
         return plan
+
+    def _with_device_sizes(self, plan: Plan, graph: Graph, backend: Backend, sources: list[Source]) -> Plan:
+        """`sources` gains those of its new kernels."""
+        reads = (op for block in graph.nested() for op in block.ops if isinstance(op, Read))
+        capacities = {op.symbols[0]: op.capacity for op in reads if op.capacity is not None}
+        if not capacities:
+            return plan
+        kernels = Kernels(backend, self.progress)
+        joiner = SegmentJoiner(plan, capacities, sources, kernels, self.options.workspace)
+        try:
+            joined = joiner.plan()
+        except NotCompiled as error:
+            self.report.fall_back(f"The host waits for each count, because a kernel does not compile: {error}")
+            return plan
+        sources += joiner.sources.values()
+        return replace(joined, blobs=plan.blobs | kernels.blobs)
 
     def _quantized(self, eight_bit: tuple[DType, ...]) -> Recipe:
         options, pins = self.options, Pins(self.options.pins)
@@ -248,13 +268,13 @@ class Pipeline:
         points: Points,
         described: Mapping[Op, Described],
         in_tf32: Mapping[Op, bool],
-        dump: Dump | None,
-    ) -> tuple[dict[Op, tuple[Tactic, ...]], dict[str, bytes]]:
-        """The tactics of each step, and the code that they call."""
+    ) -> tuple[dict[Op, tuple[Tactic, ...]], dict[str, bytes], list[Source]]:
+        """The tactics of each step, the code that they call, and its source."""
         symbols = imported.symbols
         known = {name for name, origin in symbols.origins.items() if not (origin.is_value and name in symbols.guessed)}
         cache = TimingCache(self.timing_cache, self.report) if kernel_options.effort else None
         tactics, blobs = _plugin_kernels(backend, described)
+        sources: list[Source] = []
         groups: dict[bool, list[Op]] = {}
         for op in (op for op in described if op not in tactics):
             groups.setdefault(in_tf32.get(op, kernel_options.tf32), []).append(op)
@@ -274,10 +294,8 @@ class Pipeline:
                 selected = _compiled_alone(selected, jobs, kernels)
             tactics.update((op, selected[described[op].spec]) for op in ops)
             blobs |= kernels.blobs
-            if dump:
-                winners = _winners(selected, jobs).values()
-                dump.kernels(launch.source for winner in winners for launch in winner.launches if launch.source)
-        return tactics, blobs
+            sources += [one.source for made in _winners(selected, jobs).values() for one in made.launches if one.source]
+        return tactics, blobs, sources
 
     def _summarize(self, plan: Plan, opt: Values, nodes: int) -> None:
         report, steps = self.report, plan.steps()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,7 @@ from tactica.errors import ModelError
 from tactica.ir import constraints, sizes
 from tactica.ir.constraints import Constraint
 from tactica.ir.sizes import Expr, Size
-from tactica.plan.plan import GENERIC, Block, Branch, Item, Plan, ReadSizes, Repeat, Segment, Step, Tactic
+from tactica.plan.plan import GENERIC, Block, Branch, Item, Plan, ReadCounts, ReadSizes, Repeat, Segment, Step, Tactic
 
 from .c_source import CSource, record, row, text
 from .formulas import Formula, Symbols, reader
@@ -43,7 +43,7 @@ class Shared:
 class _Placeholders:
     """Stands in for the `Values` of a message that C fills in."""
 
-    def __init__(self, size: Formula) -> None:
+    def __init__(self, size: Callable[[Size], int]) -> None:
         self._size = size
 
     def __call__(self, size: Size) -> object:
@@ -99,11 +99,9 @@ class PlanTables:
         if isinstance(item, Segment):
             return record(segment=self.segment(item))
         if isinstance(item, ReadSizes):
-            read = reader(source, self._plan.buffers[item.source].dtype)
-            found = source.ints(map(self._symbol, item.symbols))
-            return record(
-                read=source.pointer("tr_read_sizes", source=self.value(item.source), read=read, symbols=found)
-            )
+            return record(read=self._read(item.source, item.symbols))
+        if isinstance(item, ReadCounts):
+            return record(counts=self._counts(item))
         if isinstance(item, Branch):
             blocks = {"then": self.block(item.then), "otherwise": self.block(item.otherwise)}
             condition, outputs = self.dim(item.condition), self._each(item.outputs)
@@ -121,17 +119,32 @@ class PlanTables:
         )
         return record(loop=loop)
 
+    def _read(self, buffer: int, symbols: Iterable[Size]) -> str:
+        source = self._source
+        read, found = reader(source, self._plan.buffers[buffer].dtype), source.ints(map(self._symbol, symbols))
+        return source.pointer("tr_read_sizes", source=self.value(buffer), read=read, symbols=found)
+
+    def _counts(self, read: ReadCounts) -> str:
+        source, size = self._source, Formula(self._source, self._shared.symbols)
+        return source.pointer(
+            "tr_read_counts",
+            read=self._read(read.source, (0, *read.symbols)),
+            constraints=source.array("tr_constraint", (self._constraint(one, size) for one in read.constraints)),
+            padded=self._each(read.padded),
+            trimmed=source.array("tr_result", (self._result(number, size) for number in read.trimmed)),
+            formula=size.finish(),
+        )
+
+    def _result(self, number: int, size: Formula) -> str:
+        final, shape = self._plan.body.outputs, self._plan.buffers[number].shape
+        return row(self.value(number), final.index(number) if number in final else -1, size.each(shape))
+
     def segment(self, segment: Segment) -> str:
-        source, buffers, final = self._source, self._plan.buffers, self._plan.body.outputs
+        source, buffers = self._source, self._plan.buffers
         size = Formula(source, self._shared.symbols)
 
         def nbytes(number: int) -> int:
             return size(*buffers[number].shape, buffers[number].dtype.itemsize)
-
-        def result(number: int) -> str:
-            return row(
-                self.value(number), final.index(number) if number in final else -1, size.each(buffers[number].shape)
-            )
 
         results = [number for number in segment.results if number not in self._placed.kept]
         slots = {number: row("TR_STAGED", offset) for number, offset in self._placed.staged.items()}
@@ -151,16 +164,24 @@ class PlanTables:
             lifetimes=source.array("tr_lifetime", (row(nbytes(n), *life) for n, *life in segment.lifetimes)),
             per_shape=source.ints(map(nbytes, segment.per_shape)),
             reads=self._each(segment.reads),
-            results=source.array("tr_result", map(result, results)),
+            results=source.array("tr_result", (self._result(number, size) for number in results)),
             formula=size.finish(),
         )
 
-    def _constraint(self, constraint: Constraint, size: Formula) -> str:
-        values: Any = _Placeholders(size)
-        shapes: Any = {name: [f"{_MARK}s{at};"] for name, at in self._shared.inputs.items()}
+    def _message(self, constraint: Constraint, position: Callable[[Size], int], inputs: Mapping[str, int]) -> str:
+        values: Any = _Placeholders(position)
+        shapes: Any = {name: [f"{_MARK}s{at};"] for name, at in inputs.items()}
         message = constraints.explain(constraint, values, self._plan.origins, shapes)
         message += _ONLY_ASSUMED * constraint.assumed
-        return row(size(constraint.condition), text(message.replace("%", "%%").replace(_MARK, "%")), constraint.assumed)
+        return text(message.replace("%", "%%").replace(_MARK, "%"))
+
+    def _constraint(self, constraint: Constraint, size: Formula) -> str:
+        return row(size(constraint.condition), self._message(constraint, size, self._shared.inputs), constraint.assumed)
+
+    def reported(self) -> str:
+        """The messages of the constraints that kernels report, in which a size is a position among the subjects."""
+        messages = (self._message(need, need.subjects.index, {}) for need in self._plan.reported)
+        return self._source.array("char *const", messages)
 
     def _step(self, step: Step, slots: Mapping[int, str], size: Formula, tactics: dict[int, str]) -> str:
         """`tactics` remembers those that are written, since repeated layers share them."""

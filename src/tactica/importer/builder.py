@@ -68,6 +68,8 @@ class Builder:
         """Sizes found at run time, and the value that each has in the branch being compiled."""
         self.assumptions: list[Constraint] = []
         """Every assumed constraint on the inputs so far, also those of blocks that were thrown away."""
+        self.nonzeros: dict[Tensor, Tensor] = {}
+        """The flat positions that a NonZero in scope has found, by its input."""
         self._known: ChainMap[Tensor, Sequence[Scalar]] = ChainMap()
         self._required: ChainMap[Size, bool] = ChainMap()
         self._unproven: list[Constraint] = []
@@ -180,13 +182,13 @@ class Builder:
     @contextlib.contextmanager
     def block(self) -> Iterator[Graph]:
         """Collect what is added into a graph of its own, which may not run."""
-        outer = self.graph, self._known, self._required, self._names
-        self._names = dict(self._names)
+        outer = self.graph, self._known, self._required, self._names, self.nonzeros
+        self._names, self.nonzeros = dict(self._names), dict(self.nonzeros)
         self.graph, self._known, self._required = Graph(), self._known.new_child(), self._required.new_child()
         try:
             yield self.graph
         finally:
-            self.graph, self._known, self._required, self._names = outer
+            self.graph, self._known, self._required, self._names, self.nonzeros = outer
 
     # Values on the host
 
@@ -235,7 +237,7 @@ class Builder:
         """The one element of an integer tensor as a size from 0 to `most`, found at run time."""
         found = self.symbols.fresh(0, max(sizes.hi(most), 0), self.symbols.hint(most) // 2)
         if not isinstance(found, int):
-            self.add(Read(outputs=[], source=count, symbols=(found,)))
+            self.add(Read(outputs=[], source=count, symbols=(found,), capacity=most))
         return found
 
     def shallow(self, tensor: Tensor) -> Tensor:

@@ -174,6 +174,8 @@ class Read(Control):
 
     source: Tensor
     symbols: Shape
+    capacity: Size | None = None
+    """Where it reads one count, the most that this can be."""
     operand_names = ("source",)
 
 

@@ -19,6 +19,13 @@ class Values:
         self.symbols = symbols
         self._known: dict[Expr | Atom, int] = {}
 
+    @classmethod
+    def of(cls, known: Mapping[Size, int]) -> Values:
+        """The values of these sizes alone, whatever their symbols are."""
+        made = cls({})
+        made._known = {size: value for size, value in known.items() if isinstance(size, Expr)}
+        return made
+
     def __call__(self, size: Size) -> int:
         if isinstance(size, int):
             return size

@@ -16,8 +16,10 @@ from .launches import Launch
 
 GENERIC = "generic"
 """The family of the kernel that holds for every shape, and is each step's last tactic."""
-PLAN_FORMAT = 2
+PLAN_FORMAT = 3
 """Raise it whenever the meaning of a plan changes. Plans of another format are built again from their recipe."""
+MAX_REPORTED_SUBJECTS = 7
+"""The fault flag has 64 bytes: two int32, and then the subjects of a broken constraint as int64."""
 
 
 @dataclass(frozen=True)
@@ -100,6 +102,20 @@ class ReadSizes:
 
 
 @dataclass(frozen=True)
+class ReadCounts:
+    """Follows a segment that kept counts on the device, if the host needs them after all."""
+
+    source: int
+    """As int64: whether all the constraints held, and then each count."""
+    symbols: Shape
+    constraints: tuple[Constraint, ...]
+    padded: tuple[int, ...]
+    """The segment's results that were allocated at capacity."""
+    trimmed: tuple[int, ...]
+    """For each of those, the buffer of its true shape, which lies at its start."""
+
+
+@dataclass(frozen=True)
 class Branch:
     condition: Size
     then: Block
@@ -129,7 +145,7 @@ class HostStep:
     outputs: tuple[int, ...]
 
 
-Item: TypeAlias = Segment | ReadSizes | Branch | Repeat | HostStep
+Item: TypeAlias = Segment | ReadSizes | ReadCounts | Branch | Repeat | HostStep
 
 
 @dataclass(frozen=True)
@@ -165,6 +181,8 @@ class Plan:
     """In the order of the engine's `State.tensors`. They are not among the inputs and outputs."""
     assumes_finite: bool = False
     """Whether it has a fast path that is wrong for an infinity or NaN, which a run then reports."""
+    reported: tuple[Constraint, ...] = ()
+    """The constraints on counts that the host never reads. A kernel reports the first as -1, the next as -2."""
 
     def steps(self) -> list[Step]:
         """The steps of every run, those of both branches included."""

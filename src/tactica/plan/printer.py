@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-from .plan import Block, Branch, HostStep, Item, Plan, ReadSizes, Segment, Step
+from tactica.ir.constraints import Constraint
+
+from .plan import Block, Branch, HostStep, Item, Plan, ReadCounts, ReadSizes, Segment, Step
 
 
 def _indented(lines: Iterable[str]) -> Iterator[str]:
@@ -25,9 +27,12 @@ def _step(step: Step, note: str = "") -> Iterator[str]:
         yield from (f"    {launch!r}" for launch in tactic.launches)
 
 
+def _constraints(needs: Iterable[Constraint]) -> Iterator[str]:
+    return (f"{'assume' if need.assumed else 'require'} {need.condition}  # {need.node}" for need in needs)
+
+
 def _segment(segment: Segment) -> Iterator[str]:
-    for need in segment.constraints:
-        yield f"{'assume' if need.assumed else 'require'} {need.condition}  # {need.node}"
+    yield from _constraints(segment.constraints)
     for step in segment.shape_steps:
         yield from _step(step, " once a shape")
     for step in segment.steps:
@@ -40,6 +45,10 @@ def _item(item: Item) -> Iterator[str]:
         yield from _indented(_segment(item))
     elif isinstance(item, ReadSizes):
         yield f"read {list(item.symbols)} from @{item.source}"
+    elif isinstance(item, ReadCounts):
+        yield f"read counts {list(item.symbols)} from @{item.source}"
+        yield from _indented(_constraints(item.constraints))
+        yield from (f"  @{exact} = trim(@{whole})" for whole, exact in zip(item.padded, item.trimmed, strict=True))
     elif isinstance(item, HostStep):
         yield f"{_buffers(item.outputs)} = host {item.function}({_buffers(item.arguments)})"
     elif isinstance(item, Branch):
@@ -65,6 +74,7 @@ def show(plan: Plan) -> str:
         "symbols", *_indented(symbols),
         "buffers", *_indented(buffers),
         *(f"state @{one.buffer}, of length {one.length} after a run" for one in plan.state),
+        *(f"on the device, {line}" for line in _constraints(plan.reported)),
         "at load", *_indented(_segment(plan.setup)),
         *_block("run", plan.body),
     ])  # fmt: skip

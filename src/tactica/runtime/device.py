@@ -124,7 +124,7 @@ class Queue(ABC):
     fence = Fence()
     flag: np.ndarray
     """Two int32s. A kernel leaves in the first 1 + the number of the node whose index was out of range, and makes the
-    second nonzero if float16 overflowed."""
+    second nonzero if float16 overflowed. On a GPU the first may name one of `Plan.reported`, whose subjects follow."""
     capturing = False
     """Whether the caller is recording this work into a CUDA graph of its own."""
     timer_fault: str | None = None

@@ -16,7 +16,7 @@ from tactica.ir.constraints import format_shape
 from tactica.ir.dtypes import OBJECT, DType
 from tactica.ir.sizes import Expr, Size
 from tactica.ir.values import Values
-from tactica.plan.plan import GENERIC, Block, Branch, Buffer, HostStep, ReadSizes, Repeat, Segment
+from tactica.plan.plan import GENERIC, Block, Branch, Buffer, HostStep, ReadCounts, ReadSizes, Repeat, Segment
 
 from . import host
 from .binding import Binding, Layout, Refused, Site, Unmet
@@ -256,11 +256,9 @@ class Executor:
             if isinstance(item, Segment):
                 self._segment(item, run)
             elif isinstance(item, ReadSizes):
-                found = self.to_host(run.array(item.source)).reshape(-1).tolist()
-                if self.queue.flag[1]:  # Sizes that come from an overflow could be vast, or keep a loop from ending.
-                    raise Overflowed
-                pairs = zip(item.symbols, found, strict=True)
-                run.symbols.update((sizes.atom_of(s).args[0], value) for s, value in pairs if isinstance(s, Expr))
+                self._read(item.source, item.symbols, run)
+            elif isinstance(item, ReadCounts):
+                self._read_counts(item, run)
             elif isinstance(item, Branch):
                 run.adopt(item.outputs, self.execute(item.then if run.value(item.condition) else item.otherwise, run))
             elif isinstance(item, Repeat):
@@ -268,6 +266,27 @@ class Executor:
             else:
                 self._host_step(item, run)
         return list(map(run.array, block.outputs))
+
+    def _read(self, source: int, symbols: Sequence[Size], run: Run) -> list[int]:
+        found: list[int] = self.to_host(run.array(source)).reshape(-1).tolist()
+        if self.queue.flag[1]:  # Sizes that come from an overflow could be vast, or keep a loop from ending.
+            raise Overflowed
+        pairs = zip(symbols, found, strict=True)
+        run.symbols.update((sizes.atom_of(s).args[0], value) for s, value in pairs if isinstance(s, Expr))
+        return found
+
+    def _read_counts(self, read: ReadCounts, run: Run) -> None:
+        holds, *_ = self._read(read.source, (0, *read.symbols), run)
+        plan, values = run.loaded.plan, Values(run.symbols)
+        if not holds:
+            raise Unmet(next(need for need in read.constraints if not values(need.condition)), values)
+        for padded, trimmed in zip(read.padded, read.trimmed, strict=True):
+            whole, shape = run.arrays.pop(padded), values.all(plan.buffers[trimmed].shape)
+            if trimmed in plan.body.outputs:  # It is copied, since the caller may keep it, or have memory for no more.
+                run.arrays[trimmed] = output = run.place_output(plan.body.outputs.index(trimmed), shape, whole.dtype)
+                self.queue.copy(output.address, whole.address, output.nbytes)
+            else:
+                run.arrays[trimmed] = Array(whole.address, shape, whole.dtype, whole.owner)
 
     def _segment(self, segment: Segment, run: Run) -> None:
         plan, arrays = run.loaded.plan, run.arrays

@@ -5,6 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from tactica.errors import Error, ShapeError
+from tactica.ir import constraints
+from tactica.ir.values import Values
 from tactica.plan.plan import Plan
 
 
@@ -17,7 +19,7 @@ class Faults:
 
     def __init__(self, flag: np.ndarray, plan: Plan | None = None) -> None:
         self._words, self.flag = flag, flag.view(np.int64).data
-        """`flag` is both words in one, for a quick look."""
+        """`flag[0]` is the first two words in one, for a quick look. A broken constraint's subjects follow it."""
         self.overflows, self.was_late = 0, False
         """How many there have been, and whether one was found only after its call had returned."""
         self.has_spoiled_state = False
@@ -29,7 +31,7 @@ class Faults:
         """Raise what the runs that have ended reported, once. With `repeatable`, that is the present call alone."""
         if not self.flag[0]:
             return
-        (blame, overflowed), self.flag[0] = self._words.tolist(), 0
+        (blame, overflowed), self.flag[0] = self._words[:2].tolist(), 0
         kept = self.plan.state if self.plan else ()
         self.has_spoiled_state |= not repeatable or any(one.is_overwritten for one in kept)
         if overflowed:  # It comes first, since it may have made the bad index.
@@ -43,6 +45,10 @@ class Faults:
                 "now waits for each call, until the engine has been rebuilt for them. Then capture any CUDA graph "
                 "again. To avoid overflows, build with such inputs as `sample_inputs`, or in bf16."
             )
+        if self.plan and 0 < -blame <= len(self.plan.reported):
+            need = self.plan.reported[-blame - 1]
+            values = Values.of(dict(zip(need.subjects, self.flag[1:].tolist(), strict=False)))
+            raise ShapeError(constraints.explain(need, values, self.plan.origins, {}))
         blamed = self.plan.blamed if self.plan else ()
-        node = blamed[blame - 1] if blame <= len(blamed) else "a node"
+        node = blamed[blame - 1] if 0 < blame <= len(blamed) else "a node"
         raise ShapeError(f"{node} was given an index that is out of range. Check the inputs that it comes from.")

@@ -12,7 +12,7 @@ from tactica.backends import c_operations as c
 from tactica.backends.c_emitter import Emitter
 from tactica.backends.overflow import infinity_means_overflow
 from tactica.backends.specs import TRUE, Slot, Store
-from tactica.backends.tactics import KernelOptions
+from tactica.backends.tactics import KernelOptions, Source
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BF16, E4M3FN, F16, F32, I8, DType
 from tactica.ir.scalars import Scalar
@@ -22,6 +22,13 @@ from tactica.plan.launches import Argument, Divisor, FaultFlag, Integer, Pointer
 _T = TypeVar("_T")
 _LIMIT = 2**31 - 1
 _VECTOR_BYTES = 16
+
+
+class PlainSource(Source):
+    """A kernel that `size_tables` can rewrite.
+
+    It lists its parameters after its name, its grid has one axis, and it reads neither `gridDim` nor a cluster's rank.
+    """
 
 
 class Widths:

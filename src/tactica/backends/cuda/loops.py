@@ -8,14 +8,14 @@ from dataclasses import dataclass, replace
 
 from tactica.backends import specs
 from tactica.backends.specs import LoopSpec, Store
-from tactica.backends.tactics import NAME, Implementation, KernelOptions, PendingLaunch, Source
+from tactica.backends.tactics import NAME, Implementation, KernelOptions, PendingLaunch
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import BOOL
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 from tactica.plan.launches import CudaKernel
 
-from .emitter import CudaEmitter
+from .emitter import CudaEmitter, PlainSource
 from .target import Target
 
 _MAX_HELD = 32
@@ -107,7 +107,7 @@ def kernel(
     head = f'extern "C" __global__ __launch_bounds__({threads}) void {NAME}({", ".join(map("".join, declared))}) {{'
     moved = sum(options.point(slot.count) * slot.dtype.itemsize for slot in emitter.slots.values() if not slot.fixed)
     streams = moved >= _STREAM_BYTES
-    source = Source("cuda", label + "_stream" * streams, "\n".join([head, emitter.take_text(), "}\n"]))
+    source = PlainSource("cuda", label + "_stream" * streams, "\n".join([head, emitter.take_text(), "}\n"]))
     launch = CudaKernel((grid,), threads, tuple(arguments), dependent_launch=target.overlaps, prefers_l1=streams)
     return Implementation((PendingLaunch(launch, source),), emitter.guard)
 

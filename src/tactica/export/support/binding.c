@@ -20,9 +20,9 @@ void tr_forget_bindings(tr_context *c) {
   for (int i = 0; c->bindings && i < MODEL->segments; ++i) destroy_from(&c->bindings[i]);
 }
 
-tactica_status tr_check_constraints(tr_context *c, const tr_segment *segment, const tr_size *sizes) {
-  EACH(i, segment->constraints) {
-    const tr_constraint *need = &segment->constraints.at[i];
+tactica_status tr_check_constraints(tr_context *c, tr_constraints constraints, const tr_size *sizes) {
+  EACH(i, constraints) {
+    const tr_constraint *need = &constraints.at[i];
     if (!sizes[need->condition]) return c->assumed_too_much = need->is_assumed, tr_unmet(c, need->message, sizes);
   }
   return TACTICA_OK;
@@ -70,7 +70,7 @@ static tactica_status fill(tr_context *c, const tr_segment *segment, tr_binding 
   NEW(b->key, symbols.count);
   EACH(i, symbols) b->key[i] = c->symbols[symbols.at[i]];
   TRY(tr_evaluate(c, segment->formula, &b->sizes));
-  TRY(tr_check_constraints(c, segment, b->sizes));
+  TRY(tr_check_constraints(c, segment->constraints, b->sizes));
   int slots = 0, scratch = 0, calls = 0;
   NEW(b->tactics, segment->steps.count);
   EACH(i, segment->steps) {
@@ -121,7 +121,7 @@ static tactica_status bind(tr_context *c, const tr_segment *segment, tr_binding 
   return TACTICA_OK;
 }
 
-static tactica_status place_result(tr_context *c, const tr_result *result, const tr_size *sizes) {
+tactica_status tr_place_result(tr_context *c, const tr_result *result, const tr_size *sizes) {
   tr_array *array = &c->values[result->value];
   int64_t bytes;
   array->shape.rank = result->shape.count;
@@ -170,7 +170,7 @@ tactica_status tr_run_segment(tr_context *c, const tr_segment *segment) {
   tr_binding *b = NULL;
   TRY(bind(c, segment, &b));
   TRY(tr_grow_arena(c, b->arena_bytes));
-  EACH(i, segment->results) TRY(place_result(c, &segment->results.at[i], b->sizes));
+  EACH(i, segment->results) TRY(tr_place_result(c, &segment->results.at[i], b->sizes));
   point(c, segment, b);
   c->has_launched = 1;
   const tactica_status status = tr_launch_calls(c, b);

@@ -54,6 +54,11 @@ tactica_status tr_check_faults(tr_context *c) {
   if (overflowed)  // It comes first, since it may have made the bad index.
     return tr_fail(TACTICA_OVERFLOW, "float16 overflowed, or a kernel met NaN or an infinity that it cannot carry, so the results "
                    "since the last wait are wrong. Build with such inputs as `sample_inputs`, or in bf16, and export again.");
+  if (blame < 0 && -blame <= c->plan->reported.count) {
+    tr_size subjects[MAX_REPORTED_SUBJECTS];
+    for (int i = 0; i < MAX_REPORTED_SUBJECTS; ++i) subjects[i] = ((volatile int64_t *)c->flag)[1 + i];
+    return tr_unmet(c, c->plan->reported.at[-blame - 1], subjects);
+  }
   return tr_fail(TACTICA_BAD_INDEX, "%s was given an index that is out of range. Check the inputs that it comes from.",
                  blame > 0 && blame <= c->plan->blamed.count ? c->plan->blamed.at[blame - 1] : "a node");
 }

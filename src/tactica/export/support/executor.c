@@ -100,7 +100,7 @@ static tactica_status infer_block(tr_context *c, const tr_block *block) {
     if (item->segment && item->segment->constraints.count && tr_is_known(c, item->segment->formula)) {
       tr_size *sizes = NULL;
       tactica_status status = tr_evaluate(c, item->segment->formula, &sizes);
-      if (!status) status = tr_check_constraints(c, item->segment, sizes);
+      if (!status) status = tr_check_constraints(c, item->segment->constraints, sizes);
       free(sizes);
       TRY(status);
     } else if (item->branch && tr_is_known(c, item->branch->condition.formula)) {
@@ -141,6 +141,28 @@ static tactica_status read_sizes(tr_context *c, const tr_read_sizes *read) {
   if (!status) status = tr_check_faults(c);  // Sizes that come from a fault could be vast, or keep a loop from ending.
   if (!status) EACH(i, read->symbols) tr_set_symbol(c, read->symbols.at[i], read->read(copy, i));
   free(copy);
+  return status;
+}
+
+// An output is copied, since the caller's memory may have room for no more.
+static tactica_status trim(tr_context *c, const tr_array *padded, const tr_result *result, const tr_size *sizes) {
+  tr_array *array = &c->values[result->value];
+  if (result->output >= 0) {
+    TRY(tr_place_result(c, result, sizes));
+    return tr_copy(c->queue, array->address, padded->address, array->bytes);
+  }
+  tr_assign(array, padded);
+  EACH(axis, result->shape) array->shape.dims[axis] = tr_clamp(sizes[result->shape.at[axis]]);
+  return tr_bytes(&array->shape, MODEL->values.at[result->value].itemsize, &array->bytes);
+}
+
+static tactica_status read_counts(tr_context *c, const tr_read_counts *counts) {
+  TRY(read_sizes(c, counts->read));
+  tr_size *sizes = NULL;
+  tactica_status status = tr_evaluate(c, counts->formula, &sizes);
+  if (!status) status = tr_check_constraints(c, counts->constraints, sizes);
+  EACH(i, counts->trimmed) if (!status) status = trim(c, &c->values[counts->padded.at[i]], &counts->trimmed.at[i], sizes);
+  free(sizes);
   return status;
 }
 
@@ -221,7 +243,10 @@ static tactica_status take_branch(tr_context *c, const tr_branch *branch) {
 static tactica_status execute(tr_context *c, const tr_block *block) {
   EACH(i, block->items) {
     const tr_item *item = &block->items.at[i];
-    TRY(item->segment ? tr_run_segment(c, item->segment) : item->read ? read_sizes(c, item->read) : item->branch ? take_branch(c, item->branch) : repeat(c, item->loop));
+    if (item->segment) TRY(tr_run_segment(c, item->segment));
+    else if (item->read) TRY(read_sizes(c, item->read));
+    else if (item->counts) TRY(read_counts(c, item->counts));
+    else TRY(item->branch ? take_branch(c, item->branch) : repeat(c, item->loop));
   }
   return TACTICA_OK;
 }

@@ -72,11 +72,12 @@ typedef struct { int value, output; tr_ints shape; } tr_result;  // `output` is 
 // In `message`, "%v7;" stands for size 7, "%s2;" for the shape of input 2, and "%%" for "%".
 // It is assumed where the model allows otherwise, and only this plan does not.
 typedef struct { int condition; const char *message; int is_assumed; } tr_constraint;
+typedef TR_LIST(tr_constraint) tr_constraints;
 
 typedef struct {
   int number, shape_steps;  // The first `shape_steps` of its steps run once for each shape.
   const tr_formula *formula;
-  TR_LIST(tr_constraint) constraints;
+  tr_constraints constraints;
   TR_LIST(tr_step) steps;
   TR_LIST(tr_lifetime) lifetimes;
   tr_ints per_shape, reads;
@@ -89,11 +90,18 @@ typedef struct { const char *label; int itemsize; int64_t constant; TR_LIST(tr_d
 typedef struct tr_item tr_item;
 typedef struct { tr_ints inputs, outputs; TR_LIST(tr_item) items; } tr_block;
 typedef struct { int source; tr_reader *read; tr_ints symbols; } tr_read_sizes;
+typedef struct {
+  const tr_read_sizes *read;
+  const tr_formula *formula;
+  tr_constraints constraints;
+  tr_ints padded;
+  TR_LIST(tr_result) trimmed;
+} tr_read_counts;
 typedef struct { tr_dim condition; tr_block then, otherwise; tr_ints outputs; } tr_branch;
 typedef struct { tr_ints initial, outputs; tr_block body; int counter; tr_dim limit, going_first, going_next; } tr_loop;
 
 // One of them is set.
-struct tr_item { const tr_segment *segment; const tr_read_sizes *read; const tr_branch *branch; const tr_loop *loop; };
+struct tr_item { const tr_segment *segment; const tr_read_sizes *read; const tr_read_counts *counts; const tr_branch *branch; const tr_loop *loop; };
 
 // Plans. The inputs go on, after the caller's, with those that the state supplies.
 
@@ -108,7 +116,7 @@ typedef struct {
   TR_LIST(tr_range) profile;
   int is_general;  // It has the profile of the plan before it, and is tried where that one assumed too much.
   TR_LIST(tr_origin) origins;
-  TR_LIST(char *const) blamed;
+  TR_LIST(char *const) blamed, reported;  // In a message of `reported`, the sizes are those that follow the flag.
   TR_LIST(tr_upload) uploads;
   int64_t staged_bytes;
   const tr_segment *setup;

@@ -9,6 +9,7 @@
 #include "plan.h"
 
 #define MODEL (&tr_the_model)
+#define MAX_REPORTED_SUBJECTS 7
 #define ALIGNMENT 256
 #define MOST_BYTES ((int64_t)1 << 46)
 #define TRY(call) do { tactica_status failed_ = (call); if (failed_) return failed_; } while (0)
@@ -56,7 +57,9 @@ struct tactica_MODEL_engine { tr_device *device; uintptr_t constants; };
 struct tactica_MODEL_context {
   tr_engine *engine;
   tr_queue *queue;
-  volatile int *flag;  // 1 + the number of the node whose index was out of range, and whether float16 overflowed.
+  // 1 + the number of the node whose index was out of range, and whether float16 overflowed. The first may instead be
+  // -1 - the number of a broken constraint, whose sizes then follow as int64.
+  volatile int *flag;
   const tr_plan *plan;  // That of the latest run, which gives the flag's numbers their meaning.
   tr_input *inputs;
   tr_output *outputs;
@@ -101,7 +104,8 @@ void tr_release(tr_array *array);
 void tr_trim_pool(tr_context *c);
 
 // binding.c
-tactica_status tr_check_constraints(tr_context *c, const tr_segment *segment, const tr_size *sizes);
+tactica_status tr_check_constraints(tr_context *c, tr_constraints constraints, const tr_size *sizes);
+tactica_status tr_place_result(tr_context *c, const tr_result *result, const tr_size *sizes);
 tactica_status tr_run_segment(tr_context *c, const tr_segment *segment);
 void tr_forget_bindings(tr_context *c);
 

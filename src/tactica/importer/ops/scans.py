@@ -96,7 +96,9 @@ def set_positions(g: Builder, flags: Tensor) -> Tensor:
 def nonzero(g: Builder, x: Tensor) -> Tensor:
     if x.data is not None and x.rank:
         return g.constant(np.nonzero(x.data), I64)
-    found = set_positions(g, reshaped(g, g.cast(x, BOOL), [x.numel]))
+    if x not in g.nonzeros:  # PyTorch writes one for each use of a mask, and their counts must be known to be equal.
+        g.nonzeros[x] = set_positions(g, reshaped(g, g.cast(x, BOOL), [x.numel]))
+    found = g.nonzeros[x]
 
     def element(axis: Size, k: Size) -> Scalar:
         result = scalars.const(0, I64)

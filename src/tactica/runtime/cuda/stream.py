@@ -77,7 +77,7 @@ class Stream(Queue):
         """The status and the id that the driver gave for the caller's latest stream."""
         self._is_open, self._outer_context = False, None
         pinned = Pinned(device, 64)
-        word: Any = (ctypes.c_int32 * 2).from_address(pinned.address)
+        word: Any = (ctypes.c_int32 * 16).from_address(pinned.address)
         word.owner = pinned  # The flag may outlive the queue.
         self.flag = np.frombuffer(memoryview(word), np.int32)
         self.flag[:] = 0

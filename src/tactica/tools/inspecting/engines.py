@@ -182,6 +182,9 @@ class _Walk:
                 made.tactic = "Python on the host"
             elif isinstance(item, plan.ReadSizes):
                 self._add("read", (), "every run" + where, [item.source], []).tactic = "the host waits for a size"
+            elif isinstance(item, plan.ReadCounts):
+                self._add("read", (), "every run" + where, [item.source], []).tactic = "the host waits for the counts"
+                self._pass_on(item.padded, item.trimmed)
             elif isinstance(item, plan.Branch):
                 for side, inner in (("then", item.then), ("else", item.otherwise)):
                     self._block(inner, f"{where}, in an If's {side} branch")

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 
 from tactica.backends import c_operations as c
 from tactica.backends import portable
+from tactica.backends.cuda.emitter import PlainSource
 from tactica.backends.cuda.families import Request, generic_for
 from tactica.backends.cuda.parts import macros, template
 from tactica.backends.specs import PrimitiveSpec, Slot
-from tactica.backends.tactics import NAME, Implementation, PendingLaunch, Source
+from tactica.backends.tactics import NAME, Implementation, PendingLaunch
 from tactica.ir.sizes import Size
 from tactica.plan.launches import CudaKernel, Integer, Pointer
 
@@ -36,7 +37,7 @@ def launch(
     )
     arguments = tuple(Pointer(x.index) if isinstance(x, Slot) else Integer(x) for x in given.values())
     kernel = CudaKernel((blocks,), threads, arguments, dependent_launch=request.target.overlaps)
-    return PendingLaunch(kernel, Source("cuda", label, text))
+    return PendingLaunch(kernel, PlainSource("cuda", label, text))
 
 
 @generic_for(PrimitiveSpec)
