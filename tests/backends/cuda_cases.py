@@ -179,6 +179,12 @@ CASES = {
     "conv-narrow-groups": convolution(
         [(2, 32, 13, 9), (1, 32, 2, 5)], (32, 4, 3, 3), "<pads=[1,1,1,1], group=8>", inner=True
     ),
+    "conv-groups-of-24": convolution(
+        [(2, 72, 17, 20), (1, 72, 1, 35)], (72, 24, 3, 3), "<pads=[1,1,1,1], strides=[2,2], group=3>", inner=True
+    ),
+    "conv-groups-widening": convolution(
+        [(3, 32, 9, 21), (1, 32, 30, 5)], (64, 8, 3, 2), "<pads=[2,0,2,1], dilations=[2,3], group=4>", inner=True
+    ),
     "pool": loop(
         """(float[N,16,H,W] x) => (float[N,16,?,?] y) {
             c = Conv(x, w) p = MaxPool<kernel_shape=[3,3], pads=[1,1,1,1]>(c)

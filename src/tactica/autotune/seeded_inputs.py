@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from tactica.backends.specs import LoopSpec, PackedGemmSpec, PrimitiveSpec, RecurrenceSpec, Slot, Spec
+from tactica.backends.specs import AttentionSpec, LoopSpec, PackedGemmSpec, PrimitiveSpec, RecurrenceSpec, Slot, Spec
 from tactica.ir import primitives, scalars
+from tactica.ir.contractions import QUERY_GROUP
 from tactica.ir.values import Values
 
 _MOST_DRAWN = 1_000_003
@@ -26,6 +27,8 @@ def patterns(spec: Spec, point: Values) -> dict[int, np.ndarray]:
         found = dict(zip(spec.inputs, _arguments(spec, point, rng), strict=False))
     elif isinstance(spec, LoopSpec):
         found = _indices(spec, point, rng)
+    elif isinstance(spec, AttentionSpec) and spec.is_causal:
+        found = _causal_margins(spec, point)
     arrays = {slot.index: np.ravel(values).astype(slot.dtype.numpy) for slot, values in found.items()}
     return {index: array for index, array in arrays.items() if array.size}
 
@@ -44,6 +47,15 @@ def _indices(spec: LoopSpec, point: Values, rng: np.random.Generator) -> dict[Sl
         for slot, extent in extents.items()
         if extent > 0
     }
+
+
+def _causal_margins(spec: AttentionSpec, point: Values) -> dict[Slot, np.ndarray]:
+    """The key ranges of a causal mask, since the kernel that wins on a triangle is not the one that wins on a square."""
+    first = np.arange(0, rows := point(spec.q.shape[0]), QUERY_GROUP)
+    count = np.minimum(rows - first, QUERY_GROUP)
+    hidden = np.minimum(rows - first - count, max(point(spec.k.shape[0]) - QUERY_GROUP, 0))
+    margins = np.column_stack([0 * first, hidden, 0 * first, count - 1])
+    return {load.detail.source: margins for load in scalars.loads(*spec.key_ranges or ())}
 
 
 def _stable_recurrence(spec: RecurrenceSpec, point: Values, rng: np.random.Generator) -> dict[Slot, np.ndarray]:

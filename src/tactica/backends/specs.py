@@ -230,6 +230,11 @@ class AttentionSpec:
     def operands(self) -> tuple[Strided, ...]:
         return self.q, self.k, self.v
 
+    @property
+    def is_causal(self) -> bool:
+        """Whether the keys that a query visits depend on its position, so that later queries likely take longer."""
+        return any(sizes.free(self.row) & end.free for end in self.key_ranges or ())
+
     def scored(self, product: Scalar) -> Scalar:
         return replace(self.store, value=self.score).with_result(product).value
 

@@ -97,6 +97,8 @@ class Conv(Contraction):
 
 
 QUERY_GROUP = 64
+SCORE_BLOCK = 16
+"""The side of the square of scores that a warp holds as one fragment."""
 
 
 class KeyRanges(NamedTuple):

@@ -105,12 +105,12 @@ class _Matcher:
         if not all(isinstance(size, int) and 0 < size <= MAX_HEAD_SIZE for size in heads):
             return None
 
-        product = scalars.operand("product", first.output.dtype.compute)
+        factor = scalars.const(1, first.output.dtype.compute)
         operands = []
         for operand, length in ((first.a, second.shape[-2]), (first.b, sizes.extent_of(key))):
             point = loops.variables((length, heads[0]))
             value, scale = self._unscaled(operand[(*outer, *point)])
-            product, variables = product * scale, (*batch, *point)
+            factor, variables = factor * scale, (*batch, *point)
             shape = (*second.shape[:-2], length, heads[0])
             operands.append(self._loop(shape, lambda *i: rewrite.substitute(value, variables, i)))  # noqa: B023
         values = self._loop(
@@ -119,6 +119,7 @@ class _Matcher:
         if not operands[0].dtype is operands[1].dtype is values.dtype:
             return None
         nodes = tuple(dict.fromkeys((*first.nodes, *reversed(self._nodes), *softmax.nodes, *second.nodes)))
+        product = scalars.operand("product", factor.dtype) * factor
         score = self._hoisted(rewrite.Rewriter(replace={products[0]: product}).scalar(score), batch, query, key)
         op = Attention(
             outputs=second.outputs, nodes=nodes, shape=second.shape,

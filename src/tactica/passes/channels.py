@@ -81,9 +81,10 @@ class _Reshaper:
             op.window = Window((*strides[:-1], 1), op.window.dilations, op.window.pads)
 
     def pad_filters(self, filters: int) -> None:
-        op = self.op
-        shape = (op.shape[0], _rounded(filters), *op.shape[2:])
-        weights = self.ops.padded(op.b, 0, _rounded(filters))
+        """To the count that a next convolution would pad its input to, so that the epilogue can store that."""
+        op, count = self.op, _rounded(filters, _MULTIPLE if filters < _FEW_CHANNELS else 16)
+        shape = (op.shape[0], count, *op.shape[2:])
+        weights = self.ops.padded(op.b, 0, count)
         wider = Conv(
             outputs=[Tensor(op.output.dtype, shape)], nodes=op.nodes, shape=shape, a=op.a, b=weights, window=op.window
         )

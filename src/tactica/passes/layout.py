@@ -6,11 +6,14 @@ from tactica.ir import scalars, sizes
 from tactica.ir.contractions import Attention, Contraction, Conv
 from tactica.ir.graph import Graph
 from tactica.ir.ops import LoopNest
-from tactica.ir.sizes import Size
+from tactica.ir.scalars import Scalar
+from tactica.ir.sizes import Shape, Size
 from tactica.ir.tensors import Phase, Tensor
 
 from .context import Context
 from .simplify import behind
+
+_MAX_LOOPS_BEHIND = 6
 
 
 def contiguous_axis(op: Contraction, operand: Tensor) -> int:
@@ -30,17 +33,31 @@ def _steps_by_one(size: Size, variable: Size) -> bool:
     return False
 
 
+def _largest_load(value: Scalar, variables: Shape, context: Context) -> Scalar | None:
+    own, last = sizes.free_in(variables), sizes.free_in([v for v in variables if not isinstance(v, int)][-1:])
+    # A load that does not move with the last axis, such as a Gather's indices, says nothing of the layout.
+    loads = [x for x in scalars.loads(value) if x.detail.source.phase is Phase.RUN and last <= x.free]
+
+    def rank(load: Scalar) -> tuple[int, bool, bool]:
+        is_reduced = any(atom.kind == "index" for atom in load.free - own)
+        return context.hint(load.detail.source.numel), load.detail.source.inner_axis is not None, not is_reduced
+
+    return max(loads, key=rank, default=None)
+
+
 def _inherited(loop: LoopNest, context: Context) -> int | None:
     """The axis along which the loop's largest input is contiguous."""
-    loads = [load for load in scalars.loads(loop.body) if load.detail.source.phase is Phase.RUN]
-    # A load that does not move with the last axis, such as a Gather's indices, says nothing of the layout.
-    last = next((sizes.free(v) for v in reversed(loop.variables) if not isinstance(v, int)), frozenset())
-    loads = [load for load in loads if last <= load.free]
-    if not loads:
+    if (largest := _largest_load(loop.body, loop.variables, context)) is None:
         return None
-    largest = max(
-        loads, key=lambda load: (context.hint(load.detail.source.numel), load.detail.source.inner_axis is not None)
-    )
+    # A reshape may have merged the contiguous axis with others, as before a GroupNorm, so look behind it.
+    further: Scalar | None = largest
+    for _ in range(_MAX_LOOPS_BEHIND):
+        if further is None or (source := further.detail.source).is_plain:
+            break
+        if source.inner_axis is not None or not isinstance(source.producer, LoopNest):
+            largest = further if source.inner_axis is not None and source.shape == loop.output.shape else largest
+            break
+        further = _largest_load(source.producer.at(further.detail.indices), loop.variables, context)
     source, indices, _ = largest.detail
     address, axes = source.address(indices), list(enumerate(loop.variables))[::-1]
     by_one = (axis for axis, variable in axes if _steps_by_one(address, variable))

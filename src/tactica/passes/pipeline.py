@@ -10,6 +10,7 @@ from tactica.ir.verifier import verify
 
 from .attention import recognize_attention
 from .attention_masks import find_key_ranges, fold_uniform_masks
+from .bias_packing import pack_biases
 from .channels import shape_channels
 from .concat import place_concats
 from .context import Context
@@ -56,6 +57,7 @@ MEMORY: list[Pass] = [
     isolate_graph_io,
     keep_digits,
     choose_storage,
+    pack_biases,  # After types, which its copies take over.
     choose_layouts,
     place_concats,  # After types and layouts, on which a piece and its whole must agree.
     prepare_operands,  # After all that decides addresses, since it copies what a kernel still cannot address.

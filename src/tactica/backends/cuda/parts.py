@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
@@ -13,7 +14,7 @@ from tactica.backends.cuda.emitter import CudaEmitter
 from tactica.backends.specs import AttentionSpec, GemmSpec, NormedGemmSpec, Store
 from tactica.backends.tactics import Source
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.contractions import MEAN, QUERY_GROUP, ROW_STATISTICS, VARIANCE
+from tactica.ir.contractions import MEAN, QUERY_GROUP, ROW_STATISTICS, SCORE_BLOCK, VARIANCE
 from tactica.ir.dtypes import F32, DType
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
@@ -150,31 +151,44 @@ def moments_constants(spec: GemmSpec) -> dict[str, object]:
 
 
 def _write_score(emitter: CudaEmitter, spec: AttentionSpec, tile_rows: int, tile_keys: int) -> None:
-    """The struct `Score`, for two neighbouring keys, whose `column` counts such pairs."""
+    """The struct `Score`, for a thread's eight of a block of scores. Its `row` and `column` count such blocks."""
     flat, unbatched = specs.flat_batch(spec.batch)
     rows, length = spec.q.shape[0], spec.k.shape[0]
-    if sizes.divisible(length, 2):
-        variables = {"column": sizes.index("pair", length // 2)}
-        keys = [variables["column"] * 2 + lane for lane in range(2)]
-    else:
-        variables = {f"(2 * column + {lane})": sizes.index(f"key{lane}", length) for lane in range(2)}
-        keys = list(variables.values())
-    scored = (unbatched.scalar(spec.scored(scalars.operand(f"scores[{lane}]", F32))) for lane in range(2))
-    roots = [rewrite.substitute(score, [spec.key], [key]).to(F32) for score, key in zip(scored, keys, strict=True)]
+    band, block = (sizes.index(name, sizes.ceildiv(n, SCORE_BLOCK)) for name, n in (("band", rows), ("block", length)))
+    line, quad = sizes.index("line", 8), sizes.index("quad", 4)
+
+    def score(right: int, lower: int, odd: int) -> Scalar:
+        value = unbatched.scalar(spec.scored(scalars.operand(f"scores[{4 * right + 2 * lower + odd}]", F32)))
+        row, pair = band * SCORE_BLOCK + 8 * lower + line, block * SCORE_BLOCK // 2 + 4 * right + quad
+        key = sizes.minimum(2 * pair + odd, length - 1)
+        if sizes.divisible(length, 2):
+            key = 2 * sizes.minimum(pair, length // 2 - 1) + odd
+        # Scores past the ends are dropped. So a load that stays in its buffer needs no clamp, and can be wide.
+        found = [] if any(load.children for load in scalars.loads(value)) else scalars.loads(value)
+        moved = {load: rewrite.substitute(load, (spec.row, spec.key), (row, 2 * pair + odd)) for load in found}
+        wide = {load: new for load, new in moved.items() if all(map(_stays_inside, scalars.loads(new)))}
+        inside = rewrite.binding((spec.row, spec.key), (sizes.minimum(row, rows - 1), key))
+        return rewrite.Rewriter(inside, replace=wide).scalar(value).to(F32)
+
+    roots = [score(*place) for place in itertools.product(range(2), repeat=3)]
 
     def place() -> None:
         emitter.define(flat, "batch")
-        emitter.define(spec.row, clamped(emitter, "row", rows, not sizes.divisible(rows, tile_rows)))
-        for text, variable in variables.items():
-            ragged = not sizes.divisible(length, tile_keys)
-            emitter.define(variable, clamped(emitter, text, specs.extent(variable), ragged))
+        emitter.define(band, clamped(emitter, "row", specs.extent(band), not sizes.divisible(rows, tile_rows)))
+        emitter.define(block, clamped(emitter, "column", specs.extent(block), not sizes.divisible(length, tile_keys)))
+        emitter.define(line, emitter.let("i32", "threadIdx.x % 32 / 4"))
+        emitter.define(quad, emitter.let("i32", "threadIdx.x % 4"))
 
     def finish() -> None:
-        for lane, value in enumerate(emitter.values(roots)):
-            emitter.line(f"scores[{lane}] = {value};")
+        for at, value in enumerate(emitter.values(roots)):
+            emitter.line(f"scores[{at}] = {value};")
 
     emitter.keep_exact(roots)
     two_step_struct(emitter, "Score", roots, place, "float *scores", finish)
+
+
+def _stays_inside(load: Scalar) -> bool:
+    return sizes.within(load.detail.indices[0], load.detail.source.count)
 
 
 def _write_key_ranges(emitter: CudaEmitter, spec: AttentionSpec) -> None:
@@ -183,11 +197,6 @@ def _write_key_ranges(emitter: CudaEmitter, spec: AttentionSpec) -> None:
     with function(emitter, "KeyRanges key_ranges(int batch, int row", {"batch": flat}):
         emitter.define(spec.row, clamped(emitter, "row", spec.q.shape[0], True))
         emitter.line(f"return {{{', '.join(emitter.values(list(map(unbatched.scalar, spec.key_ranges or ()))))}}};")
-
-
-def is_causal(spec: GemmSpec | AttentionSpec) -> bool:
-    """Whether the keys that a query visits depend on its position, so that later queries likely take longer."""
-    return isinstance(spec, AttentionSpec) and any(sizes.free(spec.row) & end.free for end in spec.key_ranges or ())
 
 
 def write_softmax(emitter: CudaEmitter, spec: AttentionSpec, rows: int, keys: int, columns: int) -> dict[str, object]:
@@ -222,7 +231,7 @@ def write_locate(
         place = list(sizes.unflatten(position, grid))
         if alternating:
             place[1] = sizes.choose(place[1] % 2, place[1] // 2, grid[1] - 1 - place[1] // 2)
-        elif is_causal(spec):
+        elif isinstance(spec, AttentionSpec) and spec.is_causal:
             place[1] = grid[1] - 1 - place[1]
         batch, row, column = map(emitter.size, place)
         emitter.line(f"return {{(i32){batch}, (i32){row} * {rows}, (i32){column} * {columns}}};")

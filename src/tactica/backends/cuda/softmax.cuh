@@ -29,25 +29,22 @@ template <int COLUMNS> struct Softmax {
   static constexpr float LARGE = 512;
   static constexpr float LOG2_E = 1.44269504f;
   float output[COLUMNS / 2] = {}, peaks[2], totals[2] = {}, decays[2];
-  int batch, top, quad;
+  int batch, band, top, quad;
   KeyRanges ranges;
-  Score inputs[KEYS / 4];
+  Score inputs[KEYS / 16];
 
   INLINE static float lowest() { return float_of_bits(0xff800000u); }
   INLINE Softmax(int batch, int first_row, PARAMETERS)
-      : batch(batch), top(first_row + threadIdx.x % 32 / 4), quad(threadIdx.x % 4), ranges(key_ranges(batch, first_row, ARGUMENTS)) {
+      : batch(batch), band(first_row >> 4), top(first_row + threadIdx.x % 32 / 4), quad(threadIdx.x % 4),
+        ranges(key_ranges(batch, first_row, ARGUMENTS)) {
     peaks[0] = peaks[1] = lowest();
-  }
-
-  INLINE void load(int pair, int start, PARAMETERS) {
-    inputs[pair].load(batch, top + pair % 2 * 8, start / 2 + pair / 2 * 4 + quad, ARGUMENTS);
   }
 
   // Starts the loads of a bias, where every tile has one.
   INLINE void prefetch(int start, PARAMETERS) {
 #pragma unroll
-    for (int pair = 0; pair < KEYS / 4; ++pair)
-      if (!HAS_SCALE) load(pair, start, ARGUMENTS);
+    for (int block = 0; block < KEYS / 16; ++block)
+      if (!HAS_SCALE) inputs[block].load(batch, band, (start >> 4) + block, ARGUMENTS);
   }
 
   // Turns QK products into softmax weights. `rescale` must follow before they are multiplied by V.
@@ -56,9 +53,9 @@ template <int COLUMNS> struct Softmax {
     if (!HAS_SCALE || (HAS_RANGES && (start < ranges.plain_begin || min(start + KEYS, KEY_COUNT) > ranges.plain_end))) {
       scale = 1;
 #pragma unroll
-      for (int pair = 0; pair < KEYS / 4; ++pair) {
-        if (HAS_SCALE) load(pair, start, ARGUMENTS);
-        inputs[pair].finish(scores + 2 * pair, batch, top + pair % 2 * 8, start / 2 + pair / 2 * 4 + quad, ARGUMENTS);
+      for (int block = 0; block < KEYS / 16; ++block) {
+        if (HAS_SCALE) inputs[block].load(batch, band, (start >> 4) + block, ARGUMENTS);
+        inputs[block].finish(scores + 8 * block, batch, band, (start >> 4) + block, ARGUMENTS);
       }
     }
     if (KEY_COUNT % KEYS && start + KEYS > KEY_COUNT) {

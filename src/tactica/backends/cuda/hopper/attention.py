@@ -68,7 +68,8 @@ def tilings(spec: AttentionSpec, target: Target, options: KernelOptions) -> list
         return []
     rows, length, batches = options.point.all((spec.q.shape[0], spec.k.shape[0], specs.volume(spec.batch)))
     by_key = [load for load in scalars.loads(spec.score) if sizes.free(spec.key) & load.free and not spec.scale]
-    bias = sum(0.5 if sizes.free(spec.row) & load.free else 0.25 for load in by_key)
+    shares = (0.5 if sizes.free(spec.row) & load.free else 0.25 for load in by_key)
+    bias = sum(share / (1 + (load.detail.source.dtype.bits == 16)) for share, load in zip(shares, by_key, strict=True))
     held = _WORKING_REGISTERS + math.prod(_atoms(sizes.hi(spec.v.shape[1]))) // 4
     costs = {}
 
@@ -77,8 +78,10 @@ def tilings(spec: AttentionSpec, target: Target, options: KernelOptions) -> list
         trips = max(math.ceil(length / most), 1)
         return trips, max(math.ceil(length / trips / 16), 1) * 16
 
-    def waves(groups: int) -> int:
-        return math.ceil(batches * math.ceil(rows / (64 * groups)) / target.processors)
+    def waves(groups: int, is_persistent: bool = False) -> int:
+        """Under a causal mask, a persistent block's long and short tile count as one."""
+        run = 2 if is_persistent and spec.is_causal else 1
+        return math.ceil(batches * math.ceil(rows / (64 * groups)) / run / target.processors)
 
     for (trips, keys), groups in itertools.product(map(evenly, (64, 128, 256)), (1, 2) if rows > 64 else (1,)):
         for count in range(5, 0, -1):
@@ -101,7 +104,7 @@ def tilings(spec: AttentionSpec, target: Target, options: KernelOptions) -> list
             if _shared_bytes(spec, tiling) <= machine.shared_budget(1):
                 fitting.setdefault(tiling.keys, (trips, tiling))
         for trips, tiling in list(fitting.values())[: 2 if groups > 1 else 1]:
-            cost = waves(groups) * (trips * (tiling.keys + 16) * max(0.36 * groups, 0.6) + 128)
+            cost = waves(groups, is_persistent=True) * (trips * (tiling.keys + 16) * max(0.36 * groups, 0.6) + 128)
             costs[tiling] = cost * 1.03
             if groups > 1:
                 costs[replace(tiling, ping_pong=True)] = cost
@@ -115,7 +118,7 @@ def render(spec: AttentionSpec, tiling: Tiling, target: Target, options: KernelO
     (head_bytes, head_atoms), (width_bytes, width_atoms) = _atoms(head_dim), _atoms(sizes.hi(spec.v.shape[1]))
     width = width_atoms * width_bytes // 2
     count = options.point(specs.volume(spec.batch) * sizes.ceildiv(spec.q.shape[0], tile_rows))
-    run = 2 if tiling.pipelined and parts.is_causal(spec) and count > target.processors else 1
+    run = 2 if tiling.pipelined and spec.is_causal and count > target.processors else 1
     tiles = parts.write_locate(emitter, spec, tile_rows, width, alternating=run > 1)
     for name, described in zip("qkv", found, strict=True):
         head = f"void copy_{name}({machine.COPY_HEAD}, int batch, int row, int feature"

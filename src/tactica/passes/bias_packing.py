@@ -1,0 +1,105 @@
+"""Stores attention's biases and masks in the order of the tensor cores' fragments.
+
+Row by row, one load of a warp would touch eight cache lines for 128 bytes, and those loads would outlast the softmax.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+
+from tactica.ir import loops, rewrite, scalars, sizes
+from tactica.ir.contractions import SCORE_BLOCK, Attention
+from tactica.ir.dtypes import F16, F32
+from tactica.ir.graph import Graph
+from tactica.ir.ops import LoopNest, Op
+from tactica.ir.scalars import Scalar
+from tactica.ir.sizes import Shape, Size
+from tactica.ir.tensors import Phase, Tensor
+from tactica.ir.weights import unnoticed
+
+from .context import Context
+from .magnitudes import finite_peak
+from .simplify import fingerprint
+
+_SMALL_BIAS = 64
+"""Below it float16 moves a score no further than the rounding of Q and K does."""
+_READS_FOR_A_COPY = 4
+_SCORES_FOR_A_LAUNCH = 1 << 21
+_MAX_LOOKUPS = 8
+
+
+def _place(query: Size, key: Size) -> Shape:
+    """The block, then the lane of the warp, and then that thread's eight scores."""
+    blocks = query // SCORE_BLOCK, key // SCORE_BLOCK
+    return *blocks, query % 8, key // 2 % 4, key // 8 % 2, query // 8 % 2, key % 2
+
+
+def _packed(op: Attention, load: Scalar, batch: Shape) -> LoopNest:
+    query, key = op.variables[-2], op.key
+    rows, keys = sizes.extent_of(query), sizes.extent_of(key)
+
+    def element(*at: Size) -> Scalar:
+        *outer, band, block, row, quad, right, lower, odd = at
+        i, j = band * SCORE_BLOCK + lower * 8 + row, block * SCORE_BLOCK + right * 8 + quad * 2 + odd
+        point = (*outer, sizes.minimum(i, rows - 1), sizes.minimum(j, keys - 1))
+        return rewrite.substitute(load, (*batch, query, key), point)
+
+    blocks = (sizes.ceildiv(extent, SCORE_BLOCK) for extent in (rows, keys))
+    return loops.loop((*map(sizes.extent_of, batch), *blocks, 8, 4, 2, 2, 2), element, op.nodes[:1])
+
+
+def _peak(value: Scalar, lookups: int = _MAX_LOOKUPS) -> float:
+    """The largest magnitude of a value that only picks from tables and adds. Infinite for any other."""
+    if value.op == "const":
+        return abs(value.number)
+    if value.op == "load" and (source := value.detail.source).data is not None:
+        return finite_peak(unnoticed(source.data))
+    if value.op == "load" and isinstance(source.producer, LoopNest) and lookups:
+        return _peak(source.producer.body, lookups - 1)
+    return sum(_peak(arg, lookups) for arg in value.args) if value.op == "add" else math.inf
+
+
+def _biases(op: Attention, context: Context) -> list[Scalar]:
+    query = op.variables[-2]
+    if op.operand_type.bits != 16 or context.hint(op.shape[-2]) <= SCORE_BLOCK or isinstance(op.key, int):
+        return []
+    both = {sizes.atom_of(query), sizes.atom_of(op.key)}
+    return [load for load in scalars.loads(op.score) if both <= load.free and not load.children]
+
+
+def _pays(op: Attention, source: Tensor, reads: int, context: Context) -> bool:
+    if op.key_ranges:  # Few of its tiles read the mask, so only a copy that is made at load is worth having.
+        return source.phase is Phase.WEIGHTS
+    is_own = isinstance(source.producer, LoopNest) and all(isinstance(user, Attention) for user in source.users)
+    is_reread = reads >= max(_READS_FOR_A_COPY * context.hint(source.numel), _SCORES_FOR_A_LAUNCH)
+    return source.phase is not Phase.RUN or (is_own and not source.is_plain) or is_reread
+
+
+def pack_biases(graph: Graph, context: Context) -> None:
+    """Give each thread's part of a 16x16 block of scores neighbouring addresses, and each warp one run of memory."""
+    found = {op: _biases(op, context) for op in graph.ops if isinstance(op, Attention) and context.tensor_cores}
+    reads: Counter[Tensor] = Counter()
+    for op, loads in found.items():
+        for load in loads:
+            reads[load.detail.source] += context.hint(sizes.product(op.shape[:-1]) * sizes.extent_of(op.key))
+    known: dict[object, Tensor] = {}
+    additions: dict[Op, list[Op]] = {}
+    for op, loads in found.items():
+        replacements = {}
+        for load in loads:
+            source = load.detail.source
+            if not _pays(op, source, reads[source], context):
+                continue
+            batch = tuple(v for v in op.variables[:-2] if v != 0 and sizes.atom_of(v) in load.free)
+            copy = _packed(op, load, batch)
+            packed = known.setdefault(fingerprint(copy), copy.output)
+            if packed is copy.output:
+                additions.setdefault(op, []).append(copy)
+                is_small = op.operand_type is F16 and load.dtype is F32 and _peak(load) <= _SMALL_BIAS
+                packed.storage = F16 if is_small and source not in context.precision.wide else source.storage
+                packed.inner_axis, packed.is_stored = packed.rank - 1, True
+            replacements[load] = packed[(*batch, *_place(op.variables[-2], op.key))]
+        if replacements:
+            op.score = rewrite.Rewriter(replace=replacements).scalar(op.score)
+    graph.insert_before(additions)
