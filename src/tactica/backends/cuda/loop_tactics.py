@@ -67,6 +67,8 @@ def _thin_gemms(spec: GemmSpec, request: Request) -> list[Candidate]:
         has_narrow_groups(spec, request) or k_extent < _NARROW_GROUP or (rows < _FEW_ROWS and request.options.effort)
     )
     strips = _strips(spec.generic, request) if is_depthwise(spec, request) else []
+    if strips and request.has("mma"):  # They seldom beat the direct convolution, so the best two will do.
+        return strips[:2]
     count = min(request.count(_SCHEDULES), 2) if strips or request.has("mma") else request.count(_SCHEDULES)
     return strips + _scheduled(spec.generic, request, count if is_thin else 0)
 
@@ -74,11 +76,9 @@ def _thin_gemms(spec: GemmSpec, request: Request) -> list[Candidate]:
 @CUDA.offers(GemmSpec, order=90)
 def _nearly_thin_gemms(spec: GemmSpec, request: Request) -> list[Candidate]:
     """Where the tensor cores are the likelier to win, but would be mostly idle."""
-    rows, columns = request.options.point.all((spec.rows, spec.columns))
+    rows = request.options.point(spec.rows)
     if request.has("cuda") or request.options.effort < 2:
         return []
-    if spec.space and spec.batch and columns == _NARROW_GROUP:
-        return _strips(spec.generic, request)[:2]
     return _scheduled(spec.generic, request, 2 if rows <= 2 * _FEW_ROWS else 0)
 
 

@@ -40,15 +40,16 @@ template <int COLUMNS> struct Softmax {
     peaks[0] = peaks[1] = lowest();
   }
 
-  // Starts the loads of a bias, where every tile has one.
+  // Starts the loads of a bias, where every tile has one. A kernel calls it only for its first tile.
   INLINE void prefetch(int start, PARAMETERS) {
 #pragma unroll
     for (int block = 0; block < KEYS / 16; ++block)
       if (!HAS_SCALE) inputs[block].load(batch, band, (start >> 4) + block, ARGUMENTS);
   }
 
-  // Turns QK products into softmax weights. `rescale` must follow before they are multiplied by V.
-  INLINE void exponentiate(float (&scores)[KEYS / 2], int start, PARAMETERS) {
+  // Turns QK products into softmax weights. `rescale` must follow before they are multiplied by V. The bias of the tile at
+  // `next`, if that is before `end`, is asked for as soon as its registers are free, since it takes longer than a GEMM.
+  INLINE void exponentiate(float (&scores)[KEYS / 2], int start, int next, int end, PARAMETERS) {
     float scale = SCALE;
     if (!HAS_SCALE || (HAS_RANGES && (start < ranges.plain_begin || min(start + KEYS, KEY_COUNT) > ranges.plain_end))) {
       scale = 1;
@@ -58,6 +59,7 @@ template <int COLUMNS> struct Softmax {
         inputs[block].finish(scores + 8 * block, batch, band, (start >> 4) + block, ARGUMENTS);
       }
     }
+    if (!HAS_SCALE && next < end) prefetch(next, ARGUMENTS);
     if (KEY_COUNT % KEYS && start + KEYS > KEY_COUNT) {
 #pragma unroll
       for (int i = 0; i < KEYS / 2; ++i)

@@ -39,9 +39,9 @@ extern "C" __global__ __launch_bounds__(128 * WARPGROUPS, BLOCKS_PER_SM) void KE
     __syncwarp();
   }
 
+  softmax.prefetch(span.begin, ARGUMENTS);
 #pragma unroll 1
   for (int start = span.begin; start < span.end; start += KEYS, ring.advance()) {
-    softmax.prefetch(start, ARGUMENTS);
     float scores[KEYS / 2];
     wait_barrier(has_k + 8 * ring.stage, ring.parity);
     tiles.start_qk(scores, warp / 4, ring.stage);
@@ -49,7 +49,7 @@ extern "C" __global__ __launch_bounds__(128 * WARPGROUPS, BLOCKS_PER_SM) void KE
     pin(scores);
 
     int weights[KEYS / 4];
-    softmax.exponentiate(scores, start, ARGUMENTS);
+    softmax.exponentiate(scores, start, start + KEYS, span.end, ARGUMENTS);
     if (start != span.begin) softmax.rescale();
     softmax.pack(scores, weights);
     wait_barrier(has_v + 8 * ring.stage, ring.parity);

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from tactica.backends.cuda import nvrtc
-from tactica.backends.cuda.families import AS_FAVOURITE, Family, Request
+from tactica.backends.cuda.families import AS_FAVOURITE, AS_RUNNER_UP, Family, Request
 from tactica.backends.cuda.loop_tactics import is_depthwise
 from tactica.backends.specs import AttentionSpec, GemmSpec, NormedGemmSpec
 from tactica.backends.tactics import Candidate
@@ -28,7 +28,8 @@ HOPPER = Family("hopper", 10, lambda target: target.capability == 90, _why_unusa
 def _gemms(spec: GemmSpec, request: Request) -> Iterator[Candidate]:
     target, options = request.target, request.options
     ways = [] if is_depthwise(spec, request) else layouts.operands(spec, options)
-    for way, tiling in tilings.ranked(ways, target, options.point, request.count(AS_FAVOURITE)):
+    count = request.count(AS_RUNNER_UP if spec.space and request.has("mma") else AS_FAVOURITE)
+    for way, tiling in tilings.ranked(ways, target, options.point, count):
         settings = f"{tiling}{' slide' * (way.slide > 1)}"
         yield Candidate("hopper", settings, partial(gemm.render, way, tiling, target, options))
 

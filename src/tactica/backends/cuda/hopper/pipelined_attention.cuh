@@ -73,14 +73,13 @@ extern "C" __global__ __launch_bounds__(128 * WARPGROUPS + 128, 1) void KERNEL_N
       pin(scores);
       release(free_k + 8 * ring.stage);
       if (span.begin + KEYS >= span.end) release(free_q);
-      softmax.exponentiate(scores, span.begin, ARGUMENTS);
+      softmax.exponentiate(scores, span.begin, span.begin + KEYS, span.end, ARGUMENTS);
       softmax.pack(scores, weights);
       wait_barrier(has_v + 8 * ring.stage, ring.parity);
 #pragma unroll 1
       for (int start = span.begin + KEYS; start < span.end; start += KEYS) {
         const u32 before = ring.stage;
         ring.advance();
-        softmax.prefetch(start, ARGUMENTS);
         wait_barrier(has_k + 8 * ring.stage, ring.parity);
         pin(weights);
         pin(softmax.output);
@@ -92,7 +91,7 @@ extern "C" __global__ __launch_bounds__(128 * WARPGROUPS + 128, 1) void KERNEL_N
         pin(scores);
         release(free_k + 8 * ring.stage);
         if (start + KEYS >= span.end) release(free_q);
-        softmax.exponentiate(scores, start, ARGUMENTS);
+        softmax.exponentiate(scores, start, start + KEYS, span.end, ARGUMENTS);
         pin(scores);
         // This wait is a loop, which also keeps the assembler from moving the next one ahead of the exponentials.
         wait_barrier(has_v + 8 * ring.stage, ring.parity);

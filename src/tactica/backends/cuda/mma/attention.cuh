@@ -29,15 +29,15 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
   copy_keys(span.begin);
 
   Softmax<WIDTH_CHUNKS * 8> softmax(tile.batch, tile.row + warp * 16, ARGUMENTS);
+  softmax.prefetch(span.begin, ARGUMENTS);
 #pragma unroll 1
   for (int start = span.begin; start < span.end; start += KEYS) {
-    softmax.prefetch(start, ARGUMENTS);
     wait_copies<0>();
     copy_rows<KEYS, WIDTH_CHUNKS>(v, [&](int row, int chunk) { return origin_v(tile.batch, start + row, chunk, ARGUMENTS); });
     float scores[KEYS / 2] = {};
     multiply_qk(scores, q, warp * 16 + lane % 16, k, lane);
     int weights[KEYS / 4];
-    softmax.exponentiate(scores, start, ARGUMENTS);
+    softmax.exponentiate(scores, start, start + KEYS, span.end, ARGUMENTS);
     if (start != span.begin) softmax.rescale();
     softmax.pack(scores, weights);
     wait_copies<0>();

@@ -95,9 +95,9 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS) void KERNEL_NAME(
   const int first = (begin / KEYS + warp * SPLITS + split) * KEYS;
   copy_keys(first);
   copy_values(first);
+  if (first < end) softmax.prefetch(first, ARGUMENTS);
 #pragma unroll 1
   for (int start = first; start < end; start += STRIDE) {
-    softmax.prefetch(start, ARGUMENTS);
     wait_own_copies<1>();
     __syncwarp();
     float scores[KEYS / 2] = {};
@@ -108,7 +108,7 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS) void KERNEL_NAME(
     for (int i = 0; i < KEYS / 2; ++i)
       if (HAS_RANGES && start + i / 4 * 8 + lane % 4 * 2 + i % 2 >= end) scores[i] = softmax.lowest();
     int weights[KEYS / 4];
-    softmax.exponentiate(scores, start, ARGUMENTS);
+    softmax.exponentiate(scores, start, start + STRIDE, end, ARGUMENTS);
     if (start != first) softmax.rescale();
     softmax.pack(scores, weights);
     wait_own_copies<1>();

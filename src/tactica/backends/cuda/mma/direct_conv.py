@@ -211,8 +211,23 @@ def _render(spec: GemmSpec, tiling: _Tiling, target: Target, options: KernelOpti
     return kernels.rendered("direct_conv", emitter, constants, launch, guard, target)
 
 
-@MMA.offers(GemmSpec, order=25)
-def _direct_convs(spec: GemmSpec, request: Request) -> list[Candidate]:
+def _candidates(layer: _Layer, request: Request) -> list[Candidate]:
+    return MMA.candidates(_render, layer.spec, _tilings(layer, request)[: request.count(_TILINGS)], request)
+
+
+def _is_favourite(layer: _Layer) -> bool:
+    """Loops do as well where a depthwise filter has little to reuse, and implicit GEMMs where a group is wide."""
+    is_reused = layer.width > 1 or layer.spec.window.strides == (1, 1)
+    return is_reused and bool(layer.spec.batch) and layer.width < _MAX_DENSE_CHANNELS
+
+
+@MMA.offers(GemmSpec, order=-1)
+def _ahead_of_loops(spec: GemmSpec, request: Request) -> list[Candidate]:
     layer = _layer(spec, request)
-    found = _tilings(layer, request)[: request.count(_TILINGS)] if layer else []
-    return MMA.candidates(_render, spec, found, request)
+    return _candidates(layer, request) if layer and _is_favourite(layer) else []
+
+
+@MMA.offers(GemmSpec, order=25)
+def _after_implicit_gemms(spec: GemmSpec, request: Request) -> list[Candidate]:
+    layer = _layer(spec, request)
+    return _candidates(layer, request)[:2] if layer and not _is_favourite(layer) else []

@@ -16,7 +16,9 @@ MMA = Family("mma", 20, lambda target: target.capability >= 75, tensor_cores=Tru
 @MMA.offers(GemmSpec)
 def _gemms(spec: GemmSpec, request: Request) -> list[Candidate]:
     target, options, count = request.target, request.options, request.count(AS_FAVOURITE)
-    if request.has("hopper"):  # TMA moves a row at a time, so plain loads can win only where rows are short.
+    if spec.space and request.has("mma"):  # The direct convolution suits it.
+        count = request.count(AS_RUNNER_UP)
+    elif request.has("hopper"):  # TMA moves a row at a time, so plain loads can win only where rows are short.
         count = request.count(AS_RUNNER_UP) + 2 if options.point(spec.b.shape[1]) % _WHOLE_ROW else 0
     found = [] if is_depthwise(spec, request) else kernels.gemm_tilings(spec, target, options)
     return MMA.candidates(kernels.gemm, spec, found[:count], request)
