@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import re
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
@@ -144,7 +145,7 @@ def _convert(recipe: Recipe, symbols: Symbols, is_for_gpu: bool, state: State | 
     while True:
         restart_numbering()
         g = Builder(symbols, is_for_gpu)
-        tensors = {name: _weight(name, array) for name, array in recipe.weights.items()}
+        tensors = {name: weight(name, array) for name, array in recipe.weights.items()}
         tensors |= _inputs(g, model.graph, state)
         scope = _Scope(ChainMap(tensors), opsets, functions, _Budget(_SPARE_DEEP_NODES + 8 * count))
         try:
@@ -165,12 +166,15 @@ def _convert(recipe: Recipe, symbols: Symbols, is_for_gpu: bool, state: State | 
             return Imported(g.graph, symbols, g.blamed, len(model.graph.node), tensors, g._known)
 
 
-def _weight(name: str, array: Any) -> Tensor:
+def weight(name: str, array: Any) -> Tensor:
     """It keeps the very array and looks at no element, since a weight that was looked at cannot be refitted."""
-    dtype = dtypes.from_numpy(array.dtype)
-    if dtype is None:
-        raise ModelError(f"weight {name!r}: the element type {array.dtype} is not supported.")
-    return Tensor(dtype, array.shape, name, array)
+    return Tensor(type_of(f"weight {name!r}", array.dtype), array.shape, name, array)
+
+
+def type_of(label: str, dtype: np.dtype[Any]) -> dtypes.DType:
+    if (found := dtypes.from_numpy(dtype)) is None:
+        raise ModelError(f"{label}: the element type {dtype} is not supported.")
+    return found
 
 
 def _array(tensor: onnx.TensorProto) -> Any:
@@ -301,7 +305,7 @@ def _type_proto(tensor: Tensor | None) -> onnx.TypeProto:
     if tensor is None:
         return onnx.TypeProto()
     dims = [extent if isinstance(extent, int) else None for extent in tensor.shape]
-    return onnx.helper.make_tensor_type_proto(onnx.helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy), dims)
+    return graphs.value_info("", tensor.dtype.numpy, dims).type
 
 
 def _call(
@@ -317,9 +321,7 @@ def _call(
         raise ValueError(f"it has {len(inputs)} inputs, and its function takes {len(function.input)}")
     nodes = function.node
     if absent:
-        copy = onnx.FunctionProto()
-        copy.CopyFrom(function)
-        nodes = copy.node
+        nodes = copy.deepcopy(function).node
         for node in graphs.walk(nodes):
             node.input[:] = ["" if name in absent else name for name in node.input]
     inner = replace(

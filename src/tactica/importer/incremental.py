@@ -8,13 +8,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tactica.errors import ModelError
-from tactica.ir import dtypes
 from tactica.ir.interface import Profile, TensorSpec
 from tactica.ir.tensors import Tensor
 
 from .builder import Builder, Node
-from .convert import lower_more
+from .convert import lower_more, type_of, weight
 from .symbols import Symbols
 
 _Shape = tuple[int | None, ...]
@@ -48,18 +46,18 @@ class IncrementalImport:
 
     def add_input(self, name: str, dtype: np.dtype[Any], shape: _Shape | None) -> None:
         """Raises `NeedsExample` if the rank is unknown."""
-        spec = TensorSpec(name, _dtype(name, dtype), shape)
+        spec = TensorSpec(name, type_of(repr(name), dtype), shape)
         self._tensors[name] = Tensor(spec.dtype, self._g.symbols.input_shape(spec)[0], name)
         self._g.graph.inputs.append(self._tensors[name])
 
     def add_unknown(self, name: str, dtype: np.dtype[Any], shape: _Shape) -> None:
         """A tensor whose values only a run finds."""
         dims = tuple(self._g.symbols.fresh() if extent is None else extent for extent in shape)
-        self._tensors[name] = Tensor(_dtype(name, dtype), dims, name)
+        self._tensors[name] = Tensor(type_of(repr(name), dtype), dims, name)
 
     def add_weights(self, weights: Mapping[str, np.ndarray]) -> None:
         for name, array in weights.items():
-            self._tensors[name] = Tensor(_dtype(name, array.dtype), array.shape, name, array)
+            self._tensors[name] = weight(name, array)
 
     def add_nodes(self, nodes: Sequence[onnx.NodeProto], model: onnx.ModelProto) -> None:
         """`model` gives the opsets and the functions. A name that is produced again takes its new meaning."""
@@ -76,9 +74,3 @@ class IncrementalImport:
         except ValueError:
             return None
         return size if isinstance(size, int) else None
-
-
-def _dtype(name: str, dtype: np.dtype[Any]) -> dtypes.DType:
-    if (found := dtypes.from_numpy(dtype)) is None:
-        raise ModelError(f"{name!r}: the element type {dtype} is not supported.")
-    return found

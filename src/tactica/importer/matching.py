@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import onnx
@@ -12,10 +12,10 @@ from onnx import numpy_helper
 
 from tactica.errors import ModelError
 from tactica.ir.weights import same_values
+from tactica.onnx_model import graphs
+from tactica.onnx_model.graphs import Array
 from tactica.onnx_model.reader import Recipe
 from tactica.onnx_model.signature import input_specs
-
-Array: TypeAlias = np.ndarray
 
 _LEARNING = {
     "Conv", "ConvTranspose", "Gemm", "MatMul", "PRelu",
@@ -38,7 +38,7 @@ def parameters(recipe: Recipe) -> set[str]:
 
 
 def _label(node: onnx.NodeProto) -> str:
-    return f"node {node.name or f'{node.op_type} -> {node.output[0]}'!r} ({node.op_type})"
+    return f"node {graphs.label(node)!r} ({node.op_type})"
 
 
 def _differs(how: str) -> ModelError:

@@ -132,10 +132,8 @@ def _in_place(g: Builder, asked: Sequence[Tensor]) -> list[Tensor | None]:
 
 def _text_outputs(g: Builder, domain: str, inputs: Sequence[Tensor | None]) -> Callable[[int], bool]:
     """Tells which outputs have the type of the inputs that are strings."""
-    try:
-        schema = onnx.defs.get_schema(g.node.op_type, g.node.opset, domain)
-    except onnx.defs.SchemaError:
-        raise ValueError("it does not take strings") from None
+    if (schema := graphs.schema(domain, g.node.op_type, g.node.opset)) is None:
+        raise ValueError("it does not take strings")
     formals = [schema.inputs[min(at, len(schema.inputs) - 1)] for at, x in enumerate(inputs) if objects.is_text(x)]
     if not all("tensor(string)" in formal.types for formal in formals):
         raise ValueError("it does not take strings")

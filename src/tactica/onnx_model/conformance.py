@@ -31,14 +31,6 @@ class _Input:
     kinds: frozenset[str]
 
 
-@dataclass(frozen=True)
-class _Form:
-    inputs: tuple[_Input, ...]
-    most_inputs: int
-    attributes: dict[str, int]
-    required: tuple[str, ...]
-
-
 def _kind_in(type_name: str) -> str:
     if "complex" in type_name:
         return "complex numbers"
@@ -48,11 +40,10 @@ def _kind_in(type_name: str) -> str:
 
 
 @functools.lru_cache(maxsize=4096)
-def _form(domain: str, op_type: str, opset: int) -> _Form | None:
-    if (schema := graphs.schema(domain, op_type, opset)) is None:
-        return None
+def _formals(domain: str, op_type: str, opset: int) -> tuple[_Input, ...]:
+    schema = graphs.schema(domain, op_type, opset)
     newest = {formal.name: formal for formal in graphs.schema(domain, op_type, _NEWEST).inputs}
-    inputs = tuple(
+    return tuple(
         _Input(
             formal.name,
             _Option.Optional not in (formal.option, newest.get(formal.name, formal).option)
@@ -62,30 +53,29 @@ def _form(domain: str, op_type: str, opset: int) -> _Form | None:
         )
         for position, formal in enumerate(schema.inputs)
     )
-    attributes = {name: int(declared.type) for name, declared in schema.attributes.items()}
-    required = tuple(name for name, declared in schema.attributes.items() if declared.required)
-    return _Form(inputs, schema.max_input, attributes, required)
 
 
 def check(
     node: onnx.NodeProto, opset: int, inputs: Sequence[Tensor | None], attributes: Mapping[str, AttributeProto]
 ) -> None:
     """Raises ValueError."""
-    if (form := _form(graphs.domain_of(node.domain), node.op_type, opset)) is None:
+    key = graphs.domain_of(node.domain), node.op_type, opset
+    if (schema := graphs.schema(*key)) is None:
         return
-    if len(inputs) > form.most_inputs:
-        raise ValueError(f"it has {len(inputs)} inputs, and in opset {opset} it takes at most {form.most_inputs}")
-    for position, formal in enumerate(form.inputs):
+    formals, declared = _formals(*key), schema.attributes
+    if len(inputs) > schema.max_input:
+        raise ValueError(f"it has {len(inputs)} inputs, and in opset {opset} it takes at most {schema.max_input}")
+    for position, formal in enumerate(formals):
         if formal.required and (position >= len(inputs) or inputs[position] is None):
             raise ValueError(f"it lacks its input {formal.name}, which opset {opset} requires")
     for name, attribute in attributes.items():
-        wanted = form.attributes.get(name, attribute.type)
+        wanted = int(declared[name].type) if name in declared else attribute.type
         if wanted not in (attribute.type, _WIDENED.get(attribute.type)):
             have, want = (AttributeProto.AttributeType.Name(code) for code in (attribute.type, wanted))
             raise ValueError(f"its attribute {name!r} is of type {have}, not {want}")
     first: dict[str, DType] = {}
     for position, tensor in enumerate(inputs):
-        formal = form.inputs[min(position, len(form.inputs) - 1)]
+        formal = formals[min(position, len(formals) - 1)]
         if tensor is None or tensor.dtype is OBJECT:
             continue
         if _kind_in(tensor.dtype.name) not in formal.kinds:
@@ -96,10 +86,10 @@ def check(
 
 def attribute_fault(node: onnx.NodeProto, opset: int, attributes: Mapping[str, AttributeProto]) -> str | None:
     """An attribute too few or too many, as a clause. Asked only once the node's lowering has failed."""
-    if (form := _form(graphs.domain_of(node.domain), node.op_type, opset)) is None:
+    if (schema := graphs.schema(graphs.domain_of(node.domain), node.op_type, opset)) is None:
         return None
-    if missing := [name for name in form.required if name not in attributes]:
+    if missing := [name for name, formal in schema.attributes.items() if formal.required and name not in attributes]:
         return f"it lacks its attribute {missing[0]!r}"
-    if unknown := [name for name in attributes if name not in form.attributes]:
+    if unknown := [name for name in attributes if name not in schema.attributes]:
         return f"it has an attribute {unknown[0]!r}, which it does not take in opset {opset}"
     return None

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import graphlib
 import heapq
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -111,36 +112,25 @@ def in_order(nodes: Sequence[onnx.NodeProto], outputs: Iterable[str] | None = No
     makers = {name: at for at, node in enumerate(nodes) for name in node.output if name}
     pending = list(range(len(nodes))) if outputs is None else [makers[name] for name in outputs if name in makers]
     waits: dict[int, set[int]] = {}
-    readers: dict[int, list[int]] = {}
     while pending:
         if (at := pending.pop()) not in waits:
             waits[at] = {makers[name] for name in reads(nodes[at]) if name in makers}
             pending += waits[at]
-            for earlier in waits[at]:
-                readers.setdefault(earlier, []).append(at)
-    ready, order = sorted(at for at, earlier in waits.items() if not earlier), []
-    while ready:
-        order.append(nodes[at := heapq.heappop(ready)])
-        for later in readers.get(at, ()):
-            waits[later].remove(at)
-            if not waits[later]:
-                heapq.heappush(ready, later)
-    if len(order) < len(waits):
-        names = [label(nodes[at]) for at in _cycle(waits)]
+    sorter, ready, order = graphlib.TopologicalSorter(waits), list[int](), []
+    try:
+        sorter.prepare()
+    except graphlib.CycleError as error:
+        names = [label(nodes[at]) for at in reversed(error.args[1][1:])]
         raise ModelError(
             f"the graph has a cycle: each of the nodes {listed(names, 8)} needs the result of the next, and the last "
             "that of the first. Export the model again, with a Loop for what repeats."
-        )
+        ) from None
+    while sorter.is_active():
+        for at in sorter.get_ready():
+            heapq.heappush(ready, at)
+        order.append(nodes[at := heapq.heappop(ready)])
+        sorter.done(at)
     return order
-
-
-def _cycle(waits: Mapping[int, set[int]]) -> list[int]:
-    path: dict[int, int] = {}
-    at = min(at for at, earlier in waits.items() if earlier)
-    while at not in path:
-        path[at] = len(path)
-        at = min(waits[at])
-    return list(path)[path[at] :]
 
 
 def downstream(nodes: Sequence[onnx.NodeProto], test: Callable[[onnx.NodeProto], bool]) -> set[str]:
@@ -206,6 +196,18 @@ def declared_shape(value: onnx.ValueInfoProto) -> tuple[int | str, ...] | None:
 
 def set_shape(value: onnx.ValueInfoProto, shape: Sequence[int | str | None] | None) -> None:
     value.type.CopyFrom(onnx.helper.make_tensor_type_proto(value.type.tensor_type.elem_type, shape))
+
+
+def value_info(name: str, dtype: Any, shape: Sequence[int | str | None] | None) -> onnx.ValueInfoProto:
+    """Of a tensor, from its NumPy type."""
+    is_text = np.dtype(dtype).kind in "OUS"
+    code = onnx.TensorProto.STRING if is_text else onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return onnx.helper.make_tensor_value_info(name, code, shape)
+
+
+def all_nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    """Those of its subgraphs and functions too."""
+    return walk([*model.graph.node, *(node for function in model.functions for node in function.node)])
 
 
 def type_name(code: int) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import math
 import os
@@ -20,7 +21,7 @@ from tactica.errors import Error, ModelError, os_errors
 from tactica.runtime.files import AnyPath, is_among, replacing, sources_of, write_file
 
 from . import reader
-from .graphs import Source, nested, walk
+from .graphs import Source, all_nodes, nested
 from .stored_tensors import TensorReader, is_external
 
 LARGEST_INLINE = 2**31 - 2**26
@@ -49,7 +50,7 @@ class Beside:
 def tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
     for graph in nested(model.graph):
         yield from graph.initializer
-    for node in walk([*model.graph.node, *(node for function in model.functions for node in function.node)]):
+    for node in all_nodes(model):
         for attribute in node.attribute:
             yield from [attribute.t] if attribute.HasField("t") else attribute.tensors
 
@@ -76,19 +77,6 @@ def _parsed(source: Source) -> onnx.ModelProto:
     if not model.graph.output:
         raise ModelError("the model's subgraphs are nested too deep for this command, though it may still build.")
     return model
-
-
-def _decode_names(model: onnx.ModelProto) -> None:
-    reader.decode_names([model], "producer_name", "producer_version")
-    reader.decode_names(model.opset_import, "domain")
-    for graph in nested(model.graph):
-        values, attributes = (
-            (*graph.input, *graph.output, *graph.value_info),
-            (a for n in graph.node for a in n.attribute),
-        )
-        reader.decode_names((*values, *graph.initializer, *attributes), "name")
-        reader.decode_names(graph.node, "name", "op_type", "domain", "input", "output")
-        reader.decode_names((dim for value in values for dim in value.type.tensor_type.shape.dim), "dim_param")
 
 
 def _location(tensor: onnx.TensorProto) -> str:
@@ -124,7 +112,7 @@ def _models_in(folder: Path) -> list[Path]:
 def load(source: Source, weights_folder: str | os.PathLike[str] | None = None, weights: bool = True) -> Loaded:
     """Without `weights`, those in other files stay there."""
     model = _parsed(source)
-    _decode_names(model)
+    reader.decode_names(model)
     files = [Path(source)] if isinstance(source, (str, os.PathLike)) else []
     origin = next(iter(files), None)
     if weights_folder is not None:
@@ -177,8 +165,7 @@ def save(
     name = beside.name or (_free_data_name(path, protected) if path.parent.is_dir() else path.name + ".data")
     if Path(name).is_absolute() or ".." in Path(name).parts or path.parent / name == path:
         raise Error(f"the weights' file {name!r} must be a name of its own inside the model's folder.")
-    bare = onnx.ModelProto()
-    bare.CopyFrom(model)
+    bare = copy.deepcopy(model)
     opened: dict[Path, BinaryIO] = {}
     with os_errors(f"cannot write {os.fspath(path)!r}"), contextlib.ExitStack() as stack:
         main = stack.enter_context(replacing(path, sources))

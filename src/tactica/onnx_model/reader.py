@@ -111,7 +111,7 @@ def _text(name: str | bytes) -> str:
     return name if isinstance(name, str) else name.decode(errors="backslashreplace")
 
 
-def decode_names(items: Iterable[Any], *fields: str) -> None:
+def _decode(items: Iterable[Any], *fields: str) -> None:
     for item in items:
         for field in fields:
             value = getattr(item, field)
@@ -119,6 +119,19 @@ def decode_names(items: Iterable[Any], *fields: str) -> None:
                 setattr(item, field, _text(value))
             elif not isinstance(value, str) and any(isinstance(name, bytes) for name in value):
                 value[:] = list(map(_text, value))
+
+
+def decode_names(model: onnx.ModelProto) -> None:
+    """Write every name that is not UTF-8 with escapes."""
+    nodes = list(graphs.all_nodes(model))
+    blocks = [model.graph, *(block for node in nodes for block in graphs.subgraphs(node))]
+    values = [value for block in blocks for value in (*block.input, *block.output, *block.value_info)]
+    _decode([model], "producer_name", "producer_version")
+    _decode(model.opset_import, "domain")
+    _decode(model.functions, "name", "domain", "input", "output")
+    _decode(nodes, "name", "op_type", "domain", "input", "output")
+    _decode((*values, *(t for b in blocks for t in b.initializer), *(a for n in nodes for a in n.attribute)), "name")
+    _decode((dim for value in values for dim in value.type.tensor_type.shape.dim), "dim_param")
 
 
 def _copy(items: Iterable[Any], target: Any) -> None:
@@ -163,24 +176,15 @@ class _Separator:
             else:
                 _copy([node], bare.graph.node)
 
-        nodes = list(graphs.walk(bare.graph.node))
-        blocks = [block for node in nodes for block in graphs.subgraphs(node)]
-        in_functions = [node for function in bare.functions for node in graphs.walk(function.node)]
-        their_blocks = [block for node in in_functions for block in graphs.subgraphs(node)]
-        decode_names((*nodes, *in_functions), "name", "op_type", "domain", "input", "output")
-        decode_names(bare.functions, "name", "domain", "input", "output")
-        declared = [v for g in (bare.graph, *blocks, *their_blocks) for v in (*g.input, *g.output, *g.initializer)]
-        decode_names(declared, "name")
-
-        self._taken = {*weights, *(value.name for value in declared), *(n for node in nodes for n in node.output)}
-        for block in blocks:
+        decode_names(bare)
+        self._taken = {*weights, *(name for block in graphs.nested(bare.graph) for name in graphs.defined(block))}
+        for block in graphs.nested(bare.graph)[1:]:
             self._hoist(block)
         # A function cannot see the main graph's weights, so its tensors stay inside it.
-        for block in their_blocks:
-            for tensor in block.initializer:
-                self._embed(tensor, tensor.name)
-        for node in (*nodes, *in_functions):
+        for node in graphs.all_nodes(bare):
             self._embed_attributes(node.attribute, graphs.label(node))
+            for tensor in (tensor for block in graphs.subgraphs(node) for tensor in block.initializer):
+                self._embed(tensor, tensor.name)
         for function in bare.functions:
             self._embed_attributes(function.attribute_proto, function.name)
         return Recipe(bare, weights)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import math
 import os
@@ -93,8 +94,7 @@ class Calibrator:
 
     def _refuse_unless_quantized(self) -> None:
         model, path = self._recipe.model, self._settings.cache
-        nodes = [*model.graph.node, *(node for function in model.functions for node in function.node)]
-        if any(node.op_type.startswith(_QUANTIZING) for node in graphs.walk(nodes)):
+        if any(node.op_type.startswith(_QUANTIZING) for node in graphs.all_nodes(model)):
             return
         missing = f" There is no cache at {os.fspath(path)!r}." if isinstance(path, (str, os.PathLike)) else ""
         raise Error(
@@ -116,8 +116,7 @@ class Calibrator:
 
     def _measure(self, layers: list[Layer], profile: Profile) -> tuple[int, Quantization]:
         """Run the data in fp32. Gives the number of samples, and the ranges."""
-        settings, model = self._settings, onnx.ModelProto()
-        model.CopyFrom(self._recipe.model)
+        settings, model = self._settings, copy.deepcopy(self._recipe.model)
         compared, drawn = compared_tensors(model, layers), random_tensors(model)
         del model.graph.output[:]
         watched = dict.fromkeys((*compared, *drawn, *self._readers))

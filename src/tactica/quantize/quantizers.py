@@ -6,6 +6,7 @@ quantized by steps of the graph, at load, which leaves them replaceable.
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -43,8 +44,7 @@ class _Inserter:
 
     def __init__(self, recipe: Recipe, quantization: Quantization, dtype: DType, switched: bool) -> None:
         self._recipe, self._quantization, self._dtype, self._switched = recipe, quantization, dtype, switched
-        self._model = onnx.ModelProto()
-        self._model.CopyFrom(recipe.model)
+        self._model = copy.deepcopy(recipe.model)
         self._graph = self._model.graph
         self._taken = {
             *recipe.weights,

@@ -6,6 +6,7 @@ One engine serves the whole search: each quantizer in it has a switch, so a tria
 from __future__ import annotations
 
 import bisect
+import copy
 import dataclasses
 import math
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -29,13 +30,9 @@ _SAMPLES_FOR_HARM = 2
 
 def _for_comparison(recipe: Recipe, reference: Reference) -> Recipe:
     """The model with the compared tensors as its outputs, and with inputs in place of its random nodes."""
-    model = onnx.ModelProto()
-    model.CopyFrom(recipe.model)
+    model = copy.deepcopy(recipe.model)
     graph = model.graph
-    drawn = [
-        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), [None] * array.ndim)
-        for name, array in reference.noise.items()
-    ]
+    drawn = [graphs.value_info(name, array.dtype, [None] * array.ndim) for name, array in reference.noise.items()]
     nodes = [node for node in graph.node if reference.noise.keys().isdisjoint(node.output)]
     outputs = [onnx.ValueInfoProto(name=name) for name in reference.expected]
     graph.CopyFrom(helper.make_graph(nodes, graph.name, [*graph.input, *drawn], outputs))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import importlib.util
 import os
 import tempfile
@@ -143,8 +144,7 @@ def without_noise(model: onnx.ModelProto) -> onnx.ModelProto:
 
     if not any(map(is_noise, model.graph.node)):
         return model
-    made = onnx.ModelProto()
-    made.CopyFrom(model)
+    made = copy.deepcopy(model)
     del made.graph.node[:]
     made.graph.node.extend(new for node in model.graph.node for new in (_steady(node) if is_noise(node) else [node]))
     return made

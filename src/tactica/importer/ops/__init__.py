@@ -1,42 +1,7 @@
-"""One module for each family of operators. Importing a module registers its lowerings."""
+"""One module for each family of operators. Importing this imports them all, which registers their lowerings."""
 
-from . import (  # noqa: F401
-    algebra,
-    attention,
-    casts,
-    contractions,
-    control,
-    elementwise,
-    features,
-    gradients,
-    indexing,
-    layers,
-    microsoft,
-    microsoft_attention,
-    microsoft_experts,
-    microsoft_hybrid,
-    microsoft_quantized,
-    microsoft_tensors,
-    normalization,
-    packed,
-    pooling,
-    predictors,
-    quantized,
-    randomness,
-    recurrent,
-    reductions,
-    regions,
-    resizing,
-    sampling,
-    scans,
-    sequences,
-    signals,
-    sorting,
-    sources,
-    suppression,
-    text,
-    training,
-    trees,
-    vendor,
-    views,
-)
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")

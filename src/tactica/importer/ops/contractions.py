@@ -18,6 +18,7 @@ from tactica.ir.sizes import Shape, Size
 from tactica.ir.tensors import Tensor
 
 from .attributes import check_among, evenly
+from .elementwise import summed
 from .normalization import per_channel
 from .views import reshaped, transpose
 from .windows import PADDINGS, overlap_add, per_axis, slide
@@ -82,7 +83,7 @@ def _times(x: Scalar, factor: float) -> Scalar:
 
 
 def _biased(g: Builder, y: Tensor, bias: Tensor | None) -> Tensor:
-    return y if bias is None else g.map(lambda value, shift: value + shift, y, per_channel(g, bias, y))
+    return summed(g, y, bias and per_channel(g, bias, y))
 
 
 @lowering("Conv")

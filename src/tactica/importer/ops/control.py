@@ -20,6 +20,7 @@ from tactica.ir.sizes import Size
 from tactica.ir.tensors import Tensor
 from tactica.onnx_model import graphs
 
+from .attributes import only
 from .indexing import stored_index
 from .views import moved
 
@@ -39,8 +40,7 @@ def _only_size(g: Builder, value: Tensor, what: str) -> Size:
     """The one integer or bool that a tensor holds, whatever its rank."""
 
     def scalar(x: Tensor) -> list[Tensor]:
-        g.require(sizes.eq(x.numel, 1), f"its {what} to be one number, not {{}}", x.numel)
-        return [x if x.rank == 0 else g.loop([], lambda: x[(0,) * x.rank])]
+        return [x if x.rank == 0 else g.loop([], lambda: only(g, x, what))]
 
     return g.size(for_each_side(g, [unboxed(g, value)], scalar)[0])
 

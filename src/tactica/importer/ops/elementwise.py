@@ -51,6 +51,12 @@ pointwise("Mish")(lambda x: x * apply("tanh", softplus(x)))
 pointwise("SwiGLU")(lambda gate, value, alpha=1.0: swish(gate, alpha) * value)
 
 
+def summed(g: Builder, first: Tensor, *others: Tensor | None) -> Tensor:
+    """The sum of those that are there."""
+    terms = [first, *filter(None, others)]
+    return g.map(lambda *values: scalars.fold("add", values), *terms) if terms[1:] else first
+
+
 @pointwise("Selu")
 def selu(x: Scalar, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Scalar:
     return select(x < 0, apply("expm1", x) * alpha, x) * gamma

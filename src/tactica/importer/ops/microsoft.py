@@ -16,8 +16,9 @@ from tactica.ir.tensors import Tensor
 from .attention import reader
 from .attributes import check_among, check_rank, check_shape, evenly, one_of
 from .contractions import conv, gemm, matmul
-from .elementwise import gelu, swish
+from .elementwise import gelu, summed, swish
 from .normalization import affine, group_norm, rms_normalized, standardized
+from .packed import packed_field
 from .quantized import MICROSOFT, dequantize, integer_matmul, quantize, quantize_dynamically, scaled_matmul
 from .views import moved, reshaped, transpose
 
@@ -40,15 +41,11 @@ ACTIVATIONS: dict[str, Callable[..., Scalar]] = {
 
 @lowering("BiasSplitGelu", domain=MICROSOFT)
 def gated_gelu(g: Builder, x: Tensor, bias: Tensor) -> Tensor:
-    biased, half = g.map(lambda value, shift: value + shift, x, bias), evenly(g, x.shape[-1], 2, "features")
+    biased, half = summed(g, x, bias), evenly(g, x.shape[-1], 2, "features")
     return g.loop((*x.shape[:-1], half), lambda *i: biased[i] * gelu(biased[(*i[:-1], i[-1] + half)]))
 
 
 # Norms
-
-
-def summed(g: Builder, *terms: Tensor | None) -> Tensor:
-    return g.map(lambda *values: scalars.fold("add", values), *(term for term in terms if term is not None))
 
 
 @lowering("SkipLayerNormalization", domain=MICROSOFT)
@@ -133,10 +130,7 @@ def quantized_embed_layer_norm(g: Builder, *inputs: Any, **attributes: Any) -> l
 
 
 def channels_first(g: Builder, x: Tensor, channels_last: int, function: Callable[[Tensor], Tensor]) -> Tensor:
-    if not channels_last:
-        return function(x)
-    y = function(transpose(g, x, perm=(0, x.rank - 1, *range(1, x.rank - 1))))
-    return transpose(g, y, perm=(0, *range(2, x.rank), 1))
+    return moved(g, function(moved(g, x, -1, 1)), 1, -1) if channels_last else function(x)
 
 
 @lowering("GroupNorm", domain=MICROSOFT)
@@ -259,9 +253,6 @@ def packed_matmul(
         g.same(x.numel, N * width, f"the number of its {what} and the one that K, N and block_size imply")
         return reshaped(g, x, (N, width))
 
-    def unpacked(x: Tensor, n: Size, k: Size) -> Scalar:
-        return (apply("shr", x[n, k // per_byte].to(I32), k % per_byte * bits) & (2**bits - 1)).to(F32)
-
     b, scales = by_column(b, "packed bytes", blocks * block_size // per_byte), by_column(scales, "scales", blocks)
     zeros = zeros and by_column(zeros, "zero points", -(-blocks // per_byte) if zeros.dtype is U8 else blocks)
     if blocks_of is not None:
@@ -273,8 +264,8 @@ def packed_matmul(
         if zeros is None:
             zero = scalars.const(2 ** (bits - 1), F32)
         else:
-            zero = unpacked(zeros, n, block) if zeros.dtype is U8 else zeros[n, block].to(F32)
-        return ((unpacked(b, n, k) - zero) * scales[n, block].to(F32)).to(a.dtype)
+            zero = packed_field(zeros, (n, block), bits).to(F32) if zeros.dtype is U8 else zeros[n, block].to(F32)
+        return ((packed_field(b, (n, k), bits).to(F32) - zero) * scales[n, block].to(F32)).to(a.dtype)
 
     return summed(g, matmul(g, a, g.loop((K, N), weight)), bias)
 

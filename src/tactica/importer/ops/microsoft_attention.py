@@ -27,6 +27,7 @@ from .attention import (
 )
 from .attributes import check_among, check_rank, check_shape, evenly, only
 from .contractions import matmul
+from .elementwise import summed
 from .normalization import rms_norm
 from .quantized import MICROSOFT, scaled_matmul
 from .views import concat, narrowed, reshaped
@@ -130,10 +131,6 @@ def _self_attention(
     return [y, concat(g, *(reshaped(g, x, (1, *x.shape)) for x in (k, v)), axis=0)] if any(g.node.outputs[1:]) else [y]
 
 
-def _plus(g: Builder, x: Tensor, bias: Tensor | None) -> Tensor:
-    return x if bias is None else g.map(lambda value, shift: value + shift, x, bias)
-
-
 @lowering("Attention", domain=MICROSOFT)
 def projected_attention(
     g: Builder,
@@ -146,7 +143,7 @@ def projected_attention(
     past_length: Tensor | None = None,
     **attributes: Any,
 ) -> list[Tensor]:
-    return _self_attention(g, _plus(g, matmul(g, x, w), bias), mask, past, attention_bias, **attributes)
+    return _self_attention(g, summed(g, matmul(g, x, w), bias), mask, past, attention_bias, **attributes)
 
 
 @lowering("QAttention", domain=MICROSOFT)
@@ -199,7 +196,7 @@ def multi_head_attention(
     biases: Sequence[Tensor | None] = _pieces(g, bias, widths) if bias else [None] * 3
     # Keys and values that come split into heads are from an earlier call, and have their bias already.
     q, k, v = (
-        x if x.rank == 4 else split_heads(g, _plus(g, x, shift), num_heads)
+        x if x.rank == 4 else split_heads(g, summed(g, x, shift), num_heads)
         for x, shift in zip(given, biases, strict=True)
     )
     k, v = after_past(g, past_k, k), after_past(g, past_v, v)

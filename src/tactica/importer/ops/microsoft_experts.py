@@ -17,8 +17,8 @@ from tactica.ir.tensors import Tensor
 from .attributes import check_among, check_rank, check_shape, evenly, one_of
 from .elementwise import gelu, swish
 from .indexing import stored_index
-from .microsoft_quantized import packed_field
 from .normalization import softmax
+from .packed import packed_field
 from .quantized import MICROSOFT
 from .sorting import top_k
 from .views import reshaped

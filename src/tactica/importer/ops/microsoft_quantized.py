@@ -18,12 +18,13 @@ from .attributes import check_among, check_rank, check_shape, one_of
 from .contractions import matmul
 from .indexing import stored_index
 from .microsoft import ACTIVATIONS, channels_first
-from .normalization import softmax
-from .pooling import average_pool
+from .normalization import softmax_flattened, softmax_on_axis
+from .packed import packed_field
+from .pooling import average_pool, global_average_pool
 from .quantized import MICROSOFT, dequantize, quantized, quantized_conv
 from .recurrent import lstm
 from .reductions import mean
-from .views import concat, flatten, reshaped, squeeze, transpose
+from .views import concat, reshaped, squeeze, transpose
 
 _FP4 = [level / 12 for level in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
 _BITSANDBYTES_LEVELS = {
@@ -49,27 +50,35 @@ def quantized_pair(g: Builder, *inputs: Any) -> Tensor:
     return _stored_like(g, y, inputs[6], (*inputs, None)[7], inputs[0])
 
 
-@lowering("QLinearSigmoid", "QLinearLeakyRelu", "QLinearGlobalAveragePool", "QLinearAveragePool", domain=MICROSOFT)
-def quantized_single(
-    g: Builder,
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero: Tensor | None,
-    scale: Tensor,
-    zero: Tensor | None = None,
-    *,
-    alpha: float = 0.01,
-    channels_last: int = 0,
-    **geometry: Any,
-) -> Tensor:
-    functions: dict[str, Callable[[Tensor], Tensor]] = {
-        "QLinearSigmoid": lambda t: g.map(ACTIVATIONS["Sigmoid"], t),
-        "QLinearLeakyRelu": lambda t: g.map(lambda value: ACTIVATIONS["LeakyRelu"](value, alpha), t),
-        "QLinearGlobalAveragePool": lambda t: mean(g, t, range(2, t.rank)),
-        "QLinearAveragePool": lambda t: average_pool(g, t, **geometry),
-    }
-    y = channels_first(g, dequantize(g, x, x_scale, x_zero), channels_last, functions[g.node.op_type])
-    return _stored_like(g, y, scale, zero, x)
+def _quantized_form(op_type: str) -> Callable[[Callable[..., Tensor]], None]:
+    """Register `function(g, x, **attributes)`, on floats, for an operator whose input and result are quantized."""
+
+    def register(function: Callable[..., Tensor]) -> None:
+        @lowering(op_type, domain=MICROSOFT)
+        def lower(g: Builder, x: Tensor, *ranges: Any, channels_last: int = 0, **attributes: Any) -> Tensor:
+            x_scale, x_zero, scale = ranges[:3]
+            real = dequantize(g, x, x_scale, x_zero)
+            y = channels_first(g, real, channels_last, lambda t: function(g, t, **attributes))
+            return _stored_like(g, y, scale, (*ranges, None)[3], x)
+
+    return register
+
+
+_quantized_form("QLinearSigmoid")(lambda g, x: g.map(ACTIVATIONS["Sigmoid"], x))
+_quantized_form("QLinearLeakyRelu")(lambda g, x, alpha=0.01: g.map(lambda v: ACTIVATIONS["LeakyRelu"](v, alpha), x))
+_quantized_form("QLinearGlobalAveragePool")(global_average_pool)
+_quantized_form("QLinearAveragePool")(average_pool)
+
+
+@_quantized_form("QLinearSoftmax")
+def _softmax(g: Builder, x: Tensor, *, opset: int, **axis: int) -> Tensor:
+    return (softmax_on_axis if opset >= 13 else softmax_flattened)(g, x, **axis)
+
+
+@_quantized_form("QLinearReduceMean")
+def _mean(g: Builder, x: Tensor, *, axes: Sequence[int], keepdims: int) -> Tensor:
+    y = mean(g, x, sorted(axis_of(axis, x.rank) for axis in axes))
+    return y if keepdims else squeeze(g, y, axes)
 
 
 @lowering("QLinearConcat", domain=MICROSOFT)
@@ -78,43 +87,10 @@ def quantized_concat(g: Builder, scale: Tensor, zero: Tensor, *triples: Tensor, 
     return concat(g, *(_stored_like(g, piece, scale, zero, zero) for piece in pieces), axis=axis)
 
 
-@lowering("QLinearSoftmax", domain=MICROSOFT)
-def quantized_softmax(
-    g: Builder,
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero: Tensor | None,
-    scale: Tensor,
-    zero: Tensor | None = None,
-    *,
-    opset: int,
-    axis: int | None = None,
-) -> Tensor:
-    real, axis = dequantize(g, x, x_scale, x_zero), axis_of((1 if opset < 13 else -1) if axis is None else axis, x.rank)
-    y = softmax(g, real, axis) if opset >= 13 else reshaped(g, softmax(g, flatten(g, real, axis=axis), 1), x.shape)
-    return _stored_like(g, y, scale, zero, x)
-
-
 @lowering("QLinearWhere", domain=MICROSOFT)
 def quantized_where(g: Builder, condition: Tensor, *inputs: Any) -> Tensor:
     y = g.map(select, condition, dequantize(g, *inputs[:3]), dequantize(g, *inputs[3:6]))
     return _stored_like(g, y, inputs[6], inputs[7], inputs[0])
-
-
-@lowering("QLinearReduceMean", domain=MICROSOFT)
-def quantized_mean(
-    g: Builder,
-    x: Tensor,
-    x_scale: Tensor,
-    x_zero: Tensor | None,
-    scale: Tensor,
-    zero: Tensor | None = None,
-    *,
-    axes: Sequence[int],
-    keepdims: int,
-) -> Tensor:
-    y = mean(g, dequantize(g, x, x_scale, x_zero), sorted(axis_of(axis, x.rank) for axis in axes))
-    return _stored_like(g, y if keepdims else squeeze(g, y, axes), scale, zero, x)
 
 
 @lowering("QLinearConv", domain=MICROSOFT)
@@ -134,12 +110,6 @@ def quantized_lstm(g: Builder, x: Tensor, *inputs: Any, **attributes: Any) -> li
 
     w, r = weights(inputs[0], *inputs[7:9]), weights(inputs[1], *inputs[9:11])
     return lstm(g, x, w, r, *inputs[2:7], **attributes)
-
-
-def packed_field(x: Tensor, at: Sequence[Size], bits: int) -> Scalar:
-    """An element of a tensor whose last axis is packed into bytes, the lowest bits first."""
-    each = 8 // bits
-    return apply("shr", x[(*at[:-1], at[-1] // each)].to(I32), at[-1] % each * bits) & (2**bits - 1)
 
 
 @lowering("GatherBlockQuantized", domain=MICROSOFT)

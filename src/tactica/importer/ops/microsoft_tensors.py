@@ -16,8 +16,9 @@ from tactica.ir.tensors import Tensor
 from .attention import split_heads
 from .attributes import check_among, check_rank, check_shape, evenly, one_of
 from .contractions import conv_transpose, matmul
+from .elementwise import summed
 from .indexing import gather, gather_nd, stored_index
-from .microsoft import channels_first, summed
+from .microsoft import channels_first
 from .normalization import softmax
 from .pooling import max_pool
 from .quantized import MICROSOFT

@@ -79,8 +79,8 @@ def standardized(g: Builder, x: Tensor, axes: Sequence[int], epsilon: float) -> 
     wide = g.cast(x, x.dtype.compute)
     center = mean(g, wide, axes)
     centered = g.map(lambda value, middle: value - middle, wide, center)
-    inverse = g.map(lambda variance: 1 / apply("sqrt", variance + epsilon), mean(g, centered, axes, lambda v: v * v))
-    return g.map(lambda value, scale: value * scale, centered, inverse), center, inverse
+    normal, inverse = rms_normalized(g, centered, axes, epsilon)
+    return normal, center, inverse
 
 
 def affine(g: Builder, normal: Tensor, scale: Tensor, bias: Tensor | None, like: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Weights in GGUF's block formats. Each format is a function from a block's bytes and a position to the value there."""
+"""Weights packed into bytes. Each of GGUF's formats is a function from a block and a position to the value there."""
 
 from __future__ import annotations
 
@@ -19,6 +19,12 @@ from .attributes import check_shape, one_of
 
 _NONLINEAR_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _DOUBLED_FLOAT4 = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+
+
+def packed_field(x: Tensor, at: Sequence[Size], bits: int) -> Scalar:
+    """An element of a tensor whose last axis is packed into bytes, the lowest bits first."""
+    each = 8 // bits
+    return apply("shr", x[(*at[:-1], at[-1] // each)].to(I32), at[-1] % each * bits) & (2**bits - 1)
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,7 @@ from tactica.onnx_model.signature import element_type
 from .attributes import check_shape, evenly, only
 from .casts import converted, rounded
 from .contractions import conv, matmul
+from .elementwise import summed
 from .reductions import reduced
 from .views import narrowed, reshaped
 
@@ -343,8 +344,7 @@ def quantized_conv(
     **geometry: Any,
 ) -> Tensor:
     accumulators = integer_conv(g, x, w, x_zero, w_zero, **geometry)
-    if bias is not None:
-        accumulators = g.map(lambda total, shift: total + shift, accumulators, _per_filter(g, bias, w, w.rank - 2))
+    accumulators = summed(g, accumulators, bias and _per_filter(g, bias, w, w.rank - 2))
     return requantized(g, accumulators, _per_column(g, x_scale), _per_filter(g, w_scale, w, w.rank - 2), scale, zero)
 
 
@@ -361,5 +361,4 @@ def scaled_matmul(
     """The MatMul of two quantized tensors, as floats."""
     factor = g.map(lambda x, y: x.to(F32) * y.to(F32), _per_row(g, a_scale, a), _per_column(g, b_scale))
     accumulators = integer_matmul(g, a, b, a_zero, b_zero)
-    y = g.map(lambda total, k: (total.to(F32) * k).to(a_scale.dtype), accumulators, factor)
-    return y if bias is None else g.map(lambda value, shift: value + shift, y, bias)
+    return summed(g, g.map(lambda total, k: (total.to(F32) * k).to(a_scale.dtype), accumulators, factor), bias)

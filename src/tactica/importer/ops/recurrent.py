@@ -15,6 +15,7 @@ from tactica.ir.scalars import Scalar, apply, clamp, maximum, select
 from tactica.ir.sizes import Size
 from tactica.ir.tensors import Tensor
 
+from .attributes import check_among, check_shape
 from .contractions import matmul
 from .control import count_through
 from .indexing import stored_index, strict_index
@@ -72,8 +73,9 @@ class _Layer:
         x: Tensor,
         w: Tensor,
         r: Tensor,
-        bias: Tensor | None,
-        lengths: Tensor | None,
+        bias: Tensor | None = None,
+        lengths: Tensor | None = None,
+        first_h: Tensor | None = None,
         *,
         activations: Sequence[str] = (),
         activation_alpha: Sequence[float] = (),
@@ -84,8 +86,7 @@ class _Layer:
         layout: int = 0,
         output_sequence: int = 0,
     ) -> None:
-        if direction not in ("forward", "reverse", "bidirectional"):
-            raise ValueError(f"its direction {direction!r} is unknown")
+        check_among(direction, "direction", ("forward", "reverse", "bidirectional"))
         if (x.rank, w.rank, r.rank) != (3, 3, 3):
             raise ValueError("its input and both of its weights must have three dims")
         self.g, self._bias, self._clip, self._direction, self._layout = g, bias, clip, direction, layout
@@ -108,12 +109,11 @@ class _Layer:
         found = (_ACTIVATIONS[name.lower()] for name in names)
         self._functions = [partial(function, *map(next, supplies, usual)) for function, usual in found]
         self._per_way = len(defaults)
+        self.first_h = self.initial(first_h, "initial_h")
 
     def expect(self, given: Tensor | None, name: str, shape: Sequence[Size]) -> None:
-        if given is not None and given.rank != len(shape):
-            raise ValueError(f"its {name} must have {len(shape)} dims")
-        for axis, extent in enumerate(() if given is None else given.shape):
-            self.g.same(extent, shape[axis], f"axis {axis} of its {name} and what its other inputs imply")
+        if given is not None:
+            check_shape(self.g, given, name, *shape)
 
     def initial(self, given: Tensor | None, name: str) -> Tensor:
         if given is None:
@@ -239,36 +239,16 @@ class _Layer:
 
 
 @lowering("RNN")
-def rnn(
-    g: Builder,
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor | None = None,
-    lengths: Tensor | None = None,
-    first: Tensor | None = None,
-    **attributes: Any,
-) -> list[Tensor]:
-    layer = _Layer(g, 1, ["Tanh"], x, w, r, bias, lengths, **attributes)
+def rnn(g: Builder, *inputs: Any, **attributes: Any) -> list[Tensor]:
+    layer = _Layer(g, 1, ["Tanh"], *inputs, **attributes)
     stage = _Stage(0, range(1), {0: lambda at: layer.activate(0, at, layer.total(at, 0))})
-    return layer.run([layer.initial(first, "initial_h")], stage)
+    return layer.run([layer.first_h], stage)
 
 
 @lowering("GRU")
-def gru(
-    g: Builder,
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor | None = None,
-    lengths: Tensor | None = None,
-    first: Tensor | None = None,
-    *,
-    linear_before_reset: int = 0,
-    **attributes: Any,
-) -> list[Tensor]:
-    layer = _Layer(g, 3, ["Sigmoid", "Tanh"], x, w, r, bias, lengths, **attributes)
-    states = [layer.initial(first, "initial_h")]
+def gru(g: Builder, *inputs: Any, linear_before_reset: int = 0, **attributes: Any) -> list[Tensor]:
+    layer = _Layer(g, 3, ["Sigmoid", "Tanh"], *inputs, **attributes)
+    states = [layer.first_h]
 
     def gate(k: int, at: _Cell) -> Scalar:
         """In the order of the weights: update, reset, and then the candidate."""
@@ -289,21 +269,9 @@ def gru(
 
 
 @lowering("LSTM")
-def lstm(
-    g: Builder,
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor | None = None,
-    lengths: Tensor | None = None,
-    first_h: Tensor | None = None,
-    first_c: Tensor | None = None,
-    peepholes: Tensor | None = None,
-    *,
-    input_forget: int = 0,
-    **attributes: Any,
-) -> list[Tensor]:
-    layer = _Layer(g, 4, ["Sigmoid", "Tanh", "Tanh"], x, w, r, bias, lengths, **attributes)
+def lstm(g: Builder, *inputs: Any, input_forget: int = 0, **attributes: Any) -> list[Tensor]:
+    layer = _Layer(g, 4, ["Sigmoid", "Tanh", "Tanh"], *inputs[:6], **attributes)
+    first_c, peepholes = (*inputs[6:], None, None)[:2]
     n = layer.hidden
     layer.expect(peepholes, "P", (layer.shape[0], 3 * n))
 
@@ -322,5 +290,5 @@ def lstm(
         return gate(1, at) * layer.activate(2, at, at.states[1], clipped=False)
 
     # The cell sums over all of time, so it stays wide in a 16-bit model.
-    states = [layer.initial(first_h, "initial_h"), g.cast(layer.initial(first_c, "initial_c"), x.dtype.compute)]
+    states = [layer.first_h, g.cast(layer.initial(first_c, "initial_c"), layer.dtype.compute)]
     return layer.run(states, _Stage(0, range(4), {1: memory, 0: shown}))

@@ -12,6 +12,8 @@ from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Size
 from tactica.ir.tensors import Tensor
 
+from .views import squeezed
+
 
 def reduced(
     g: Builder,
@@ -37,13 +39,6 @@ def mean(
 ) -> Tensor:
     count = sizes.product(x.shape[axis] for axis in axes)
     return reduced(g, "add", x, axes, before, lambda total: total / scalars.of_size(count, total.dtype.compute))
-
-
-def _without(g: Builder, x: Tensor, axes: Sequence[int]) -> Tensor:
-    kept = [axis for axis in range(x.rank) if axis not in axes]
-    return g.loop(
-        [x.shape[a] for a in kept], lambda *i: x[[i[kept.index(a)] if a in kept else 0 for a in range(x.rank)]]
-    )
 
 
 def _in_floats(op: str) -> Callable[[Scalar], Scalar]:
@@ -79,7 +74,7 @@ def reduction(
     if not chosen and not noop_with_empty_axes:
         chosen = list(range(x.rank))
     result = _REDUCTIONS[g.node.op_type](g, x, chosen)
-    return result if keepdims else _without(g, result, chosen)
+    return result if keepdims else squeezed(g, result, chosen)
 
 
 def arg_best(g: Builder, x: Tensor, best_is: str, axis: int, keepdims: bool = False, last: bool = False) -> Tensor:
@@ -97,7 +92,7 @@ def arg_best(g: Builder, x: Tensor, best_is: str, axis: int, keepdims: bool = Fa
         return loops.reduce(kind, [x.shape[axis]], candidate)
 
     result = g.loop(best.shape, element)
-    return result if keepdims else _without(g, result, [axis])
+    return result if keepdims else squeezed(g, result, [axis])
 
 
 @lowering("ArgMax", "ArgMin")

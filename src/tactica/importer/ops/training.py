@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 from tactica.importer.builder import Builder
 from tactica.importer.registry import lowering
@@ -12,6 +13,7 @@ from tactica.ir.scalars import Scalar, apply, select
 from tactica.ir.sizes import Size
 from tactica.ir.tensors import Tensor
 
+from .attributes import check_among
 from .indexing import strict_index
 from .normalization import softmax
 from .reductions import reduced
@@ -30,8 +32,7 @@ def likelihood_loss(
     ignore_index: int | None = None,
     reduction: str = "mean",
 ) -> Tensor:
-    if reduction not in ("none", "sum", "mean"):
-        raise ValueError(f"its reduction {reduction!r} is unknown")
+    check_among(reduction, "reduction", ("none", "sum", "mean"))
     if x.rank < 2 or target.rank != x.rank - 1:
         raise ValueError("its scores must be [batch, class, ...] and its targets [batch, ...]")
     classes, wide = x.shape[1], x.dtype.compute
@@ -62,19 +63,11 @@ def likelihood_loss(
 
 
 @lowering("SoftmaxCrossEntropyLoss")
-def cross_entropy_loss(
-    g: Builder,
-    x: Tensor,
-    target: Tensor,
-    weights: Tensor | None = None,
-    *,
-    ignore_index: int | None = None,
-    reduction: str = "mean",
-) -> list[Tensor]:
+def cross_entropy_loss(g: Builder, x: Tensor, *others: Any, **attributes: Any) -> list[Tensor]:
     if x.rank < 2:
         raise ValueError("its scores must be [batch, class, ...]")
     logs = softmax(g, g.cast(x, x.dtype.compute), 1, log=True)
-    loss = likelihood_loss(g, logs, target, weights, ignore_index=ignore_index, reduction=reduction)
+    loss = likelihood_loss(g, logs, *others, **attributes)
     return [g.cast(loss, x.dtype), g.cast(logs, x.dtype)]
 
 
@@ -105,8 +98,7 @@ def momentum(
     mode: str,
     norm_coefficient: float,
 ) -> list[Tensor]:
-    if mode not in ("standard", "nesterov"):
-        raise ValueError(f"its mode {mode!r} is unknown")
+    check_among(mode, "mode", ("standard", "nesterov"))
 
     def rule(x: Scalar, gradient: Scalar, velocity: Scalar) -> list[Scalar]:
         gradient = gradient + x * norm_coefficient

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from tactica.importer.branching import conditional
@@ -72,11 +72,11 @@ def flatten(g: Builder, x: Tensor, *, axis: int = 1) -> Tensor:
 def squeeze(g: Builder, x: Tensor, axes: Ints | None = None) -> Tensor:
     given = () if axes is None else g.ints(axes)
     if given:
-        return _squeezed(g, x, {axis_of(axis, x.rank) for axis in given})
+        return squeezed(g, x, {axis_of(axis, x.rank) for axis in given})
 
     def from_axis(axis: int, dropped: set[int]) -> list[Tensor]:
         if axis == x.rank:
-            return [_squeezed(g, x, dropped)]
+            return [squeezed(g, x, dropped)]
         is_one = sizes.eq(x.shape[axis], 1)
         test = g.static(is_one) if g.symbols.from_inputs(is_one) else is_one
         return conditional(g, test, lambda: from_axis(axis + 1, {*dropped, axis}), lambda: from_axis(axis + 1, dropped))
@@ -84,7 +84,7 @@ def squeeze(g: Builder, x: Tensor, axes: Ints | None = None) -> Tensor:
     return from_axis(0, set())[0]
 
 
-def _squeezed(g: Builder, x: Tensor, dropped: set[int]) -> Tensor:
+def squeezed(g: Builder, x: Tensor, dropped: Collection[int]) -> Tensor:
     for axis in sorted(dropped):
         g.require(sizes.eq(x.shape[axis], 1), f"axis {axis} to have size 1, not {{}}", x.shape[axis])
     kept = [axis for axis in range(x.rank) if axis not in dropped]

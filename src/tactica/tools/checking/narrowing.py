@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import helper, numpy_helper
+from onnx import numpy_helper
 
 from tactica.ir.interface import MAX_VALUES
 from tactica.onnx_model import graphs
@@ -32,11 +32,6 @@ class Departure:
 
 def _with_outputs(case: Case, nodes: Sequence[onnx.NodeProto], outputs: Sequence[str]) -> Case:
     return case.narrowed(graphs.part(case.model, nodes, outputs))
-
-
-def _value_info(name: str, array: graphs.Array, shape: Sequence[int | None]) -> onnx.ValueInfoProto:
-    code = onnx.TensorProto.STRING if array.dtype.kind in "OUS" else helper.np_dtype_to_tensor_dtype(array.dtype)
-    return helper.make_tensor_value_info(name, code, shape)
 
 
 class Narrowing:
@@ -114,7 +109,8 @@ class Narrowing:
         shapes = (graphs.declared_shape(value) or () for value in case.model.graph.input)
         has_dynamic = any(isinstance(dim, str) for shape in shapes for dim in shape)
         for dynamic in (False, True)[: 1 + (has_dynamic and bool(arrays))]:
-            inputs = [_value_info(n, a, [None if dynamic and k > 1 else k for k in a.shape]) for n, a in arrays.items()]
+            dims = {name: [None if dynamic and n > 1 else n for n in a.shape] for name, a in arrays.items()}
+            inputs = [graphs.value_info(name, a.dtype, dims[name]) for name, a in arrays.items()]
             yield case.narrowed(graphs.part(case.model, kept, outputs, inputs, weights), arrays)
 
     def _type_outputs(self) -> None:
@@ -123,4 +119,4 @@ class Narrowing:
         self.case = _with_outputs(self.case, self.case.model.graph.node, list(values))
         for declared in self.case.model.graph.output:
             if isinstance(array := values[declared.name], (np.ndarray, np.generic)):
-                declared.CopyFrom(_value_info(declared.name, np.asarray(array), [None] * array.ndim))
+                declared.CopyFrom(graphs.value_info(declared.name, array.dtype, [None] * array.ndim))

@@ -97,7 +97,7 @@ def _weights(model: onnx.ModelProto) -> list[Weight]:
 
 def view(model: onnx.ModelProto) -> ModelView:
     shapes = typed.Described(model)
-    everything = list(graphs.walk([*model.graph.node, *(n for function in model.functions for n in function.node)]))
+    everything = list(graphs.all_nodes(model))
     weights = _weights(model)
 
     def infos(names: Iterable[str]) -> tuple[TensorInfo, ...]:

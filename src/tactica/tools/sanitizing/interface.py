@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 import onnx
-from onnx import helper
 
 from tactica.errors import Error, ShapeError
 from tactica.ir import sizes
@@ -84,8 +83,7 @@ def record_shapes(graph: onnx.GraphProto, facts: Facts, meanings: Meanings) -> N
 
     def described(name: str) -> onnx.ValueInfoProto:
         tensor = facts.tensors[name]
-        code = helper.np_dtype_to_tensor_dtype(tensor.dtype.numpy)
-        return helper.make_tensor_value_info(name, code, list(map(dim_of, tensor.shape)))
+        return graphs.value_info(name, tensor.dtype.numpy, list(map(dim_of, tensor.shape)))
 
     for value in (value for value in graph.output if value.name in facts.tensors):
         old, formulas = graphs.declared_shape(value) or (), meanings.get(value.name, ())

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -162,8 +163,7 @@ class _Job:
             return Facts()
 
     def simplified(self, rules: Sequence[tuple[str, Rule]]) -> tuple[onnx.ModelProto, Session]:
-        model = onnx.ModelProto()
-        model.CopyFrom(self.original)
+        model = copy.deepcopy(self.original)
         session = Session(graphs.opset(model), self.largest_fold)
         for _ in range(self.passes):
             session.facts, before = self.facts(model), session.changes.total()
