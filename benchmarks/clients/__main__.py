@@ -5,16 +5,8 @@ torch2trt, tensorrtx and TensorRT's repository need checkouts of those in --sour
 requests and, on a GPU, PyCUDA. Only they can run with --cpu.
 """
 
-# What does not pass, of the results in docs/migrating.md:
-# - torch2trt (4e820ae), 14 of 283. 9 meet faults of its converters, which drop a deconvolution's dilation,
-#   log_softmax's axis or some of pad's sizes, pass a negative start, or truncate //. 2 overwrite their input before
-#   they compare, 1 frees its input before the run, 1 needs a GPU, and 1 needs onnx-graphsurgeon.
-# - tensorrtx (3ff22bb). LeNet, AlexNet, ResNet-50, DenseNet-121 and MobileNetV2 pass. Wide ResNet and MobileNetV3 were
-#   not run. TSM and CenterNet call TensorRT 7's build_cuda_engine.
-# - Polygraphy, 55 of 324, beside 9 that are skipped or expected to fail and 3 that name TensorRT's libraries. 22 need
-#   algorithm selectors, 8 weight streaming, 4 layer classes that are not offered, 3 other formats, 2 a GPU and 1 the
-#   DLA. 12 expect a calibrator to be called for a model with nothing to quantize. 2 declare a dim of 0, which is read
-#   as dynamic, and 1 misses a warning of Polygraphy's own.
+# docs/migrating.md has the results, for torch2trt 4e820ae and tensorrtx 3ff22bb. Of tensorrtx's Python builders, Wide
+# ResNet and MobileNetV3 are not run, and TSM and CenterNet call TensorRT 7's build_cuda_engine.
 
 import argparse
 import contextlib
@@ -192,7 +184,7 @@ FROM_SOURCES: dict[str, Callable[[Check], str]] = {
     "tensorrtx": tensorrtx,
     "samples": samples,
     "polygraphy-tests": lambda check: suite(
-        check, "torch,polygraphy", 257, "TensorRT/tools/Polygraphy/tests/backend/trt"
+        check, "torch,polygraphy", 277, "TensorRT/tools/Polygraphy/tests/backend/trt"
     ),
 }
 CHECKS: dict[str, Callable[[Check], str]] = {
