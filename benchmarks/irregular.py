@@ -33,9 +33,19 @@ def add_rows(x: torch.Tensor, at: torch.Tensor, rows: torch.Tensor) -> torch.Ten
     return x.scatter_add(0, at[:, None].expand(-1, x.shape[1]), rows)
 
 
+def detections(corners: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+    """The end of a detector, with two counts: the boxes above a threshold, and those that NMS keeps."""
+    likely = scores > 0.9
+    corners, scores = corners[likely], scores[likely]
+    kept = torchvision.ops.nms(corners, scores, 0.5)[:300]
+    return torch.cat([corners[kept], scores[kept, None]], 1)
+
+
 # Each has its function and what makes its inputs. Scores are distinct, since PyTorch breaks ties as it likes.
 WORKLOADS: dict[str, tuple[Callable[..., torch.Tensor], Callable[[], list[torch.Tensor]]]] = {
     "nms-8400": (lambda b, s: torchvision.ops.nms(b, s, 0.5), lambda: [boxes(8400), torch.randperm(8400) / 8400]),
+    "detections-8400": (detections, lambda: [boxes(8400), torch.randperm(8400) / 8400]),
+    "masked-mean-64k": (lambda x: x[x > 0.9].mean(0, keepdim=True), lambda: [rand(1 << 16)]),
     "topk-300-of-672k": (lambda x: x.topk(300)[0], lambda: [rand(1, 672_000)]),
     "topk-50-of-8x128k": (lambda x: x.topk(50)[0], lambda: [rand(8, 128_256)]),
     "topk-8-of-8192x256": (lambda x: x.topk(8)[0], lambda: [rand(8192, 256)]),

@@ -5,6 +5,7 @@ import pytest
 from support import assert_close, model, noise, reference
 
 import tactica
+from tactica.backends.cuda.size_tables import SizeTable
 from tactica.compiler.pipeline import Pipeline
 from tactica.plan.plan import ReadCounts, ReadSizes, Segment, nested
 from tactica.runtime.context import session_of
@@ -154,6 +155,34 @@ def test_uses_of_one_mask_share_a_count(device):
     engine = built(made, device)
     assert items(engine) == ([Segment, ReadSizes, Segment] if device == "cpu" else [Segment])
     assert_close(engine.run(call := {"x": picking(70, 200), "z": noise(200)}), reference(made, call))
+
+
+def masked_sum(length):
+    return with_weights(
+        f"""(float[{length}] x) => (float y) {{
+          high = Greater(x, zero) picked = Compress(x, high) y = ReduceSum <keepdims = 0> (picked) }}"""
+    )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("workspace", [None, 0])
+def test_the_count_picks_among_tactics_on_the_device(workspace):
+    """A split reduction needs scratch and at least one term, so the generic kernel must take the empty sum."""
+    made = masked_sum(200_000)
+    engine = built(made, "cuda", workspace=workspace)
+    assert items(engine) == [Segment]
+    assert any(step.tactics[0].settings.startswith("split") for step in engine._plans[0].steps()) == (workspace is None)
+    for count in (150_000, 0, 1):
+        assert_close(engine.run(call := {"x": picking(count, 200_000)}), reference(made, call))
+
+
+@pytest.mark.gpu
+def test_the_host_waits_if_a_table_does_not_compile(monkeypatch):
+    monkeypatch.setattr(SizeTable, "_store", lambda table, _: table.line("nonsense"))
+    engine = built(made := masked_sum(200), "cuda")
+    assert items(engine) == [Segment, ReadSizes, Segment]
+    assert any("waits for each count" in note for note in engine.report.fallbacks)
+    assert_close(engine.run(call := {"x": picking(9, 200)}), reference(made, call))
 
 
 def test_an_index_past_the_count_is_reported(device):

@@ -225,6 +225,21 @@ def captured(context, inputs, outputs):
     return replay
 
 
+def test_the_callers_graph_follows_a_count_that_the_data_decides(gpu):
+    made = model(
+        "(float[200] x) => (float[1] y) { high = Greater(x, zero) picked = Compress(x, high) y = ReduceSum(picked) }",
+        {"zero": np.float32(0)},
+    )
+    context = tactica.build(made, device="cuda", effort=0).context()
+    x = context.to_device(noise(200))
+    replay = captured(context, {"x": x}, {"y": context.to_device(noise(1))})
+    for shift in (1, -9, -2):
+        given = noise(200) + np.float32(shift)
+        ok(cu.cuMemcpyHtoD(x.__cuda_array_interface__["data"][0], given.ctypes.data, given.nbytes))
+        ok(cu.cuCtxSynchronize())
+        assert_close(replay(), reference(made, {"x": given}))
+
+
 def test_the_callers_graph_has_the_new_weights_after_each_refit(gpu):
     text = """(float[N,8] x) => (float[N,8] y) {
         n = Shape(x)  e = Expand(v, n)  s = Softmax<axis = 0>(e)  t = MatMul(s, w)  p = MatMul(x, w)  y = Add(p, t)

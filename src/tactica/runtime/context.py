@@ -96,7 +96,7 @@ class Context:
         return Generator(self._session, self._choosers)
 
     def synchronize(self) -> None:
-        """Wait for the runs so far, and raise if one met an index out of range or overflowed float16."""
+        """Wait for the runs so far, and raise if one met a bad index or count, or overflowed float16."""
         self._session.synchronize()
 
     def elapsed(self, work: Callable[[], object]) -> float:
