@@ -76,6 +76,7 @@ class Job:
         self.engine = tactica.build(
             self.path, device=self.args.device, precision="fp16", **dict(self.args.build_option)
         )
+        self.engine.run({"x": self.x.cpu().numpy()})  # If float16 overflows, a call that waits rebuilds the engine.
         report = self.engine.report
         self.record |= {"build_seconds": time.perf_counter() - began, "notes": report.fallbacks + report.passed_over}
 

@@ -229,7 +229,9 @@ def create(workload: str, device: str) -> tuple[nn.Module, Tensor]:
         item = net.pretrained_cfg["input_size"]
     x = torch.randint(1000, 30000, (int(batch), item)) if isinstance(item, int) else torch.randn(int(batch), *item)
     for weight in net.requires_grad_(False).parameters():
-        if weight.numel() and weight.abs().max() < 1e-3:  # A head or a layer scale that starts near 0 would hide errors.
+        if (
+            weight.numel() and weight.abs().max() < 1e-3
+        ):  # A head or a layer scale that starts near 0 would hide errors.
             weight.normal_(0, 0.02 if weight.squeeze().dim() > 1 else 0.1)
     net, x = net.eval().to(device), x.to(device)
     _settle_batch_norms(net, x)

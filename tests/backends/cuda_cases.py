@@ -116,6 +116,19 @@ CASES = {
         {},
         ({"x": (3, 2, 150, 96), "z": (3, 1, 90, 96)}, {"x": (2, 2, 33, 96), "z": (2, 1, 47, 96)}),
     ),
+    "product-batched-halves": Case(
+        """(float[B,2,M,32] x, float[B,2,72,32] z) => (float[B,2,M,72] y) {
+            t = Transpose <perm=[0,1,3,2]> (z) p = MatMul(x, t) q = MatMul(p, u) y = MatMul(q, v) }""",
+        {"u": noise(72, 40) / 48, "v": noise(40, 72) / 6},
+        ({"x": (3, 2, 150, 32), "z": (3, 2, 72, 32)}, {"x": (1, 2, 33, 32), "z": (1, 2, 72, 32)}),
+    ),
+    "product-across-tokens": Case(
+        """(float[B,49,64] x) => (float[B,49,64] y) {
+            t = Transpose <perm=[0,2,1]> (x) p = MatMul(t, w) b = Add(p, c) u = Transpose <perm=[0,2,1]> (b)
+            s = Add(u, x) y = MatMul(s, v) }""",
+        {"w": noise(49, 49) / 7, "c": noise(49), "v": noise(64, 64) / 8},
+        ({"x": (3, 49, 64)}, {"x": (1, 49, 64)}),
+    ),
     "lstm": recurrent("LSTM", 256, [(12, 8), (5, 11)], 'direction="bidirectional"'),
     "gru": recurrent("GRU", 100, [(9, 20), (1, 1)], 'direction="reverse"'),
     "conv-3x3": convolution([(2, 64, 19, 23), (1, 64, 2, 3)], (96, 64, 3, 3), "<pads=[1,1,1,1]>"),
@@ -151,6 +164,13 @@ CASES = {
         [(1, 600, 600), (2, 70, 333)],
         -np.inf,
         mask="far = Sub(rows, columns) near = Less(far, span) both = And(seen, near) z = Where(both, s, hidden)",
+    ),
+    "attention-stored-bias": Case(
+        """(float[B,3,83,32] q, float[B,3,197,32] k) => (float[B,3,83,32] y) {
+            t = Transpose <perm=[0,1,3,2]> (k) p = MatMul(q, t) s = Mul(p, c) z = Add(s, m) a = Softmax(z)
+            y = MatMul(a, k) }""",
+        {"c": np.float32(0.2), "m": noise(3, 83, 197)},
+        ({"q": (2, 3, 83, 32), "k": (2, 3, 197, 32)}, {"q": (1, 3, 83, 32), "k": (1, 3, 197, 32)}),
     ),
     "attention-long-biased": attention([(1, 200, 520), (1, 65, 257)], 64, "full"),
     "product-gated": Case(

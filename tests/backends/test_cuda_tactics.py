@@ -68,6 +68,17 @@ def test_mma_rounds_to_tf32_and_keeps_nan(monkeypatch):
     assert_close(engine.run({"x": x}), {"y": wanted}, 1e-5)
 
 
+@pytest.mark.parametrize("width", [1, 2, 4])
+def test_an_infinity_stays_in_its_group(width):
+    layer = f"c = Conv<group={16 // width}, pads=[1,1,1,1]>(x, w)"
+    made = model(f"(float[1,16,9,9] x) => (float[1,16,9,9] y) {{ {layer} y = Tanh(c) }}", {"w": noise(16, width, 3, 3)})
+    x = noise(1, 16, 9, 9) / 4
+    x[0, 0, 1, 1], x[0, 15, 7, 7], x[0, 3, 4, 6] = np.inf, -np.inf, np.inf
+    engine = tactica.build(made, device="cuda", precision="fp16", effort=0)
+    assert "mma" in engine.report.tactics
+    assert_close(engine.run({"x": x}), reference(made, {"x": x}), 5e-3)
+
+
 @pytest.mark.parametrize("card", ["sm_75", "sm_86"])
 @pytest.mark.parametrize("name", [name for name in CASES if name.startswith(("product", "conv", "attention"))])
 def test_the_kernels_of_older_cards(name, card, monkeypatch):

@@ -159,3 +159,11 @@ def test_nothing_gathered_from_nothing_may_be_padded(device, tail):
     engine = check(made, *runs, device=device, profiles=[dict.fromkeys(runs[0], ((0,), (3,), (9,)))])
     with pytest.raises(tactica.ShapeError, match="out of range"):
         engine.run({"x": noise(3), "at": np.int64([3])})
+
+
+def test_an_empty_axis_takes_indices_whose_count_is_not_declared():
+    made = model("(float[3,0] x, int64[?] at) => (float[3,?] y) { y = Gather<axis=1>(x, at) }")
+    engine = tactica.build(made, device="cpu")
+    assert engine.run({"x": np.zeros((3, 0), "f"), "at": np.zeros(0, np.int64)})["y"].shape == (3, 0)
+    with pytest.raises(tactica.Error, match="empty axis"):
+        engine.run({"x": np.zeros((3, 0), "f"), "at": np.zeros(2, np.int64)})

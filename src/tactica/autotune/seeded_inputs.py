@@ -50,7 +50,7 @@ def _indices(spec: LoopSpec, point: Values, rng: np.random.Generator) -> dict[Sl
 
 
 def _causal_margins(spec: AttentionSpec, point: Values) -> dict[Slot, np.ndarray]:
-    """The key ranges of a causal mask, since the kernel that wins on a triangle is not the one that wins on a square."""
+    """The key ranges of a causal mask, since the best kernel for a triangle is not the best for a square."""
     first = np.arange(0, rows := point(spec.q.shape[0]), QUERY_GROUP)
     count = np.minimum(rows - first, QUERY_GROUP)
     hidden = np.minimum(rows - first - count, max(point(spec.k.shape[0]) - QUERY_GROUP, 0))

@@ -27,6 +27,8 @@ _SMALL_BIAS = 64
 _READS_FOR_A_COPY = 4
 _SCORES_FOR_A_LAUNCH = 1 << 21
 _MAX_LOOKUPS = 8
+_MAX_GROWTH = 2
+_SMALL_TABLE = 1 << 22
 
 
 def _place(query: Size, key: Size) -> Shape:
@@ -68,11 +70,14 @@ def _biases(op: Attention, context: Context) -> list[Scalar]:
     return [load for load in scalars.loads(op.score) if both <= load.free and not load.children]
 
 
-def _pays(op: Attention, source: Tensor, reads: int, context: Context) -> bool:
+def _pays(op: Attention, source: Tensor, copy: LoopNest, reads: int, context: Context) -> bool:
+    count, own = context.hint.all((copy.output.numel, source.numel))
+    if count > max(_MAX_GROWTH * own, _SMALL_TABLE * (source.phase is Phase.WEIGHTS)):
+        return False  # The scores spread a smaller tensor, as with relative positions by row and by column.
     if op.key_ranges:  # Few of its tiles read the mask, so only a copy that is made at load is worth having.
         return source.phase is Phase.WEIGHTS
     is_own = isinstance(source.producer, LoopNest) and all(isinstance(user, Attention) for user in source.users)
-    is_reread = reads >= max(_READS_FOR_A_COPY * context.hint(source.numel), _SCORES_FOR_A_LAUNCH)
+    is_reread = reads >= max(_READS_FOR_A_COPY * own, _SCORES_FOR_A_LAUNCH)
     return source.phase is not Phase.RUN or (is_own and not source.is_plain) or is_reread
 
 
@@ -89,10 +94,10 @@ def pack_biases(graph: Graph, context: Context) -> None:
         replacements = {}
         for load in loads:
             source = load.detail.source
-            if not _pays(op, source, reads[source], context):
-                continue
             batch = tuple(v for v in op.variables[:-2] if v != 0 and sizes.atom_of(v) in load.free)
             copy = _packed(op, load, batch)
+            if not _pays(op, source, copy, reads[source], context):
+                continue
             packed = known.setdefault(fingerprint(copy), copy.output)
             if packed is copy.output:
                 additions.setdefault(op, []).append(copy)

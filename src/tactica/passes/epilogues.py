@@ -11,24 +11,9 @@ from .anchors import cropped_point
 from .context import Context
 
 
-def _fuse_padding(op: Contraction, loop: LoopNest) -> bool:
-    """Where the loop's only reader pads it back to the contraction's shape, store those zeros too."""
-    pad, *others = loop.output.users
-    if others or not isinstance(pad, LoopNest) or loop.output.is_plain or loop.output.place or op.store_mask == 1:
-        return False
-    if pad.output.shape != op.shape or op.store_at != op.variables or pad.output.phase != loop.output.phase:
-        return False
-    if pad.at(op.variables) is not loop.output.masked(op.variables, op.store_mask):
-        return False
-    op.epilogue, op.store_mask = scalars.select(op.store_mask, op.epilogue, 0), 1
-    op.outputs, op.nodes = pad.outputs, tuple(dict.fromkeys((*op.nodes, *pad.nodes)))
-    return True
-
-
 def fuse_epilogues(graph: Graph, context: Context) -> None:
     """Where one loop alone reads a contraction's result, no element twice, compute that loop before storing."""
     taken: dict[Op, Contraction] = {}
-    dropped: set[Op] = set()
     for op in reversed(graph.ops):
         if not isinstance(op, Contraction) or op.output.is_plain or op.output.is_stored:
             continue
@@ -45,7 +30,5 @@ def fuse_epilogues(graph: Graph, context: Context) -> None:
             op.epilogue = rewrite.Rewriter(binding, replace={load: op.epilogue}, mask=op.store_mask).scalar(loop.body)
             op.outputs, op.store_at, op.nodes = loop.outputs, point, (*op.nodes, *loop.nodes)
             taken[loop] = op
-            if _fuse_padding(op, loop):
-                dropped.add(loop.output.users[0])
-    dropped.update(taken.values())
-    graph.ops = [taken.get(op, op) for op in graph.ops if op not in dropped]
+    moved: set[Op] = set(taken.values())
+    graph.ops = [taken.get(op, op) for op in graph.ops if op not in moved]

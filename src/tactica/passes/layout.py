@@ -40,7 +40,12 @@ def _largest_load(value: Scalar, variables: Shape, context: Context) -> Scalar |
 
     def rank(load: Scalar) -> tuple[int, bool, bool]:
         is_reduced = any(atom.kind == "index" for atom in load.free - own)
-        return context.hint(load.detail.source.numel), load.detail.source.inner_axis is not None, not is_reduced
+        touched = sizes.product(atom.args[1] for atom in load.free if atom.kind == "index")
+        return (
+            min(context.hint.all((touched, load.detail.source.numel))),
+            load.detail.source.inner_axis is not None,
+            not is_reduced,
+        )
 
     return max(loads, key=rank, default=None)
 

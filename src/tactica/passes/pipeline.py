@@ -8,9 +8,11 @@ from typing import TypeAlias
 from tactica.ir.graph import Graph
 from tactica.ir.verifier import verify
 
+from .affine_indices import resolve_affine_indices
 from .attention import recognize_attention
 from .attention_masks import find_key_ranges, fold_uniform_masks
 from .bias_packing import pack_biases
+from .channel_pitch import keep_channel_pitch
 from .channels import shape_channels
 from .concat import place_concats
 from .context import Context
@@ -27,6 +29,7 @@ from .layout import choose_layouts
 from .loop_grouping import group_loops
 from .multi_output_fusion import fuse_multi_output
 from .norm_folding import fold_norms
+from .operand_swapping import swap_operands
 from .operands import prepare_operands
 from .precision import choose_storage
 from .recurrent_weights import prepare_recurrent_weights
@@ -34,6 +37,7 @@ from .rolls import recognize_rolls
 from .scales import fold_scales
 from .simplify import compose_views, remove_dead
 from .slice_pushdown import push_down_slices
+from .small_gemms import unroll_small_gemms
 from .upsampling import fold_upsampling
 from .weight_packing import pack_weights
 
@@ -41,6 +45,7 @@ Pass: TypeAlias = Callable[[Graph, Context], None]
 Observer: TypeAlias = Callable[[str, Graph], None]
 
 ALGEBRA: list[Pass] = [
+    resolve_affine_indices,
     recognize_rolls,
     fold_uniform_masks,
     recognize_attention,
@@ -49,6 +54,7 @@ ALGEBRA: list[Pass] = [
     fuse_horizontally,
     multiply_in_eight_bits,
     fold_upsampling,  # After eight bits, whose weights cannot be summed.
+    unroll_small_gemms,
     pad_k,  # After eight bits, which pad for themselves.
     find_key_ranges,  # After all that rewrites a score.
 ]
@@ -64,10 +70,12 @@ MEMORY: list[Pass] = [
     prepare_recurrent_weights,
     inline_loops,
     fuse_epilogues,
+    keep_channel_pitch,
     fold_scales,
     fuse_gates,
     fold_norms,
     pack_weights,  # After all that rearranges or scales weights.
+    swap_operands,  # After all that takes the weights to be the second operand.
     fuse_multi_output,
     group_loops,
 ]

@@ -33,7 +33,10 @@ def strict_index(g: Builder, value: Scalar, extent: Size) -> Size:
 
 
 def _require_something_to_index(g: Builder, extent: Size, count: Size) -> None:
-    g.require(sizes.either(sizes.ge(extent, 1), sizes.eq(count, 0)), "no indices into an empty axis, but has {}", count)
+    need = "no indices into an empty axis, but has {}"
+    if extent == 0:
+        g.require_equal(count, 0, need)
+    g.require(sizes.either(sizes.ge(extent, 1), sizes.eq(count, 0)), need, count)
 
 
 def _require_within(g: Builder, indices: Tensor, data: Tensor, axis: int) -> None:

@@ -6,6 +6,7 @@
 //   RESIDENT_STEPS  A block's slice of the weights stays in shared memory for all of its tiles.
 //   SLIDE           In a convolution, this many taps along a line of pixels share one copy of A. Each tap starts GAP rows
 //                   after the one before, so the copy has REACH more rows than the tile.
+//   SHUFFLES        B's rows are copied as they lie, and four threads trade results until each has whole units.
 //   HAS_STATISTICS  The consumers also read A, while wgmma does, for the statistics of a norm that was folded in.
 constexpr int SHARING = PING_PONG ? 1 : WARPGROUPS, CLUSTER = SPLIT_K * MULTICAST;
 constexpr int TILE_ROWS = 64 * BLOCKS * SHARING, A_BYTES = (TILE_ROWS + (REACH + 7) / 8 * 8) * ROW_BYTES;
@@ -17,6 +18,18 @@ constexpr int OWN_ROWS = 2 * BLOCKS, UNITS = OWN_ROWS * TILE_COLUMNS / (4 * LANE
 
 INLINE Accumulator &element(Accumulator (&acc)[BLOCKS][TILE_COLUMNS / 2], int unit, int lane) {
   return acc[unit % OWN_ROWS / 2][(unit / OWN_ROWS * LANES / 2 + lane / 2) * 4 + unit % 2 * 2 + lane % 2];
+}
+
+INLINE void trade_pairs(Accumulator (&acc)[BLOCKS][TILE_COLUMNS / 2], int unit, int quad) {
+#pragma unroll
+  for (int bit = 1; bit < LANES / 2; bit *= 2)
+#pragma unroll
+    for (int i = 0; i < LANES; ++i)
+      if (!(i & 2 * bit)) {
+        Accumulator &low = element(acc, unit, i), &high = element(acc, unit, i + 2 * bit);
+        const Accumulator got = __shfl_xor_sync(~0u, quad & bit ? low : high, bit);
+        low = quad & bit ? got : low, high = quad & bit ? high : got;
+      }
 }
 
 INLINE void send(u32 address, u32 barrier, float a, float b, float c, float d) {
@@ -117,7 +130,8 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
     let_next_start();  // Any sooner, and its blocks would pile up on the few SMs that have room.
     for (int at = own_tile; at < TILES; at += tile_step * (PING_PONG ? 2 : 1)) {
       const Tile tile = locate(at, half, ARGUMENTS);
-      const int top = tile.row + own_start + warp % 4 * 16 + lane / 4, left = tile.column / LANES + lane % 4;
+      const int top = tile.row + own_start + warp % 4 * 16 + lane / 4;
+      const int left = tile.column / LANES + (SHUFFLES && LANES == 4 ? lane % 2 * 2 + lane / 2 % 2 : lane % 4);
       auto unit_of = [&](int own) { return SPLIT_K > 1 ? own * SPLIT_K + rank : own; };
       auto row_of = [&](int own) { return top + unit_of(own) % OWN_ROWS / 2 * 64 + unit_of(own) % 2 * 8; };
       auto column_of = [&](int own) { return left + unit_of(own) / OWN_ROWS * 4; };
@@ -196,6 +210,9 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
       for (int own = 0; own < OWN_ROWS; ++own) moments[own].finish(statistics[own]);
 #endif
 
+#pragma unroll
+      for (int unit = 0; unit < UNITS; ++unit)
+        if (SHUFFLES) trade_pairs(acc, unit, lane % 4);
       constexpr int FOURS = LANES / 4, PLANE = 128 * WARPGROUPS;
       if (SPLIT_K > 1) {
 #pragma unroll

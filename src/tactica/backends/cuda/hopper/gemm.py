@@ -53,7 +53,7 @@ def _write_copies(emitter: CudaEmitter, found: Operands, tiling: Tiling) -> None
     def b_coordinates() -> list[str]:
         k, *outer = written((sizes.flatten(taps, spec.taps) + slid) * spec.b.shape[1] + channel, *found.b.outer)
         column = f"(tile.column + half * {tiling.columns // tiling.multicast})"
-        return [k, "0", "0", "0", f"{column} / {4 * found.lanes}"] if found.lanes > 2 else [k, column, *outer]
+        return [k, "0", "0", "0", f"{column} / {4 * found.lanes}"] if found.interleaves else [k, column, *outer]
 
     with parts.function(emitter, f"void copy_b({machine.COPY_HEAD}, Tile tile, int step, int slid, int half", known):
         emitter.line(tma.copy(b_coordinates(), multicast=tiling.multicast))
@@ -110,6 +110,7 @@ def render(found: Operands, tiling: Tiling, target: Target, options: KernelOptio
         "REACH": found.reach,
         "PROMOTED_STEPS": found.promoted_steps,
         "LANES": lanes,
+        "SHUFFLES": found.shuffles,
         "AHEAD": 2 * tiling.blocks * min(groups_ahead, tiling.columns),
         "LOADS_LATE": found.loads_late(tiling),
         "B_IS_FIXED": spec.b.slot.fixed,
@@ -129,7 +130,9 @@ def render(found: Operands, tiling: Tiling, target: Target, options: KernelOptio
     )
     share = tiling.columns // tiling.multicast
     b_map, b_box = (
-        (_interleaved(found.b, lanes), (2, 4, lanes // 2, share // (4 * lanes))) if lanes > 2 else (found.b, (share,))
+        (_interleaved(found.b, lanes), (2, 4, lanes // 2, share // (4 * lanes)))
+        if found.interleaves
+        else (found.b, (share,))
     )
     launch = CudaKernel(
         grid=((tiles if tiling.split_k > 1 else sizes.minimum(tiles, slots)) * cluster,),

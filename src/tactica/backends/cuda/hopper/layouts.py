@@ -69,6 +69,12 @@ class Operands:
     """The neighbouring columns that a thread gets."""
     slide: int = 1
     """The taps along a line of pixels that share one copy, each reading it from a later row."""
+    shuffles: bool = False
+    """Whether threads trade results to get their lanes, since TMA cannot copy B's rows in that order."""
+
+    @property
+    def interleaves(self) -> bool:
+        return self.lanes > 2 and not self.shuffles
 
     @property
     def is_normed(self) -> bool:
@@ -155,6 +161,15 @@ def _row_bytes(spec: GemmSpec) -> int | None:
     return min((128, 64, 32), key=lambda n: -(-channels * itemsize // n) * (n + 72))
 
 
+def _traded_lanes(spec: GemmSpec, widest: int, options: KernelOptions) -> int | None:
+    """A thread's own two columns would fill only half of each sector that a warp stores."""
+    columns = options.point(spec.columns)
+    fitting = [n for n in (8, 4) if n <= widest]
+    unpadded = (n for n in fitting if n == 4 or columns > 64 or -columns % 32 < 16)
+    is_narrow = spec.store.slot.dtype.itemsize < 4 or spec.is_paired
+    return next((n for n in unpadded if is_narrow and sizes.divisible(spec.columns, n)), None)
+
+
 def operands(spec: GemmSpec, options: KernelOptions) -> list[Operands]:
     """Each way that applies."""
     b, dtype = spec.b, spec.a.slot.dtype
@@ -173,6 +188,8 @@ def operands(spec: GemmSpec, options: KernelOptions) -> list[Operands]:
     widest = min((16 << spec.is_paired) // spec.store.slot.dtype.itemsize, 16)
     lanes = next((n for n in (16, 8, 4) if n <= widest and sizes.divisible(spec.columns, 4 * n)), 2)
     found = [Operands(spec, a_map, b_map, row_bytes, 2 if b_map.outer else lanes)]
+    if found[0].lanes == 2 and (traded := _traded_lanes(spec, widest, options)):
+        found = [replace(found[0], lanes=traded, shuffles=True)]
     if (
         spec.space
         and spec.window.strides[-1] == 1

@@ -150,7 +150,9 @@ def _write_operands(emitter: CudaEmitter, layer: _Layer) -> None:
     (top, left), filters = spec.window.pads, specs.volume(spec.batch) * spec.columns
     image, y, x = (sizes.index(name, extent) for name, extent in zip("nyx", (a.shape[0], *a.shape[2:]), strict=True))
     chunk = sizes.index("chunk", layer.spans * layer.in_chunks)
-    with parts.function(emitter, "Origin origin_a(int image, int y, int x, int chunk", {"image": image, "chunk": chunk}):
+    with parts.function(
+        emitter, "Origin origin_a(int image, int y, int x, int chunk", {"image": image, "chunk": chunk}
+    ):
         tests = []
         for name, variable, pad, extent in zip("yx", (y, x), (top, left), a.shape[2:], strict=True):
             emitter.define(variable, text := emitter.let("i32", f"{name} - (i32){emitter.size(pad)}"))
@@ -170,7 +172,9 @@ def _write_operands(emitter: CudaEmitter, layer: _Layer) -> None:
         emitter.line(f"return {emitter.buffer(slot)} + {emitter.size(address)};")
     k = sizes.index("k", spec.k_extent)
     term = in_group.scalar(spec.patch(row, channel, tuple(taps))) * weight
-    with parts.function(emitter, "float product_at(int row, int filter, int k", {"row": row, "filter": filter_, "k": k}):
+    with parts.function(
+        emitter, "float product_at(int row, int filter, int k", {"row": row, "filter": filter_, "k": k}
+    ):
         value = rewrite.substitute(term, (*taps, channel), sizes.unflatten(k, (*layer.taps, layer.width)))
         emitter.line(f"return {emitter.value(value)};")
 
