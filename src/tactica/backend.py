@@ -19,6 +19,12 @@ __all__ = ["is_compatible", "prepare", "run_model", "run_node", "supports_device
 _TOLERANCES = ("rtol", "atol")
 
 
+def _by_name(inputs: Sequence[Any] | Mapping[str, Any], names: list[str], taker: str) -> Mapping[str, Any]:
+    if not isinstance(inputs, Mapping) and len(inputs) != len(names):
+        raise ShapeError(f"the {taker} takes {len(names)} inputs, {names}, but was given {len(inputs)}.")
+    return inputs if isinstance(inputs, Mapping) else dict(zip(names, inputs, strict=True))
+
+
 class _Prepared(base.BackendRep):
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -26,13 +32,8 @@ class _Prepared(base.BackendRep):
 
     def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
         """`inputs` is a dict by name, a list in the model's order, or the one array of a model with one input."""
-        names = [spec.name for spec in self.engine.inputs]
-        if not isinstance(inputs, Mapping):
-            listed = inputs if isinstance(inputs, (list, tuple)) else [inputs]
-            if len(listed) != len(names):
-                raise ShapeError(f"the model takes {len(names)} inputs, {names}, but was given {len(listed)}.")
-            inputs = dict(zip(names, listed, strict=True))
-        outputs = self.engine.run(inputs)
+        listed = inputs if isinstance(inputs, (Mapping, list, tuple)) else [inputs]
+        outputs = self.engine.run(_by_name(listed, [spec.name for spec in self.engine.inputs], "model"))
         return self._result(*(outputs[spec.name] for spec in self.engine.outputs))
 
 
@@ -81,11 +82,7 @@ def run_node(
     **options: Any,
 ) -> tuple[Any, ...]:
     """Run one node, of the newest opset by default. Its outputs' types are inferred, so `outputs_info` is unused."""
-    names = [name for name in node.input if name]
-    if not isinstance(inputs, Mapping):
-        if len(inputs) != len(names):
-            raise ShapeError(f"the node takes {len(names)} inputs, {names}, but was given {len(inputs)}.")
-        inputs = dict(zip(names, inputs, strict=True))
+    inputs = _by_name(inputs, [name for name in node.input if name], "node")
     graph = onnx.helper.make_graph(
         [node],
         "node",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import itertools
 import logging
 from collections.abc import Callable
 from dataclasses import InitVar, dataclass, field
@@ -103,13 +104,11 @@ class BuildReport:
 
 def counter(progress: Progress | None, stage: str, total: int) -> Callable[[], None]:
     """A function to call after each of a stage's items."""
-    done = -1
+    done = itertools.count()
 
     def advance() -> None:
-        nonlocal done
-        done += 1
         if progress and total:
-            progress(stage, done, total)
+            progress(stage, next(done), total)
 
     advance()
     return advance

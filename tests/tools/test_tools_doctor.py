@@ -19,7 +19,7 @@ def machine(monkeypatch):
     def examine(driver=13000, bindings="13.0.1", triton="3.6.0", packages=(), **probes):
         def probe(name, device):
             found = {**HEALTHY, **probes}.get(name, "fine")
-            return diagnosis._Outcome(not isinstance(found, Exception), str(found))
+            return not isinstance(found, Exception), str(found)
 
         monkeypatch.setattr(discovery, "driver_version", lambda: driver)
         monkeypatch.setattr(diagnosis, "_probe", probe)

@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import shutil
 import subprocess
-import tempfile
 from pathlib import Path
 
 from tactica.compiler.batching import analyze_rows
 from tactica.compiler.refit import recipe_of
-from tactica.errors import Error, log, os_errors
+from tactica.errors import Error, log
 from tactica.ir.interface import TensorSpec
 from tactica.runtime import files
 from tactica.runtime.cpu import thread_count
 from tactica.serving.batching import ROWS_WITHOUT_PROFILE, has_batch_axis, row_range
 from tactica.serving.tensors import DATATYPES
+from tactica.serving.triton_repository import new_model
 
 from .c_source import text
 from .project import Export
@@ -75,20 +75,14 @@ def add_to_repository(export: Export, repository: Path) -> Path:
     library, folder = export.library, repository / export.name
     if export.options.state:
         raise Error("an engine with state cannot be served, since requests would share it. Build it without.")
-    if folder.exists():
-        raise Error(f"{str(folder)!r} already exists. Remove it, or choose another --name.")
     config = _config(export, rows := _max_rows(export))
-    with os_errors(f"cannot write {str(folder)!r}"):
-        repository.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".", dir=repository) as hidden:  # Triton passes over hidden folders.
-            project, build, draft = (Path(hidden, part).absolute() for part in ("project", "build", "model"))
-            export.write(project, {"triton.c": f"#define TACTICA_BATCHED {int(rows > 0)}\n"})
-            _cmake("-S", project, "-B", build)
-            _cmake("--build", build, "--target", library, "--parallel", thread_count())
-            (version := draft / "1").mkdir(parents=True)
-            (draft / "config.pbtxt").write_text(config)
-            (project / f"{library}.weights").rename(version / f"{library}.weights")
-            code = (build / f"lib{library}.so").read_bytes()
-            files.write_file(version / f"libtriton_{library}.so", code, export.sources)
-            draft.rename(folder)
+    with new_model(repository, export.name) as draft:
+        project, build, version = draft.with_name("project"), draft.with_name("build"), draft / "1"
+        export.write(project, {"triton.c": f"#define TACTICA_BATCHED {int(rows > 0)}\n"})
+        _cmake("-S", project, "-B", build)
+        _cmake("--build", build, "--target", library, "--parallel", thread_count())
+        (draft / "config.pbtxt").write_text(config)
+        (project / f"{library}.weights").rename(version / f"{library}.weights")
+        code = (build / f"lib{library}.so").read_bytes()
+        files.write_file(version / f"libtriton_{library}.so", code, export.sources)
     return folder

@@ -1,29 +1,12 @@
-"""Steps that run as Python. Each module has `prepare(payload)`, which gives the function to call."""
+"""Steps that run as Python. `runtime/host.py` finds each function, and gives it its settings as keywords."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 Array: TypeAlias = np.ndarray
-
-
-def chooser(*functions: Callable[..., Any]) -> Callable[[Mapping[str, Any]], Callable[..., Sequence[Any]]]:
-    """A `prepare` whose payload names one of the functions and its settings. A tuple stands for several results."""
-    by_name = {function.__name__: function for function in functions}
-
-    def prepare(payload: Mapping[str, Any]) -> Callable[..., Sequence[Any]]:
-        function, settings = by_name[payload["function"]], payload["settings"]
-
-        def call(*arguments: Any) -> Sequence[Any]:
-            result = function(*arguments, **settings)
-            return result if isinstance(result, tuple) else (result,)
-
-        return call
-
-    return prepare
 
 
 def as_text(array: Any) -> Array:

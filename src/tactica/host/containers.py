@@ -10,7 +10,7 @@ import numpy as np
 from tactica.errors import ShapeError
 from tactica.ir import dtypes
 
-from . import Array, as_text, chooser
+from . import Array, as_text
 
 
 def _accepted_tensor(value: Any, name: str, dtype: str | None) -> Any:
@@ -109,6 +109,3 @@ def concat(sequence: list[Array], *, axis: int, stacks: bool) -> Array:
     if not content(sequence):
         raise ValueError("its sequence is empty")
     return np.stack(sequence, axis) if stacks else np.concatenate(sequence, axis)
-
-
-prepare = chooser(accept, nothing, copy, presence, content, rank, construct, length, at, insert, erase, split, concat)

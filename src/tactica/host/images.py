@@ -9,7 +9,7 @@ import numpy as np
 from tactica.errors import ModelError
 from tactica.inputs.images import FORMATS, in_eight_bits
 
-from . import Array, chooser
+from . import Array
 
 
 def decode(stream: Array, *, pixel_format: str) -> Array:
@@ -24,6 +24,3 @@ def decode(stream: Array, *, pixel_format: str) -> Array:
     except OSError:  # The standard asks for an empty result.
         return np.zeros((0, 0, 1 if is_gray else 3), np.uint8)
     return pixels[..., None] if is_gray else pixels[..., ::-1] if pixel_format == "BGR" else pixels
-
-
-prepare = chooser(decode)

@@ -9,7 +9,7 @@ import numpy as np
 
 from tactica.ir import dtypes
 
-from . import Array, as_text, chooser, strings
+from . import Array, as_text, strings
 
 _MAX_COUPLING_ROUNDS = 100
 
@@ -67,6 +67,3 @@ def couple(pairs: Array, *, classes: int) -> Array:
             p[:, k] -= unsettled * slopes()[:, k] / q[:, k, k]
             p /= p.sum(1, keepdims=True)
     return p
-
-
-prepare = chooser(places, zip_map, vectorize, flatten_map, couple)

@@ -11,7 +11,7 @@ import numpy as np
 from tactica.ir import dtypes
 from tactica.text import compile_pattern
 
-from . import Array, as_text, chooser
+from . import Array, as_text
 
 _TURKIC_LOWER = str.maketrans("I\u0130", "\u0131i")
 
@@ -110,6 +110,3 @@ def count_ngrams(
                     if (column := column_of.get(tuple(row[start : start + length * stride : stride]))) is not None:
                         found[column] += 1
     return counts if tokens.ndim == 2 else counts[0]
-
-
-prepare = chooser(encode, decode, cast, concat, full_match, split, normalize, count_ngrams)

@@ -10,7 +10,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from tactica.errors import Error
+from tactica.errors import Error, os_errors
 
 Arrays: TypeAlias = dict[str, np.ndarray]
 
@@ -21,14 +21,12 @@ def read_arrays(path: str | os.PathLike[str]) -> np.ndarray | Arrays:
     """The array of a .npy file, or those of a .npz file by name."""
     shown = repr(os.fspath(path))
     try:
-        with open(os.path.expanduser(path), "rb") as file:
+        with os_errors(f"cannot read {shown}"), open(os.path.expanduser(path), "rb") as file:
             if not file.read(6).startswith(_MAGIC):
                 raise Error(f"{shown} is not a .npy or .npz file. Write the array with numpy.save.")
             file.seek(0)
             found = np.load(file, allow_pickle=False)
             arrays = found if isinstance(found, np.ndarray) else dict(found)
-    except OSError as error:
-        raise Error(f"cannot read {shown}: {error.strerror or error}.") from None
     except (ValueError, EOFError, MemoryError, RuntimeError, TokenError, zipfile.BadZipFile, zlib.error) as error:
         if "allow_pickle" in str(error):
             raise Error(f"{shown} holds Python objects. Save arrays of numbers or of str instead.") from None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -29,17 +29,13 @@ class Runner(Protocol):
     def run(self, inputs: Mapping[str, Any]) -> Arrays: ...
 
 
-def reached(nodes: Sequence[onnx.NodeProto], names: Iterable[str], stops: Callable[[onnx.NodeProto], bool]) -> set[str]:
-    """The names, and the tensors computed from them by nodes that do not stop the walk. The nodes are sorted."""
+def reached(nodes: Sequence[onnx.NodeProto], names: Iterable[str]) -> set[str]:
+    """The names, and the tensors that are computed from their values, not just their shapes. The nodes are sorted."""
     found = set(names)
     for node in nodes:
-        if not found.isdisjoint(graphs.reads(node)) and not stops(node):
+        if not found.isdisjoint(graphs.reads(node)) and graphs.operator(node) not in ("Shape", "Size"):
             found.update(node.output)
     return found
-
-
-def reads_only_shapes(node: onnx.NodeProto) -> bool:
-    return graphs.operator(node) in ("Shape", "Size")
 
 
 def _is_discrete(node: onnx.NodeProto) -> bool:
@@ -54,7 +50,7 @@ def compared_tensors(model: onnx.ModelProto, layers: Sequence[Layer]) -> list[st
     """
     outputs = graphs.output_names(model)
     nodes = graphs.in_order(model.graph.node, outputs)
-    rounded = reached(nodes, (model.graph.node[layer.position].output[0] for layer in layers), reads_only_shapes)
+    rounded = reached(nodes, (model.graph.node[layer.position].output[0] for layer in layers))
     upstream = {name for node in graphs.in_order(nodes, (layer.activation for layer in layers)) for name in node.output}
 
     def ends_comparison(node: onnx.NodeProto) -> bool:

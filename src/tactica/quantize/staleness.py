@@ -11,7 +11,7 @@ from tactica.ir import dtypes
 from tactica.onnx_model import graphs
 from tactica.onnx_model.reader import Recipe
 
-from .comparison import reached, reads_only_shapes
+from .comparison import reached
 from .layers import Layer, find_layers
 from .settings import Quantization
 
@@ -33,7 +33,7 @@ def checksum(recipe: Recipe, layers: Sequence[Layer]) -> int | None:
 
 def without_stale_ranges(quantization: Quantization, recipe: Recipe, changed: Collection[str]) -> Quantization:
     """With those layers in 16 bits whose ranges, or whose smoothing, rest on a changed weight."""
-    affected = reached(graphs.in_order(recipe.model.graph.node), changed, reads_only_shapes)
+    affected = reached(graphs.in_order(recipe.model.graph.node), changed)
     smoothed = quantization.channel_ranges
     affected.update(x.activation for x in find_layers(recipe) if x.weight_name in changed and x.activation in smoothed)
     unquantized = tuple(name for name in quantization.ranges if name in affected or name in quantization.unquantized)

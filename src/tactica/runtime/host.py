@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -11,10 +12,13 @@ import numpy as np
 HostFunction: TypeAlias = Callable[..., Sequence[Any]]
 
 
-def resolve(function: str, payload: Any) -> HostFunction:
-    """The module `tactica.host.<function>` has `prepare(payload)`, which gives what to call with the arguments."""
-    prepared: HostFunction = importlib.import_module(f"tactica.host.{function}").prepare(payload)
-    return prepared
+def resolve(name: str, payload: Any) -> HostFunction:
+    """The payload names a function of `tactica.host.<name>` and its settings, unless that has its own `prepare`."""
+    module = importlib.import_module(f"tactica.host.{name}")
+    if hasattr(module, "prepare"):
+        return module.prepare(payload)
+    function = functools.partial(getattr(module, payload["function"]), **payload["settings"])
+    return lambda *arguments: result if isinstance(result := function(*arguments), tuple) else (result,)
 
 
 def ranks_present(container: Any) -> int:

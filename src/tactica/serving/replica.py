@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import collections
-import logging
+import logging.handlers
 import os
+import queue
 from typing import Any
 
 import ray
@@ -23,26 +23,13 @@ FAILURE_MARK = "[tactica could not start] "
 """Serve gives a constructor's error only inside the text of a traceback, where this marks the message."""
 
 
-class _Notes(logging.Handler):
-    """Keeps the engine's warnings until a reply can take them to the server's terminal."""
-
-    def __init__(self) -> None:
-        super().__init__(logging.WARNING)
-        self._kept: collections.deque[str] = collections.deque(maxlen=100)
-
-    def emit(self, record: logging.LogRecord) -> None:
-        self._kept.append(self.format(record))
-
-    def take(self) -> list[str]:
-        return [self._kept.popleft() for _ in range(len(self._kept))]
-
-
 class Replica:
     def __init__(self, stored: list[Any], settings: Settings, device: str) -> None:
         """`stored` holds the reference to the engine's bytes, in a list so that Ray leaves it a reference."""
         keep_replica_on_node_address()
-        self._notes = _Notes()
-        log.addHandler(self._notes)
+        self._warnings = queue.SimpleQueue[logging.LogRecord]()
+        log.addHandler(handler := logging.handlers.QueueHandler(self._warnings))
+        handler.setLevel(logging.WARNING)
         cores = ray.get_runtime_context().get_assigned_resources().get("CPU", 1)
         os.environ.setdefault("TACTICA_THREADS", str(max(int(cores), 1)))
         try:
@@ -60,14 +47,18 @@ class Replica:
             batched.set_max_batch_size(self._max_rows)
             batched.set_batch_wait_timeout_s(settings.batch_wait_ms / 1000)
 
+    def _notes(self) -> list[str]:
+        """The engine's warnings since the last reply, which takes them to the server's terminal."""
+        return [self._warnings.get().message for _ in range(self._warnings.qsize())]
+
     async def describe(self) -> tuple[Signature, str, int, list[str]]:
-        return self._signature, self._runner.engine.device, self._max_rows, self._notes.take()
+        return self._signature, self._runner.engine.device, self._max_rows, self._notes()
 
     async def infer(self, inputs: Tensors, outputs: list[str]) -> tuple[Result, list[str]]:
         batched: Any = self._batched
         result = await batched(inputs) if self._max_rows else (await self._run([inputs]))[0]
         result.outputs = {name: result.outputs[name] for name in outputs if name in result.outputs}
-        return result, self._notes.take()
+        return result, self._notes()
 
     async def check_health(self) -> None:
         # After a fault on the GPU every call in the process fails, this one too, and Serve starts a new replica.

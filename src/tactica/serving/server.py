@@ -40,11 +40,6 @@ def http_server(backend: Any, settings: Settings) -> Any:
     return uvicorn.Server(uvicorn.Config(app, timeout_keep_alive=_KEEP_ALIVE_SECONDS, **options))
 
 
-def _stop_on_signals() -> None:
-    for name in ("SIGINT", "SIGTERM"):
-        signal.signal(getattr(signal, name), signal.default_int_handler)
-
-
 def serve(path: Path, settings: Settings, announce: Callable[[str], object]) -> None:
     """Serve until SIGINT or SIGTERM, finish the requests in hand, and stop what was started."""
     require("ray", "starlette", "uvicorn", "prometheus_client")
@@ -54,7 +49,8 @@ def serve(path: Path, settings: Settings, announce: Callable[[str], object]) -> 
     with contextlib.suppress(KeyboardInterrupt), contextlib.ExitStack() as stack:
         listener = stack.enter_context(listen(settings.host, settings.port))
         stack.enter_context(local_ray(**quiet) if settings.address is None else joined_ray(settings.address, **quiet))
-        _stop_on_signals()  # After Ray, which sets a handler of its own.
+        for stop in (signal.SIGINT, signal.SIGTERM):  # After Ray, which sets a handler of its own.
+            signal.signal(stop, signal.default_int_handler)
         from .deployment import deployed
 
         replicas = stack.enter_context(deployed(engine, settings))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import os
+import contextlib
 import shutil
-import uuid
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import tactica
 from tactica import Engine, Error
+from tactica.errors import os_errors
 
 from .batching import BatchRunner, has_batch_axis
 from .settings import Settings
@@ -66,22 +68,24 @@ def config(engine: Engine, settings: Settings) -> str:
     return "\n".join(lines) + "\n"
 
 
-def write(path: Path, repository: Path, settings: Settings) -> Path:
-    """Add the model to a repository, whole or not at all, and give its folder."""
-    repository = Path(os.path.expanduser(repository))
-    folder = repository / settings.name
-    if folder.exists():
+@contextlib.contextmanager
+def new_model(repository: Path, name: str) -> Iterator[Path]:
+    """A folder to fill, which then joins the repository under that name, whole or not at all."""
+    if (folder := repository / name).exists():
         raise Error(f"{str(folder)!r} already exists. Remove it, or choose another --name.")
+    with os_errors(f"cannot write {str(folder)!r}"):
+        repository.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=".", dir=repository) as hidden:  # Triton passes over hidden folders.
+            (draft := Path(hidden, "model").absolute()).joinpath("1").mkdir(parents=True)
+            yield draft
+            draft.rename(folder)
+
+
+def write(path: Path, repository: Path, settings: Settings) -> Path:
+    """Add the model to a repository, and give its folder."""
     text = config(tactica.load(path, "cpu" if settings.device == "cpu" else "auto"), settings)
-    draft = repository / f".{uuid.uuid4().hex}"  # Triton passes over hidden folders.
-    try:
-        (draft / "1").mkdir(parents=True)
+    with new_model(repository := repository.expanduser(), settings.name) as draft:
         (draft / "config.pbtxt").write_text(text)
         (draft / "1" / "model.py").write_text(_MODEL_PY)
         shutil.copy(path, draft / "1" / ENGINE_FILE)
-        draft.rename(folder)
-    except OSError as error:
-        raise Error(f"cannot write {str(folder)!r}: {error.strerror}.") from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
-    return folder
+    return repository / settings.name

@@ -104,20 +104,16 @@ def complete_inputs(
             pairs = zip(profile.dims[spec.name], guess_shape(spec), strict=True)
             shapes[spec.name] = tuple(three[1] if three else usual for three, usual in pairs)
     shapes |= guess_shapes([spec for spec in specs if spec.name not in valued], shapes)
-    inputs = {}
-    for spec in specs:
-        name = spec.name
-        if name in given:
-            inputs[name] = given[name]
-            continue
-        shape = shapes.get(name)
-        if name in valued:
-            values = np.array(valued[name][1], spec.dtype.numpy)
-            shape = guess_shape(spec) if shape is None and spec.shape is not None else shape
-            inputs[name] = values.reshape(shape) if shape is not None and math.prod(shape) == values.size else values
-            continue
-        inputs[name] = random_array(spec, guess_shape(spec) if shape is None else shape, seed)
-    return inputs
+
+    def made_up(spec: TensorSpec) -> np.ndarray:
+        shape = shapes.get(spec.name)
+        if spec.name not in valued:
+            return random_array(spec, guess_shape(spec) if shape is None else shape, seed)
+        values = np.array(valued[spec.name][1], spec.dtype.numpy)
+        shape = guess_shape(spec) if shape is None and spec.shape is not None else shape
+        return values.reshape(shape) if shape is not None and math.prod(shape) == values.size else values
+
+    return {spec.name: given[spec.name] if spec.name in given else made_up(spec) for spec in specs}
 
 
 def _contained(name: str, kind: onnx.TypeProto, seed: int) -> Any:

@@ -20,8 +20,9 @@ class Log(trt.ILogger):
             for line in text.split("\n"):  # Each has the prefix, so that no name can pass for a verdict.
                 print(log_line(tags, line), file=sys.stdout if tags[1] in "IV" else sys.stderr, flush=True)
 
-    def info(self, text: str = "") -> None:
-        self._write("[I]", text)
+    def info(self, *lines: str) -> None:
+        for line in lines:
+            self._write("[I]", line)
 
     def warn(self, text: str) -> None:
         self._write("[W]", text)

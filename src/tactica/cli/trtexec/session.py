@@ -6,7 +6,7 @@ import functools
 import math
 import os
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -71,12 +71,8 @@ class _Session:
     def __init__(self, settings: Settings, log: Log) -> None:
         self._settings, self._flags, self._paths, self._log = settings, settings.flags, settings.paths, log
 
-    def _say(self, lines: Iterable[str]) -> None:
-        for line in lines:
-            self._log.info(line)
-
     def run(self) -> None:
-        self._say(self._settings.echo())
+        self._log.info(*self._settings.echo())
         for note in self._settings.notes:
             self._log.warn(note)
         tactica.load_plugins(*self._flags.plugins)
@@ -92,7 +88,7 @@ class _Session:
         if "timeRefit" in self._flags:
             self._timed("Engine refitted", lambda: engine.refit(refittable))
         if "dumpRefit" in self._flags:
-            self._say(["=== Refittable weights ===", *refittable])
+            self._log.info("=== Refittable weights ===", *refittable)
         self._describe(engine)
         if self._settings.runs:
             self._benchmark(engine)
@@ -101,8 +97,8 @@ class _Session:
 
     def _device(self) -> str:
         name = _native.chosen_device(self._settings.device if "device" in self._flags else None)
-        self._say(["=== Device Information ===", f"Selected Device: {open_device(name).description}"])
-        self._say([f"Architecture: {open_device(name).architecture}", f"tactica version: {tactica.__version__}"])
+        self._log.info("=== Device Information ===", f"Selected Device: {open_device(name).description}")
+        self._log.info(f"Architecture: {open_device(name).architecture}", f"tactica version: {tactica.__version__}")
         return name
 
     def _timed(self, done: str, work: Callable[[], Any]) -> Any:
@@ -133,7 +129,7 @@ class _Session:
         if "dumpLayerInfo" in self._flags or "exportLayerInfo" in self._flags:
             tell = trt.ICudaEngine(engine, self._log).create_engine_inspector().get_engine_information
             if "dumpLayerInfo" in self._flags:
-                self._say(["Layer Information:", tell(trt.LayerInformationFormat.ONELINE)])
+                self._log.info("Layer Information:", tell(trt.LayerInformationFormat.ONELINE))
             if "exportLayerInfo" in self._flags:
                 write_file(self._paths["exportLayerInfo"], tell(trt.LayerInformationFormat.JSON).encode())
 
@@ -175,20 +171,20 @@ class _Session:
         queries, warmed = timing.trace(lanes, self._settings.schedule, "threads" in flags)
         if not queries:
             raise tactica.Error("it was stopped before a query had been timed.")
-        self._say(reports.summary(queries, warmed, self._settings))
+        self._log.info(*reports.summary(queries, warmed, self._settings))
         if "exportTimes" in flags:
             reports.write_json(paths["exportTimes"], list(map(reports.times_row, queries)))
         if "dumpOutput" in flags:
-            self._say(reports.output_lines(outputs))
+            self._log.info(*reports.output_lines(outputs))
         if "exportOutput" in flags:
             reports.write_json(paths["exportOutput"], reports.output_rows(outputs))
         if "dumpRawBindingsToFile" in flags:
             written = (*reports.write_raw(inputs, "input"), *reports.write_raw(outputs, "output"))
-            self._say(f"Wrote {path}" for path in written)
+            self._log.info(*(f"Wrote {path}" for path in written))
         if "dumpProfile" in flags or "exportProfile" in flags:
             rows = reports.profile_rows(engine, inputs)
             if "dumpProfile" in flags:
-                self._say(reports.profile_lines(rows))
+                self._log.info(*reports.profile_lines(rows))
             if "exportProfile" in flags:
                 reports.write_json(paths["exportProfile"], rows)
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from tactica.importer.builder import Builder, axis_of
 from tactica.importer.registry import lowering
-from tactica.ir import scalars, sizes
+from tactica.ir import sizes
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 from tactica.ir.tensors import Tensor
 
 from .quantized import INTERNAL
-from .views import padded_position
+from .views import padded_element
 
 
 @lowering("Sample", domain=INTERNAL)
@@ -44,12 +44,7 @@ def sample(
 
     def element(*i: Size) -> Scalar:
         at = [walks[axis][0] + p * walks[axis][1] if axis in walks else p for axis, p in enumerate(i)]
-        if mode == "strict":
-            return x[at]
-        if mode != "constant":
-            return x[[padded_position(p, x.shape[axis], mode) if axis in walks else p for axis, p in enumerate(at)]]
-        inside = sizes.product(sizes.inside(at[axis], x.shape[axis]) for axis in walks)
-        return scalars.select(inside, x.masked(at, inside), 0 if fill is None else fill[(0,) * fill.rank])
+        return x[at] if mode == "strict" else padded_element(x, at, walks, mode, fill)
 
     return g.loop(shape, element)
 

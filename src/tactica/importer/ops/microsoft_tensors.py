@@ -29,22 +29,14 @@ from .views import flatten, identity, pad, reshaped, trilu, unsqueeze
 
 lowering("GatherND", domain=MICROSOFT)(gather_nd)
 lowering("Trilu", domain=MICROSOFT)(trilu)
+lowering("Pad", domain=MICROSOFT)(pad)
+lowering("ExpandDims", domain=MICROSOFT)(unsqueeze)
 lowering("MemcpyFromHost", "MemcpyToHost")(identity)
 
 
 @lowering("Range", domain=MICROSOFT)
 def counting(g: Builder, start: Tensor, limit: Tensor, delta: Tensor | None = None) -> Tensor:
     return arange(g, start, limit, delta or g.constant(1, start.dtype))
-
-
-@lowering("Pad", domain=MICROSOFT)
-def padded(g: Builder, x: Tensor, pads: Tensor, value: Tensor | None = None, *, mode: str = "constant") -> Tensor:
-    return pad(g, x, pads, value, mode=mode)
-
-
-@lowering("ExpandDims", domain=MICROSOFT)
-def expand_dims(g: Builder, x: Tensor, axis: Tensor) -> Tensor:
-    return unsqueeze(g, x, axis)
 
 
 @lowering("Unique", domain=MICROSOFT)

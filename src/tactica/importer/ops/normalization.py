@@ -13,7 +13,7 @@ from tactica.ir.tensors import Tensor
 from tactica.onnx_model.signature import element_type
 
 from .attributes import check_among, evenly
-from .reductions import mean, reduced
+from .reductions import best_positions, mean, reduced
 from .views import flatten, reshaped
 
 
@@ -60,16 +60,7 @@ def softmax_flattened(g: Builder, x: Tensor, *, axis: int = 1) -> Tensor:
 def hardmax(g: Builder, x: Tensor, *, axis: int | None = None) -> Tensor:
     rows = x if g.node.opset >= 13 else flatten(g, x, axis=1 if axis is None else axis)
     along = axis_of(axis, x.rank) if g.node.opset >= 13 and axis is not None else rows.rank - 1
-    peaks, length = reduced(g, "max", rows, [along]), rows.shape[along]
-
-    def first(*i: Size) -> Scalar:
-        def position(k: Size) -> Scalar:
-            value = rows[replaced(i, along, k)]
-            return select(scalars.equal(value, peaks[i]) | scalars.is_nan(value), scalars.of_size(k), length)
-
-        return loops.reduce("min", [length], position)
-
-    winners = g.loop(peaks.shape, first)
+    winners = best_positions(g, rows, "max", along)
     marks = g.loop(rows.shape, lambda *i: scalars.equal(winners[replaced(i, along, 0)], i[along]).to(x.dtype))
     return reshaped(g, marks, x.shape)
 

@@ -81,6 +81,12 @@ def arg_best(g: Builder, x: Tensor, best_is: str, axis: int, keepdims: bool = Fa
     """Where the "max" or the "min" lies along an axis."""
     others = sizes.product(replaced(x.shape, axis))
     g.require(sizes.either(sizes.ge(x.shape[axis], 1), sizes.eq(others, 0)), f"axis {axis} not to be empty")
+    result = best_positions(g, x, best_is, axis, last)
+    return result if keepdims else squeezed(g, result, [axis])
+
+
+def best_positions(g: Builder, x: Tensor, best_is: str, axis: int, last: bool = False) -> Tensor:
+    """The same, with the axis left at size 1. It may be empty."""
     best, kind = reduced(g, best_is, x, [axis]), "max" if last else "min"
 
     def element(*i: Size) -> Scalar:
@@ -91,8 +97,7 @@ def arg_best(g: Builder, x: Tensor, best_is: str, axis: int, keepdims: bool = Fa
 
         return loops.reduce(kind, [x.shape[axis]], candidate)
 
-    result = g.loop(best.shape, element)
-    return result if keepdims else squeezed(g, result, [axis])
+    return g.loop(best.shape, element)
 
 
 @lowering("ArgMax", "ArgMin")

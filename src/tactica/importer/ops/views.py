@@ -195,7 +195,7 @@ def concat(g: Builder, *pieces: Tensor, axis: int) -> Tensor:
     return g.loop(shape, element, concat=(pieces, axis))
 
 
-def padded_position(position: Size, extent: Size, mode: str) -> Size:
+def _padded_position(position: Size, extent: Size, mode: str) -> Size:
     if mode == "edge":
         return sizes.clamp(position, 0, extent - 1)
     if mode == "wrap":
@@ -204,6 +204,15 @@ def padded_position(position: Size, extent: Size, mode: str) -> Size:
         period = sizes.maximum(2 * extent - 2, 1)
         return sizes.minimum(position % period, period - position % period)
     raise ValueError(f"its mode {mode!r} is unknown")
+
+
+def padded_element(x: Tensor, at: Sequence[Size], axes: Collection[int], mode: str, value: Any) -> Scalar:
+    """The element at a place that may lie outside x on some axes, by one of Pad's modes."""
+    if mode != "constant":
+        return x[[_padded_position(p, x.shape[a], mode) if a in axes else p for a, p in enumerate(at)]]
+    inside = sizes.product(sizes.inside(at[axis], x.shape[axis]) for axis in axes)
+    fill = (value[(0,) * value.rank] if value.numel != 0 else 0) if isinstance(value, Tensor) else value or 0
+    return scalars.select(inside, x.masked(at, inside), fill)
 
 
 @lowering("Pad", since=2)
@@ -228,11 +237,7 @@ def pad(
 
     def element(*i: Size) -> Scalar:
         at = [position - before.get(axis, 0) for axis, position in enumerate(i)]
-        if mode != "constant":
-            return x[[padded_position(p, x.shape[a], mode) if a in before else p for a, p in enumerate(at)]]
-        inside = sizes.product(sizes.inside(at[axis], x.shape[axis]) for axis in before)
-        fill = (value[(0,) * value.rank] if value.numel != 0 else 0) if isinstance(value, Tensor) else value or 0
-        return scalars.select(inside, x.masked(at, inside), fill)
+        return padded_element(x, at, before, mode, value)
 
     return g.loop(shape, element)
 

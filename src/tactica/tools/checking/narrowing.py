@@ -41,9 +41,9 @@ class Narrowing:
         self._trials, self._progress = trials, progress or (lambda stage, done, total: None)
         self.case, self.outcome = case, outcome
 
-    def _keeps(self, case: Case | None) -> bool:
+    def _keeps(self, case: Case) -> bool:
         outcome = self._trials.shows(case, self.outcome.kind)
-        if case is None or outcome is None:
+        if outcome is None:
             return False
         self.case, self.outcome = case, outcome
         return True

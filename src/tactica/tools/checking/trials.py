@@ -127,9 +127,9 @@ class Trials:
         """Raises `Refused` if no reference can run it."""
         return self._outcome(case, self._expected(case), self.options)
 
-    def shows(self, case: Case | None, kind: str | None) -> Outcome | None:
+    def shows(self, case: Case, kind: str | None) -> Outcome | None:
         """The outcome of a part of the model, if it has the same kind of fault."""
-        if case is None or not case.model.graph.output:
+        if not case.model.graph.output:
             return None
         with quiet(), contextlib.suppress(Refused):
             outcome = self._outcome(case, self.values(case), self._for_part(case))

@@ -15,7 +15,6 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 import tactica
 from tactica.backends.cpu.compiler import find_compiler
@@ -27,6 +26,7 @@ from tactica.text import shell_words
 _SECONDS = 120
 _NO_GPU = "Engines run on the CPU, many times slower."
 _GPU_FIX = "Check `nvidia-smi` and CUDA_VISIBLE_DEVICES. Start a container with `--gpus all`."
+_REINSTALL = "In tactica's checkout: pip install --force-reinstall ."
 _OLDEST_FOR_CUDA_13 = 75
 _OLDEST_FOR_TRITON = 80
 _OF_CUDA_13 = ("nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cublas", "nvidia-cudnn-cu13")
@@ -53,12 +53,8 @@ class Diagnosis:
     findings: list[Finding]
 
 
-class _Outcome(NamedTuple):
-    worked: bool
-    text: str
-
-
-def _probe(name: str, device: str) -> _Outcome:
+def _probe(name: str, device: str) -> tuple[bool, str]:
+    """Whether it worked, and what it found or what went wrong."""
     path = os.pathsep.join(filter(None, (str(Path(tactica.__file__).parents[1]), os.environ.get("PYTHONPATH"))))
     command = [sys.executable, "-m", f"{__package__}.probes", name, device]
     try:
@@ -68,13 +64,14 @@ def _probe(name: str, device: str) -> _Outcome:
                 command, capture_output=True, text=True, errors="replace", timeout=_SECONDS, env=settings, cwd=empty
             )
     except subprocess.TimeoutExpired:
-        return _Outcome(False, f"it hung for {_SECONDS} s")
+        return False, f"it hung for {_SECONDS} s"
     except OSError as error:
-        return _Outcome(False, f"no process could be started to try it: {error}")
+        return False, f"no process could be started to try it: {error}"
     with contextlib.suppress(ValueError, IndexError, TypeError):
-        return _Outcome(*json.loads(ended.stdout.splitlines()[-1]))
+        worked, text = json.loads(ended.stdout.splitlines()[-1])
+        return worked, text
     last = (ended.stderr.strip().splitlines() or ["nothing was printed"])[-1][:300]
-    return _Outcome(False, f"it crashed with exit status {ended.returncode}: {last}")
+    return False, f"it crashed with exit status {ended.returncode}: {last}"
 
 
 def _installed(package: str) -> str | None:
@@ -98,6 +95,11 @@ def _driver_release() -> str:
 def _clause(text: str) -> str:
     """What went wrong, without the advice that follows it."""
     return re.split(r"\. (?=[A-Z`])|\n", text.strip())[0].rstrip(".")[:300]
+
+
+def _tried(name: str, probe: str, device: str, cost: str, fix: str) -> Finding:
+    worked, text = _probe(probe, device)
+    return Finding(name, "ok", text) if worked else Finding(name, "broken", _clause(text), cost, fix)
 
 
 class _Gpu:
@@ -181,19 +183,11 @@ class _Gpu:
         return Finding("Card", "ok", text)
 
     def _trials(self, nvrtc: Finding) -> Iterator[Finding]:
-        self.runs, text = _probe("kernel", self._device)
         fix = nvrtc.fix or f"Update the driver, or install the packages again. {self._install(True)}"
-        yield (
-            Finding("GPU kernel", "ok", text)
-            if self.runs
-            else Finding("GPU kernel", "broken", _clause(text), _NO_GPU, fix)
-        )
-        worked, text = _probe("timer", self._device)
+        yield (kernel := _tried("GPU kernel", "kernel", self._device, _NO_GPU, fix))
+        self.runs = kernel.status == "ok"
         cost = "Tactics are timed by the host's clock, so a slower one may win. TensorRT cannot build at all."
-        fix = "Update the driver; on a Jetson, JetPack."
-        yield (
-            Finding("Event timer", "ok", text) if worked else Finding("Event timer", "broken", _clause(text), cost, fix)
-        )
+        yield _tried("Event timer", "timer", self._device, cost, "Update the driver; on a Jetson, JetPack.")
 
     def findings(self) -> Iterator[Finding]:
         if self._driver is None:
@@ -221,14 +215,6 @@ def _compiler() -> Finding:
     )
 
 
-def _cpu_kernel() -> Finding:
-    worked, text = _probe("kernel", "cpu")
-    if worked:
-        return Finding("CPU kernel", "ok", text)
-    fix = "In tactica's checkout: pip install --force-reinstall ."
-    return Finding("CPU kernel", "broken", _clause(text), "No engine runs on the CPU.", fix)
-
-
 def _cache() -> Finding:
     folder = cache_folder()
     try:
@@ -249,7 +235,8 @@ def doctor(device: str = "auto") -> Diagnosis:
         raise tactica.DeviceError(f"unknown device {device!r}. Use 'auto', 'cpu', 'cuda' or 'cuda:N'.")
     card = device if ":" in device else "cuda:0"
     gpu = _Gpu(card)
-    findings = [*(() if device == "cpu" else gpu.findings()), _compiler(), on_cpu := _cpu_kernel(), _cache()]
+    on_cpu = _tried("CPU kernel", "kernel", "cpu", "No engine runs on the CPU.", _REINSTALL)
+    findings = [*(() if device == "cpu" else gpu.findings()), _compiler(), on_cpu, _cache()]
     wants_gpu = device != "cpu" and (device != "auto" or discovery.driver_version() is not None)
     versions = {"tactica": tactica.__version__, "Python": platform.python_version(), "system": platform.platform()}
     versions |= {name: found for name in ("numpy", "onnx", "onnxruntime") if (found := _installed(name))}

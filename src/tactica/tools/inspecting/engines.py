@@ -112,19 +112,26 @@ class _Walk:
     """Lists a plan's steps, with their sizes at one call."""
 
     def __init__(self, compiled: Plan, call: Example, tf32: bool) -> None:
-        self._plan, self._tf32 = compiled, tf32
+        self._plan, self._call, self._tf32 = compiled, call, tf32
         given = ((s, o, (call.values if o.is_value else call.shapes).get(o.input)) for s, o in compiled.origins.items())
         self._values = Values({s: found[o.position] for s, o, found in given if found and o.position < len(found)})
         self._writers: defaultdict[int, list[int]] = defaultdict(list)
-        self.steps: list[Step] = []
+        self._steps: list[Step] = []
         self._block(compiled.body, "")
-        self.results = {p.name: self._writers[b] for p, b in zip(compiled.outputs, compiled.body.outputs, strict=True)}
 
-    def nbytes(self, buffers: Sequence[int]) -> int | None:
+    def view(self, profile: int) -> PlanView:
+        compiled, steps = self._plan, self._steps
+        times = [step.ms for step in steps if step.ms is not None and step.when.startswith("every run")]
+        source, total = ("the tuner", sum(times)) if times else (None, None)
+        memory = self._nbytes(compiled.setup.results) or 0, self._arena_bytes()
+        results = {p.name: self._writers[b] for p, b in zip(compiled.outputs, compiled.body.outputs, strict=True)}
+        return PlanView(profile, self._call.shapes, source, total, *memory, len(compiled.setup.steps), steps, results)
+
+    def _nbytes(self, buffers: Sequence[int]) -> int | None:
         described = (self._plan.buffers[buffer] for buffer in buffers)
         return self._values.known(sizes.total(sizes.product(one.shape) * one.dtype.itemsize for one in described))
 
-    def arena_bytes(self) -> int:
+    def _arena_bytes(self) -> int:
         found = [0]
         for segment in self._plan.segments()[1:]:
             with contextlib.suppress(Unmet, KeyError):  # Its sizes are found at run time.
@@ -139,11 +146,11 @@ class _Walk:
     def _add(self, kind: str, nodes: tuple[str, ...], when: str, read: Sequence[int], written: Sequence[int]) -> Step:
         after = sorted({writer for buffer in read for writer in self._writers[buffer]})
         for buffer in written:
-            self._writers[buffer].append(len(self.steps))
+            self._writers[buffer].append(len(self._steps))
         inputs, outputs = (list(map(self._info, buffers)) for buffers in (read, written))
-        self.steps.append(Step(next(iter(nodes), kind), kind, nodes, when, inputs, outputs, after))
-        self.steps[-1].output_bytes = self.nbytes(written)
-        return self.steps[-1]
+        self._steps.append(Step(next(iter(nodes), kind), kind, nodes, when, inputs, outputs, after))
+        self._steps[-1].output_bytes = self._nbytes(written)
+        return self._steps[-1]
 
     def _precision(self, step: plan.Step) -> str:
         types = [self._plan.buffers[buffer].dtype for buffer in step.buffers]
@@ -193,25 +200,6 @@ class _Walk:
                 self._pass_on(item.initial, item.body.inputs)
                 self._block(item.body, f"{where}, in a loop")
                 self._pass_on(item.body.outputs, item.outputs)
-
-
-def _plan_view(number: int, compiled: Plan, call: Example, tf32: bool) -> PlanView:
-    walk = _Walk(compiled, call, tf32)
-    times = [step.ms for step in walk.steps if step.ms is not None and step.when.startswith("every run")]
-    weights = walk.nbytes(compiled.setup.results) or 0
-    source = "the tuner" if times else None
-    total = sum(times) if times else None
-    return PlanView(
-        number,
-        call.shapes,
-        source,
-        total,
-        weights,
-        walk.arena_bytes(),
-        len(compiled.setup.steps),
-        walk.steps,
-        walk.results,
-    )
 
 
 def _calls(recipe: reader.Recipe, specs: Sequence[TensorSpec], profiles: Sequence[Profile]) -> Iterator[Example]:
@@ -272,7 +260,7 @@ def view(source: str | os.PathLike[str] | bytes, measure: bool, inputs: Mapping[
             continue
         specs, plans = codec.decode(entry["plans"], contents.blobs)
         tf32 = options.uses_tf32 and name.startswith("sm_") and name != "sm_75"
-        target.plans = [_plan_view(at, one, calls[at], tf32) for at, one in enumerate(plans) if one]
+        target.plans = [_Walk(one, calls[at], tf32).view(at) for at, one in enumerate(plans) if one]
         if len(target.plans) < len(plans):
             notes.append(f"For {name}, a profile has no plan: the model is compiled when it first runs.")
         if measure and state.tensors:

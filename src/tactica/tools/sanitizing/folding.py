@@ -78,12 +78,10 @@ def fold_sizes(editor: Editor, node: Node) -> Result:
     """A tensor that sizes decide is a constant, the same as an earlier one, or a few dims picked from a Shape."""
     result = node.outputs[0]
     tensor, elements = editor.facts.tensors.get(result.name), editor.facts.elements(result)
-    if tensor is None or len(node.outputs) > 1 or node.op_type in _KEPT:
+    if tensor is None or elements is None or len(node.outputs) > 1 or node.op_type in _KEPT:
         return None
-    if elements is not None and tensor.data is not None:
-        return np.array(np.asarray(tensor.data))
-    if elements is None:
-        return None
+    if tensor.data is not None:
+        return np.array(tensor.data)
     first = editor.seen.setdefault((tensor.dtype, tensor.shape, tuple(map(id, elements))), result)
     if first is not result:
         return first

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 
 import onnx
@@ -49,7 +50,7 @@ def choose_outputs(graph: onnx.GraphProto, outputs: Sequence[str] | None, exclud
     ]
     if not chosen:
         raise Error("no output would be left. Exclude fewer.")
-    copies = [onnx.ValueInfoProto.FromString(value.SerializeToString()) for value in chosen]
+    copies = copy.deepcopy(chosen)
     del graph.output[:]
     graph.output.extend(copies)
 
@@ -98,7 +99,7 @@ def record_shapes(graph: onnx.GraphProto, facts: Facts, meanings: Meanings) -> N
                 dim.dim_param = str(name) if holds else f"{value.name}_dim{axis}"
     outputs = {value.name for value in graph.output}
     made = [name for node in graph.node for name in node.output if name and name not in outputs]
-    recorded = {value.name: onnx.ValueInfoProto.FromString(value.SerializeToString()) for value in graph.value_info}
+    recorded = {value.name: copy.deepcopy(value) for value in graph.value_info}
     del graph.value_info[:]
     graph.value_info.extend(described(name) for name in made if name in facts.tensors)
     # Only the file knows what a custom operator gives.
