@@ -39,3 +39,44 @@ def test_short_rows_that_come_from_either_of_two_tensors_are_right(width):
     lengths = [(1, 1), (5, 3), (2, 37), (19, 1)]
     runs = [{"a": noise(2, first, width), "b": noise(2, second, width, seed=1)} for first, second in lengths]
     check(made, *runs, tolerance=0)
+
+
+def test_a_clip_keeps_nan_and_bounds_infinities():
+    made = model("(float[?] x) => (y) { y = Clip(x, low, high) }", {"low": np.float32(0), "high": np.float32(6)})
+    x = np.tile(np.float32([np.nan, np.inf, -np.inf, -1, 0, 3, 6, 7, -np.nan]), 9)
+    np.testing.assert_array_equal(tactica.build(made, device="cpu").run({"x": x})["y"], x.clip(0, 6), strict=True)
+
+
+@pytest.mark.parametrize("channels", [8, 19, 300])
+@pytest.mark.parametrize(
+    "node",
+    [
+        "MaxPool<kernel_shape=[3,3], pads=[1,1,1,1], strides=[2,2]>(a)",
+        "AveragePool<kernel_shape=[2,3], pads=[0,2,1,0]>(a)",
+        "Conv<group=CHANNELS, pads=[2,2,2,2]>(a, depthwise)",
+        "GlobalAveragePool(a)",
+        "Softmax<axis=2>(a)",
+    ],
+)
+def test_a_reduction_over_pixels_holds_for_any_strip_of_channels(node, channels):
+    made = model(
+        f"(float[n,8,h,w] x) => (y) {{ a = Conv(x, first) b = {node.replace('CHANNELS', str(channels))} "
+        "y = Conv(b, last) }",
+        {"first": noise(channels, 8, 1, 1), "depthwise": noise(channels, 1, 5, 5), "last": noise(8, channels, 1, 1)},
+    )
+    profile = {"x": ((1, 8, 1, 1), (1, 8, 8, 8), (2, 8, 30, 30))}
+    check(made, {"x": noise(1, 8, 2, 3)}, {"x": noise(2, 8, 9, 14)}, profiles=[profile], tolerance=1e-5)
+
+
+def test_a_long_sum_down_columns_keeps_its_digits():
+    made = model("(float[8000,?] x) => (y) { y = ReduceSum<keepdims=0>(x, first) }", {"first": np.int64([0])})
+    x = np.full((8000, 259), 0.1, np.float32)
+    np.testing.assert_allclose(tactica.build(made, device="cpu").run({"x": x})["y"], np.full(259, 800), rtol=1e-6)
+
+
+@pytest.mark.parametrize("widths", [(40, 1, 23), (1, 64, 1), (16, 16, 16)])
+def test_a_row_that_comes_from_several_tensors_is_right_in_each_piece(widths):
+    inputs = dict(zip("abc", widths, strict=True))
+    declared = ", ".join(f"float[N,{width}] {name}" for name, width in inputs.items())
+    made = model(f"({declared}) => (y) {{ joined = Concat<axis = 1>(a, b, c) y = Relu(joined) }}")
+    check(made, {name: noise(5, width, seed=ord(name)) for name, width in inputs.items()}, tolerance=0)

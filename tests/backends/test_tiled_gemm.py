@@ -29,7 +29,7 @@ def tactics(engine):
     return [[tactic.name for tactic in step.tactics] for step in plan.steps() if step.kind != "loop"]
 
 
-@pytest.mark.parametrize(("depth", "columns"), [(8, 16), (13, 275), (2051, 41)])
+@pytest.mark.parametrize(("depth", "columns"), [(8, 8), (19, 16), (13, 275), (2051, 41)])
 def test_a_product_holds_at_any_number_of_rows(depth, columns):
     made = model(
         f"""(float[n,{depth}] x, float[n,{columns}] skip) => (y) {{
@@ -39,6 +39,12 @@ def test_a_product_holds_at_any_number_of_rows(depth, columns):
     runs = [{"x": noise(n, depth), "skip": noise(n, columns, seed=1)} for n in (0, 1, 7, 8, 12, 49, 391)]
     profile = {"x": ((0, depth), (49, depth), (400, depth))}
     assert tactics(check(made, *runs, profiles=[profile], tolerance=1e-5)) == [FOR_ANY_ROWS]
+
+
+@pytest.mark.parametrize("rows", [25, 48, 49])
+def test_a_tile_of_each_height_holds_for_a_whole_panel_and_half_of_one(rows):
+    made = model(f"(float[{rows},37] x) => (y) {{ y = MatMul(x, w) }}", {"w": noise(37, 39)})
+    assert tactics(check(made, {"x": noise(rows, 37)}, tolerance=1e-5)) == [["c tiled", "generic"]]
 
 
 def test_each_matrix_of_a_batch_is_packed_and_the_columns_may_vary():
@@ -73,6 +79,9 @@ def test_attention_holds_at_any_length(head):
         ("pads=[2,0,1,3], strides=[2,3], dilations=[2,1]", (33, 24, 2, 3)),
         ("pads=[1,1,1,1], group=2", (36, 12, 3, 3)),
         ("strides=[2,2]", (16, 24, 1, 1)),
+        ("pads=[1,1,1,1], group=6", (24, 4, 3, 3)),
+        ("pads=[1,1,1,1], group=8", (32, 3, 3, 3)),
+        ("pads=[1,1,1,1]", (1, 24, 3, 3)),
     ],
 )
 def test_a_convolution_holds_at_any_size(attributes, weights):
@@ -84,6 +93,12 @@ def test_a_convolution_holds_at_any_size(attributes, weights):
     runs = [{"x": noise(*shape)} for shape in ((1, 3, 1, 1), (2, 3, 9, 7), (3, 3, 23, 30))]
     profile = {"x": ((1, 3, 1, 1), (1, 3, 16, 16), (4, 3, 32, 32))}
     assert tactics(check(made, *runs, profiles=[profile], tolerance=1e-5)) == [["c tiled", "generic"]] * 2
+
+
+@pytest.mark.parametrize("attributes", ["pads=[3,3,3,3], strides=[2,2]", "pads=[0,5,2,1], dilations=[1,2]"])
+def test_a_stem_holds_where_its_window_is_inside_the_image_and_where_it_is_not(attributes):
+    made = model(f"(float[2,3,20,31] x) => (y) {{ y = Conv<{attributes}>(x, w) }}", {"w": noise(40, 3, 7, 7)})
+    assert tactics(check(made, {"x": noise(2, 3, 20, 31)}, tolerance=1e-5)) == [["c tiled", "generic"]]
 
 
 def test_results_are_the_same_on_any_number_of_threads_and_an_infinity_stays_in_its_row(monkeypatch):

@@ -90,7 +90,7 @@ class CpuBackend(Backend):
     def _own_gemm(self, spec: GemmSpec, options: KernelOptions) -> Candidate | None:
         """BLAS is avoided where it can be, since its threads go on spinning and take the cores from the next steps."""
         if self._panel and tiled_gemm.suits(spec, options.point):
-            return Candidate("c", "tiled", partial(tiled_gemm.render, spec, self._panel))
+            return Candidate("c", "tiled", partial(tiled_gemm.render, spec, self._panel, options.point))
         return self._gemv(spec) if sizes.hi(spec.rows) < tiled_gemm.MIN_ROWS else None
 
     def _gemv(self, spec: GemmSpec) -> Candidate | None:

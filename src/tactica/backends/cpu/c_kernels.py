@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tactica.backends import c_operations as c
@@ -10,18 +12,24 @@ from tactica.backends import specs
 from tactica.backends.c_emitter import Emitter
 from tactica.backends.overflow import must_be_finite
 from tactica.backends.portable import PortableKernel
-from tactica.backends.specs import LoopSpec
+from tactica.backends.specs import LoopSpec, Store
 from tactica.backends.tactics import NAME, Implementation, PendingLaunch, Source
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.dtypes import F32, I64
+from tactica.ir.dtypes import F32, I64, DType
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 from tactica.plan.launches import CKernel
 
 _MAX_FLOAT_SUM = 8192
+_MAX_SERIAL_FLOAT_SUM = _MAX_FLOAT_SUM // 16
+"""A sum that is not spread over the lanes of a vector loses its digits sooner."""
 _MIN_INNER = 16
+_MIN_STRIP, _MAX_STRIP = 8, 256
 _MAX_PEELED = 16
+_MAX_CUTS = 8
 _PORTABLE_WORK = 100_000
+_EXTREMES = {"max": ">", "min": "<"}
+_EACH_TASK = "for (i64 task = begin; task < end; ++task)"
 PRELUDE = r"""
 #ifdef _WIN32
 #define EXPORT __declspec(dllexport)
@@ -73,14 +81,22 @@ class CpuEmitter(Emitter):
             return self.let("float", f"float_of_i64({self.value(node.args[0])})")
         return super()._computed(node)
 
+    def operation(self, node: Scalar, args: Sequence[str]) -> str:
+        return self.combined(node.op, node.dtype, *args) if node.op in _EXTREMES else super().operation(node, args)
+
+    def combined(self, kind: str, dtype: DType, a: str, b: str) -> str:
+        if kind not in _EXTREMES or not dtype.is_float:
+            return super().combined(kind, dtype, a, b)
+        # With both tests in one condition, GCC does not vectorize a maximum that feeds a minimum, as in Clip.
+        ordered = self.let(c.value_type(dtype), f"{a} {_EXTREMES[kind]} {b} ? {a} : {b}")
+        return f"{a} != {a} ? {a} : {ordered}"
+
     def report_overflow(self, condition: str) -> None:
         self.line(f"overflowed |= {condition};")  # A store to the flag would keep the loop from being vectorized.
 
-    def accumulator_type(self, reduction: Scalar) -> str:
+    def accumulator_type(self, reduction: Scalar, max_float_sum: int = _MAX_FLOAT_SUM) -> str:
         kind, variables = reduction.detail
-        is_long = (
-            kind == "add" and reduction.dtype.compute is F32 and sizes.hi(specs.volume(variables)) > _MAX_FLOAT_SUM
-        )
+        is_long = kind == "add" and reduction.dtype.compute is F32 and sizes.hi(specs.volume(variables)) > max_float_sum
         return "double" if is_long else super().accumulator_type(reduction)
 
     def accumulate(self, group: list[Scalar], totals: list[str], pragma: str = "") -> None:
@@ -138,28 +154,123 @@ def function(emitter: CpuEmitter, slots: Sequence[tuple[str, specs.Slot]], tasks
     return Implementation((PendingLaunch(launch, source),))
 
 
-def loop(spec: LoopSpec) -> Implementation:
-    emitter, (outer, inner) = CpuEmitter(), tasks_and_inner(spec)
+def _strip_reductions(spec: LoopSpec) -> list[Scalar]:
+    """The reductions that move with the last variable, if they read runs of memory along it, as NHWC pools do."""
+    if spec.serial or not spec.variables or sizes.hi(specs.extent(last := spec.variables[-1])) < _MIN_STRIP:
+        return []
+    own = sizes.free(last)
+    moving = [node for node in scalars.walk(*spec.roots()) if node.op == "reduce" and own <= node.free]
+    rows = sizes.free_in(specs.rows_and_across(spec)[0])
+
+    def is_a_run(load: Scalar) -> bool:
+        form = sizes.linear(load.detail.indices[0], (last,))
+        return form is not None and form[1] == (1,) and not own <= sizes.free(load.detail.mask)
+
+    loads = [load for load in scalars.loads(*moving) if own <= load.free]
+    is_nested = any(atom.kind == "index" for node in moving for atom in node.free - rows)
+    return moving if loads and all(map(is_a_run, loads)) and not is_nested else []
+
+
+def _in_strips(spec: LoopSpec, reductions: list[Scalar], emitter: CpuEmitter) -> tuple[Size, Size]:
+    """Loop interchange: a strip of the last variable goes inside the reductions, where compilers vectorize it."""
+    (*outer, last), across = specs.rows_and_across(spec)
+    length = specs.extent(last)
+    strip = min(sizes.hi(length), _MAX_STRIP)
+    extents = [*map(specs.extent, outer), sizes.ceildiv(length, strip)]
+    task = sizes.index("task", sizes.product(extents))
+    emitter.define(task, "task")
+    *at, number = sizes.unflatten(task, extents)
+    for variable, value in zip(outer, at, strict=True):
+        emitter.define(variable, emitter.size(value))
+    first, width = emitter.size(number * strip), emitter.size(sizes.minimum(length - number * strip, strip))
+    totals: dict[Scalar, str] = {}
+
+    @contextlib.contextmanager
+    def along_strip() -> Iterator[None]:
+        emitter.line("#pragma GCC ivdep")
+        with emitter.scope(f"for (i64 j = 0; j < {width}; ++j)"):
+            emitter.define(last, emitter.let("i64", f"{first} + j"))
+            for node, total in totals.items():
+                emitter.remember(node, emitter.let(c.value_type(node.dtype), total))
+            emitter.open_loops.append(last)
+            yield
+            emitter.open_loops.pop()
+
+    emitter.hoist(spec.roots(), (last, *across))
+    for node in reductions:
+        (kind, variables), name = node.detail, emitter.fresh()
+        emitter.line(f"{emitter.accumulator_type(node, _MAX_SERIAL_FLOAT_SUM)} {name}[{strip}];")
+        with along_strip():
+            emitter.line(f"{name}[j] = {c.literal(scalars.identity(kind, node.dtype).number, node.dtype)};")
+        with emitter.loops(variables):
+            emitter.hoist(node.args, (last,))
+            loads = scalars.walk(*node.args, into=lambda x: x.op != "reduce")
+            masks = {x.detail.mask: None for x in loads if x.op == "load" and sizes.free(last) <= x.free}
+            inside = sizes.product(masks)
+            # Each copy of the loop knows its mask, and so needs no masked loads.
+            for header in ("",) if inside == 1 else (f"if ({emitter.size(inside)})", "else"):
+                with emitter.scope(header), along_strip():
+                    term = emitter.value(node.args[0])
+                    emitter.line(f"{name}[j] = {emitter.combined(kind, node.dtype, f'{name}[j]', term)};")
+        totals[node] = f"{name}[j]"
+    with emitter.loops(across), along_strip():
+        for store in spec.stores:
+            emitter.store(store, spec.combine)
+    work = specs.work_per_point(spec, (*outer, last)) * strip // _MIN_STRIP
+    return sizes.product(extents) * sizes.ge(specs.volume(across), 1), work
+
+
+def _pieces(spec: LoopSpec, inner: Shape) -> Iterator[tuple[Shape, Sequence[Store]]]:
+    """Index set splitting: the innermost loop is cut where its masks change, as in a Concat, and so loses them."""
+    length = specs.extent(inner[-1]) if inner and not spec.serial else None
+    cuts = set()
+    for load in scalars.loads(*spec.roots()) if isinstance(length, int) else ():
+        for atom in sizes.atoms(load.detail.mask):
+            form = sizes.linear(atom.args[0], inner[-1:]) if atom.kind == "ge0" else None
+            if form and isinstance(form[0], int) and form[1] in ((1,), (-1,)):
+                cuts.add(-form[0] if form[1] == (1,) else form[0] + 1)
+    if not isinstance(length, int) or not 0 < len(cuts) <= min(length // _MIN_INNER, _MAX_CUTS):
+        yield inner, spec.stores
+        return
+    for start, end in itertools.pairwise([0, *sorted(cuts), length]):
+        within = sizes.index("piece", end - start)
+        yield (
+            (*inner[:-1], within),
+            spec.rewritten(rewrite.Rewriter(rewrite.binding(inner[-1:], [start + within]))).stores,
+        )
+
+
+def _in_rows(spec: LoopSpec, emitter: CpuEmitter) -> tuple[Size, Size]:
+    outer, inner = tasks_and_inner(spec)
     task = sizes.index("task", specs.volume(outer))
     at = sizes.unflatten(task, list(map(specs.extent, outer)))
     body = spec.rewritten(rewrite.Rewriter(rewrite.binding(outer, at)))
     independent = not spec.serial and not any(node.op in ("checked", "reduce") for node in scalars.walk(*body.roots()))
-    watches = any(store.slot.watched or must_be_finite(store.value) for store in body.stores)
-    if watches:
-        emitter.line("i32 overflowed = 0;")
     if independent and not inner:
         emitter.line("#pragma GCC ivdep")
-    with emitter.scope("for (i64 task = begin; task < end; ++task)"):
+    with emitter.scope(_EACH_TASK):
         emitter.define(task, "task")
         emitter.hoist(body.roots(), (*inner, *spec.serial))
-        with emitter.loops((*spec.serial, *inner), "" if spec.serial else "#pragma GCC ivdep"):
-            for store in body.stores:
-                emitter.store(store, spec.combine)
+        for variables, stores in _pieces(body, inner):
+            with emitter.loops((*spec.serial, *variables), "" if spec.serial else "#pragma GCC ivdep"):
+                for store in stores:
+                    emitter.store(store, spec.combine)
+    return specs.volume(outer) * sizes.ge(specs.volume((*inner, *spec.serial)), 1), specs.work_per_point(spec, outer)
+
+
+def loop(spec: LoopSpec) -> Implementation:
+    emitter = CpuEmitter()
+    watches = any(store.slot.watched or must_be_finite(store.value) for store in spec.stores)
+    if watches:
+        emitter.line("i32 overflowed = 0;")
+    if reductions := _strip_reductions(spec):
+        with emitter.scope(_EACH_TASK):
+            tasks, work = _in_strips(spec, reductions, emitter)
+    else:
+        tasks, work = _in_rows(spec, emitter)
     if watches:
         emitter.line("if (overflowed) flag[1] = 1;")
-    tasks = specs.volume(outer) * spec.active * sizes.ge(specs.volume((*inner, *spec.serial)), 1)
-    slots = [(repr(slot), slot) for slot in emitter.slots.values()]
-    return function(emitter, slots, tasks, specs.work_per_point(spec, outer))
+    return function(emitter, [(repr(slot), slot) for slot in emitter.slots.values()], tasks * spec.active, work)
 
 
 def portable(kernel: PortableKernel) -> Implementation:
