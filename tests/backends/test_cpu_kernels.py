@@ -1,10 +1,13 @@
 """Where the CPU's kernels are written in a roundabout way for the C compiler's sake, they are still exact."""
 
+import subprocess
+
 import numpy as np
 import pytest
 from support import check, model, noise
 
 import tactica
+from tactica.backends.cpu.compiler import find_compiler, prelude
 
 
 @pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("double", np.float64), ("float16", np.float16)])
@@ -80,3 +83,12 @@ def test_a_row_that_comes_from_several_tensors_is_right_in_each_piece(widths):
     declared = ", ".join(f"float[N,{width}] {name}" for name, width in inputs.items())
     made = model(f"({declared}) => (y) {{ joined = Concat<axis = 1>(a, b, c) y = Relu(joined) }}")
     check(made, {name: noise(5, width, seed=ord(name)) for name, width in inputs.items()}, tolerance=0)
+
+
+def test_the_prelude_declares_the_math_functions_as_newer_compilers_require():
+    if (compiler := find_compiler()) is None:
+        pytest.skip("needs a C compiler")
+    command = [*(word for word in compiler.command if word != "-w"), "-Werror=implicit-function-declaration"]
+    text = prelude() + "float probe(float x) { return powf(sqrtf(x), logf(x)); }"
+    ended = subprocess.run([*command, "-fsyntax-only", "-x", "c", "-"], input=text, text=True, capture_output=True)
+    assert ended.returncode == 0, ended.stderr

@@ -1,7 +1,7 @@
 #define INLINE static inline __attribute__((always_inline))
 #define bool _Bool
-#define MATH1(f) double f(double); float f##f(float);
-#define MATH2(f) double f(double, double); float f##f(float, float);
+#define MATH1(name) double name(double); float name##f(float);
+#define MATH2(name) double name(double, double); float name##f(float, float);
 MATH1(exp) MATH1(expm1) MATH1(log) MATH1(log1p) MATH1(sqrt) MATH1(erf) MATH1(fabs) MATH1(floor) MATH1(ceil) MATH1(rint)
 MATH1(sin) MATH1(cos) MATH1(tan) MATH1(asin) MATH1(acos) MATH1(atan)
 MATH1(sinh) MATH1(cosh) MATH1(tanh) MATH1(asinh) MATH1(acosh) MATH1(atanh) MATH2(pow) MATH2(fmod)
