@@ -15,6 +15,7 @@ from tactica.engine import plans_of
 from tactica.runtime import dlpack
 from tactica.runtime.context import session_of
 from tactica.runtime.device import Unsupported
+from tactica.runtime.memory import Pool
 
 pytestmark = pytest.mark.gpu
 cu = pytest.importorskip("cuda.bindings.driver")
@@ -181,6 +182,27 @@ def test_a_results_memory_is_not_reused_on_another_stream(engine, gpu):
     x = context.to_device(sample(0))
     first, second, third = (context.run({"x": x}, stream=streams[at % 2])["z"]._array.address for at in range(3))
     assert first == third != second
+
+
+def test_a_result_that_dies_in_a_cycle_leaves_its_memory_fit_for_the_next(engine):
+    context = engine.context()
+    x = context.to_device(sample(0))
+    for _ in range(3):
+        results = context.run({"x": x})
+        np.testing.assert_array_equal(results["z"].numpy(), -sample(0))
+        results["itself"] = results
+        del results
+        gc.collect()
+
+
+def test_a_temporary_that_dies_in_a_cycle_leaves_its_memory_fit_for_the_next(gpu):
+    pool = Pool(gpu)
+    cycle = [pool.allocate(256)]
+    cycle.append(cycle)
+    del cycle
+    gc.collect()
+    with gpu.spare_queue() as queue:
+        queue.clear(pool.allocate(256).address, 256)
 
 
 def test_reading_results_makes_no_new_streams(engine, monkeypatch):

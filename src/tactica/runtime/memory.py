@@ -6,6 +6,7 @@ import heapq
 import itertools
 from collections import deque
 from collections.abc import Sequence
+from typing import ClassVar
 
 from .device import ALIGNMENT, Device, Memory
 
@@ -98,6 +99,8 @@ class Pool:
         self._device = device
         self._spare: dict[int, list[tuple[int, Memory]]] = {}
         """By size, a heap by address. The lowest goes first, so that a run like the last gets the same ones."""
+        self._blocks: list[Memory] = []
+        """Those on loan too, for the reason that `ResultLease._lent` gives."""
         self.nbytes = 0
 
     def allocate(self, nbytes: int) -> Memory:
@@ -105,7 +108,7 @@ class Pool:
         spare = self._spare.setdefault(nbytes, [])
         if spare:
             return _Lease(heapq.heappop(spare)[1], spare)
-        memory = self._device.allocate(nbytes)
+        self._blocks.append(memory := self._device.allocate(nbytes))
         self.nbytes += nbytes
         return _Lease(memory, spare)
 
@@ -114,12 +117,16 @@ class ResultLease:
     """Memory that the caller holds. When that ends it serves a later result, unless another stream may have used it."""
 
     __slots__ = ("_memory", "_spare", "_stream", "address", "is_shared", "nbytes")
+    _lent: ClassVar[set[Memory]] = set()
+    """The collector finalizes all that only a dead cycle holds, and so would free the memory that goes back."""
 
     def __init__(self, memory: Memory, stream: int, spare: deque[tuple[int, Memory]]) -> None:
         self._memory, self._stream, self._spare, self.is_shared = memory, stream, spare, False
         self.address, self.nbytes = memory.address, memory.nbytes
+        self._lent.add(memory)
 
     def __del__(self) -> None:
+        self._lent.discard(self._memory)
         if not self.is_shared:  # Otherwise it is freed, which waits for every stream.
             self._spare.append((self._stream, self._memory))
 
