@@ -32,6 +32,7 @@ _TILE_OVERHEAD = 0.5
 """What a tile costs beside its rows, in rows."""
 _MIN_COLUMNS, _GEMV_COLUMNS = 8, 4
 _MIN_CHANNELS = 4
+_CACHE_LINE_FLOATS = 16
 _MAX_K = 8192
 """A panel lies on the stack, and at this K takes up to 1 MiB."""
 _MAX_GATHERED_K = 1024
@@ -168,6 +169,19 @@ def render_gemv(spec: GemmSpec) -> Implementation:
     return _finished(spec, emitter, sizes.product(extents), spec.rows * spec.k_extent * _GEMV_COLUMNS)
 
 
+def _prefetch_epilogue(spec: GemmSpec, emitter: CpuEmitter, height: int) -> None:
+    """Ask for a tile's outputs and residuals, which then arrive while it is multiplied."""
+    loads = (load.detail for load in scalars.loads(spec.store.value) if not load.children)
+    places = [(spec.store.slot, spec.store.address), *((slot, address) for slot, (address,), _ in loads)]
+    with emitter.scope(f"for (i64 r = 0; r < {height}; ++r) for (i64 n = 0; n < PANEL; n += {_CACHE_LINE_FLOATS})"):
+        emitter.define(spec.row, emitter.let("i64", "first_row + r"))
+        emitter.define(spec.column, emitter.let("i64", "first_column + j + n"))
+        for slot, address in places:
+            form = sizes.linear(address, (spec.row, spec.column))
+            if form and form[1][0] != 0 and form[1][1] == 1 and not list(scalars.embedded(address)):
+                emitter.line(f"__builtin_prefetch({emitter.buffer(slot)} + {emitter.size(address)}, 0, 2);")
+
+
 def _multiply(spec: GemmSpec, emitter: CpuEmitter, height: int, panel: int) -> None:
     """One tile against the panel of the columns from `j`. Half a panel takes half the time."""
     (starts, length), rows = _runs(spec), emitter.size(spec.rows)
@@ -224,5 +238,6 @@ def render(spec: GemmSpec, panel: int, point: Values) -> Implementation:
             emitter.line(f"const i64 step = rest > {block} + j ? {emitter.size(share)} : 0;")
             ahead = f"(char *)(step ? b + ({block} + j) * stride : b) + {turn} * step * {k_extent}"
             emitter.line(f"const char *ahead = {ahead};")
+            _prefetch_epilogue(spec, emitter, height)
             _multiply(spec, emitter, height, panel)
     return _finished(spec, emitter, sizes.product(extents), spec.k_extent * (height * block // 4))
