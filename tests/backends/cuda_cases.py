@@ -179,6 +179,13 @@ CASES = {
         {"w": noise(96, 256) / np.float32(10), "c": noise(256)},
         ({"x": (150, 96)}, {"x": (3, 96)}),
     ),
+    "product-gelus": Case(
+        """(float[M,64] x) => (float[M,64] y) {
+            p = MatMul(x, w) a = Gelu(p) q = MatMul(a, w) b = Gelu<approximate="tanh">(q) r = MatMul(b, w)
+            d = Div(r, root) e = Erf(d) s = Add(e, one) m = Mul(r, s) c = Mul(m, half) y = MatMul(c, w) }""",
+        {"w": noise(64, 64) / np.float32(5), "root": np.float32(2**0.5), "one": np.float32(1), "half": np.float32(0.5)},
+        ({"x": (70, 64)}, {"x": (3, 64)}),
+    ),
     "product-normed": Case(
         """(float[M,96] x) => (float[M,96] y) {
             t = MatMul(x, u) f = Add(t, far) n = LayerNormalization(f, g, g) p = MatMul(n, w) a = Relu(p)

@@ -67,6 +67,19 @@ def test_half_precision_with_state_gives_the_bits_of_python(tmp_path, monkeypatc
 
 
 @pytest.mark.gpu
+def test_eight_bits_give_the_bits_of_python(tmp_path, monkeypatch):
+    monkeypatch.setenv("TACTICA_DISABLE", "cublaslt,cudnn")
+    text = """(float[n,32,12,12] x) => (float[n,32,12,12] y) {
+        a = Conv<pads=[1,1,1,1]>(x, u) b = Relu(a) c = Conv<group=8, pads=[1,1,1,1]>(b, v) y = Conv(c, w) }"""
+    made = model(text, {"u": noise(32, 32, 3, 3) / 17, "v": noise(32, 4, 3, 3) / 6, "w": noise(32, 32, 1, 1) / 6})
+    calls = [{"x": noise(n, 32, 12, 12, seed=n)} for n in (2, 2, 3, 1)]
+    engine = tactica.build(made, None, "cuda", "int8", effort=0, calibration=calls[:1])
+    assert any(buffer.dtype.name == "int8" for buffer in engine._plans[0].buffers)
+    for call, got in zip(calls, built(engine, tmp_path).results(tmp_path, calls, ["y"]), strict=True):
+        assert_close(got, engine.run(call), 0)
+
+
+@pytest.mark.gpu
 def test_control_flow_gives_the_bits_of_python(tmp_path, monkeypatch):
     monkeypatch.setenv("TACTICA_DISABLE", "cublaslt,cudnn")  # An export has other kernels in their place.
     engine = mixed_engine((1, 200), device="cuda")

@@ -117,3 +117,9 @@ def test_products_cancel_in_division():
     b, n = SYMBOLS["b"], SYMBOLS["n"]
     assert (b * n * 768) // (b * n * 64) == 12
     assert (b * (n + 1) * 6) // (n * 2 + 2) == b * 3
+
+
+def test_neighbours_share_a_bound_that_their_step_divides():
+    i = sizes.index("i", 50)
+    assert {sizes.lt(4 * i + lane, 180) for lane in range(4)} == {sizes.lt(i, 45)}
+    assert [sizes.ge(4 * i + lane, 6) for lane in (1, 2)] == [sizes.ge(i, 2), sizes.ge(i, 1)]

@@ -40,6 +40,15 @@ def test_a_bias_for_each_head_is_not_looked_through():
     assert (op.scale, op.key_ranges) == (None, None)
 
 
+@pytest.mark.parametrize(
+    ("bias", "skips"), [(noise(3, 1, KEYS) * 50, True), (given(COLUMNS > 9, LOWEST)[0, 0] + noise(3, 1, 1), False)]
+)
+def test_a_small_bias_for_each_head_leaves_the_mask_its_ranges(bias, skips):
+    made = attention("b = Add(s, bias) z = Add(b, m)", bias=bias, m=given(COLUMNS <= ROWS, LOWEST)[0, 0])
+    assert (attention_of(made).scale, bool(attention_of(made).key_ranges)) == (None, skips)
+    check(made, INPUTS, **ON_CARD)
+
+
 def test_the_ranges_of_a_stored_mask_are_found_at_load():
     made = attention("z = Where(seen, s, hidden)", seen=COLUMNS <= ROWS, hidden=LOWEST)
     assert attention_of(made).key_ranges.begin.detail.source.phase is Phase.WEIGHTS

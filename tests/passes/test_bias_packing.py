@@ -51,3 +51,15 @@ def test_a_bias_that_the_scores_spread_is_not_stored_whole():
         {"wide": np.array([2, 48, 8, 8]), "flat": np.array([2, 48, 64])},
     )
     assert [bias.numel for bias in biases(made)] == [2 * 48 * 8]
+
+
+def test_relative_positions_by_row_and_by_column_are_added_in_the_kernel():
+    made = model(
+        """(float[2,64,8] q, float[2,64,8] k) => (float[2,64,8] y) {
+            t = Transpose<perm=[0,2,1]>(k) s = MatMul(q, t) h = MatMul(q, u) w = MatMul(q, v)
+            rows = Unsqueeze(h, last) columns = Unsqueeze(w, before) both = Add(rows, columns) m = Reshape(both, flat)
+            z = Add(s, m) a = Softmax(z) y = MatMul(a, k) }""",
+        {"u": noise(8, 8), "v": noise(8, 8, seed=1), "last": [3], "before": [2], "flat": [2, 64, 64]},
+    )
+    assert max(op.output.numel for op in optimized(made, **CARD).ops) < 2 * 64 * 64
+    check(made, {"q": noise(2, 64, 8) / 2, "k": noise(2, 64, 8, seed=1)}, **ON_CARD)

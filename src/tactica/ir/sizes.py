@@ -401,6 +401,9 @@ def ge(a: Size, b: Size) -> Size:
         return 1
     if nonnegative(-difference - 1):
         return 0
+    # 4i + 1 < 180 and 4i + 2 < 180 both become i < 45, so that neighbours share a mask and can be loaded together.
+    if varying(difference) and (step := math.gcd(*(factor for monomial, factor in terms(difference) if monomial))) > 1:
+        difference = polynomial({monomial: factor // step for monomial, factor in terms(difference)})
     return make_atom("ge0", (difference,), 0, 1, [difference])
 
 

@@ -11,11 +11,13 @@ from tactica.ir.ops import LoopNest, Op
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 from tactica.ir.tensors import Tensor
+from tactica.ir.values import Values
 
 from .context import Context
 
 MAX_HEAD_SIZE = 256
 _MAX_NODES = 200
+_FAR_SMALLER, _MAX_SPREAD = 4, 3
 _MAX_GEMMS = 4
 """With relative positions, several MatMuls meet in a score. One is QK, and the others make its bias."""
 _CHEAP_IN_SCORES = {
@@ -37,7 +39,8 @@ _CHEAP_IN_SCORES = {
 
 
 class _Matcher:
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, hint: Values) -> None:
+        self._hint = hint
         position = {op: position for position, op in enumerate(graph.ops)}
         self._gemms: dict[Tensor, list[MatMul]] = {}
         """The last few MatMuls that each tensor comes from through loops alone, the latest first."""
@@ -120,13 +123,21 @@ class _Matcher:
             return None
         nodes = tuple(dict.fromkeys((*first.nodes, *reversed(self._nodes), *softmax.nodes, *second.nodes)))
         product = scalars.operand("product", factor.dtype) * factor
-        score = self._hoisted(rewrite.Rewriter(replace={products[0]: product}).scalar(score), batch, query, key)
+        score = self._expanded(rewrite.Rewriter(replace={products[0]: product}).scalar(score), self._only_spreads)
+        score = self._hoisted(score, batch, query, key)
         op = Attention(
             outputs=second.outputs, nodes=nodes, shape=second.shape,
             q=operands[0], k=operands[1], v=values, key=key, score=score, zero_nans=zero_nans,
         )  # fmt: skip
         op.score = rewrite.substitute(score, second.variables, op.variables)
         return op
+
+    def _only_spreads(self, loop: LoopNest) -> bool:
+        """Whether it only adds far smaller tensors, as relative positions by row and by column do."""
+        loads, most = scalars.loads(loop.body), self._hint(loop.output.numel) // _FAR_SMALLER
+        is_sum = all(node.op in ("load", "add", "cast") for node in scalars.walk(loop.body))
+        is_small = all(self._hint(load.detail.source.numel) <= most for load in loads)
+        return is_sum and is_small and 1 < len(loads) <= _MAX_SPREAD and bool(self._gemms.get(loop.output))
 
     def _unscaled(self, load: Scalar) -> tuple[Scalar, Scalar]:
         """An operand as a load and a factor, which costs nothing once it is applied to the scores."""
@@ -194,7 +205,7 @@ def _bare(weights: Scalar) -> tuple[Scalar, bool]:
 
 def recognize_attention(graph: Graph, context: Context) -> None:
     """Replace each softmax(Q K^T) V by one operation that never stores the scores."""
-    matcher = _Matcher(graph)
+    matcher = _Matcher(graph, context.hint)
     replacements: dict[Op, list[Op]] = {}
     for op in graph.ops:
         if isinstance(op, MatMul) and (attention := matcher.match(op)):

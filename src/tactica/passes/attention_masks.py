@@ -7,6 +7,8 @@ mechanism serves causal, sliding-window and padding masks, whether they are comp
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from tactica.ir import loops, rewrite, scalars, sizes
@@ -20,6 +22,7 @@ from tactica.ir.tensors import Tensor
 from tactica.ir.weights import unnoticed
 
 from .context import Context
+from .magnitudes import upper_bound
 
 _FEW_KEYS = 256
 _HIDDEN, _HIDDEN_IN_FLOAT16 = -1e9, -6e4
@@ -35,16 +38,18 @@ class _Form(NamedTuple):
     kept: Scalar
 
 
-def _form(score: Scalar, with_product: set[Scalar]) -> _Form:
+def _form(score: Scalar, with_product: set[Scalar], is_bias: Callable[[Scalar], bool]) -> _Form:
     inner = [arg for arg in score.args if arg in with_product]
     plain = _Form(1.0 if score.op == "operand" else None, scalars.const(0, F32), scalars.const(1, BOOL))
     if len(inner) != 1 or not (score.dtype.is_float and inner[0].dtype.is_float and score.dtype.bits >= 16):
         return plain
-    found = _form(inner[0], with_product)
+    found = _form(inner[0], with_product, is_bias)
     if len(score.args) == 1:
         return found if score.op == "cast" else plain
     other = score.args[-2 if score.args[-1] is inner[0] else -1]
     if score.op == "add" or (score.op == "sub" and inner[0] is score.args[0]):
+        if is_bias(other):
+            return found._replace(scale=None)
         return found._replace(mask=scalars.apply(score.op, found.mask, other.to(F32)))
     if score.op == "select":
         chosen = score.args[0] if inner[0] is score.args[1] else ~score.args[0]
@@ -55,12 +60,25 @@ def _form(score: Scalar, with_product: set[Scalar]) -> _Form:
     return plain
 
 
+def _heads(op: Attention) -> frozenset[sizes.Atom]:
+    return sizes.free_in([variable for variable in op.variables[:-2] if not isinstance(variable, int)][-1:])
+
+
+def _hidden(op: Attention) -> float:
+    return _HIDDEN_IN_FLOAT16 if any(node.dtype is F16 for node in scalars.walk(op.score)) else _HIDDEN
+
+
+def _is_bias(op: Attention, term: Scalar) -> bool:
+    """Whether a term is each head's own, as ALiBi's is, and too small to hide a key or to bring one back."""
+    is_own = any(atom.kind == "index" and atom in term.free for atom in _heads(op))
+    return is_own and upper_bound(term) <= _hidden(op) / _SEEN
+
+
 def _range_loops(op: Attention, form: _Form, batch: Shape, query: Size) -> list[Op]:
     """One loop for each query's ranges, and one for those of each group of queries. See `_read` for its result."""
     count, shape = sizes.extent_of(op.key), tuple(map(sizes.extent_of, batch))
     rows, keys = 1 if isinstance(query, int) else sizes.extent_of(query), scalars.of_size(count, I32)
-    hidden = _HIDDEN_IN_FLOAT16 if any(node.dtype is F16 for node in scalars.walk(op.score)) else _HIDDEN
-    is_visible, is_plain = ~(form.mask <= hidden), form.kept & scalars.equal(form.mask, 0)
+    is_visible, is_plain = ~(form.mask <= _hidden(op)), form.kept & scalars.equal(form.mask, 0)
 
     def of_query(*at: Size) -> Scalar:
         def over_keys(kind: str, test: Scalar, shift: int = 0, after: Scalar | None = None) -> Scalar:
@@ -106,9 +124,8 @@ def _read(margins: Tensor, at: Shape, count: Size) -> KeyRanges:
 
 def _is_worthwhile(op: Attention, used: frozenset[sizes.Atom], context: Context) -> bool:
     """Whether there are keys enough to skip, and the heads share the mask, so that looking through it costs little."""
-    *batch, query, _ = op.variables
-    heads, count = [variable for variable in batch if not isinstance(variable, int)][-1:], sizes.extent_of(op.key)
-    if not sizes.free(op.key) <= used or any(sizes.atom_of(head) in used for head in heads):
+    query, count = op.variables[-2], sizes.extent_of(op.key)
+    if not sizes.free(op.key) <= used or any(atom.kind == "index" for atom in _heads(op) & used):
         return False
     return (sizes.hi(count) if sizes.free(query) <= used else context.hint(count)) > _FEW_KEYS
 
@@ -120,7 +137,7 @@ def find_key_ranges(graph: Graph, context: Context) -> None:
     for op in graph.ops if context.tensor_cores else ():
         if not isinstance(op, Attention):
             continue
-        form = _form(op.score, scalars.fed_by_operands(op.score))
+        form = _form(op.score, scalars.fed_by_operands(op.score), partial(_is_bias, op))
         if form.mask.number == 0 and form.kept.number == 1:
             op.scale = form.scale
             continue

@@ -5,7 +5,6 @@ Row by row, one load of a warp would touch eight cache lines for 128 bytes, and 
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 
 from tactica.ir import loops, rewrite, scalars, sizes
@@ -16,17 +15,15 @@ from tactica.ir.ops import LoopNest, Op
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 from tactica.ir.tensors import Phase, Tensor
-from tactica.ir.weights import unnoticed
 
 from .context import Context
-from .magnitudes import finite_peak
+from .magnitudes import upper_bound
 from .simplify import fingerprint
 
 _SMALL_BIAS = 64
 """Below it float16 moves a score no further than the rounding of Q and K does."""
 _READS_FOR_A_COPY = 4
 _SCORES_FOR_A_LAUNCH = 1 << 21
-_MAX_LOOKUPS = 8
 _MAX_GROWTH = 2
 _SMALL_TABLE = 1 << 22
 
@@ -41,25 +38,31 @@ def _packed(op: Attention, load: Scalar, batch: Shape) -> LoopNest:
     query, key = op.variables[-2], op.key
     rows, keys = sizes.extent_of(query), sizes.extent_of(key)
 
+    source = load.detail.source
+    # The inliner would take the padding for repeated work, and keep the loop that makes the bias.
+    value = loops.expand(load, lambda loop: _is_own(source) and not loop.body.reduces and source.phase is Phase.RUN)
+
     def element(*at: Size) -> Scalar:
         *outer, band, block, row, quad, right, lower, odd = at
         i, j = band * SCORE_BLOCK + lower * 8 + row, block * SCORE_BLOCK + right * 8 + quad * 2 + odd
         point = (*outer, sizes.minimum(i, rows - 1), sizes.minimum(j, keys - 1))
-        return rewrite.substitute(load, (*batch, query, key), point)
+        return rewrite.substitute(value, (*batch, query, key), point)
 
     blocks = (sizes.ceildiv(extent, SCORE_BLOCK) for extent in (rows, keys))
-    return loops.loop((*map(sizes.extent_of, batch), *blocks, 8, 4, 2, 2, 2), element, op.nodes[:1])
+    return loops.loop(
+        (*map(sizes.extent_of, batch), *blocks, 8, 4, 2, 2, 2),
+        element,
+        (*(source.producer.nodes if source.producer else ()), *op.nodes[:1]),
+    )
 
 
-def _peak(value: Scalar, lookups: int = _MAX_LOOKUPS) -> float:
-    """The largest magnitude of a value that only picks from tables and adds. Infinite for any other."""
-    if value.op == "const":
-        return abs(value.number)
-    if value.op == "load" and (source := value.detail.source).data is not None:
-        return finite_peak(unnoticed(source.data))
-    if value.op == "load" and isinstance(source.producer, LoopNest) and lookups:
-        return _peak(source.producer.body, lookups - 1)
-    return sum(_peak(arg, lookups) for arg in value.args) if value.op == "add" else math.inf
+def _is_own(source: Tensor) -> bool:
+    """Whether a loop makes it for attention alone."""
+    return (
+        isinstance(source.producer, LoopNest)
+        and not source.is_plain
+        and all(isinstance(user, Attention) for user in source.users)
+    )
 
 
 def _biases(op: Attention, context: Context) -> list[Scalar]:
@@ -76,9 +79,8 @@ def _pays(op: Attention, source: Tensor, copy: LoopNest, reads: int, context: Co
         return False  # The scores spread a smaller tensor, as with relative positions by row and by column.
     if op.key_ranges:  # Few of its tiles read the mask, so only a copy that is made at load is worth having.
         return source.phase is Phase.WEIGHTS
-    is_own = isinstance(source.producer, LoopNest) and all(isinstance(user, Attention) for user in source.users)
     is_reread = reads >= max(_READS_FOR_A_COPY * own, _SCORES_FOR_A_LAUNCH)
-    return source.phase is not Phase.RUN or (is_own and not source.is_plain) or is_reread
+    return source.phase is not Phase.RUN or _is_own(source) or is_reread
 
 
 def pack_biases(graph: Graph, context: Context) -> None:
@@ -101,7 +103,7 @@ def pack_biases(graph: Graph, context: Context) -> None:
             packed = known.setdefault(fingerprint(copy), copy.output)
             if packed is copy.output:
                 additions.setdefault(op, []).append(copy)
-                is_small = op.operand_type is F16 and load.dtype is F32 and _peak(load) <= _SMALL_BIAS
+                is_small = op.operand_type is F16 and load.dtype is F32 and upper_bound(load) <= _SMALL_BIAS
                 packed.storage = F16 if is_small and source not in context.precision.wide else source.storage
                 packed.inner_axis, packed.is_stored = packed.rank - 1, True
             replacements[load] = packed[(*batch, *_place(op.variables[-2], op.key))]

@@ -14,6 +14,7 @@ import numpy as np
 
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F16
+from tactica.ir.ops import LoopNest
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 from tactica.ir.tensors import Tensor
@@ -27,6 +28,7 @@ NEAR_LIMIT = F16.largest / 4
 """A tensor that is known to get this large stays wide, since other inputs may take it further."""
 _ANY_COUNT = 1e5
 _ANY_BYTE = 128.0
+_MAX_LOOKUPS = 10
 _SQUASHING = {"sigmoid", "tanh", "erf", "sin", "cos", "asin", "acos", "atan", "asinh", "acosh", "atanh", "log", "log1p"}
 _EXPLODING = {"exp", "expm1", "sinh", "cosh", "tan"}
 
@@ -69,6 +71,22 @@ def finite_peak(array: np.ndarray) -> float:
     """The largest magnitude, leaving out NaN and the infinities, which every float type holds."""
     array = np.asarray(array)
     return peak if math.isfinite(peak := _peak(array)) else _peak(array[np.isfinite(array)])
+
+
+def upper_bound(value: Scalar, lookups: int = _MAX_LOOKUPS) -> float:
+    """The largest magnitude of sums and products of tables and counts. Infinite for any other value."""
+    if value.op == "const":
+        return abs(value.number)
+    if not value.dtype.is_float:
+        return _ANY_COUNT
+    if value.op == "load" and (source := value.detail.source).data is not None:
+        return _peak(np.asarray(unnoticed(source.data)))
+    if value.op == "load" and isinstance(source.producer, LoopNest) and lookups > 0:
+        return upper_bound(source.producer.body, lookups - 1)
+    if value.op not in ("add", "sub", "neg", "abs", "cast", "mul"):
+        return math.inf
+    parts = [upper_bound(arg, lookups - 1) for arg in value.args] if lookups > 0 else [math.inf]
+    return math.prod(parts) if value.op == "mul" else sum(parts)
 
 
 def root_mean_square(weights: np.ndarray) -> float:

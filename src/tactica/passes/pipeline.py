@@ -23,6 +23,7 @@ from .gated_epilogues import fuse_gates
 from .graph_io import isolate_graph_io
 from .hoisting import assign_phases
 from .horizontal_fusion import fuse_horizontally
+from .index_tables import pack_index_tables
 from .inline import inline_loops
 from .k_padding import pad_k
 from .layout import choose_layouts
@@ -69,6 +70,7 @@ MEMORY: list[Pass] = [
     prepare_operands,  # After all that decides addresses, since it copies what a kernel still cannot address.
     prepare_recurrent_weights,
     inline_loops,
+    pack_index_tables,
     fuse_epilogues,
     keep_channel_pitch,
     fold_scales,

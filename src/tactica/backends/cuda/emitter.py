@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -22,6 +23,8 @@ from tactica.plan.launches import Argument, Divisor, FaultFlag, Integer, Pointer
 _T = TypeVar("_T")
 _LIMIT = 2**31 - 1
 _VECTOR_BYTES = 16
+_ERF_AS_TANH = (1.12837917, 1), (0.1009, 3)
+"""The factors and powers of a polynomial whose tanh is erf, within the rounding of 16 bits."""
 
 
 class PlainSource(Source):
@@ -70,6 +73,13 @@ def exact_nodes(roots: Sequence[Scalar]) -> frozenset[Scalar]:
         if node.op in ("floor", "ceil", "round", "rem") or (node.args and not node.dtype.is_float)
     )
     return frozenset(scalars.walk(*steps))
+
+
+def _scaled(value: Scalar) -> tuple[Scalar, float]:
+    """A value as another times a constant near 1."""
+    if value.op in ("mul", "div") and 0.1 < abs(number := value.args[1].number or 0) < 10:
+        return value.args[0], number if value.op == "mul" else 1 / number
+    return value, 1.0
 
 
 def _runs(items: Sequence[tuple[Size, _T]], itemsize: int) -> Iterator[tuple[Size, list[_T]]]:
@@ -215,7 +225,9 @@ class CudaEmitter(Emitter):
         if node.dtype.compute is F32:
             if node.op in ("max", "min"):
                 return self.combined(node.op, F32, *args)
-            if self._fast and node.op in ("exp", "sigmoid", "tanh", "erf"):
+            if self._fast and (folded := self._folded_activation(node)):
+                return folded
+            if self._fast and node.op in ("exp", "sigmoid", "tanh"):
                 return f"fast_{node.op}({args[0]})"
             # A quotient that becomes an index must be exact, so only those of data are taken this way.
             if self._fast and node.op == "div" and node not in self.exact:
@@ -223,6 +235,20 @@ class CudaEmitter(Emitter):
                 if divisor is None or 1e-30 < abs(divisor) < 1e30:
                     return f"{args[0]} * {c.literal(1 / divisor, F32) if divisor else f'fast_reciprocal({args[1]})'}"
         return super().operation(node, args)
+
+    def _folded_activation(self, node: Scalar) -> str | None:
+        """GELU with its constants folded takes six instructions, not nine, and it bounds a GEMM with a short K."""
+        if node.op == "erf":
+            x, scale = _scaled(node.args[0])
+            factors = (c.literal(factor * scale**power, F32) for factor, power in _ERF_AS_TANH)
+            return "fast_tanh({0} * fmaf({0} * {0}, {2}, {1}))".format(self.value(x), *factors)
+        product, scale = _scaled(node)
+        for gate, x in itertools.permutations(product.args) if product.op == "mul" else ():
+            for squashed, one in itertools.permutations(gate.args) if gate.op == "add" else ():
+                if squashed.op in ("erf", "tanh") and one.number == 1:
+                    scaled = f"{self.value(x)} * {c.literal(scale, F32)}"
+                    return f"fmaf({scaled}, {self.value(squashed)}, {scaled})"
+        return None
 
     def keep_exact(self, roots: Sequence[Scalar]) -> None:
         self.exact = exact_nodes(roots)

@@ -64,7 +64,6 @@ INLINE float fast_tanh(float x) { float y; asm("tanh.approx.f32 %0, %1;" : "=f"(
 #else
 INLINE float fast_tanh(float x) { return tanhf(x); }
 #endif
-INLINE float fast_erf(float x) { return fast_tanh(x * (1.12837917f + 0.1009f * x * x)); }
 
 INLINE int divide(int n, unsigned long long magic) { return (int)__umul64hi(2u * (unsigned)n, magic); }
 

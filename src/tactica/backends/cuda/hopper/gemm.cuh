@@ -212,7 +212,7 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
 
 #pragma unroll
       for (int unit = 0; unit < UNITS; ++unit)
-        if (SHUFFLES) trade_pairs(acc, unit, lane % 4);
+        if (SHUFFLES && SPLIT_K > 1) trade_pairs(acc, unit, lane % 4);
       constexpr int FOURS = LANES / 4, PLANE = 128 * WARPGROUPS;
       if (SPLIT_K > 1) {
 #pragma unroll
@@ -229,6 +229,7 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
       u32 largest = 0;
 #pragma unroll
       for (int own = 0; own < OWN_UNITS; ++own) {
+        if (SHUFFLES && SPLIT_K == 1) trade_pairs(acc, own, lane % 4);
         Accumulator result[LANES + 3];
 #if HAS_STATISTICS
 #pragma unroll
