@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
 
@@ -53,8 +54,10 @@ def segment_of(
     per_shape = tuple(step.buffers[0] for step in shape_steps)
     local = written - {*results, *per_shape}
     lives: dict[int, tuple[int, int]] = {}
-    for at, step in enumerate(steps):
-        lives.update((buffer, (lives.get(buffer, (at,))[0], at)) for buffer in step.buffers)
+    starts = [at for at, step in enumerate(steps) if not step.overlaps]
+    for first, end in itertools.pairwise((*starts, len(steps))):  # Steps that run together cannot share memory.
+        touched = (buffer for step in steps[first:end] for buffer in step.buffers)
+        lives.update((buffer, (lives.get(buffer, (first,))[0], end - 1)) for buffer in touched)
     chosen = {id(tactic): tactic for step in (*shape_steps, *steps) for tactic in step.tactics}.values()
     symbols = symbols_in([
         [(need.condition, need.subjects) for need in needs],
@@ -80,8 +83,9 @@ class Assembler:
         described: Mapping[Op, Described],
         tactics: Mapping[Op, tuple[Tactic, ...]],
         state: Sequence[Tensor] = (),
+        overlapping: Container[Op] = (),
     ) -> None:
-        self._described, self._tactics = described, tactics
+        self._described, self._tactics, self._overlapping = described, tactics, overlapping
         self._weights = weights
         self._numbers: dict[Tensor, int] = {}
         self._setup: list[Op] = []
@@ -116,7 +120,9 @@ class Assembler:
         at_load = op.output.phase is Phase.WEIGHTS
         buffers = tuple(map(self._number, tensors)) if at_load else self._used(tensors)
         cost = described.flops, traffic(described)
-        return Step(described.kind, step_nodes(op), buffers, self._tactics[op], *cost, len(op.outputs))
+        return Step(
+            described.kind, step_nodes(op), buffers, self._tactics[op], *cost, len(op.outputs), op in self._overlapping
+        )
 
     def block(self, graph: Graph) -> Block:
         runs: list[list[Op]] = [[]]

@@ -56,6 +56,7 @@ from .dump import Dump
 from .options import Options
 from .pins import Pins
 from .slow_steps import roofline, slow_steps
+from .waves import Overlapper, arrange_waves
 
 
 def backend_for(device: Device, simulate: str | None = None) -> Backend:
@@ -154,7 +155,12 @@ class Pipeline:
         kernel_options = KernelOptions(points.opt, effort, tf32=options.uses_tf32, wide=example is not None)
         in_tf32 = _tf32_choices(policy, pinned, graph, options.tf32)
         tactics, blobs, sources = self._choose(backend, kernel_options, imported, points, described, in_tf32)
-        assembler = Assembler(self.recipe.weights, described, tactics, [one.memory for one in kept])
+        overlapping: dict[Op, tuple[Tactic, ...]] = {}
+        if backend.overlaps and fuse and not kept:  # State is written in place, after its last reader.
+            overlapper = Overlapper(sources, kernels := Kernels(backend, self.progress))
+            overlapping = overlapper.tactics(arrange_waves(graph, points.opt), tactics)
+            tactics, blobs, sources = tactics | overlapping, blobs | kernels.blobs, sources + overlapper.sources
+        assembler = Assembler(self.recipe.weights, described, tactics, [one.memory for one in kept], overlapping)
         body = assembler.block(graph)
         setup = assembler.setup()
         given = zip((spec for spec in input_specs(model) if spec.name not in state.inputs), graph.inputs, strict=True)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from tactica.ir import index_maps, reshape, scalars, sizes
 from tactica.ir.contractions import Contraction
 from tactica.ir.graph import Graph
-from tactica.ir.ops import LoopNest
+from tactica.ir.ops import LoopNest, Op
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 from tactica.ir.tensors import Tensor
@@ -48,13 +48,29 @@ def cropped_point(loop: LoopNest, load: Scalar, at: Sequence[Size]) -> tuple[Sha
     return None if mask != 1 or load.children or vanishes else index_maps.invert(loop.variables, indices, at)
 
 
+def depths(graph: Graph) -> dict[Op, int]:
+    """Each contraction's rank by the longest chain of them that ends in it, and then by its position."""
+    behind: dict[Tensor, int] = {}
+    found: dict[Op, int] = {}
+    for op in graph.ops:
+        depth = max((behind.get(tensor, 0) for tensor in op.inputs()), default=0) + isinstance(op, Contraction)
+        behind.update(dict.fromkeys(op.outputs, depth))
+        if isinstance(op, Contraction):
+            found[op] = depth
+    return {op: rank for rank, op in enumerate(sorted(found, key=found.__getitem__))}
+
+
 def find_anchors(graph: Graph) -> dict[Tensor, Contraction]:
-    """Map each tensor to the latest contraction that it depends on, if it is an elementwise function of that."""
+    """Map each tensor to the deepest contraction that it depends on, if it is an elementwise function of that.
+
+    So a residual sum joins its long branch, and a shortcut can run beside that.
+    """
     anchors: dict[Tensor, Contraction] = {}
     latest: dict[Tensor, int] = {}
-    for position, op in enumerate(graph.ops):
+    ranks = depths(graph)
+    for op in graph.ops:
         if isinstance(op, Contraction):
-            anchors[op.output], latest[op.output] = op, position
+            anchors[op.output], latest[op.output] = op, ranks[op]
             continue
         newest = max((latest.get(tensor, -1) for tensor in op.inputs()), default=-1)
         latest.update(dict.fromkeys(op.outputs, newest))

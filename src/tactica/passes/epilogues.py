@@ -7,14 +7,14 @@ from tactica.ir.contractions import Contraction
 from tactica.ir.graph import Graph
 from tactica.ir.ops import LoopNest, Op
 
-from .anchors import cropped_point
+from .anchors import cropped_point, depths
 from .context import Context
 
 
 def fuse_epilogues(graph: Graph, context: Context) -> None:
     """Where one loop alone reads a contraction's result, no element twice, compute that loop before storing."""
     taken: dict[Op, Contraction] = {}
-    for op in reversed(graph.ops):
+    for op in reversed(depths(graph)):
         if not isinstance(op, Contraction) or op.output.is_plain or op.output.is_stored:
             continue
         loop, *others = op.output.users

@@ -66,6 +66,8 @@ class Step:
     """The bytes that it must move at the least."""
     written: int = 1
     """How many of its buffers, from the first, are its outputs."""
+    overlaps: bool = False
+    """Whether it may run beside the step before it."""
 
     def tactic_at(self, point: Values) -> Tactic:
         return next((tactic for tactic in self.tactics if all(point.all(tactic.guard))), self.tactics[-1])
