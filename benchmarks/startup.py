@@ -22,7 +22,7 @@ def arena_over_peak(engine: Any) -> float:
     (segment,) = plan.segments()[1:]
     layout, live = Layout(plan, segment, values), Counter[int]()
     for buffer, first, last in segment.lifetimes:
-        live.update(dict.fromkeys(range(first, last + 1), layout.nbytes(buffer)))
+        live.update(dict.fromkeys(range(first, last + 1), plan.buffers[buffer].nbytes(values)))
     for at, tactic in enumerate(layout.tactics[len(segment.shape_steps) :]):
         live[at] += sum(values.all(tactic.scratch))
     return layout.arena_bytes / max(live.values())

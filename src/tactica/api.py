@@ -147,7 +147,7 @@ def load(
     if not rebuild:
         raise EngineFileError(f"the engine {lacks}. Allow a rebuild, or build it here.")
     # A plugin may have changed since the last load, so plans that hold one are not cached.
-    kept = None if options.plugins else cache.plan_path(contents.fingerprint, opened.description)
+    kept = None if options.plugins else cache.entry_path("plans", contents.fingerprint, opened.description)
     if kept and (found := cache.read_plans(kept)):
         try:
             planned = _usable(found, options, opened, tune)

@@ -92,13 +92,16 @@ class BuildReport:
             self.fallbacks.append(Entry(message, cause, node))
             log.log(self._level, "%s", message)
 
+    def keep_wide(self, *lines: str) -> None:
+        self.kept_wide = list(dict.fromkeys((*self.kept_wide, *lines)))
+
     def add_target(self, architecture: str, other: BuildReport) -> None:
         """Take in the warnings of a build for another architecture, where they differ from this one's."""
         for entry in (*other.fallbacks, *other.passed_over):
             if entry not in self.fallbacks:
                 lead = "Passed over " if entry.cause is Cause.TACTIC_FAILED else ""
                 self.fall_back(f"For {architecture}: {lead}{entry}", entry.cause, entry.node)
-        self.kept_wide = list(dict.fromkeys((*self.kept_wide, *other.kept_wide)))
+        self.keep_wide(*other.kept_wide)
         self.targets.append(architecture)
 
 

@@ -154,11 +154,11 @@ def test_a_crash_on_a_card_in_exclusive_process_mode_names_its_cause():
     code = f"""
 import runpy
 from tactica.autotune import trials
-check = trials._Harness._wrong
+check = trials.Trials._wrong
 def crash(harness, tactic):
     harness._addresses[0][1] = 256
     return check(harness, tactic)
-trials._Harness._wrong = crash
+trials.Trials._wrong = crash
 runpy.run_path({str(SCRIPT)!r})
 """
     error = built_on("sm_86,compute_mode=3", effort=1, script=["-c", code])["error"]

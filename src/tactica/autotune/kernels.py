@@ -3,13 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 
 from tactica.backends.tactics import Backend, Compiled, Implementation, PendingLaunch, Source
 from tactica.ir.sizes import Size
 from tactica.plan.launches import CudaKernel, Kernel, Launch
 from tactica.report import Progress, counter
+
+
+class NotCompiled(Exception):
+    """A kernel that has no other to fall back on did not compile."""
 
 
 class Kernels:
@@ -25,6 +29,12 @@ class Kernels:
         for source, compiled in zip(new, results, strict=True):
             key = hashlib.sha256(compiled.blob).hexdigest()[:24]
             self._compiled[source], self.blobs[key] = (key, compiled), compiled.blob
+
+    def require(self, tactics: Collection[Implementation]) -> None:
+        """Compile them, and raise NotCompiled unless all of them do."""
+        self.compile(tactics)
+        if error := next(filter(None, map(self.error, tactics)), None):
+            raise NotCompiled(f"a kernel does not compile: {error}")
 
     def error(self, tactic: Implementation) -> str | None:
         errors = (self._compiled[one.source][1].error for one in tactic.launches if one.source)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import hashlib
 import math
@@ -26,7 +25,7 @@ from tactica.report import BuildReport, Cause, Progress, counter
 from tactica.runtime.device import Device
 
 from . import seeded_inputs, tuner
-from .kernels import Kernels
+from .kernels import Kernels, NotCompiled
 from .points import Points
 from .timing_cache import TimingCache
 from .trials import Problem, SizedTactic
@@ -35,10 +34,6 @@ _FEW_JOBS = 20
 """With no more jobs than this, as in a transformer, there is time to tune at more shapes."""
 _LIBRARY_HANDICAP = 1.03
 """A library must be loaded, and plans each new shape anew, so it has to win clearly."""
-
-
-class GenericFailed(Exception):
-    """A kernel that has no other to fall back on did not compile."""
 
 
 @dataclass(eq=False)
@@ -52,6 +47,7 @@ class Job:
     each_run: bool
     implementations: dict[str, Implementation | None] = field(default_factory=dict)
     """Each tactic's implementation, by name. None for one that has failed."""
+    generic: Implementation = field(init=False)
     tunings: list[_Tuning] = field(default_factory=list)
 
 
@@ -111,7 +107,7 @@ class Selector:
         try:
             thorough = sum(job.each_run for job in jobs) <= _FEW_JOBS
             for job in jobs:
-                job.implementations[GENERIC] = self.backend.generic(job.spec, self.options)
+                job.generic = job.implementations[GENERIC] = self.backend.generic(job.spec, self.options)
                 job.tunings = list(self._tunings(job, thorough))
             self._time([(job, tuning) for job in jobs for tuning in job.tunings if tuning.key])
         finally:
@@ -125,7 +121,7 @@ class Selector:
                 return {job.spec: self._tactics(job, picks[job]) for job in jobs}
 
     def _tunings(self, job: Job, thorough: bool) -> Iterator[_Tuning]:
-        generic = self._generic(job)
+        generic = job.generic
         symbols = sorted(symbols_in([generic.guard, [one.launch for one in generic.launches], job.work]))
         timed = bool(self.cache and self.points.timed and job.each_run and self.known_symbols.issuperset(symbols))
         seen: set[int] = set()
@@ -157,12 +153,6 @@ class Selector:
             f"No fast tactic {why} for some steps, which run on slower generic kernels.", Cause.GENERIC_KERNEL
         )
 
-    @staticmethod
-    def _generic(job: Job) -> Implementation:
-        generic = job.implementations[GENERIC]
-        assert generic is not None
-        return generic
-
     def _fail(self, job: Job, name: str, reason: str) -> None:
         self.report.pass_over(name, job.node, reason)
         job.implementations[name] = None
@@ -187,7 +177,7 @@ class Selector:
         ]
         for job, name, error in failures:
             if name == GENERIC:
-                raise GenericFailed(f"the kernel for {job.node!r} does not compile: {error}")
+                raise NotCompiled(f"the kernel for {job.node!r} does not compile: {error}")
             self._fail(job, name, f"it does not compile: {error}")
         return not failures
 
@@ -215,9 +205,9 @@ class Selector:
             self.report.fall_back(f"The tuner cannot run ({lost}), so tactics were picked untimed.", Cause.UNTUNED)
             return
         advance = counter(self.progress, "Timing tactics", sum(len(names) for _, _, names in missing))
-        for job, tuning, names in missing:
+        for job, tuning, names in (entry for entry in missing if entry[2]):
             try:
-                with tuner.turn_on(self.device) if names else contextlib.nullcontext():
+                with tuner.turn_on(self.device):
                     self._time_candidates(job, tuning, names, advance)
             except WorkerLost as lost:
                 self.report.fall_back(
@@ -243,7 +233,7 @@ class Selector:
         return Problem(
             tuple(found.get(index, (found[0][0], 0, False)) for index in range(max(found) + 1)),
             reads_output,
-            self._sized(self._generic(job), point),
+            self._sized(job.generic, point),
             tuple(map(self._sized, map(self._comparisons.__getitem__, _output_kinds(spec)), lengths)),
             tuner.tolerance(spec, self.options.tf32),
             seeded_inputs.patterns(spec, point),
@@ -251,10 +241,10 @@ class Selector:
 
     def _time_candidates(self, job: Job, tuning: _Tuning, names: list[str], advance: Callable[[], None]) -> None:
         assert self.cache and tuning.key
-        problem = self._problem(job, tuning.point) if names else None
+        problem = self._problem(job, tuning.point)
         times: dict[str, float | None] = {}
         for name in names:
-            if problem and (made := job.implementations[name]):
+            if made := job.implementations[name]:
                 outcome = self._tuner.measure(problem, self._sized(made, tuning.point))
                 self.report.timed += 1
                 if outcome.timer_fault:

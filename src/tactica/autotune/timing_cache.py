@@ -25,10 +25,6 @@ _MAX_PROBLEMS = 20_000
 _OPENINGS = (b'{"times"', b'{"version": 1, "times"')
 
 
-def default_path() -> Path:
-    return cache_folder() / cache.TIMINGS
-
-
 def locked(path: Path) -> FileLock:
     return FileLock(path.with_name(path.name + ".lock"))
 
@@ -61,7 +57,7 @@ def _began_as_one(path: Path) -> bool:
 
 class TimingCache:
     def __init__(self, path: str | os.PathLike[str] | None, report: BuildReport) -> None:
-        self._path: Path | None = default_path() if path is None else Path(os.path.expanduser(path))
+        self._path: Path | None = cache_folder() / cache.TIMINGS if path is None else Path(os.path.expanduser(path))
         self._report, self._is_default = report, path is None
         self._new: dict[str, Times] = {}
         self._known: dict[str, Times] = {}

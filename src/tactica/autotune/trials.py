@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import statistics
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,7 +14,7 @@ from tactica.ir.dtypes import BOOL, DType
 from tactica.plan.launches import Launch
 from tactica.runtime.device import PreparedLaunch, Unsupported
 from tactica.runtime.discovery import open_device
-from tactica.runtime.memory import aligned
+from tactica.runtime.memory import aligned, packed
 
 PARTS = 4096
 """Results are compared in this many parts, so that a few wrong elements cannot hide among many right ones."""
@@ -59,20 +60,29 @@ class Outcome:
     """False if it crashed or wrote out of bounds, after which the process cannot be trusted."""
 
 
-class _Harness:
-    def __init__(self, device_name: str) -> None:
-        self._device = open_device(device_name)
-        self._queue = self._device.queue()
-        self._queue.begin(None)
-        self.blobs: dict[str, bytes] = {}
-        self._memory, self._scratch = self._device.allocate(0), self._device.allocate(0)
+class Trials:
+    """Answers the tuner's requests, of which the first is "open"."""
+
+    def __init__(self) -> None:
+        self._blobs: dict[str, bytes] = {}
         self._patterns: dict[DType | None, Any] = {}
+        self._closing = contextlib.ExitStack()
+
+    def answer(self, request: tuple[Any, ...]) -> Outcome:
+        """A request is a method's name, the code that has not been sent before, and the method's arguments."""
+        method, blobs, *arguments = request
+        self._blobs.update(blobs)
+        return getattr(self, method)(*arguments) or Outcome()
+
+    def open(self, device_name: str) -> None:
+        self._device = open_device(device_name)
+        self._queue = self._closing.enter_context(self._device.queue().on(None))
+        self._closing.callback(self._queue.synchronize)
+        self._memory, self._scratch = self._device.allocate(0), self._device.allocate(0)
 
     def close(self) -> None:
-        try:
-            self._queue.synchronize()
-        finally:
-            self._queue.end()
+        """Waits for the device, and so raises DeviceError if a tactic has crashed it."""
+        self._closing.close()
 
     def _fill(self, address: int, nbytes: int, dtype: DType | None, skip: int = 0) -> None:
         """With seeded values of a type, or else with bytes that are NaN in every float type."""
@@ -137,13 +147,13 @@ class _Harness:
         self._queue.synchronize()
 
     def _launches(self, tactic: SizedTactic, addresses: list[int]) -> list[PreparedLaunch]:
-        needed = sum(map(aligned, tactic.scratch))
+        offsets, needed = packed(tactic.scratch)
         if needed > self._scratch.nbytes:
             self._queue.synchronize()
             self._scratch = self._device.allocate(0)
             self._scratch = self._device.allocate(needed)
-        starts = [self._scratch.address + sum(map(aligned, tactic.scratch[:at])) for at in range(len(tactic.scratch))]
-        launches = [self._queue.prepare(launch, self.blobs) for launch in tactic.launches]
+        starts = [self._scratch.address + offset for offset in offsets]
+        launches = [self._queue.prepare(launch, self._blobs) for launch in tactic.launches]
         for launch in launches:
             launch.point_at([*addresses, *starts])
         return launches
@@ -201,26 +211,6 @@ class _Harness:
         except Exception as error:
             return Outcome(None, f"it failed to run: {error}", self._queue.timer_fault, is_harmless=False)
         return Outcome(milliseconds, fault, self._queue.timer_fault, fault is not _OVERRUN)
-
-
-class Trials:
-    """Answers the tuner's requests."""
-
-    _harness: _Harness | None = None
-
-    def answer(self, request: tuple[Any, ...]) -> Outcome:
-        verb, blobs, *arguments = request
-        harness = self._harness = self._harness or _Harness(*arguments)  # The first request is "open".
-        harness.blobs.update(blobs)
-        if verb == "set_problem":
-            harness.set_problem(*arguments)
-        return harness.measure(*arguments) if verb == "measure" else Outcome()
-
-    def close(self) -> None:
-        """Waits for the device, and so raises DeviceError if a tactic has crashed it."""
-        if harness := self._harness:
-            self._harness = None
-            harness.close()
 
 
 if __name__ == "__main__":

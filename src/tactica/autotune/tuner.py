@@ -86,21 +86,18 @@ def turn_on(device: Device) -> Iterator[None]:
         yield
 
 
-class _InProcess:
+class _InProcess(Trials):
     """Stands in for the child on a card that admits one process. There a tactic that crashes ends the build."""
-
-    def __init__(self) -> None:
-        self._trials = Trials()
 
     def ask(self, request: Any, seconds: float) -> Outcome:
         try:
-            return self._trials.answer(request)
+            return self.answer(request)
         except (DeviceError, Unsupported) as error:
             raise WorkerLost(str(error)) from None
 
     def close(self) -> None:
         try:
-            self._trials.close()
+            super().close()
         except DeviceError as error:
             raise DeviceError(
                 f"a tactic crashed while it was timed: {error} The card is in exclusive-process mode, so that was in "

@@ -2,24 +2,17 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 import zlib
-from pathlib import Path
 
 from tactica.errors import log
 from tactica.runtime import cache
-from tactica.runtime.files import cache_folder
 
 from .tactics import Compiled
 
 
-def _path(key: object) -> Path:
-    return cache_folder() / "kernels" / hashlib.sha256(repr(key).encode()).hexdigest()[:40]
-
-
 def find(key: object) -> Compiled | None:
-    path = _path(key)
+    path = cache.entry_path("kernels", repr(key))
     if (content := cache.read_entry(path)) is None:
         return None
     try:
@@ -34,4 +27,6 @@ def find(key: object) -> Compiled | None:
 def keep(key: object, compiled: Compiled) -> None:
     if compiled.error is None:
         head = json.dumps({} if compiled.shared is None else {"shared": compiled.shared, "threads": compiled.threads})
-        cache.write_entry(_path(key), [zlib.compress(head.encode() + b"\n" + compiled.blob, 1)])
+        cache.write_entry(
+            cache.entry_path("kernels", repr(key)), [zlib.compress(head.encode() + b"\n" + compiled.blob, 1)]
+        )

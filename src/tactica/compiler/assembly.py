@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import hashlib
-import itertools
 from collections.abc import Container, Mapping, Sequence
 
 import numpy as np
@@ -53,11 +52,7 @@ def segment_of(
     """What its steps write lies in the arena, unless it is a result or is computed once for a shape."""
     per_shape = tuple(step.buffers[0] for step in shape_steps)
     local = written - {*results, *per_shape}
-    lives: dict[int, tuple[int, int]] = {}
-    starts = [at for at, step in enumerate(steps) if not step.overlaps]
-    for first, end in itertools.pairwise((*starts, len(steps))):  # Steps that run together cannot share memory.
-        touched = (buffer for step in steps[first:end] for buffer in step.buffers)
-        lives.update((buffer, (lives.get(buffer, (first,))[0], end - 1)) for buffer in touched)
+    lives = {life[0]: life for life in plan.lifetimes_in(steps)}
     chosen = {id(tactic): tactic for step in (*shape_steps, *steps) for tactic in step.tactics}.values()
     symbols = symbols_in([
         [(need.condition, need.subjects) for need in needs],
@@ -69,7 +64,7 @@ def segment_of(
         shape_steps,
         steps,
         per_shape,
-        tuple((buffer, *life) for buffer, life in lives.items() if buffer in local),
+        tuple(life for buffer, life in lives.items() if buffer in local),
         tuple(buffer for buffer in lives if buffer not in written and buffer not in constant),
         results,
         tuple(sorted(symbols)),

@@ -49,10 +49,6 @@ _MAX_BYTES, _MAX_BLOCKS = 32 << 20, 1 << 16
 _EMPTY = Segment((), (), (), (), (), (), ())
 
 
-class NotCompiled(Exception):
-    """A kernel that reads or fills a size table did not compile."""
-
-
 class _Counts:
     """The counts that are on the device at some point, in order."""
 
@@ -286,9 +282,7 @@ class SegmentJoiner:
             for tactic in step.tactics
             if (kernels := [one for one in tactic.launches if isinstance(one, CudaKernel) and not one.code])
         }
-        self._kernels.compile(waiting.values())
-        if error := next(filter(None, map(self._kernels.error, waiting.values())), None):
-            raise NotCompiled(error)
+        self._kernels.require(waiting.values())
 
         def completed(tactic: Tactic) -> Tactic:
             made = waiting.get(id(tactic))

@@ -117,23 +117,19 @@ class Options:
 
 def _profile(stored: dict[str, Any]) -> Profile:
     usual = {name: tuple(map(operator.index, shape)) for name, shape in stored.get("usual", {}).items()}
-    return Profile(_ranges(stored["shapes"]), _ranges(stored["values"]), _dims(stored.get("dims", {})), usual)
+    shapes, values = ({name: _range(three) for name, three in stored[key].items()} for key in ("shapes", "values"))
+    dims = {name: tuple(three and _dim(*three) for three in axes) for name, axes in stored.get("dims", {}).items()}
+    return Profile(shapes, values, dims, usual)
 
 
-def _dims(by_name: dict[str, Any]) -> dict[str, tuple[DimRange | None, ...]]:
-    def checked(low: int, best: int, high: int) -> DimRange:
-        if not 0 <= operator.index(low) <= operator.index(best) <= operator.index(high):
-            raise ValueError("the range of a dim is out of order")
-        return low, best, high
-
-    return {name: tuple(three and checked(*three) for three in dims) for name, dims in by_name.items()}
+def _dim(low: int, best: int, high: int) -> DimRange:
+    if not 0 <= operator.index(low) <= operator.index(best) <= operator.index(high):
+        raise ValueError("the range of a dim is out of order")
+    return low, best, high
 
 
-def _ranges(by_name: dict[str, Any]) -> dict[str, Range]:
-    found = {}
-    for name, three in by_name.items():
-        low, best, high = (tuple(map(operator.index, point)) for point in three)
-        if not all(a <= b <= c for a, b, c in zip(low, best, high, strict=True)):
-            raise ValueError(f"the range of {name!r} is out of order")
-        found[name] = low, best, high
-    return found
+def _range(three: Any) -> Range:
+    low, best, high = (tuple(map(operator.index, point)) for point in three)
+    if not all(a <= b <= c for a, b, c in zip(low, best, high, strict=True)):
+        raise ValueError("a range is out of order")
+    return low, best, high

@@ -9,9 +9,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tactica.autotune.kernels import Kernels
+from tactica.autotune.kernels import Kernels, NotCompiled
 from tactica.autotune.points import Points, find_points, with_batches
-from tactica.autotune.selection import GenericFailed, Job, Selector
+from tactica.autotune.selection import Job, Selector
 from tactica.autotune.timing_cache import TimingCache
 from tactica.backends import specs
 from tactica.backends.describe import Described, describe
@@ -51,7 +51,7 @@ from tactica.runtime.targets import AbsentDevice
 
 from .assembly import Assembler, step_nodes, traffic
 from .collector import collecting_rarely
-from .device_sizes import NotCompiled, SegmentJoiner
+from .device_sizes import SegmentJoiner
 from .dump import Dump
 from .options import Options
 from .pins import Pins
@@ -103,11 +103,11 @@ class Pipeline:
                 self.report.fall_back(note, Cause.MISSING_TOOL)
             try:
                 return self._plan(backend, profile, example, self.options.fuse)
-            except GenericFailed as failure:
+            except NotCompiled as failure:
                 self.report.fall_back(f"Loops are left unfused, because {failure}", Cause.UNFUSED)
             try:
                 return self._plan(backend, profile, example, fuse=False)
-            except GenericFailed as failure:
+            except NotCompiled as failure:
                 raise DeviceError(f"{failure}\nCheck the installation of {backend.toolchain}.") from None
 
     def _plan(self, backend: Backend, profile: Profile, example: Example | None, fuse: bool) -> Plan:
@@ -197,7 +197,7 @@ class Pipeline:
 
     def _with_device_sizes(self, plan: Plan, graph: Graph, backend: Backend, sources: list[Source]) -> Plan:
         """`sources` gains those of its new kernels."""
-        reads = (op for block in graph.nested() for op in block.ops if isinstance(op, Read))
+        reads = (op for op in graph.all_ops() if isinstance(op, Read))
         capacities = {op.symbols[0]: op.capacity for op in reads if op.capacity is not None}
         if not capacities:
             return plan
@@ -206,7 +206,7 @@ class Pipeline:
         try:
             joined = joiner.plan()
         except NotCompiled as error:
-            self.report.fall_back(f"The host waits for each count, because a kernel does not compile: {error}")
+            self.report.fall_back(f"The host waits for each count, because {error}")
             return plan
         sources += joiner.sources.values()
         return replace(joined, blobs=plan.blobs | kernels.blobs)
@@ -221,7 +221,7 @@ class Pipeline:
     def _pinned(self, graph: Graph, check: bool) -> dict[str, str]:
         """The precision of each node that is pinned."""
         pins = Pins(self.options.pins)
-        nodes = {node for block in graph.nested() for op in block.ops for node in op.nodes}
+        nodes = {node for op in graph.all_ops() for node in op.nodes}
         if check:
             pins.refuse_idle({*nodes, *(node.name for node in self.recipe.model.graph.node)} - {""})
         return {node: precision for node in nodes if (precision := pins.of(node))}
@@ -230,10 +230,8 @@ class Pipeline:
         report, widened = self.report, context.precision.widened
         for note in context.notes:
             report.fall_back(note)
-        lines = (
-            f"node {node!r} reads values from {cause!r} that float16 may not hold" for node, cause in widened.items()
-        )
-        report.kept_wide = list(dict.fromkeys((*report.kept_wide, *lines)))
+        for node, cause in widened.items():
+            report.keep_wide(f"node {node!r} reads values from {cause!r} that float16 may not hold")
         if widened:
             node, cause = next(iter(widened.items()))
             report.fall_back(
@@ -245,10 +243,8 @@ class Pipeline:
         slow = {
             op.main: cause for op, cause in policy.exact.items() if cause and policy.pinned.keys().isdisjoint(op.nodes)
         }
-        lines = (
-            f"node {node!r} leads to {cause!r}, which needs all of float32's digits" for node, cause in slow.items()
-        )
-        self.report.kept_wide = list(dict.fromkeys((*self.report.kept_wide, *lines)))
+        for node, cause in slow.items():
+            self.report.keep_wide(f"node {node!r} leads to {cause!r}, which needs all of float32's digits")
         if slow:
             self.report.fall_back(
                 f"These nodes run in float32 without TF32, since any error in them would change the result of "
@@ -310,8 +306,7 @@ class Pipeline:
         report.tactics = dict(Counter(step.tactic_at(opt).family for step in steps))
         if plan.tuned_on and (limits := roofline(self.device, self.options.uses_tf32)):
             report.slow_steps += [entry for entry in slow_steps(plan, opt, limits) if entry not in report.slow_steps]
-        weights = Layout(plan, plan.setup, opt)
-        report.weight_bytes = max(report.weight_bytes, sum(map(weights.nbytes, plan.setup.results)))
+        report.weight_bytes = max(report.weight_bytes, sum(plan.buffers[n].nbytes(opt) for n in plan.setup.results))
         for segment in plan.segments()[1:]:
             with contextlib.suppress(Unmet):  # Sizes found at run time are only guessed here.
                 report.arena_bytes = max(report.arena_bytes, Layout(plan, segment, opt).arena_bytes)
@@ -323,7 +318,7 @@ class Pipeline:
 def _tf32_choices(policy: Policy, pinned: Mapping[str, str], graph: Graph, is_allowed: bool) -> dict[Op, bool]:
     """Whether a contraction may use TF32, for those that a pin or a need for digits decides."""
     found = dict.fromkeys(policy.exact, False)
-    for op in (op for block in graph.nested() for op in block.ops if isinstance(op, (Contraction, RecurrentLayer))):
+    for op in (op for op in graph.all_ops() if isinstance(op, (Contraction, RecurrentLayer))):
         if asked := {pinned[node] for node in op.nodes if node in pinned}:
             found[op] = "fp32" not in asked and (is_allowed or "tf32" in asked)
     return found
@@ -345,9 +340,7 @@ def _compiled_alone(
 ) -> dict[specs.Spec, tuple[Tactic, ...]]:
     """The CPU's kernels share libraries, whose bytes must not depend on which losers were timed beside them."""
     winners = _winners(selected, jobs)
-    kernels.compile(winners.values())
-    if error := next(filter(None, map(kernels.error, winners.values())), None):
-        raise GenericFailed(f"a kernel does not compile: {error}")
+    kernels.require(winners.values())
     return {
         spec: tuple(replace(tactic, launches=kernels.launches(winners[spec, tactic.name])) for tactic in tactics)
         for spec, tactics in selected.items()
@@ -367,6 +360,5 @@ def _plugin_kernels(
 
 
 def _describe_all(graph: Graph, hint: Values) -> dict[Op, Described]:
-    ops = (op for block in graph.nested() for op in block.ops)
     kinds = LoopNest, LoopGroup, Contraction, Scatter, Primitive, RecurrentLayer
-    return {op: describe(op, hint) for op in ops if isinstance(op, kinds)}
+    return {op: describe(op, hint) for op in graph.all_ops() if isinstance(op, kinds)}

@@ -88,5 +88,5 @@ def _widen(report: BuildReport, plans: PlanSet, inputs: Mapping[str, Any]) -> Pl
     pairs = zip(plans.planned.plans, options.profiles, strict=True)
     again = tuple(old and _plan(contents, built, plans.device, profile, None) for old, profile in pairs)
     plans.replace(contents, plans.planned._replace(plans=again))
-    report.kept_wide = list(dict.fromkeys((*report.kept_wide, *lines)))
+    report.keep_wide(*lines)
     return plans

@@ -174,7 +174,7 @@ class _Prover:
         firsts = [tensor.shape[0] for tensor in batched]
         self._rows = firsts[0]
         self._row = sizes.index("row", self._rows)
-        self._symbols = {atom for first in firsts if (atom := _atom(first)) and atom.kind == "symbol"}
+        self._symbols = set(filter(None, map(sizes.as_symbol, firsts)))
         # A fixed batch has no lone row to compare with, so its first row serves.
         self._reference_rows = self._rows if isinstance(self._rows, int) else 1
         self._as_batch = dict.fromkeys(self._symbols, self._rows)
@@ -191,7 +191,7 @@ class _Prover:
     def admits(self, tensor: Tensor, is_batched: bool) -> bool:
         """Whether an input has the batch on its first axis alone or, if it is shared, on none."""
         first = tensor.shape[0] if is_batched else self._rows
-        if first != self._rows if isinstance(self._rows, int) else _atom(first) not in self._symbols:
+        if first != self._rows if isinstance(self._rows, int) else sizes.as_symbol(first) not in self._symbols:
             return False
         return not self._vary(tensor.shape[is_batched:])
 
@@ -227,7 +227,7 @@ class _Prover:
 
     def _note_found(self, found: Iterable[Size], cause: str) -> None:
         for size in found:
-            if (atom := _atom(size)) and atom.kind == "symbol" and atom not in self._symbols:
+            if (atom := sizes.as_symbol(size)) and atom not in self._symbols:
                 self._found.setdefault(atom, cause)
 
     def _require(self, constraint: Constraint) -> None:
@@ -389,7 +389,3 @@ class _Prover:
         results = (*body.inputs, *body.outputs[len(body.inputs) :])
         for position, (output, result) in enumerate(zip(op.outputs, results, strict=True)):
             self._merge(output, [result], cause, stacked=position >= len(body.inputs))
-
-
-def _atom(size: Size) -> Atom | None:
-    return None if isinstance(size, int) else size.atom

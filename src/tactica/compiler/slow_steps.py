@@ -58,7 +58,6 @@ def slow_steps(plan: Plan, opt: Values, limits: Roofline) -> Iterator[Entry]:
     total = sum(seconds for seconds, *_ in steps)
     for seconds, floor, tactic, step in sorted(steps, key=lambda found: -found[0]):
         if seconds > _LEAST_SHARE * total and seconds > _LEAST_RATIO * floor:
-            node = next(iter(step.nodes), step.kind)
-            text = f"{node!r} ({step.kind}, {tactic}) takes {seconds * 1e6:,.0f} us"
+            text = f"{step.name!r} ({step.kind}, {tactic}) takes {seconds * 1e6:,.0f} us"
             text += f": {seconds / total:.0%} of the time, and {seconds / floor:.0f} times its floor"
-            yield Entry(text, Cause.SLOW_STEP, node, tactic)
+            yield Entry(text, Cause.SLOW_STEP, step.name, tactic)

@@ -139,7 +139,7 @@ def _warn_of_speed(plans: Sequence[Plan], target: str) -> None:
     if not all(plan.tuned_on for plan in plans):
         log.warning("The plan for %s is untuned. To tune it, run `tactica tune` on such a card.", target)
     if slowed := [step for plan in plans for step in plan.steps() if len(without_libraries(step)) < len(step.tactics)]:
-        first = next(iter(slowed[0].nodes), slowed[0].kind)
+        first = slowed[0].name
         log.warning(
             "%d steps, such as %r, were fastest in cuBLASLt or cuDNN, and take their next tactic.", len(slowed), first
         )

@@ -9,7 +9,7 @@ from typing import Any
 from tactica.errors import ModelError
 from tactica.ir import constraints, sizes
 from tactica.ir.constraints import Constraint
-from tactica.ir.sizes import Expr, Size
+from tactica.ir.sizes import Size
 from tactica.plan.plan import GENERIC, Block, Branch, Item, Plan, ReadCounts, ReadSizes, Repeat, Segment, Step, Tactic
 
 from .c_source import CSource, record, row, text
@@ -72,9 +72,7 @@ class PlanTables:
         return row(formula.finish(), 0, self._symbol(size), from_inputs)
 
     def _symbol(self, size: Size) -> int:
-        if isinstance(size, Expr) and size.atom and size.atom.kind == "symbol":
-            return self._shared.symbols[size.atom.args[0]]
-        return -1
+        return self._shared.symbols[symbol.args[0]] if (symbol := sizes.as_symbol(size)) else -1
 
     def value(self, number: int) -> int:
         """The number of a buffer among those that pass between items."""

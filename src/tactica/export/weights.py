@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import zlib
 from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -79,9 +78,8 @@ class Constants:
         kept = {n: self._offsets[derivations[n]] for n in plan.setup.results if derivations[n] in self._offsets}
         present, placed = set(kept), Placed(loading.setup_without(plan.setup, kept), kept)
         for number in placed.setup.results:
-            buffer = plan.buffers[number]
             kept[number] = self._offsets[derivations[number]] = self.nbytes
-            self.nbytes += aligned(math.prod(values.all(buffer.shape)) * buffer.dtype.itemsize)
+            self.nbytes += aligned(plan.buffers[number].nbytes(values))
         for number in dict.fromkeys((*placed.setup.results, *(n for step in placed.setup.steps for n in step.buffers))):
             if number in present or not loading.is_raw(buffer := plan.buffers[number]):
                 continue

@@ -112,3 +112,7 @@ class Graph:
         for op in self.ops:
             for block in op.blocks():
                 yield from block.nested()
+
+    def all_ops(self) -> Iterator[Op]:
+        """Its operations, and those of every block inside it."""
+        return (op for block in self.nested() for op in block.ops)

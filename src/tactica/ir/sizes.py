@@ -184,6 +184,11 @@ def atom_of(size: Size) -> Atom:
     return size.atom
 
 
+def as_symbol(size: Size) -> Atom | None:
+    """The symbol that a size is, if it is no more than that."""
+    return size.atom if isinstance(size, Expr) and size.atom and size.atom.kind == "symbol" else None
+
+
 def of_atom(atom: Atom) -> Size:
     return _of_terms((((atom,), 1),))
 

@@ -40,7 +40,7 @@ def cached_engine(
         return build(recipe, filled, **options)
     device = open_device(options["device"])
     contents = Contents(recipe.model.SerializeToString(deterministic=True), recipe.weights, {}, sources=recipe.sources)
-    path = cache.plan_path(_fingerprint(contents, {**options, "profiles": profiles}), device.description)
+    path = cache.entry_path("plans", _fingerprint(contents, {**options, "profiles": profiles}), device.description)
     if folder:
         path = Path(os.path.expanduser(folder), "tactica", path.name)
     if found := cache.read_plans(path):

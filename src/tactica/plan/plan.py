@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -31,6 +33,9 @@ class Buffer:
     """The recipe's weight that it holds."""
     literal: str | None = None
     """The blob that it holds."""
+
+    def nbytes(self, values: Values) -> int:
+        return math.prod(values.all(self.shape)) * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -68,6 +73,11 @@ class Step:
     """How many of its buffers, from the first, are its outputs."""
     overlaps: bool = False
     """Whether it may run beside the step before it."""
+
+    @property
+    def name(self) -> str:
+        """That of its main node, if it has one."""
+        return next(iter(self.nodes), self.kind)
 
     def tactic_at(self, point: Values) -> Tactic:
         return next((tactic for tactic in self.tactics if all(point.all(tactic.guard))), self.tactics[-1])
@@ -199,6 +209,16 @@ class Plan:
 
     def segments(self) -> list[Segment]:
         return [self.setup, *(item for item in nested(self.body.items) if isinstance(item, Segment))]
+
+
+def lifetimes_in(steps: Sequence[Step]) -> list[tuple[int, int, int]]:
+    """Each buffer, with the first and last step that touch it."""
+    lives: dict[int, tuple[int, int]] = {}
+    starts = [at for at, step in enumerate(steps) if not step.overlaps]
+    for first, end in itertools.pairwise((*starts, len(steps))):  # Steps that run together cannot share memory.
+        touched = (buffer for step in steps[first:end] for buffer in step.buffers)
+        lives.update((buffer, (lives.get(buffer, (first,))[0], end - 1)) for buffer in touched)
+    return [(buffer, *life) for buffer, life in lives.items()]
 
 
 def nested(items: Sequence[Item]) -> Iterator[Item]:

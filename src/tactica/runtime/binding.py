@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from array import array
 from collections.abc import Callable, Container, Mapping, Sequence
@@ -31,7 +30,7 @@ class Refused(DeviceError):
     """A tactic turned out not to hold at this shape."""
 
     def __init__(self, step: Step, tactic: Tactic, reason: object) -> None:
-        super().__init__(f"{tactic.name} cannot run {next(iter(step.nodes), step.kind)!r} at this shape: {reason}.")
+        super().__init__(f"{tactic.name} cannot run {step.name!r} at this shape: {reason}.")
         self.step, self.tactic = step, tactic
 
 
@@ -80,7 +79,7 @@ class Layout:
         for constraint in segment.constraints:
             if not values(constraint.condition):
                 raise Unmet(constraint, values)
-        self._plan, self.values = plan, values
+        self.values = values
         self.tactics = [choose(step, values, refused) for step in (*segment.shape_steps, *segment.steps)]
         first_step = len(segment.shape_steps)
         buffers = ((plan.buffers[buffer], first, last) for buffer, first, last in segment.lifetimes)
@@ -89,16 +88,12 @@ class Layout:
         self.rooms = {factors: room(factors, math.prod(values.all(factors))) for factors in {life[0] for life in lives}}
         self.offsets, self.arena_bytes = memory.place([(self.rooms[factors], a, b) for factors, a, b in lives])
 
-    def nbytes(self, buffer: int) -> int:
-        described = self._plan.buffers[buffer]
-        return math.prod(self.values.all(described.shape)) * described.dtype.itemsize
-
 
 class Preparer:
     """Repeated layers share a tactic, and so most of the work of preparing its launches."""
 
     def __init__(self, plan: Plan, values: Values, queue: Queue) -> None:
-        self._blobs, self._values, self._queue = plan.blobs, values, queue
+        self._plan, self._values, self._queue = plan, values, queue
         self._first: dict[int, tuple[Launch[int], PreparedLaunch]] = {}
         self.changing: list[PreparedLaunch] = []
         """The launches whose sizes may change later."""
@@ -106,9 +101,9 @@ class Preparer:
     def launch(self, launch: Launch[Size]) -> PreparedLaunch:
         if id(launch) in self._first:
             sized, first = self._first[id(launch)]
-            return first.clone() or self._queue.prepare(sized, self._blobs)
+            return first.clone() or self._queue.prepare(sized, self._plan.blobs)
         sized = evaluated(launch, self._values)
-        self._first[id(launch)] = _, first = sized, self._queue.prepare(sized, self._blobs)
+        self._first[id(launch)] = _, first = sized, self._queue.prepare(sized, self._plan.blobs)
         return first
 
 
@@ -130,7 +125,7 @@ class Binding:
         self.result_shapes = [values.all(plan.buffers[buffer].shape) for buffer in segment.results]
         offsets = (arena + offset for offset in layout.offsets)
         fixed = {buffer: next(offsets) for buffer, _, _ in segment.lifetimes}
-        starts, self.nbytes = memory.place([(layout.nbytes(buffer), 0, 0) for buffer in segment.per_shape])
+        starts, self.nbytes = memory.packed(plan.buffers[buffer].nbytes(values) for buffer in segment.per_shape)
         if starts:
             self._per_shape = device.allocate(self.nbytes)
             fixed.update((b, self._per_shape.address + at) for b, at in zip(segment.per_shape, starts, strict=True))
@@ -164,8 +159,7 @@ class Binding:
         self.run_shape_steps()
         self.program = self._new_program()
         if nvtx.are_wanted() and not device.shares_host_memory:
-            named = [(next(iter(one.step.nodes), one.step.kind), one.launches) for one in self.steps]
-            self.program = nvtx.RangedProgram(named)
+            self.program = nvtx.RangedProgram([(one.step.name, one.launches) for one in self.steps])
 
     def run_shape_steps(self) -> None:
         """Compute the tensors that depend only on the shape and the weights."""
@@ -200,7 +194,7 @@ class Binding:
         if self._queue.capturing or not (sizes := tracker.to_stage(addresses)):
             return
         self._tracker = None
-        starts = dict(zip(sizes, itertools.accumulate(map(memory.aligned, sizes.values()), initial=0), strict=False))
+        starts = dict(zip(sizes, memory.packed(sizes.values())[0], strict=True))
         spans = [(start, start + sizes[position]) for position, start in starts.items()]
         try:
             if (copy := self._queue.batched_copy(spans)) is None:

@@ -136,8 +136,8 @@ def set_aside(path: Path, reason: object) -> str:
     return f"The cache file {str(path)!r} is damaged ({reason}). It was set aside as {aside.name!r}, and is made again."
 
 
-def plan_path(fingerprint: str, device: str) -> Path:
-    return cache_folder() / "plans" / sha256(f"{fingerprint} {device}".encode()).hexdigest()[:40]
+def entry_path(kind: str, *key: str) -> Path:
+    return cache_folder() / kind / sha256(" ".join(key).encode()).hexdigest()[:40]
 
 
 def read_plans(path: Path) -> Contents | None:

@@ -121,8 +121,8 @@ class Context:
                 program = queue.program(bound.launches * (1 if self._device.shares_host_memory else repeats))
                 samples = [queue.elapsed(program.run) for _ in range(1 if repeats == 1 else 5)]
                 each = statistics.median(samples[-3:]) * len(bound.launches) / max(len(program.launches), 1)
-                name, work = next(iter(step.nodes), step.kind), binding.values.all((step.flops, step.traffic))
-                times.append(StepTime(name, bound.tactic.name, each, step.kind, step.nodes, *work))
+                work = binding.values.all((step.flops, step.traffic))
+                times.append(StepTime(step.name, bound.tactic.name, each, step.kind, step.nodes, *work))
 
         preserved = self._session.state.preserved if self._session.state else contextlib.nullcontext
         with preserved():

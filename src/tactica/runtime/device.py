@@ -61,9 +61,6 @@ class Array:
 class PreparedLaunch(ABC):
     """A launch that is ready for a queue, once it is given its addresses."""
 
-    is_resizable = False
-    """Whether its queue has a `resizer` for it."""
-
     @abstractmethod
     def point_at(self, addresses: Sequence[int]) -> None:
         """Give it the address of each of its step's buffers."""
@@ -88,9 +85,9 @@ Resize: TypeAlias = Callable[[Sequence[Any], Values], None]
 
 
 class Program:
-    """The launches of one segment. `movable` are those whose addresses or sizes may change between runs."""
+    """The launches of one segment."""
 
-    def __init__(self, launches: Sequence[PreparedLaunch], movable: Sequence[PreparedLaunch]) -> None:
+    def __init__(self, launches: Sequence[PreparedLaunch]) -> None:
         self.launches = launches
 
     def moved(self, launches: Sequence[PreparedLaunch], addresses: Sequence[int]) -> None:
@@ -191,7 +188,8 @@ class Queue(ABC):
         return None
 
     def program(self, launches: Sequence[PreparedLaunch], movable: Sequence[PreparedLaunch] = ()) -> Program:
-        return Program(launches, movable)
+        """`movable` are the launches whose addresses or sizes may change between runs."""
+        return Program(launches)
 
     def evict(self) -> None:  # noqa: B027
         """Push what was read so far out of the device's cache."""

@@ -55,8 +55,8 @@ class Run:
         for buffer, array in zip(buffers, arrays, strict=True):
             self.arrays[buffer] = array
             for extent, actual in zip(self.loaded.plan.buffers[buffer].shape, array.shape, strict=False):
-                if isinstance(extent, Expr) and extent.atom and extent.atom.kind == "symbol":
-                    self.symbols[extent.atom.args[0]] = actual
+                if symbol := sizes.as_symbol(extent):
+                    self.symbols[symbol.args[0]] = actual
 
 
 def binding_key(loaded: Loaded, segment: Segment, symbols: Mapping[str, int]) -> BindingKey:
@@ -216,22 +216,22 @@ class Executor:
                 log.warning("At this shape, %r runs on its generic kernel, which is slow.", step.nodes[0])
 
     def _new_binding(self, loaded: Loaded, segment: Segment, values: Values) -> Binding:
-        refused: set[int] = set()
+        plan, refused = loaded.plan, set[int]()
         while True:
-            layout = Layout(loaded.plan, segment, values, refused)
+            layout = Layout(plan, segment, values, refused)
             self._make_room(layout.arena_bytes)
             try:
-                binding = Binding(loaded.plan, segment, layout, self._site(loaded))
+                binding = Binding(plan, segment, layout, self._site(loaded))
             except Refused as refusal:
                 if refusal.tactic is refusal.step.tactics[-1]:
-                    nbytes = max(map(layout.nbytes, refusal.step.buffers))
+                    nbytes = max(plan.buffers[buffer].nbytes(values) for buffer in refusal.step.buffers)
                     raise DeviceError(f"{refusal} Use smaller shapes: a tensor of it has {nbytes:,} bytes.") from None
                 log.warning("%s The next tactic is taken.", refusal)
                 refused.add(id(refusal.tactic))
                 continue
-            if segment in (body := loaded.plan.body).items:  # A loop would copy them in every turn.
-                inputs = {at: layout.nbytes(buffer) for at, buffer in enumerate(segment.reads) if buffer in body.inputs}
-                binding.allow_staging(inputs, self._staging)
+            if segment in plan.body.items:  # A loop would copy them in every turn.
+                inputs = ((at, buffer) for at, buffer in enumerate(segment.reads) if buffer in plan.body.inputs)
+                binding.allow_staging({at: plan.buffers[buffer].nbytes(values) for at, buffer in inputs}, self._staging)
             return binding
 
     def _make_room(self, arena_bytes: int) -> None:

@@ -114,9 +114,8 @@ class _Feed:
 
     def __init__(self, session: Session, rooms: Mapping[str, tuple[int, DType]], stream: int) -> None:
         self._session, self._stream, self._rooms = session, stream, rooms
-        self._starts, self._end = dict[str, int](), 0
-        for name, (count, dtype) in rooms.items():
-            self._starts[name], self._end = self._end, self._end + memory.aligned(count * dtype.itemsize)
+        starts, self._end = memory.packed(count * dtype.itemsize for count, dtype in rooms.values())
+        self._starts = dict(zip(rooms, starts, strict=True))
         self._memory, self._staged = session.executor.pool.allocate(self._end), np.zeros(self._end, np.uint8)
 
     def address(self, name: str) -> int:

@@ -14,7 +14,7 @@ import numpy as np
 from tactica.ir import sizes
 from tactica.ir.dtypes import OBJECT, DType
 from tactica.ir.values import Values
-from tactica.plan.plan import Buffer, Plan, Segment
+from tactica.plan.plan import Buffer, Plan, Segment, lifetimes_in
 
 from . import host, memory
 from .binding import Binding, Layout, Site
@@ -48,10 +48,7 @@ def raw_value(buffer: Buffer, plan: Plan, weights: Mapping[str, np.ndarray]) -> 
 
 def _allocate(device: Device, wanted: Mapping[int, tuple[tuple[int, ...], DType]]) -> dict[int, Array]:
     """One allocation for many tensors."""
-    starts, end = [], 0
-    for shape, dtype in wanted.values():
-        starts.append(end)
-        end += memory.aligned(math.prod(shape) * dtype.itemsize)
+    starts, end = memory.packed(math.prod(shape) * dtype.itemsize for shape, dtype in wanted.values())
     block = device.allocate(end)
     return {b: Array(block.address + at, *wanted[b], block) for b, at in zip(wanted, starts, strict=True)}
 
@@ -85,10 +82,7 @@ def setup_without(setup: Segment, present: Container[int]) -> Segment:
             needed.update(number for number in step.buffers if number not in present)
     steps.reverse()
     local = {number for number, _, _ in setup.lifetimes}
-    lives: dict[int, tuple[int, int]] = {}
-    for at, step in enumerate(steps):
-        lives.update((number, (lives.get(number, (at,))[0], at)) for number in step.buffers if number in local)
-    lifetimes = tuple((number, *life) for number, life in lives.items())
+    lifetimes = tuple(life for life in lifetimes_in(steps) if life[0] in local)
     return replace(setup, steps=tuple(steps), results=results, lifetimes=lifetimes)
 
 

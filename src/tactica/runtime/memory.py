@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from .device import ALIGNMENT, Device, Memory
@@ -18,6 +18,12 @@ _Life = tuple[int, int, int]
 
 def aligned(nbytes: int) -> int:
     return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def packed(nbytes: Iterable[int]) -> tuple[list[int], int]:
+    """Offsets for tensors that lie one after another, and the size of their block."""
+    *offsets, total = itertools.accumulate(map(aligned, nbytes), initial=0)
+    return offsets, total
 
 
 def place(tensors: Sequence[_Life]) -> tuple[list[int], int]:

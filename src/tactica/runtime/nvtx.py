@@ -31,7 +31,7 @@ class RangedProgram(Program):
     """It makes no CUDA graph, since a range marks only what the host launches inside it."""
 
     def __init__(self, steps: Sequence[tuple[str, Sequence[PreparedLaunch]]]) -> None:
-        super().__init__([launch for _, launches in steps for launch in launches], ())
+        super().__init__([launch for _, launches in steps for launch in launches])
         self._steps, self._markers = steps, _markers()
 
     def run(self) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from tactica.errors import ShapeError
 from tactica.ir.constraints import format_shape
-from tactica.ir.interface import Example, Profile, TensorSpec
+from tactica.ir.interface import DimRange, Example, Profile, TensorSpec
 
 
 def misfit(specs: Sequence[TensorSpec], example: Example) -> str | None:
@@ -30,6 +30,14 @@ def misfit(specs: Sequence[TensorSpec], example: Example) -> str | None:
     return None
 
 
+def _off_range(name: str, shape: Sequence[int], ranges: Sequence[DimRange | None], bounds: str) -> str | None:
+    for axis, (three, actual) in enumerate(zip(ranges, shape, strict=True)):
+        if three and not three[0] <= actual <= three[2]:
+            limit = f"below the min of {three[0]}" if actual < three[0] else f"above the max of {three[2]}"
+            return f"input {name!r} is {format_shape(shape)}, outside {bounds}: on axis {axis}, {actual} is {limit}"
+    return None
+
+
 def _outside(profile: Profile, example: Example) -> str | None:
     for name, (low, _, high) in profile.shapes.items():
         shape = example.shapes[name]
@@ -38,18 +46,10 @@ def _outside(profile: Profile, example: Example) -> str | None:
         bounds = f"the profile, which is from {format_shape(low)} to {format_shape(high)}"
         if len(shape) != len(low):
             return f"input {name!r} is {format_shape(shape)}, of another rank than {bounds}"
-        for axis, (least, actual, most) in enumerate(zip(low, shape, high, strict=True)):
-            if not least <= actual <= most:
-                limit = f"below the min of {least}" if actual < least else f"above the max of {most}"
-                return f"input {name!r} is {format_shape(shape)}, outside {bounds}: on axis {axis}, {actual} is {limit}"
+        return _off_range(name, shape, profile.by_axis()[name], bounds)
     for name, dims in profile.dims.items():
-        for axis, (three, actual) in enumerate(zip(dims, example.shapes[name], strict=True)):
-            if three and not three[0] <= actual <= three[2]:
-                limit = f"below the min of {three[0]}" if actual < three[0] else f"above the max of {three[2]}"
-                shape = example.shapes[name]
-                return (
-                    f"input {name!r} is {format_shape(shape)}, outside the profile: on axis {axis}, {actual} is {limit}"
-                )
+        if reason := _off_range(name, example.shapes[name], dims, "the profile"):
+            return reason
     for name, (low, _, high) in profile.values.items():
         values = example.values[name]
         if len(values) != len(low) or not all(a <= b <= c for a, b, c in zip(low, values, high, strict=True)):

@@ -10,6 +10,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 
 from tactica.ir import sizes
 from tactica.ir.sizes import Shape, Size
@@ -119,47 +120,44 @@ class _Reprepared(PreparedLaunch):
         self._inner.run()
 
 
+def _prepare_again(
+    launch: Launch[Size], plan: Plan, queue: Queue, copies: Sequence[_Reprepared], values: Values
+) -> None:
+    first = queue.prepare(sized := evaluated(launch, values), plan.blobs)
+    for at, copy in enumerate(copies):
+        copy.become(first.clone() or queue.prepare(sized, plan.blobs) if at else first)
+
+
 class _Group:
     """The copies of one launch, in the layers that share its tactic."""
 
-    def __init__(self, launch: Launch[Size], resize: Resize, values: Values) -> None:
-        self.resize, self.sizes, self.copies = resize, expressions_in(launch), list[PreparedLaunch]()
-        self.numbers = values.all(self.sizes)
+    def __init__(self, launch: Launch[Size], plan: Plan, values: Values, queue: Queue) -> None:
+        self.sizes, self.copies = expressions_in(launch), list[PreparedLaunch]()
+        self.numbers, resizer = values.all(self.sizes), queue.resizer(launch)
+        self.is_reprepared = resizer is None
+        self.resize: Resize = resizer or partial(_prepare_again, launch, plan, queue)
 
 
 class _GroupingPreparer(Preparer):
     def __init__(self, plan: Plan, values: Values, queue: Queue) -> None:
         super().__init__(plan, values, queue)
-        self.groups: dict[int, _Group | None] = {}
+        self.groups: dict[int, _Group] = {}
 
     def launch(self, launch: Launch[Size]) -> PreparedLaunch:
         prepared = super().launch(launch)
         if id(launch) not in self.groups:
-            resize = self._queue.resizer(launch) or self._repreparer(launch)
-            self.groups[id(launch)] = group = _Group(launch, resize, self._values)
-            self.groups[id(launch)] = group if group.sizes else None
-        if found := self.groups[id(launch)]:
-            found.copies.append(prepared := prepared if prepared.is_resizable else _Reprepared(prepared))
+            self.groups[id(launch)] = _Group(launch, self._plan, self._values, self._queue)
+        if (group := self.groups[id(launch)]).sizes:
+            group.copies.append(prepared := _Reprepared(prepared) if group.is_reprepared else prepared)
             self.changing.append(prepared)
         return prepared
-
-    def _repreparer(self, launch: Launch[Size]) -> Resize:
-        queue, blobs = self._queue, self._blobs
-
-        def prepare_again(copies: Sequence[PreparedLaunch], values: Values) -> None:
-            first = queue.prepare(sized := evaluated(launch, values), blobs)
-            for at, copy in enumerate(copies):
-                assert isinstance(copy, _Reprepared)
-                copy.become(first.clone() or queue.prepare(sized, blobs) if at else first)
-
-        return prepare_again
 
 
 class ResizableBinding(Binding):
     def __init__(self, plan: Plan, segment: Segment, layout: Layout, site: Site) -> None:
         preparer = _GroupingPreparer(plan, layout.values, site.queue)
         super().__init__(plan, segment, layout, site, preparer)
-        self._groups = [group for group in preparer.groups.values() if group]
+        self._groups = [group for group in preparer.groups.values() if group.sizes]
         self._rooms = [(factors, room) for factors, room in layout.rooms.items() if expressions_in(factors)]
         self._results = [plan.buffers[buffer].shape for buffer in segment.results]
         needed = [[group.sizes for group in self._groups], [factors for factors, _ in self._rooms], self._results]

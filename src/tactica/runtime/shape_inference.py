@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tactica.errors import ShapeError
 from tactica.ir import sizes
-from tactica.ir.interface import Example
-from tactica.ir.sizes import Expr, Size
+from tactica.ir.interface import UNLIMITED, Example
+from tactica.ir.sizes import Size
 from tactica.ir.values import Values
 from tactica.plan.plan import Block, Branch, Plan, Segment
 
 from .binding import Layout, Unmet
 from .loading import Loaded
 from .plans import PlanSet, symbols_of
-
-_NO_REAL_BOUND = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -45,39 +43,29 @@ class _Given(dict[str, tuple[int, ...]]):
         raise ValuesNeeded(name)
 
 
-class _Walk:
-    def __init__(self, plan: Plan, example: Example) -> None:
-        self.plan = plan
-        self.symbols = symbols_of(plan, example, example.values)
-        self.values = Values(self.symbols)
-        self.segments: list[tuple[Plan, Segment, Values]] = []
+def _sure_segments(plan: Plan, block: Block, symbols: dict[str, int]) -> Iterator[Segment]:
+    """Those that will run at known sizes. `symbols` gains the dims of the branches that they decide."""
+    known = (values := Values(symbols)).known
+    for item in block.items:
+        if isinstance(item, Segment):
+            for need in item.constraints:
+                if known(need.condition) == 0 and None not in map(known, need.subjects):
+                    raise Unmet(need, values)
+            if all(symbol in symbols for symbol in item.symbols):
+                yield item
+        elif isinstance(item, Branch) and (condition := known(item.condition)) is not None:
+            taken = item.then if condition else item.otherwise
+            yield from _sure_segments(plan, taken, symbols)
+            for outer, inner in zip(item.outputs, taken.outputs, strict=True):
+                for extent, actual in zip(plan.buffers[outer].shape, plan.buffers[inner].shape, strict=False):
+                    if (symbol := sizes.as_symbol(extent)) and (value := known(actual)) is not None:
+                        symbols[symbol.args[0]] = value
 
-    def bound(self, size: Size) -> int | None:
-        if (exact := self.values.known(size)) is not None:
-            return exact
-        return sizes.hi(size) if sizes.hi(size) < _NO_REAL_BOUND else None
 
-    def block(self, block: Block) -> None:
-        for item in block.items:
-            if isinstance(item, Segment):
-                self._segment(item)
-            elif isinstance(item, Branch) and (condition := self.values.known(item.condition)) is not None:
-                taken = item.then if condition else item.otherwise
-                self.block(taken)
-                for outer, inner in zip(item.outputs, taken.outputs, strict=True):
-                    self._adopt(self.plan.buffers[outer].shape, self.plan.buffers[inner].shape)
-
-    def _segment(self, segment: Segment) -> None:
-        for need in segment.constraints:
-            if self.values.known(need.condition) == 0 and None not in map(self.values.known, need.subjects):
-                raise Unmet(need, self.values)
-        if all(symbol in self.symbols for symbol in segment.symbols):
-            self.segments.append((self.plan, segment, self.values))
-
-    def _adopt(self, outer: Sequence[Size], inner: Sequence[Size]) -> None:
-        for extent, actual in zip(outer, map(self.values.known, inner), strict=False):
-            if actual is not None and isinstance(extent, Expr) and extent.atom and extent.atom.kind == "symbol":
-                self.symbols[extent.atom.args[0]] = actual
+def _bound(size: Size, values: Values) -> int | None:
+    if (exact := values.known(size)) is not None:
+        return exact
+    return sizes.hi(size) if sizes.hi(size) < UNLIMITED else None
 
 
 def infer_shapes(
@@ -96,13 +84,14 @@ def infer_shapes(
     )
 
     def attempt(loaded: Loaded) -> InferredShapes:
-        plan, walk = loaded.plan, _Walk(loaded.plan, example)
-        walk.block(plan.body)
+        plan, symbols = loaded.plan, symbols_of(loaded.plan, example, example.values)
+        sized = Values(symbols)
+        segments = [(plan, segment, sized) for segment in _sure_segments(plan, plan.body, symbols)]
         outputs = {spec.name: plan.buffers[at].shape for spec, at in zip(plan.outputs, plan.body.outputs, strict=True)}
         return InferredShapes(
-            {name: tuple(map(walk.values.known, shape)) for name, shape in outputs.items()},
-            {name: tuple(map(walk.bound, shape)) for name, shape in outputs.items()},
-            walk.segments,
+            {name: tuple(map(sized.known, shape)) for name, shape in outputs.items()},
+            {name: tuple(_bound(size, sized) for size in shape) for name, shape in outputs.items()},
+            segments,
         )
 
     return plans.select(example, attempt)

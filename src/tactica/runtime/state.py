@@ -111,7 +111,7 @@ class StateMemory:
     def _allocate(self, types: Sequence[DType]) -> None:
         """It is zeroed, since a masked row of V is still multiplied, by a weight of 0."""
         forms = list(zip(map(self._room, self.state.tensors), types, strict=True))
-        starts, nbytes = memory.place([(math.prod(shape) * dtype.itemsize, 0, 0) for shape, dtype in forms])
+        starts, nbytes = memory.packed(math.prod(shape) * dtype.itemsize for shape, dtype in forms)
         if self._block is None or self._block.nbytes != nbytes:
             self._executor.queue.synchronize()
             self._block, self._arrays, self._by_buffer = None, [], (None, {})  # The two need not both fit.

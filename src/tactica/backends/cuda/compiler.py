@@ -40,7 +40,7 @@ class Compiler:
             worker = self._idle.get_nowait()
         except queue.Empty:
             try:
-                worker = self._start()
+                self._started.append(worker := Worker(compile_child.__name__))
             except WorkerLost as lost:
                 return self._here(source) if source.language == "cuda" else Compiled(error=str(lost))
         try:
@@ -51,11 +51,6 @@ class Compiler:
             return Compiled(error=f"the compiler was lost: {lost}")
         self._idle.put(worker)
         return compiled
-
-    def _start(self) -> Worker:
-        worker = Worker(compile_child.__name__)
-        self._started.append(worker)
-        return worker
 
     def _here(self, source: Source) -> Compiled:
         return compile_child.compile_one(source, self._target)

@@ -93,19 +93,10 @@ class _Plan:
         return self._held[0]
 
 
-class _Planner:
-    """A device's plans, which all of its queues run. Its handle, which they may refer to, is never destroyed."""
-
-    def __init__(self, cudnn: Any) -> None:
-        self._cudnn, self._handle = cudnn, cudnn.create_handle()
-        self._plans: dict[CudnnConvolution[int], _Plan] = {}
-
-    def plan(self, conv: CudnnConvolution[int]) -> _Plan:
-        if conv not in self._plans:
-            if len(self._plans) >= _MAX_KEPT_PLANS:
-                self._plans.clear()
-            self._plans[conv] = _Plan(functools.partial(_planned, self._cudnn, self._handle, conv))
-        return self._plans[conv]
+def _planner(cudnn: Any) -> Callable[[CudnnConvolution[int]], _Plan]:
+    """Gives a device's plans, which all of its queues run. Its handle, which they may refer to, is never destroyed."""
+    handle = cudnn.create_handle()
+    return functools.lru_cache(_MAX_KEPT_PLANS)(lambda conv: _Plan(functools.partial(_planned, cudnn, handle, conv)))
 
 
 class Convolution(PreparedLaunch):
@@ -119,8 +110,8 @@ class Convolution(PreparedLaunch):
             self._handle = queue.libraries["cudnn"]
             with _one_thread:
                 if "cudnn" not in shared:
-                    shared["cudnn"] = _Planner(cudnn)
-                self._plan = shared["cudnn"].plan(conv)
+                    shared["cudnn"] = _planner(cudnn)
+                self._plan = shared["cudnn"](conv)
         except Unsupported:
             raise
         except Exception as error:

@@ -17,14 +17,17 @@ _RELAXED = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
 """In any stricter mode, to allocate or to wait would spoil a capture that another thread has begun."""
 
 
-class _DeviceMemory:
-    __slots__ = ("_device", "address", "nbytes")
+class Owned:
+    """Memory, or another of the driver's objects, which is freed when the last reference to this goes."""
 
-    def __init__(self, device: Gpu, address: int, nbytes: int) -> None:
-        self._device, self.address, self.nbytes = device, address, nbytes
+    __slots__ = ("_device", "_free", "_handle", "address", "nbytes")
+
+    def __init__(self, device: Gpu, free: Any, handle: Any, nbytes: int = 0) -> None:
+        self._device, self._free, self._handle = device, free, handle
+        self.address, self.nbytes = int(handle), nbytes
 
     def __del__(self) -> None:
-        self._device.release(cu.cuMemFree if cu else None, self.address)
+        self._device.release(self._free, self._handle)
 
 
 def identity_of(context: Any) -> int | None:
@@ -123,7 +126,12 @@ class Gpu(Device):
                     f"the GPU is out of memory: {nbytes:,} bytes are needed, and {free:,} of {total:,} are free. "
                     "Use smaller inputs or a smaller workspace, or free what else uses the GPU."
                 )
-        return _DeviceMemory(self, int(check(result, "allocating memory")), nbytes)
+        return Owned(self, cu.cuMemFree, int(check(result, "allocating memory")), nbytes)
+
+    def pin(self, nbytes: int) -> Memory:
+        """Host memory that the GPU can reach."""
+        address = check(cu.cuMemHostAlloc(nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP), "pinning host memory")
+        return Owned(self, cu.cuMemFreeHost, int(address), nbytes)
 
     def order(self, first: int, then: int) -> None:
         if (first or 1) != (then or 1):

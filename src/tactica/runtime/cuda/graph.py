@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 from tactica.runtime.device import PreparedLaunch
 
 from .driver import check, cu
+from .gpu import Owned
 from .kernel import Kernel
 from .stream import Stream
 
@@ -42,13 +43,12 @@ def _make_cooperative(node: Any) -> None:
 
 
 class Graph:
-    _executable = _graph = None
-
     def __init__(self, queue: Stream, launches: Sequence[PreparedLaunch], movable: Container[PreparedLaunch]) -> None:
-        self._queue = queue
+        self._queue, self._owned = queue, list[Owned]()
         kernels = [launch for launch in launches if isinstance(launch, Kernel)]
         nodes = self._build(kernels) if len(kernels) == len(launches) else self._capture(launches)
         self._executable = check(_newest("cuGraphInstantiate", "WithFlags")(self._graph, 0), "instantiating a graph")
+        self._owned.append(Owned(queue.device, cu.cuGraphExecDestroy, self._executable))
         update = functools.partial(functools.partial, cu.cuGraphExecKernelNodeSetParams, self._executable)
         self.updaters: dict[PreparedLaunch, Updater] = {
             kernel: update(node, kernel.node_parameters())
@@ -58,6 +58,7 @@ class Graph:
 
     def _build(self, kernels: Sequence[Kernel]) -> list[Any]:
         self._graph = graph = check(cu.cuGraphCreate(0), "building a graph")
+        self._owned.append(Owned(self._queue.device, cu.cuGraphDestroy, graph))
         has_edge_data = self._queue.device.driver_version >= _FIRST_DRIVER_WITH_EDGE_DATA
         has_edge_data &= hasattr(cu, "CUgraphEdgeData")
         nodes: list[Any] = []
@@ -89,16 +90,11 @@ class Graph:
                     nodes.append(cu.CUgraphNode(int(information[4][0])))
         finally:
             queue.stream, ended = stream, cu.cuStreamEndCapture(recorder)
-            self._graph = None if ended[0] else ended[1]
-        check(ended, "capturing a graph")
+            if not ended[0]:
+                self._owned.append(Owned(queue.device, cu.cuGraphDestroy, ended[1]))
+        self._graph = check(ended, "capturing a graph")
         return nodes
 
     def run(self) -> None:
         if (result := cu.cuGraphLaunch(self._executable, self._queue.stream))[0]:
             check(result, "launching a graph")
-
-    def __del__(self) -> None:
-        if cu and self._executable is not None:
-            self._queue.device.release(cu.cuGraphExecDestroy, self._executable)
-        if cu and self._graph is not None:
-            self._queue.device.release(cu.cuGraphDestroy, self._graph)

@@ -48,7 +48,6 @@ def _checked_grid(grid: Sequence[int]) -> tuple[int, ...]:
 
 
 class Kernel(PreparedLaunch):
-    is_resizable = True
     _node: Any = None
 
     def __init__(self, queue: Stream, kernel: CudaKernel[int], cubin: bytes) -> None:

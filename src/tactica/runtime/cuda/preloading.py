@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator
 
 from tactica.ir.values import Values
@@ -60,14 +59,13 @@ def _library_calls(plan: Plan, step: Step, values: Values) -> Iterator[tuple[Lau
     tactic = choose(step, values)
     for launch in tactic.launches:
         if isinstance(launch, LibraryCall):
-            buffers = (plan.buffers[number] for number in step.buffers)
-            nbytes = [math.prod(values.all(buffer.shape)) * buffer.dtype.itemsize for buffer in buffers]
+            nbytes = [plan.buffers[number].nbytes(values) for number in step.buffers]
             yield evaluated(launch, values), [*nbytes, *values.all(tactic.scratch)]
 
 
 def _warm_up(call: Launch[int], nbytes: list[int], device: Gpu, queue: Queue) -> None:
     """A library loads a kernel only when it first runs. What it reads here does not matter."""
-    offsets, total = memory.place([(size, 0, 0) for size in nbytes])
+    offsets, total = memory.packed(nbytes)
     scratch, launch = device.allocate(total), queue.prepare(call, {})
     launch.point_at([scratch.address + offset for offset in offsets])
     launch.run()

@@ -47,7 +47,7 @@ class GraphProgram(Program):
         movable: Sequence[PreparedLaunch],
         with_extra_graphs: weakref.WeakSet[GraphProgram],
     ) -> None:
-        super().__init__([one for one in launches if not (isinstance(one, Kernel) and one.is_empty)], movable)
+        super().__init__([one for one in launches if not (isinstance(one, Kernel) and one.is_empty)])
         self._queue, self._movable = queue, set(movable)
         self._with_extra_graphs = with_extra_graphs
         """The queue's programs that hold graphs for particular sets of addresses."""

@@ -18,7 +18,7 @@ from .driver import check, cu, describe
 from .gpu import Gpu
 from .kernel import Kernel, KernelResizer
 from .program import GraphProgram
-from .stream import Pinned, Stream
+from .stream import Stream
 
 _CHUNK_BYTES = 4 << 20
 _MIN_STAGED_BYTES = 64 << 10
@@ -28,17 +28,17 @@ _PAGE_BYTES = 4 << 10
 class CudaQueue(Stream):
     def __init__(self, device: Gpu) -> None:
         super().__init__(device)
-        self._staging: list[tuple[Pinned, Any]] = []
-        self._arrivals: dict[int, list[tuple[Pinned, Any]]] = {}
+        self._staging: list[tuple[Memory, Any]] = []
+        self._arrivals: dict[int, list[tuple[Memory, Any]]] = {}
         """By size, the idle buffers of `download_later`."""
         self._timers: list[Any] = []
         self._evictor: Memory | None = None
         self._with_extra_graphs: weakref.WeakSet[GraphProgram] = weakref.WeakSet()
 
-    def _next_stage(self) -> tuple[Pinned, Any]:
+    def _next_stage(self) -> tuple[Memory, Any]:
         """Two pinned buffers take turns, so that the host fills one while the other travels."""
         if len(self._staging) < 2:
-            self._staging.append((Pinned(self.device, _CHUNK_BYTES), self._new_event()))
+            self._staging.append((self.device.pin(_CHUNK_BYTES), self._new_event()))
         else:
             self._staging.reverse()
             check(cu.cuEventSynchronize(self._staging[-1][1]), "a run")
@@ -74,7 +74,7 @@ class CudaQueue(Stream):
     def download_later(self, array: np.ndarray, address: int) -> Callable[[], np.ndarray]:
         room = max(1 << array.nbytes.bit_length(), _PAGE_BYTES)
         idle = self._arrivals.setdefault(room, [])
-        pinned, done = entry = idle.pop() if idle else (Pinned(self.device, room), self._new_event())
+        pinned, done = entry = idle.pop() if idle else (self.device.pin(room), self._new_event())
         check(cu.cuMemcpyDtoHAsync(pinned.address, address, array.nbytes, self.stream), "a run")
         check(cu.cuEventRecord(done, self.stream))
 

@@ -13,7 +13,7 @@ import numpy as np
 from tactica.runtime.device import DEFAULT_STREAMS, Fence, Queue
 
 from .driver import check, cu
-from .gpu import Gpu
+from .gpu import Gpu, Owned
 
 _MAX_KEPT_RUNS = 16
 _LASTING = frozenset((None, *DEFAULT_STREAMS))
@@ -23,32 +23,15 @@ _FIRST_DRIVER_WITH_IDS = 12000
 _IDLE, _ANOTHER_THREADS = -1, -2
 
 
-class Pinned:
-    def __init__(self, device: Gpu, nbytes: int) -> None:
-        self._device, self.address = device, 0
-        self.address = int(check(cu.cuMemHostAlloc(nbytes, cu.CU_MEMHOSTALLOC_DEVICEMAP), "pinning host memory"))
-
-    def __del__(self) -> None:
-        if cu and self.address:
-            self._device.release(cu.cuMemFreeHost, self.address)
-
-
 class _EventFence(Fence):
     """It also holds the queue's own stream, since results may outlive the queue."""
-
-    event: Any = None
-    stream: Any = None
 
     def __init__(self, device: Gpu) -> None:
         self._device = device
         self.event = check(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING), "creating an event")
+        self._owned = [Owned(device, cu.cuEventDestroy, self.event)]
         self.stream = check(cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING), "creating a stream")
-
-    def __del__(self) -> None:
-        if cu and self.event is not None:
-            self._device.release(cu.cuEventDestroy, self.event)
-        if cu and self.stream is not None:
-            self._device.release(cu.cuStreamDestroy, self.stream)
+        self._owned.append(Owned(device, cu.cuStreamDestroy, self.stream))
 
     def hold(self, stream: int | None) -> int:
         handle = int(self.stream) if stream is None else stream
@@ -76,7 +59,7 @@ class Stream(Queue):
         self._identity: Any = None
         """The status and the id that the driver gave for the caller's latest stream."""
         self._is_open, self._outer_context = False, None
-        pinned = Pinned(device, 64)
+        pinned = device.pin(64)
         word: Any = (ctypes.c_int32 * 16).from_address(pinned.address)
         word.owner = pinned  # The flag may outlive the queue.
         self.flag = np.frombuffer(memoryview(word), np.int32)
