@@ -27,8 +27,8 @@ def branches():
     return model(BRANCHES, {name: noise(*shape, seed=at) / 12 for at, (name, shape) in enumerate(shapes.items())})
 
 
-def segment_for(target, least=1):
-    profile = {"x": [(n, 32, 12, 12) for n in (least, 2, 4)]}
+def segment_for(target):
+    profile = {"x": [(n, 32, 12, 12) for n in (0, 2, 4)]}
     engine = tactica.build(branches(), [profile], "cpu", "fp16", effort=0, targets=[target])
     contents = engine_file.read(engine.to_bytes())
     _, (plan,) = codec.decode(contents.targets[1]["plans"], contents.blobs)
@@ -36,8 +36,9 @@ def segment_for(target, least=1):
 
 
 @needs_nvrtc
-def test_branches_and_a_shortcut_share_waves():
-    overlaps = [step.overlaps for step in segment_for("sm_90").steps]
+@pytest.mark.parametrize("target", ["sm_75", "sm_90"])
+def test_branches_and_a_shortcut_share_waves(target):
+    overlaps = [step.overlaps for step in segment_for(target).steps]
     assert overlaps == [False, False, True, True, False, True, False, True, False, False]
 
 
@@ -48,12 +49,6 @@ def test_buffers_live_through_their_waves():
     for (at, before), (_, step) in itertools.pairwise(enumerate(segment.steps)):
         for buffer in {*before.buffers, *step.buffers} & lives.keys() if step.overlaps else ():
             assert lives[buffer][0] <= at < lives[buffer][1]
-
-
-@needs_nvrtc
-@pytest.mark.parametrize(("target", "least"), [("sm_86", 1), ("sm_90", 0)])
-def test_no_step_overlaps_on_older_cards_or_where_one_may_be_empty(target, least):
-    assert not any(step.overlaps for step in segment_for(target, least).steps)
 
 
 @pytest.mark.gpu

@@ -16,7 +16,14 @@ SLICES = {
     "sm_90,processors=16,seed=2": [f"{DECODING}test_one_query_reads_no_key_past_its_length[64-heads0--1]"],
     "sm_86,seed=1": [*UNTIMED, f"{TACTICS}test_the_first_choices_are_right[layer-norm]"],
     "sm_90,processors=4,seed=1": [*UNTIMED, f"{TACTICS}test_every_tactic_is_right_in_fp16[product-odd-columns]"],
-    "sm_90,seed=3": ["tests/compiler/test_device_sizes.py"],
+    "sm_90,seed=3": [
+        "tests/compiler/test_device_sizes.py",
+        "tests/compiler/test_waves.py::test_waves_give_the_bits_of_single_steps",
+    ],
+    "sm_80,processors=2": [
+        f"{TACTICS}test_the_first_choices_are_right[{name}]" for name in ("conv-groups-of-24", "attention-stored-bias")
+    ]
+    + [f"{TACTICS}test_an_infinity_stays_in_its_group[1]"],
     "sm_90": [f"tests/runtime/test_{name}.py" for name in ("cuda_guest", "session", "staging")],
 }
 

@@ -80,6 +80,19 @@ def test_eight_bits_give_the_bits_of_python(tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
+def test_branches_side_by_side_give_the_bits_of_python(tmp_path, monkeypatch):
+    monkeypatch.setenv("TACTICA_DISABLE", "cublaslt,cudnn")
+    text = """(float[n,16,9,9] x) => (float[n,16,9,9] y) {
+        t = Tanh(x) a = Conv(t, u) b = Conv<pads=[1,1,1,1]>(t, w) both = Concat<axis=1>(a, b) y = Conv(both, v) }"""
+    made = model(text, {"u": noise(16, 16, 1, 1), "w": noise(16, 16, 3, 3), "v": noise(16, 32, 1, 1)})
+    engine = tactica.build(made, None, "cuda", "fp16", effort=0)
+    assert any(step.overlaps for step in engine._plans[0].steps())
+    calls = [{"x": noise(2, 16, 9, 9, seed=seed)} for seed in range(3)]
+    for call, got in zip(calls, built(engine, tmp_path).results(tmp_path, calls, ["y"]), strict=True):
+        assert_close(got, engine.run(call), 0)
+
+
+@pytest.mark.gpu
 def test_control_flow_gives_the_bits_of_python(tmp_path, monkeypatch):
     monkeypatch.setenv("TACTICA_DISABLE", "cublaslt,cudnn")  # An export has other kernels in their place.
     engine = mixed_engine((1, 200), device="cuda")
@@ -170,4 +183,4 @@ def test_a_new_stream_with_the_handle_of_a_destroyed_one_waits_for_its_work(tmp_
 @pytest.mark.skipif(driver_version() is not None, reason="the tests run on this GPU")
 def test_on_the_emulator():
     needs("cmake", "cc")
-    assert "4 passed" in emulator.python("sm_90,processors=16", "-m", "pytest", "-qx", "-pno:cacheprovider", __file__)
+    assert "6 passed" in emulator.python("sm_90,processors=16", "-m", "pytest", "-qx", "-pno:cacheprovider", __file__)

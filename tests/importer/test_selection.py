@@ -167,3 +167,12 @@ def test_an_empty_axis_takes_indices_whose_count_is_not_declared():
     assert engine.run({"x": np.zeros((3, 0), "f"), "at": np.zeros(0, np.int64)})["y"].shape == (3, 0)
     with pytest.raises(tactica.Error, match="empty axis"):
         engine.run({"x": np.zeros((3, 0), "f"), "at": np.zeros(2, np.int64)})
+
+
+def test_a_dim_that_meets_a_count_may_be_1_whatever_a_later_node_needs():
+    made = model(
+        """(float[8] v, float[?] x, float[?,2] w) => (float[2] y) {
+            at = NonZero(v) rows = Transpose(at) picked = GatherND(v, rows) m = Max(x, picked) y = MatMul(m, w) }"""
+    )
+    v, profile = np.float32([1, 0, 2, 3, 0, 0, 4, 5]), {"x": ((1,), (5,), (8,)), "w": ((1, 2), (5, 2), (8, 2))}
+    check(made, *({"v": v, "x": noise(n), "w": noise(5, 2)} for n in (5, 1)), profiles=[profile])

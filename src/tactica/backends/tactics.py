@@ -104,8 +104,6 @@ class KernelOptions:
 class Backend(ABC):
     default_effort: int
     tensor_cores = False
-    overlaps = False
-    """Whether a kernel can run beside the one before it."""
     packs_weights = False
     """Whether its GEMMs read `ir.packed_weights`."""
     eight_bit_types: tuple[DType, ...] = ()

@@ -115,9 +115,9 @@ class Assembler:
         at_load = op.output.phase is Phase.WEIGHTS
         buffers = tuple(map(self._number, tensors)) if at_load else self._used(tensors)
         cost = described.flops, traffic(described)
-        return Step(
-            described.kind, step_nodes(op), buffers, self._tactics[op], *cost, len(op.outputs), op in self._overlapping
-        )
+        # Temporaries live for their own step alone, so a step that has any waits for the one before.
+        overlaps = op in self._overlapping and not any(tactic.scratch for tactic in self._tactics[op])
+        return Step(described.kind, step_nodes(op), buffers, self._tactics[op], *cost, len(op.outputs), overlaps)
 
     def block(self, graph: Graph) -> Block:
         runs: list[list[Op]] = [[]]

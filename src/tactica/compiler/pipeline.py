@@ -56,7 +56,7 @@ from .dump import Dump
 from .options import Options
 from .pins import Pins
 from .slow_steps import roofline, slow_steps
-from .waves import Overlapper, arrange_waves
+from .waves import arrange_waves
 
 
 def backend_for(device: Device, simulate: str | None = None) -> Backend:
@@ -155,11 +155,8 @@ class Pipeline:
         kernel_options = KernelOptions(points.opt, effort, tf32=options.uses_tf32, wide=example is not None)
         in_tf32 = _tf32_choices(policy, pinned, graph, options.tf32)
         tactics, blobs, sources = self._choose(backend, kernel_options, imported, points, described, in_tf32)
-        overlapping: dict[Op, tuple[Tactic, ...]] = {}
-        if backend.overlaps and fuse and not kept:  # State is written in place, after its last reader.
-            overlapper = Overlapper(sources, kernels := Kernels(backend, self.progress))
-            overlapping = overlapper.tactics(arrange_waves(graph, points.opt), tactics)
-            tactics, blobs, sources = tactics | overlapping, blobs | kernels.blobs, sources + overlapper.sources
+        # State is written in place after its last reader, which is an order that its tensors do not show.
+        overlapping = arrange_waves(graph, points.opt) if is_gpu and fuse and not kept else set()
         assembler = Assembler(self.recipe.weights, described, tactics, [one.memory for one in kept], overlapping)
         body = assembler.block(graph)
         setup = assembler.setup()

@@ -190,6 +190,7 @@ class PlanTables:
         return row(
             text(node),
             size(step.flops),
+            step.overlaps,
             self._source.array("tr_slot", (slots[number] for number in step.buffers)),
             self._source.array("tr_tactic *const", (tactics[id(tactic)] for tactic in usable)),
         )

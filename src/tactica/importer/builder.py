@@ -377,6 +377,9 @@ class Builder:
         if equal != 0 and likely and not symbols.general:
             symbols.has_trusted_a_guess |= symbols.is_guess(equal)
             self.assume(equal, "{} and {} to be equal", a, b)
+            # What later nodes need of the result must be checked after this, and so not among the inputs' shapes.
+            if late := [size for size in (a, b) if not symbols.from_inputs(size) and 0 not in (a_is_one, b_is_one)]:
+                return late[0], False
             return self._unify(a, b), False
         return (a if a_is_one == 0 else b if b_is_one == 0 else self.dim(sizes.choose(a_is_one, b, a))), True
 

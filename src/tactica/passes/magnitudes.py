@@ -14,7 +14,8 @@ import numpy as np
 
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import F16
-from tactica.ir.ops import LoopNest
+from tactica.ir.ops import LoopNest, Primitive
+from tactica.ir.primitives import Scan
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 from tactica.ir.tensors import Tensor
@@ -83,6 +84,10 @@ def upper_bound(value: Scalar, lookups: int = _MAX_LOOKUPS) -> float:
         return _peak(np.asarray(unnoticed(source.data)))
     if value.op == "load" and isinstance(source.producer, LoopNest) and lookups > 0:
         return upper_bound(source.producer.body, lookups - 1)
+    if value.op == "load" and isinstance(made := source.producer, Primitive) and isinstance(made.operation, Scan):
+        summed = made.arguments[0]  # Positions are often the running sum of a mask.
+        each = upper_bound(scalars.load(summed, [0] * summed.rank), lookups - 1) if lookups > 0 else math.inf
+        return each * _bound(made.operation.length) if made.operation.combine == "add" else math.inf
     if value.op not in ("add", "sub", "neg", "abs", "cast", "mul"):
         return math.inf
     parts = [upper_bound(arg, lookups - 1) for arg in value.args] if lookups > 0 else [math.inf]

@@ -138,7 +138,7 @@ class Binding:
         self._tracker: tuple[staging.AddressTracker, staging.StagingBuffer] | None = None
         self.staging_copy: PreparedLaunch | None = None
         """Copies inputs into the staging buffer. It is the program's first launch, and must precede any step."""
-        bound = []
+        bound, wave = [], 0
         preparer = preparer or Preparer(plan, values, queue)
         self._changing = preparer.changing
         for step, tactic in zip((*segment.shape_steps, *segment.steps), layout.tactics, strict=True):
@@ -150,7 +150,8 @@ class Binding:
                 raise Refused(step, tactic, reason) from None
             slots = {slot: external[buffer] for slot, buffer in enumerate(step.buffers) if buffer in external}
             bound.append(BoundStep(step, tactic, launches, addresses, slots))
-            for launch in launches:
+            for at, launch in enumerate(launches):
+                launch.wave = wave = wave + (at > 0 or not step.overlaps)
                 if slots:
                     self._connect(launch, addresses, slots)
                 else:

@@ -61,6 +61,9 @@ class Array:
 class PreparedLaunch(ABC):
     """A launch that is ready for a queue, once it is given its addresses."""
 
+    wave: int | None = None
+    """Neighbours that have the same number may run side by side."""
+
     @abstractmethod
     def point_at(self, addresses: Sequence[int]) -> None:
         """Give it the address of each of its step's buffers."""

@@ -31,7 +31,7 @@ class CudaBackend(Backend):
     def __init__(self, card: Target) -> None:
         compiler = nvrtc.choose(card.capability)
         self.target = target = card.within(compiler.version, compiler.capabilities)
-        self.notes, self.overlaps = [], target.overlaps
+        self.notes = []
         if target.capability != card.capability:
             form = "PTX, which the driver compiles as they load" if target.as_ptx else "cubins"
             outcome = f"kernels are {target.name} {form}. A newer NVRTC may give faster ones"

@@ -82,20 +82,6 @@ INLINE void let_next_start() {
 #endif
 }
 
-// For a kernel that may not have waited yet. The next one can then assume nothing of the kernels before.
-INLINE void let_next_start_early() { let_next_start(); }
-
-// These two take the place of the wait in a kernel that runs beside the one before it. See concurrency.py.
-INLINE void see_earlier_writes() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("fence.acq_rel.gpu;" ::: "memory");
-#endif
-}
-struct WaitAtExit {
-  INLINE WaitAtExit() {}
-  INLINE ~WaitAtExit() { if (blockIdx.x == 0 && threadIdx.x == 0) wait_for_previous(); }
-};
-
 // Combines each x over each group of COUNT threads that lie STRIDE apart. Every thread of the block must call it.
 template <int COUNT, int STRIDE, int N, class T, class Combine> INLINE void across_threads(T (&x)[N], void *shared, Combine combine) {
   constexpr int SPAN = COUNT * STRIDE, STEP = STRIDE > 32 ? STRIDE : 32, DISTINCT = STRIDE < 32 ? STRIDE : 32;

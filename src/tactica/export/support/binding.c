@@ -83,8 +83,12 @@ static tactica_status fill(tr_context *c, const tr_segment *segment, tr_binding 
   NEW(b->pointed_at, 1 + segment->reads.count + segment->results.count);
   NEW(b->calls, calls);
   const uintptr_t *addresses = b->addresses;
+  int wave = 0;
   EACH(i, segment->steps) {
-    EACH(j, b->tactics[i]->launches) b->calls[b->call_count++] = (tr_call){&b->tactics[i]->launches.at[j], addresses, 1, NULL};
+    EACH(j, b->tactics[i]->launches) {
+      wave += j || !segment->steps.at[i].overlaps;
+      b->calls[b->call_count++] = (tr_call){&b->tactics[i]->launches.at[j], addresses, 1, wave, NULL};
+    }
     addresses += segment->steps.at[i].slots.count + b->tactics[i]->scratch.count;
     if (i < segment->shape_steps) b->shape_calls = b->call_count;
   }

@@ -120,17 +120,23 @@ static int launch(const tr_call *call, void *stream) {
 static int build(const tr_binding *b, built_graph *built) {
   const launch_attribute cooperative = {LAUNCH_COOPERATIVE, {1}};
   const edge_data edge = {.from_port = PROGRAMMATIC_PORT, .type = PROGRAMMATIC_EDGE};
-  void *before = NULL, *executable;
-  int may_lead = 0, result = cu.GraphCreate(&built->graph, 0);
+  enum { WIDEST = 8 };
+  void *waves[2][WIDEST], **ahead = waves[0], **current = waves[1], *executable;
+  const tr_call *last = NULL;
+  int ahead_count = 0, count = 0, may_lead = 0, result = cu.GraphCreate(&built->graph, 0);
   for (const tr_call *call = b->calls + b->shape_calls; !result && call < b->calls + b->call_count; ++call) {
     const tr_cuda_kernel *kernel = call->launch->cuda;
     prepared_kernel *p = call->prepared;
     if (p->is_empty) continue;
-    const int overlaps = may_lead && kernel->dependent_launch && cu.GraphAddDependencies, follows = before && !overlaps;
-    result = cu.GraphAddKernelNode(&p->node, built->graph, follows ? &before : NULL, follows, &p->parameters);
-    if (!result && overlaps) result = cu.GraphAddDependencies(built->graph, &before, &p->node, &edge, 1);
+    if (last && (last->wave != call->wave || count == WIDEST)) {  // A kernel follows all of the wave before its own.
+      void **spare = ahead;
+      ahead = current, current = spare, ahead_count = count, count = 0, may_lead = !last->launch->cuda->cooperative;
+    }
+    const int overlaps = may_lead && kernel->dependent_launch && cu.GraphAddDependencies, follows = overlaps ? 0 : ahead_count;
+    result = cu.GraphAddKernelNode(&p->node, built->graph, follows ? ahead : NULL, follows, &p->parameters);
+    for (int i = 0; !result && overlaps && i < ahead_count; ++i) result = cu.GraphAddDependencies(built->graph, ahead + i, &p->node, &edge, 1);
     if (!result && kernel->cooperative) result = cu.GraphKernelNodeSetAttribute(p->node, cooperative.id, &cooperative.value);
-    before = p->node, may_lead = !kernel->cooperative;
+    current[count++] = p->node, last = call;
   }
   if (!result && !(result = cu.GraphInstantiateWithFlags(&executable, built->graph, 0))) built->executable = executable;
   return result;

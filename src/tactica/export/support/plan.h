@@ -65,7 +65,7 @@ typedef struct { tr_ints guard, scratch; TR_LIST(tr_launch) launches; int is_gen
 enum { TR_ARENA, TR_PER_SHAPE, TR_CONSTANT, TR_STAGED, TR_VALUE };
 typedef struct { int kind; int64_t at; } tr_slot;
 
-typedef struct { const char *node; int flops; TR_LIST(tr_slot) slots; TR_LIST(tr_tactic *const) tactics; } tr_step;
+typedef struct { const char *node; int flops, overlaps; TR_LIST(tr_slot) slots; TR_LIST(tr_tactic *const) tactics; } tr_step;
 typedef struct { int bytes, first, last; } tr_lifetime;
 typedef struct { int value, output; tr_ints shape; } tr_result;  // `output` is -1 unless the engine gives it out.
 

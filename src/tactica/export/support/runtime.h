@@ -26,8 +26,9 @@ typedef struct tr_queue tr_queue;
 typedef struct tr_lease { uintptr_t address; int64_t bytes; int users; struct tr_lease *next; } tr_lease;
 typedef struct { uintptr_t address; int64_t bytes; tr_lease *lease; tactica_shape shape; } tr_array;
 
-// A launch at one shape. `moved` says that its addresses have changed since it last ran.
-typedef struct { const tr_launch *launch; const uintptr_t *addresses; int moved; void *prepared; } tr_call;
+// A launch at one shape. `moved` says that its addresses have changed since it last ran. Neighbours of one
+// `wave` may run side by side.
+typedef struct { const tr_launch *launch; const uintptr_t *addresses; int moved, wave; void *prepared; } tr_call;
 
 // A segment at one shape: its tactics chosen and its memory laid out.
 typedef struct tr_binding {

@@ -62,18 +62,22 @@ class Graph:
         has_edge_data = self._queue.device.driver_version >= _FIRST_DRIVER_WITH_EDGE_DATA
         has_edge_data &= hasattr(cu, "CUgraphEdgeData")
         nodes: list[Any] = []
+        ahead, current, may_lead = list[Any](), list[Any](), False
         for at, kernel in enumerate(kernels):
-            may_lead = at > 0 and not kernels[at - 1].launch.cooperative
+            # A kernel follows all of the wave before its own. One that is repeated, to be timed, follows itself.
+            if at and (kernel.wave is None or kernel.wave != kernels[at - 1].wave or kernel is kernels[at - 1]):
+                ahead, current, may_lead = current, [], not kernels[at - 1].launch.cooperative
             overlaps = may_lead and kernel.launch.dependent_launch and has_edge_data
-            after = [] if overlaps else nodes[-1:]
+            after = [] if overlaps else ahead
             node = check(
                 cu.cuGraphAddKernelNode(graph, after, len(after), kernel.node_parameters()), "building a graph"
             )
-            if overlaps:
-                _add_programmatic_edge(graph, nodes[-1], node)
+            for before in ahead if overlaps else ():
+                _add_programmatic_edge(graph, before, node)
             if kernel.launch.cooperative:
                 _make_cooperative(node)
             nodes.append(node)
+            current.append(node)
         return nodes
 
     def _capture(self, launches: Sequence[PreparedLaunch]) -> list[Any]:

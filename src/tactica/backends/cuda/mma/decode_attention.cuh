@@ -73,7 +73,7 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS) void KERNEL_NAME(
   float *parts = (float *)PARTS + (i64)batch * SPLITS * MOST_ROWS * PITCH;
   const u32 arrived = 0;
 #endif
-  let_next_start_early();  // This kernel leaves the memory mostly idle, so the next may as well load its weights.
+  let_next_start();  // This kernel leaves the memory mostly idle, so the next may as well load its weights.
   wait_for_previous();
   Softmax<WIDTH> softmax(batch, 0, ARGUMENTS);
   copy_rows<16, HEAD_CHUNKS>(q, [&](int row, int chunk) { return origin_q(batch, row, chunk, ARGUMENTS); });

@@ -179,7 +179,7 @@ extern "C" __global__ __launch_bounds__(THREADS, ROWS <= 16 ? 2 : 1) void KERNEL
     if (++next_step < STEPS) return;
     // The next kernel starts as the last weights are asked for, so that its own keep the memory busy while this one ends.
     next_step = 0, next_position += gridDim.x;
-    if (next_position >= POSITIONS) let_next_start_early();
+    if (next_position >= POSITIONS) let_next_start();
   };
   if (HAS_GAINS)
     for (int at = 32 * threadIdx.x; at < K_EXTENT; at += 32 * THREADS) asm volatile("prefetch.global.L2 [%0];" ::"l"((const float *)GAINS + at));
