@@ -145,7 +145,7 @@ class SpeedWorker(Worker):
         with self.attempt("building again, and loading", result, "load_failure"):
             result |= measure_in_new_process(path, engine, self.model, self.shape, self.precision, self.job)
         if self.job["variants"]:
-            self.measure_variants(build)
+            self.measure_variants(path, build)
         with self.attempt("refitting", result, "refit_failure"):
             began = time.perf_counter()
             engine.refit(path)
@@ -153,24 +153,23 @@ class SpeedWorker(Worker):
             runner.call()
             self.check("tactica", runner)
 
-    def imposed(self, build: Callable[..., tuple[Any, float]], samples: list[Any], choices: str) -> Any:
-        """This model's own int8 ranges, with a trained model's choices."""
+    def imposed(self, path: Path, sample: dict[str, Any], choices: str) -> Any:
+        """This model's own int8 ranges on the batch's first item, with a trained model's choices."""
         import tactica
 
-        job = self.job | {"build_options": {"effort": 0}}
-        report = build("int8", calibration=tactica.Calibration(samples, max_error=math.inf), job=job)[
-            0
-        ].report.calibration
+        calibration = tactica.Calibration([{key: x[:1] for key, x in sample.items()}], max_error=math.inf)
+        job, profile = self.job | {"build_options": {"effort": 0}}, [(1, *self.shape[1:])] * 3
+        report = build_engine(self.model, path, profile, "int8", job, calibration=calibration)[0].report.calibration
         return tactica.Calibration(cache=with_choices(list(report.ranges), report.cache, choices))
 
-    def measure_variants(self, build: Callable[..., tuple[Any, float]]) -> None:
+    def measure_variants(self, path: Path, build: Callable[..., tuple[Any, float]]) -> None:
         for name in self.job["variants"]:
             variant, result = VARIANTS[name], self.record.setdefault("variant_results", {}).setdefault(name, {})
             with self.attempt(f"building and timing {name}", result):
                 samples = [{key: x.cpu().numpy() for key, x in zip(self.model.inputs, self.inputs, strict=True)}]
                 options = {"calibration": samples} if variant.precision else {}
                 if variant.choices:
-                    options = {"calibration": self.imposed(build, samples, variant.choices)}
+                    options = {"calibration": self.imposed(path, samples[0], variant.choices)}
                 with mock.patch.dict(os.environ, TACTICA_DISABLE=variant.disabled):
                     engine, _ = build(variant.precision or self.precision, **options)
                 runner = EngineCall(engine.context(), self.model, self.inputs, self.reference)
