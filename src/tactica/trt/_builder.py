@@ -14,6 +14,7 @@ from tactica.compiler.options import MAX_EFFORT
 from tactica.engine import note_sources
 from tactica.errors import Error
 from tactica.ir.interface import Range
+from tactica.onnx_model import signature
 
 from . import _native, _precision
 from ._base import Sealed, required, version8
@@ -202,7 +203,9 @@ class Builder(Sealed):
     @reported(False)
     def is_network_supported(self, network: INetworkDefinition, config: IBuilderConfig) -> bool:
         _refuse_other_hardware(config)
-        network._check_profiles([(profile._shapes, profile._values) for profile in config._profiles])
+        specs = signature.input_specs(network._to_onnx().graph)
+        for profile in config._profiles:
+            signature.checked_profile(specs, profile._shapes, profile._values)
         return True
 
     def _build(self, network: Any, config: Any) -> tactica.Engine:

@@ -14,10 +14,9 @@ from . import _native
 from ._base import Sealed, item
 from ._context import IExecutionContext
 from ._enums import LayerInformationFormat, ProfilingVerbosity
-from ._interface import EngineInterface
+from ._interface import OPT, EngineInterface
 from ._logging import reported
 
-_OPT = 1
 _TYPE_NAMES = {"float32": "FP32", "float16": "FP16", "bfloat16": "BF16", "float64": "FP64", "float8_e4m3fn": "FP8"}
 
 
@@ -84,7 +83,7 @@ class EngineInspector(Sealed):
         owner, context = self._owner, self.execution_context
         profile = context.active_optimization_profile if context else 0
         known = context._known_shapes() if context else None
-        inferred = known or owner._infer(profile, _OPT)
+        inferred = known or owner._infer(profile, OPT)
         sized = inferred.segments if inferred else []
         plan = sized[0][0] if sized else _native.plan_of(owner._engine, profile)
         if plan is None or owner.profiling_verbosity == ProfilingVerbosity.NONE:

@@ -12,13 +12,11 @@ from tactica.runtime.shape_inference import InferredShapes
 
 from . import _native
 from ._base import Sealed, item, required
-from ._enums import (
-    ProfilingVerbosity,
-    data_type,
-)
+from ._enums import ProfilingVerbosity, data_type
 from ._logging import ILogger, reported
 
-_MIN, _OPT, _MAX = range(3)
+OPT, MAX = 1, 2
+"""Positions in a range of min, opt and max."""
 
 
 class EngineInterface(Sealed):
@@ -81,7 +79,7 @@ class EngineInterface(Sealed):
 
     @reported(0)
     def get_device_memory_size_for_profile_v2(self, profile_index: int) -> int:
-        inferred = (self._infer(profile_index, point) for point in (_OPT, _MAX))
+        inferred = (self._infer(profile_index, point) for point in (OPT, MAX))
         return max((_native.scratch_bytes(one) for one in inferred if one), default=0)
 
     @functools.cached_property

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
-from tactica.errors import Error
+from tactica.errors import Error, log
 
 from . import _enums
 from ._base import Callback, Object
@@ -62,7 +62,6 @@ def _divert(record: logging.LogRecord) -> bool:
     return False
 
 
-log = logging.getLogger("tactica")
 log.addFilter(_divert)
 
 

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -29,14 +29,6 @@ _CASTS_AMONG = ({"float16", "bfloat16", "float32", "float64", "uint8"}, {"bool",
 class Facts:
     dtype: np.dtype[Any]
     shape: Shape
-
-
-@dataclass(frozen=True)
-class Edit:
-    """What an input or output is to become."""
-
-    dtype: np.dtype[Any] | None = None
-    shape: Shape = None
 
 
 def read(model: str | bytes, path: str | os.PathLike[str] | None) -> Recipe:
@@ -77,20 +69,6 @@ def analyze(recipe: Recipe) -> tuple[dict[str, Facts], set[str]]:
     return facts | inputs, {name for name in valued if is_shape_type(inputs[name].dtype)}
 
 
-def reshaped(recipe: Recipe, shapes: Mapping[str, Shape], outputs: Iterable[str]) -> Recipe:
-    """The same model with other input shapes and other outputs."""
-    model = onnx.ModelProto()
-    model.CopyFrom(recipe.model)
-    for value in model.graph.input:
-        if value.name in shapes:
-            graphs.set_shape(value, shapes[value.name])
-    declared = {value.name: value for value in recipe.model.graph.output}
-    del model.graph.output[:]
-    for name in outputs:
-        model.graph.output.append(declared.get(name) or onnx.helper.make_tensor_value_info(name, 0, None))
-    return replace(recipe, model=model)
-
-
 def whole(recipe: Recipe) -> onnx.ModelProto:
     """The model with its weights in it again."""
     model = onnx.ModelProto()
@@ -109,12 +87,9 @@ def _rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
             node.output[:] = [names.get(name, name) for name in node.output]
 
 
-def _code(dtype: np.dtype[Any]) -> int:
-    return onnx.helper.np_dtype_to_tensor_dtype(dtype)
-
-
 def _cast(source: str, target: str, dtype: np.dtype[Any]) -> onnx.NodeProto:
-    return onnx.helper.make_node("Cast", [source], [target], f"cast to {target}", to=_code(dtype))
+    code = onnx.helper.np_dtype_to_tensor_dtype(dtype)
+    return onnx.helper.make_node("Cast", [source], [target], f"cast to {target}", to=code)
 
 
 def _check_cast(name: str, own: np.dtype[Any], wanted: np.dtype[Any], is_input: bool) -> None:
@@ -131,22 +106,30 @@ def edited(
     facts: Mapping[str, Facts],
     outputs: list[str],
     names: Mapping[str, str],
-    edits: Mapping[str, Edit],
+    wanted: Mapping[str, Facts],
 ) -> onnx.ModelProto:
-    """The whole model. The other arguments name tensors as the file does; `names` gives their new names."""
-    shapes = {name: edit.shape for name, edit in edits.items() if edit.shape is not None}
-    model = whole(reshaped(recipe, shapes, outputs))
+    """The whole model, with inputs and outputs as `wanted`, where a shape of None stays as it is.
+
+    The arguments name tensors as the file does; `names` gives their new names.
+    """
+    model = whole(recipe)
     graph = model.graph
     inputs = {value.name for value in graph.input}
+    declared = {value.name: value for value in recipe.model.graph.output}
+    del graph.output[:]
+    graph.output.extend(declared.get(name) or onnx.helper.make_tensor_value_info(name, 0, None) for name in outputs)
+    for value in graph.input:
+        if value.name in wanted and wanted[value.name].shape is not None:
+            graphs.set_shape(value, wanted[value.name].shape)
     graph_io = [(value.name, value) for value in (*graph.input, *graph.output)]
-    casts = {n: edit.dtype for n, edit in edits.items() if edit.dtype is not None and edit.dtype != facts[n].dtype}
+    casts = {name: new.dtype for name, new in wanted.items() if new.dtype != facts[name].dtype}
     inner = {name: f"{names.get(name, name)} (as {facts[name].dtype.name})" for name in casts}
     if names or inner:
         _rename(graph, {**names, **inner})
     for name, value in graph_io:
         value.name = names.get(name, name)
         if name in casts:
-            value.type.tensor_type.elem_type = _code(casts[name])
+            value.type.tensor_type.elem_type = onnx.helper.np_dtype_to_tensor_dtype(casts[name])
     for name, dtype in casts.items():
         outer, own = names.get(name, name), facts[name].dtype
         _check_cast(outer, own, dtype, name in inputs)

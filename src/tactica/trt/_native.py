@@ -8,13 +8,13 @@ import math
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
 from tactica.engine import Engine, plans_of
-from tactica.errors import DeviceError
+from tactica.errors import DeviceError, log
 from tactica.ir.interface import Range, TensorSpec
 from tactica.plan.plan import Plan
 from tactica.runtime import discovery
@@ -24,7 +24,6 @@ from tactica.runtime.interop import Pointer
 from tactica.runtime.shape_inference import InferredShapes, infer_shapes
 
 from ._enums import is_shape_type
-from ._logging import log
 
 DEVICE_VARIABLE = "TACTICA_TRT_DEVICE"
 _POINTER_MEMORY_TYPE = 2
@@ -141,16 +140,10 @@ class Space:
                 queue.copy(address, result.__cuda_array_interface__["data"][0], nbytes)
 
 
-@dataclass
-class _Lent:
-    address: int
-    nbytes: int
-
-
 def lend(context: Context, address: int, nbytes: int) -> None:
     """Make the caller's memory a context's scratch. It allocates its own whenever it needs more."""
     skipped = -address % ALIGNMENT
-    session_of(context).lend(_Lent(address + skipped, max(nbytes - skipped, 0)))
+    session_of(context).lend(SimpleNamespace(address=address + skipped, nbytes=max(nbytes - skipped, 0)))
 
 
 def scratch_bytes(inferred: InferredShapes) -> int:

@@ -10,8 +10,6 @@ import onnx
 
 from tactica.errors import Error
 from tactica.importer.symbols import NeedsExample
-from tactica.ir.interface import Range
-from tactica.onnx_model import signature
 from tactica.onnx_model.reader import Recipe
 
 from . import _model
@@ -165,12 +163,6 @@ class INetworkDefinition(Methods):
     def _is_quantized(self) -> bool:
         return any(layer._kind in (LayerType.QUANTIZE, LayerType.DEQUANTIZE) for layer in self._layers)
 
-    def _check_profiles(self, profiles: list[tuple[dict[str, Range], dict[str, Range]]]) -> None:
-        """Each has ranges of shapes and of values."""
-        specs = signature.input_specs(self._to_onnx().graph)
-        for shapes, values in profiles:
-            signature.checked_profile(specs, shapes, values)
-
     def _check(self) -> None:
         if self._recipe is None and not self._layers:
             raise Error("the network is empty. Add layers, or parse a model and check that the parser returned True.")
@@ -198,9 +190,9 @@ class INetworkDefinition(Methods):
                 names[tensor._key] = f"{tensor._key} (unchecked)"
         graph_io = {written[tensor]: tensor for tensor in (*self._inputs, *self._outputs)}
         facts = {name: self._facts_of(tensor) for name, tensor in graph_io.items()}
-        edits = {name: _model.Edit(numpy_type(tensor.dtype), tensor._shape) for name, tensor in graph_io.items()}
+        wanted = {name: Facts(numpy_type(tensor.dtype), tensor._shape) for name, tensor in graph_io.items()}
         renamed = {name: new for name, new in names.items() if name != new}
-        return _model.edited(recipe, facts, [written[tensor] for tensor in self._outputs], renamed, edits)
+        return _model.edited(recipe, facts, [written[tensor] for tensor in self._outputs], renamed, wanted)
 
 
 def check_addressable(name: str, dtype: DataType) -> None:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator
+from typing import Any
 
 from tactica.errors import Error
+from tactica.onnx_model import graphs
+from tactica.onnx_model.reader import Recipe
 
 from . import _model
 from ._base import Flags, Sealed, required
@@ -14,9 +17,6 @@ from ._config import IBuilderConfig
 from ._enums import ErrorCode
 from ._logging import ILogger, reported
 from ._network import INetworkDefinition
-
-if TYPE_CHECKING:
-    from tactica.onnx_model.reader import Recipe
 
 
 class ParserError(Sealed):
@@ -56,7 +56,7 @@ def _errors_of(recipe: Recipe, text: str) -> list[ParserError]:
     """One for the first node of each operator that the message names."""
     named: dict[str, tuple[int, str, str]] = {}
     for index, node in enumerate(recipe.model.graph.node):
-        if repr(node.name or f"{node.op_type} -> {next(iter(node.output), '')}") in text:
+        if repr(graphs.label(node)) in text:
             named.setdefault(node.op_type, (index, node.name, node.op_type))
     unknown = [place for operator, place in named.items() if not _model.knows(operator)]
     if unknown:
@@ -79,9 +79,10 @@ class ErrorList(Sealed):
     def clear_errors(self) -> None:
         self._errors.clear()
 
-    def _noting(self, code: Any, work: Callable[[], Any]) -> Any:
+    @contextlib.contextmanager
+    def _noting(self, code: Any) -> Iterator[None]:
         try:
-            return work()
+            yield
         except Error as error:
             self._errors.append(ParserError(code, str(error)))
             raise
@@ -101,8 +102,10 @@ class OnnxParser(ErrorList, Flags):
         return self._parse(os.fsdecode(model), None)
 
     def _parse(self, model: str | bytes, path: str | os.PathLike[str] | None) -> bool:
-        self._noting(ErrorCode.INVALID_GRAPH, self._check_empty)
-        recipe = self._noting(ErrorCode.MODEL_DESERIALIZE_FAILED, lambda: _model.read(model, path))
+        with self._noting(ErrorCode.INVALID_GRAPH):
+            self._check_empty()
+        with self._noting(ErrorCode.MODEL_DESERIALIZE_FAILED):
+            recipe = _model.read(model, path)
         try:
             self._network._fill(recipe)
         except Error as error:

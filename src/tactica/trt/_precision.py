@@ -28,6 +28,7 @@ _CONSTRAINING = (
     BuilderFlag.PREFER_PRECISION_CONSTRAINTS,
     BuilderFlag.STRICT_TYPES,
 )
+_METHODS = {CalibrationAlgoType.MINMAX_CALIBRATION: "minmax", CalibrationAlgoType.LEGACY_CALIBRATION: "percentile"}
 
 
 def _batch_shape(tensor: ITensor, profile: IOptimizationProfile | None) -> tuple[int, ...]:
@@ -81,8 +82,7 @@ class Precision:
 
     def _pins(self, model: onnx.ModelProto, wide: str) -> dict[str, str]:
         names = {DataType.FLOAT: wide, DataType.HALF: "fp16", DataType.BF16: "bf16"}
-        bodies = (model.graph.node, *(function.node for function in model.functions))
-        pins, unpinned, written = {}, [], {node.name for nodes in bodies for node in graphs.walk(nodes)}
+        pins, unpinned, written = {}, [], {node.name for node in graphs.all_nodes(model)}
         for layer in self._network._layers:
             # A node is held to one precision, so a float32 result takes float32 arithmetic too.
             types = [layer._precision, *(() if layer._CONVERTS else layer._output_types.values())]
@@ -113,13 +113,9 @@ class Precision:
         if cache is not None and len(cache):
             return tactica.Calibration(cache=cache.encode() if isinstance(cache, str) else bytes(cache), ranges=ranges)
         self._awaits_cache, algorithm = calibrator, calibrator.get_algorithm()
-        settings: dict[str, Any] = {"method": "entropy"}
-        if algorithm == CalibrationAlgoType.MINMAX_CALIBRATION:
-            settings = {"method": "minmax"}
-        elif algorithm == CalibrationAlgoType.LEGACY_CALIBRATION:
-            settings = {"method": "percentile"}
-            if hasattr(calibrator, "get_quantile"):
-                settings["percentile"] = 100 * calibrator.get_quantile()
+        settings: dict[str, Any] = {"method": _METHODS.get(algorithm, "entropy")}
+        if algorithm == CalibrationAlgoType.LEGACY_CALIBRATION and hasattr(calibrator, "get_quantile"):
+            settings["percentile"] = 100 * calibrator.get_quantile()
         self._data = self._batches(calibrator)
         return tactica.Calibration(self._data, ranges=ranges, **settings)
 

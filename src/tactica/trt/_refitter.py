@@ -136,9 +136,7 @@ class OnnxParserRefitter(ErrorList):
         return self._refit(bytes(memoryview(model)), path or os.curdir)
 
     def _refit(self, model: str | bytes, path: str | os.PathLike[str] | None) -> bool:
-        def refit() -> None:
+        with self._noting(ErrorCode.REFIT_FAILED):
             self._refitter._engine.refit(_model.whole(_model.read(model, path)))
-
-        self._noting(ErrorCode.REFIT_FAILED, refit)
         self._refitter._given.clear()
         return True

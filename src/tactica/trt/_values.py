@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import operator
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -142,20 +142,12 @@ class Weights(Object):
         return read_anywhere(self._address, (self.size,), self._array.dtype)
 
 
+def _by_number(compare: Callable[[Any, Any], bool]) -> Callable[[str, str], bool]:
+    return lambda *versions: compare(*([*map(int, re.findall(r"[0-9]+", text))] for text in versions))
+
+
 class Version(str):
     """Orders by number, since scripts compare it with text such as "8.6"."""
 
-    def _against(self, other: str) -> tuple[list[int], list[int]]:
-        return [*map(int, re.findall(r"[0-9]+", self))], [*map(int, re.findall(r"[0-9]+", other))]
-
-    def __lt__(self, other: str) -> bool:
-        return operator.lt(*self._against(other))
-
-    def __le__(self, other: str) -> bool:
-        return operator.le(*self._against(other))
-
-    def __gt__(self, other: str) -> bool:
-        return operator.gt(*self._against(other))
-
-    def __ge__(self, other: str) -> bool:
-        return operator.ge(*self._against(other))
+    __lt__, __le__ = _by_number(operator.lt), _by_number(operator.le)
+    __gt__, __ge__ = _by_number(operator.gt), _by_number(operator.ge)

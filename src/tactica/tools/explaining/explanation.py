@@ -200,15 +200,11 @@ def explain(log: str | os.PathLike[str] | bytes | IO[Any], model: graphs.Source 
     found = None if attempt.passed else verdict.weigh(attempt)
     result = _from_log(attempt, found)
     if earlier and attempt is last and (before := verdict.weigh(earlier)):
-        line = before.sighting.evidence[0].line
-        if (
-            found
-            and found.sighting.rule.cause == "bad-file"
-            and before.sighting.rule.cause not in ("unknown", "bad-file")
-        ):
+        line, cause = before.sighting.evidence[0].line, before.sighting.rule.cause
+        if found and found.sighting.rule.cause == "bad-file" and cause not in ("unknown", "bad-file"):
             result = _from_log(earlier, before)
             result.notes.append(f"It could not build a new engine either (line {found.sighting.evidence[0].line}).")
-        elif before.sighting.rule.cause != "bad-file":
+        elif cause != "bad-file":
             result.notes.append(f"An earlier attempt failed at line {line}. {before.sighting.rule.meaning}")
     settings, profiles = attempt.settings, attempt.settings.ranges()
     if model is not None:
