@@ -110,7 +110,7 @@ def inject(backend_class, monkeypatch):
                 return []
 
             def faulty(name):
-                return Candidate(name, "", lambda: FAULTS[name][0](lambda loop: self.loop(loop, setting), spec))
+                return Candidate(name, "", lambda: FAULTS[name][0](lambda loop: self.generic(loop, setting), spec))
 
             return [*map(faulty, names), *([] if alone else real(self, spec, setting)[:2])]
 
@@ -282,7 +282,7 @@ def test_a_second_build_times_nothing(build):
 
 def test_the_timing_cache_decides_between_sound_tactics(backend_class, monkeypatch, build, tmp_path):
     def candidates(self, spec, setting):
-        return [Candidate(name, "", lambda: self.loop(spec.generic, setting)) for name in ("one", "other")]
+        return [Candidate(name, "", lambda: self.generic(spec.generic, setting)) for name in ("one", "other")]
 
     monkeypatch.setattr(backend_class, "candidates", candidates)
     assert build().timed == 2
@@ -310,7 +310,7 @@ def test_a_quantized_result_may_round_the_other_way_and_no_more(
             return []
         (total,) = (node for node in scalars.walk(spec.generic.store.value) if node.op == "reduce")
         value = Rewriter(replace={total: change(total)}).scalar(spec.generic.store.value)
-        return [Candidate("changed", "", lambda: self.loop(storing(spec, value=value), setting))]
+        return [Candidate("changed", "", lambda: self.generic(storing(spec, value=value), setting))]
 
     monkeypatch.setattr(backend_class, "candidates", candidates)
     kind = "int8" if zero.dtype == np.int8 else "float8e4m3fn"

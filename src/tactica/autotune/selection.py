@@ -197,7 +197,7 @@ class Selector:
             missing = [(job, c, [name for name in names if self._usable(job, c, name)]) for job, c, names in missing]
             outputs = {kind for job, _, _ in missing for kind in _output_kinds(job.spec)}
             length = replace(self.options, point=Values({tuner.LENGTH: 1}), wide=True)
-            self._comparisons = {kind: self.backend.loop(tuner.comparison(*kind), length) for kind in outputs}
+            self._comparisons = {kind: self.backend.generic(tuner.comparison(*kind), length) for kind in outputs}
             wanted = [(job, name) for job, _, names in missing for name in (GENERIC, *names)]
             self._compile(wanted, list(self._comparisons.values()))
             self._tuner.open()

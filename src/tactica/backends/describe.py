@@ -290,8 +290,7 @@ def _group(op: LoopGroup, hint: Values) -> Described:
     point, stores = sizes.index("point", longest), []
     for loop, count in zip(loops, counts, strict=True):
         inside = sizes.lt(point // lanes, count // lanes)
-        store = loop.store.rewritten(rewrite.Rewriter(specs.point_at(loop.variables, point), mask=inside))
-        stores.append(replace(store, mask=store.mask & scalars.of_size(inside, BOOL)))
+        stores.append(loop.store.at(specs.point_at(loop.variables, point), inside))
     return Described("loop", LoopSpec(specs.moving([point]), stores[0], extra_outputs=tuple(stores[1:])), tuple(slots))
 
 

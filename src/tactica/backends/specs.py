@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -48,6 +48,11 @@ class Store:
 
     def rewritten(self, rewriter: rewrite.Rewriter) -> Store:
         return Store(self.slot, rewriter.size(self.address), rewriter.scalar(self.value), rewriter.scalar(self.mask))
+
+    def at(self, point: Mapping[sizes.Atom, Size], mask: Size, known: Mapping[Scalar, Scalar] | None = None) -> Store:
+        """At a point that exists only where the mask holds. `known` stands in for parts of its value."""
+        store = self.rewritten(rewrite.Rewriter(point, replace=known, mask=mask))
+        return replace(store, mask=store.mask & scalars.of_size(mask, BOOL))
 
     def with_result(self, result: Scalar, odd: Scalar | None = None) -> Store:
         """An epilogue, applied to a given result, and in a paired GEMM also to the next column's."""

@@ -14,7 +14,7 @@ from tactica.ir.sizes import Shape, Size
 from tactica.ir.values import Values
 from tactica.plan.launches import Launch
 
-from .specs import LoopSpec, Spec
+from .specs import Spec
 
 DEFAULT_GPU_EFFORT = 3
 NAME = "KERNEL_NAME"
@@ -116,10 +116,6 @@ class Backend(ABC):
     def narrow_type(self, precision: str) -> DType | None:
         """The type in which it stores float32 tensors at a precision, if that is another."""
         return None
-
-    @abstractmethod
-    def loop(self, spec: LoopSpec, options: KernelOptions) -> Implementation:
-        """A sound kernel for any loop, chosen without timing."""
 
     @abstractmethod
     def generic(self, spec: Spec, options: KernelOptions) -> Implementation:

@@ -44,18 +44,15 @@ class _Matcher:
         position = {op: position for position, op in enumerate(graph.ops)}
         self._gemms: dict[Tensor, list[MatMul]] = {}
         """The last few MatMuls that each tensor comes from through loops alone, the latest first."""
+        self._after_softmax: set[Tensor] = set()
         for op in graph.ops:
             if isinstance(op, MatMul):
                 self._gemms[op.output] = [op]
             elif isinstance(op, LoopNest):
                 found = {gemm for tensor in op.inputs() for gemm in self._gemms.get(tensor, ())}
                 self._gemms[op.output] = sorted(found, key=position.__getitem__, reverse=True)[:_MAX_GEMMS]
-        self._after_softmax: set[Tensor] = set()
-        for op in graph.ops:
-            if isinstance(op, LoopNest) and (
-                op.softmax or not (op.body.reduces or self._after_softmax.isdisjoint(op.inputs()))
-            ):
-                self._after_softmax.add(op.output)
+                if op.softmax or not (op.body.reduces or self._after_softmax.isdisjoint(op.inputs())):
+                    self._after_softmax.add(op.output)
         self.added: list[Op] = []
         self._nodes: list[str] = []
 

@@ -25,89 +25,79 @@ def _rounded(count: int, multiple: int = _MULTIPLE) -> int:
     return -(-count // multiple) * multiple
 
 
-class _Reshaper:
-    def __init__(self, op: Conv) -> None:
-        self.op, self.ops = op, loops.Helpers(op.nodes)
+def _unfold_stem(op: Conv, added: loops.Helpers, itemsize: int, may_add_taps: bool) -> None:
+    """Space to depth: move each stride's pixels into channels, with the padding made real.
 
-    def pad_inputs(self, channels: int) -> None:
-        self.op.a, self.op.b = (self.ops.padded(x, 1, _rounded(channels, 16)) for x in (self.op.a, self.op.b))
+    Where the stride does not divide the window, that adds taps of zero weight, which turn an infinity beside the
+    window into NaN. So only their common factor is moved, unless 16-bit pixels would then be mostly padding.
+    Then the copy checks that each pixel is finite, and a run that finds otherwise has the engine rebuilt.
+    """
+    x, w = op.a, op.b
+    channels, *taps = map(sizes.hi, w.shape[1:])
+    steps, rank = tuple(map(math.gcd, taps, op.window.strides)), len(taps)
+    if may_add_taps and itemsize < 4 and math.prod(steps) * channels < _MULTIPLE:
+        steps = op.window.strides
+    strides = tuple(stride // step for stride, step in zip(op.window.strides, steps, strict=True))
+    cell = (*steps, channels)
+    least = _MULTIPLE if set(strides) == {1} else _CHUNK_BYTES // itemsize
+    width = _rounded(math.prod(cell), 16 if math.prod(cell) > 8 else least)
+    cells = [-(-count // step) for count, step in zip(taps, steps, strict=True)]
 
-    def unfold_stem(self, channels: int, taps: Sequence[int], itemsize: int, may_add_taps: bool) -> None:
-        """Space to depth: move each stride's pixels into channels, with the padding made real.
+    def gathered(source: Tensor, shifts: Sequence[Size]) -> Callable[..., Scalar]:
+        def element(n: Size, c: Size, *at: Size) -> Scalar:
+            *phase, own = sizes.unflatten(c, cell)
+            where = [at[a] * steps[a] + phase[a] - shifts[a] for a in range(rank)]
+            inside = sizes.product(map(sizes.inside, where, source.shape[2:])) * sizes.lt(c, math.prod(cell))
+            return source.masked((n, own, *where), inside)
 
-        Where the stride does not divide the window, that adds taps of zero weight, which turn an infinity beside the
-        window into NaN. So only their common factor is moved, unless 16-bit pixels would then be mostly padding.
-        Then the copy checks that each pixel is finite, and a run that finds otherwise has the engine rebuilt.
-        """
-        op, x, w = self.op, self.op.a, self.op.b
-        steps, rank = tuple(map(math.gcd, taps, op.window.strides)), len(taps)
-        if may_add_taps and itemsize < 4 and math.prod(steps) * channels < _MULTIPLE:
-            steps = op.window.strides
-        strides, cell = (
-            tuple(stride // step for stride, step in zip(op.window.strides, steps, strict=True)),
-            (*steps, channels),
-        )
-        least = _MULTIPLE if set(strides) == {1} else _CHUNK_BYTES // itemsize
-        width = _rounded(math.prod(cell), 16 if math.prod(cell) > 8 else least)
-        cells = [-(-count // step) for count, step in zip(taps, steps, strict=True)]
+        return element
 
-        def gathered(source: Tensor, shifts: Sequence[Size]) -> Callable[..., Scalar]:
-            def element(n: Size, c: Size, *at: Size) -> Scalar:
-                *phase, own = sizes.unflatten(c, cell)
-                where = [at[a] * steps[a] + phase[a] - shifts[a] for a in range(rank)]
-                inside = sizes.product(map(sizes.inside, where, source.shape[2:])) * sizes.lt(c, math.prod(cell))
-                return source.masked((n, own, *where), inside)
+    space = [
+        sizes.maximum((n - 1) * stride + count, 0)
+        for n, stride, count in zip(op.shape[2:], strides, cells, strict=True)
+    ]
+    pixel, adds_taps = gathered(x, op.window.pads), any(n % step for n, step in zip(taps, steps, strict=True))
+    checked = (lambda *i: scalars.apply("finite", pixel(*i))) if adds_taps else pixel
+    op.a = pixels = added.loop((x.shape[0], width, *space), checked)
+    op.b = filters = added.loop((w.shape[0], width, *cells), gathered(w, [0] * rank))
+    op.window = Window(strides, (1,) * rank, (0,) * rank)
+    run = width * cells[-1]
+    if cells[-1] > 1 and (run <= _MAX_FOLDED_CHANNELS or strides[-1] > 1):
+        # With channels innermost, a row of the window is contiguous: read it as one long pixel.
+        def row(source: Tensor, stride: int) -> Callable[..., Scalar]:
+            return lambda n, c, *at: source[(n, c % width, *at[:-1], at[-1] * stride + c // width)]
 
-            return element
+        pixels.inner_axis = 1
+        op.a = added.loop((x.shape[0], run, *space[:-1], op.shape[-1]), row(pixels, strides[-1]))
+        op.b = added.loop((w.shape[0], run, *cells[:-1], 1), row(filters, 1))
+        op.window = Window((*strides[:-1], 1), op.window.dilations, op.window.pads)
 
-        space = [
-            sizes.maximum((n - 1) * stride + count, 0)
-            for n, stride, count in zip(op.shape[2:], strides, cells, strict=True)
-        ]
-        pixel, adds_taps = gathered(x, op.window.pads), any(n % step for n, step in zip(taps, steps, strict=True))
-        checked = (lambda *i: scalars.apply("finite", pixel(*i))) if adds_taps else pixel
-        op.a = pixels = self.ops.loop((x.shape[0], width, *space), checked)
-        op.b = filters = self.ops.loop((w.shape[0], width, *cells), gathered(w, [0] * rank))
-        op.window = Window(strides, (1,) * rank, (0,) * rank)
-        run = width * cells[-1]
-        if cells[-1] > 1 and (run <= _MAX_FOLDED_CHANNELS or strides[-1] > 1):
-            # With channels innermost, a row of the window is contiguous: read it as one long pixel.
-            def row(source: Tensor, stride: int) -> Callable[..., Scalar]:
-                return lambda n, c, *at: source[(n, c % width, *at[:-1], at[-1] * stride + c // width)]
 
-            pixels.inner_axis = 1
-            op.a = self.ops.loop((x.shape[0], run, *space[:-1], op.shape[-1]), row(pixels, strides[-1]))
-            op.b = self.ops.loop((w.shape[0], run, *cells[:-1], 1), row(filters, 1))
-            op.window = Window((*strides[:-1], 1), op.window.dilations, op.window.pads)
-
-    def pad_filters(self, filters: int) -> None:
-        """To the count that a next convolution would pad its input to, so that the epilogue can store that."""
-        op, count = self.op, _rounded(filters, _MULTIPLE if filters < _FEW_CHANNELS else 16)
-        shape = (op.shape[0], count, *op.shape[2:])
-        weights = self.ops.padded(op.b, 0, count)
-        wider = Conv(
-            outputs=[Tensor(op.output.dtype, shape)], nodes=op.nodes, shape=shape, a=op.a, b=weights, window=op.window
-        )
-        view = loops.loop(op.shape, lambda *i: wider.output[i])
-        view.outputs = op.outputs
-        self.ops += [wider, view]
+def _pad_filters(op: Conv, added: loops.Helpers, filters: int) -> list[Op]:
+    """To the count that a next convolution would pad its input to, so that the epilogue can store that."""
+    count = _rounded(filters, _MULTIPLE if filters < _FEW_CHANNELS else 16)
+    shape = (op.shape[0], count, *op.shape[2:])
+    weights = added.padded(op.b, 0, count)
+    wider = Conv(
+        outputs=[Tensor(op.output.dtype, shape)], nodes=op.nodes, shape=shape, a=op.a, b=weights, window=op.window
+    )
+    view = loops.loop(op.shape, lambda *i: wider.output[i])
+    view.outputs = op.outputs
+    return [wider, view]
 
 
 def _reshaped(op: Conv, context: Context) -> list[Op]:
     dims = [extent for extent in op.b.shape if isinstance(extent, int) and extent]
     if op.groups != 1 or len(dims) != op.b.rank or not op.output.dtype.is_float or op.output.dtype.bits > 32:
         return [op]
-    filters, channels, *taps = dims
-    reshaper = _Reshaper(op)
+    (filters, channels, *_), added = dims, loops.Helpers(op.nodes)
     if channels < _FEW_CHANNELS and set(op.window.dilations) == {1}:
         itemsize = min(op.a.dtype.itemsize, (context.narrow or op.a.dtype).itemsize)
-        reshaper.unfold_stem(channels, taps, itemsize, context.precision.assumes_finite and op.a.phase is Phase.RUN)
+        _unfold_stem(op, added, itemsize, context.precision.assumes_finite and op.a.phase is Phase.RUN)
     elif channels % _MULTIPLE:
-        reshaper.pad_inputs(channels)
-    if filters % _MULTIPLE == 0:
-        return [*reshaper.ops, op]
-    reshaper.pad_filters(filters)
-    return reshaper.ops
+        op.a, op.b = (added.padded(x, 1, _rounded(channels, 16)) for x in (op.a, op.b))
+    last = _pad_filters(op, added, filters) if filters % _MULTIPLE else [op]
+    return [*added, *last]
 
 
 def shape_channels(graph: Graph, context: Context) -> None:

@@ -47,10 +47,7 @@ class _Placer:
 
     def _is_movable(self, source: Tensor, concat: LoopNest) -> bool:
         maker, whole = source.producer, concat.output.whole
-        is_across = (
-            isinstance(maker, LoopNest) and maker in self.concats and self.concats[maker][1] != self.concats[concat][1]
-        )
-        if is_across and isinstance(maker, LoopNest) and self.is_wanted(maker):
+        if maker in self.concats and self.concats[maker][1] != self.concats[concat][1] and self.is_wanted(maker):
             return False  # A place is on one axis, and its own pieces need theirs.
         return (
             isinstance(maker, (LoopNest, Contraction))

@@ -34,6 +34,9 @@ class _Member:
     """The loop that adds that bias, with its load of the GEMM's result."""
     load: Scalar | None
 
+    def bias_at(self, column: Size) -> Scalar:
+        return rewrite.substitute(self.bias, self.op.variables[1:], [column])
+
 
 def _member(op: MatMul) -> _Member:
     loop, *others = op.output.users
@@ -57,7 +60,8 @@ def _side_by_side(widths: list[int], column: Size, piece: Callable[[int, Size], 
     return result
 
 
-def _merge(group: list[_Member]) -> tuple[list[Op], dict[Op, Op]]:
+def _merge(group: list[_Member]) -> dict[Op, list[Op]]:
+    """What takes the place of each member: a view, after the wide GEMM itself for the first."""
     first = group[0].op
     widths = [sizes.hi(member.op.shape[1]) for member in group]
     shape = (first.shape[0], sum(widths))
@@ -65,23 +69,17 @@ def _merge(group: list[_Member]) -> tuple[list[Op], dict[Op, Op]]:
     weights = loops.loop(
         (shape[1], first.b.shape[1]), lambda n, k: _side_by_side(widths, n, lambda s, at: group[s].op.b[at, k]), nodes
     )
-    biases = loops.loop(
-        shape[1:],
-        lambda n: _side_by_side(
-            widths, n, lambda s, at: rewrite.substitute(group[s].bias, group[s].op.variables[1:], [at])
-        ),
-        nodes,
-    )
+    biases = loops.loop(shape[1:], lambda n: _side_by_side(widths, n, lambda s, at: group[s].bias_at(at)), nodes)
     gemm = MatMul(outputs=[Tensor(first.output.dtype, shape)], nodes=nodes, shape=shape, a=first.a, b=weights.output)
     merged = loops.loop(shape, lambda m, n: gemm.output[m, n] + biases.output[n], nodes)
-    replaced: dict[Op, Op] = {}
+    replacements: dict[Op, list[Op]] = {first: [weights, biases, gemm, merged]}
     for member, start in zip(group, itertools.accumulate(widths, initial=0), strict=False):
         view = loops.loop(member.op.shape, lambda m, n: merged.output[m, n + start])  # noqa: B023
         view.outputs = member.op.outputs
-        replaced[member.op] = view
+        replacements.setdefault(member.op, []).append(view)
         if member.reader and member.load is not None:
             member.reader.body = member.load
-    return [weights, biases, gemm, merged], replaced
+    return replacements
 
 
 def fuse_horizontally(graph: Graph, context: Context) -> None:
@@ -92,10 +90,5 @@ def fuse_horizontally(graph: Graph, context: Context) -> None:
             weighted = op.b.phase is Phase.WEIGHTS and op.a.phase is Phase.RUN
             if weighted and isinstance(op.shape[1], int) and op.shape[1] % _ALIGNMENT == 0 and op.shape[1]:
                 groups.setdefault(fingerprint(left), []).append(_member(op))
-    additions: dict[Op, list[Op]] = {}
-    replaced: dict[Op, Op] = {}
-    for group in (members[:_MAX_MEMBERS] for members in groups.values() if len(members) > 1):
-        additions[group[0].op], views = _merge(group)
-        replaced.update(views)
-    graph.insert_before(additions)
-    graph.replace({op: [view] for op, view in replaced.items()})
+    merges = (_merge(members[:_MAX_MEMBERS]) for members in groups.values() if len(members) > 1)
+    graph.replace({op: new for merge in merges for op, new in merge.items()})

@@ -71,12 +71,14 @@ def _inherited(loop: LoopNest, context: Context) -> int | None:
     return next(by_one, None if source.inner_axis is None else next(within, None))
 
 
-def _lay_biases_along_keys(op: Attention) -> None:
-    for load in scalars.loads(op.score):
-        source, indices, _ = load.detail
-        axes = [axis for axis, index in enumerate(indices) if _steps_by_one(index, op.key)]
-        if axes and not source.is_plain and source.inner_axis is None and source.rank > 1:
-            source.inner_axis, source.is_stored = axes[-1], True
+def _lay_along(load: Scalar, variable: Size) -> bool:
+    """Make a load contiguous along a variable, if its source's layout is still open and can be so."""
+    source, indices, _ = load.detail
+    axes = [axis for axis, index in enumerate(indices) if _steps_by_one(index, variable)]
+    if not axes or source.is_plain or source.inner_axis is not None:
+        return False
+    source.inner_axis = axes[-1]
+    return True
 
 
 def choose_layouts(graph: Graph, context: Context) -> None:
@@ -84,19 +86,12 @@ def choose_layouts(graph: Graph, context: Context) -> None:
     for reader in graph.contractions():
         for operand in reader.operands():
             variables, load = behind(operand)
-            along = variables[contiguous_axis(reader, operand)]
-            source, indices, _ = load.detail
-            axes = [axis for axis, index in enumerate(indices) if _steps_by_one(index, along)]
-            if (
-                axes
-                and not source.is_plain
-                and source.inner_axis is None
-                and (isinstance(reader, (Conv, Attention)) or operand is reader.operands()[0])
-            ):
-                source.inner_axis = axes[-1]
-    for op in graph.ops:
-        if isinstance(op, Attention):
-            _lay_biases_along_keys(op)
+            if isinstance(reader, (Conv, Attention)) or operand is reader.operands()[0]:
+                _lay_along(load, variables[contiguous_axis(reader, operand)])
+    for attention in (op for op in graph.ops if isinstance(op, Attention)):
+        for bias in scalars.loads(attention.score):
+            if bias.detail.source.rank > 1 and _lay_along(bias, attention.key):
+                bias.detail.source.is_stored = True
     for op in graph.ops:
         if isinstance(op, (LoopNest, Conv)) and not op.output.is_plain and op.output.inner_axis is None:
             axis = 1 if isinstance(op, Conv) else _inherited(op, context)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 
 from tactica.backends import library_gemm, portable, specs
-from tactica.backends.specs import AttentionSpec, GemmSpec, LoopSpec, PrimitiveSpec, Spec, Strided
+from tactica.backends.specs import AttentionSpec, GemmSpec, PrimitiveSpec, Spec, Strided
 from tactica.backends.tactics import Backend, Candidate, Compiled, Implementation, KernelOptions, PendingLaunch, Source
 from tactica.ir import sizes
 from tactica.ir.dtypes import DType
@@ -71,18 +71,16 @@ class CpuBackend(Backend):
                 "Install gcc or clang, or set CC."
             )
 
-    def loop(self, spec: LoopSpec, options: KernelOptions) -> Implementation:
-        rendered: Implementation = self._kernels.loop(spec)
+    def generic(self, spec: Spec, options: KernelOptions) -> Implementation:
+        rendered: Implementation
+        if isinstance(spec, PrimitiveSpec):
+            rendered = self._kernels.portable(portable.kernel(spec))
+        else:
+            rendered = self._kernels.loop(specs.as_loop(spec))
         return rendered
 
-    def generic(self, spec: Spec, options: KernelOptions) -> Implementation:
-        if isinstance(spec, PrimitiveSpec):
-            rendered: Implementation = self._kernels.portable(portable.kernel(spec))
-            return rendered
-        return self.loop(specs.as_loop(spec), options)
-
     def _library(self, operand: DType, options: KernelOptions) -> library_gemm.Library:
-        loop = partial(self.loop, options=options)
+        loop = partial(self.generic, options=options)
         return library_gemm.Library(
             loop, partial(self._multiply, options), _is_strided, operand.compute, operand.compute
         )

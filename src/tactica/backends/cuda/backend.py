@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tactica.backends.specs import LoopSpec, Spec
+from tactica.backends.specs import Spec
 from tactica.backends.tactics import (
     DEFAULT_GPU_EFFORT,
     Backend,
@@ -60,9 +60,6 @@ class CudaBackend(Backend):
 
     def narrow_type(self, precision: str) -> DType | None:
         return self.target.narrow_type(precision)
-
-    def loop(self, spec: LoopSpec, options: KernelOptions) -> Implementation:
-        return self.generic(spec, options)
 
     def generic(self, spec: Spec, options: KernelOptions) -> Implementation:
         return families.generic(spec, Request(self.target, options, self._families))

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tactica.backends import specs
 from tactica.backends.specs import LoopSpec, Store
 from tactica.backends.tactics import NAME, Implementation, KernelOptions, PendingLaunch
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.dtypes import BOOL
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 from tactica.plan.launches import CudaKernel
@@ -170,8 +169,7 @@ def _tiled(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Size:
         point = list(position)
         point[axis], point[-1] = position[axis] * depth + step, position[-1] * lanes + lane
         mask = sizes.lt(point[axis], extents[axis])
-        here = spec.rewritten(rewrite.Rewriter(rewrite.binding(spec.variables, point), mask=mask))
-        stores += [replace(store, mask=store.mask & scalars.of_size(mask, BOOL)) for store in here.stores]
+        stores += [store.at(rewrite.binding(spec.variables, point), mask) for store in spec.stores]
     begin(emitter, stores)
     emitter.stores(stores)
     return sizes.ceildiv(count, schedule.threads)
@@ -199,14 +197,7 @@ def _cooperative(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Si
     stores = _stores_of_run(spec, rows, row, lanes)
     shared = group.shared_reductions([root for store in stores for root in store.roots()])
     looped, elements = group.spread(across, "turn")
-    stores = [
-        replace(
-            store.rewritten(rewrite.Rewriter(at, replace=shared, mask=mask)),
-            mask=store.mask & scalars.of_size(mask, BOOL),
-        )
-        for store in stores
-        for at, mask in elements
-    ]
+    stores = [store.at(point, mask, shared) for store in stores for point, mask in elements]
     begin(emitter, stores, early=not looped)
     if looped:
         emitter.values(list(shared.values()))

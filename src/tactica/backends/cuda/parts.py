@@ -15,7 +15,7 @@ from tactica.backends.specs import AttentionSpec, GemmSpec, NormedGemmSpec, Stor
 from tactica.backends.tactics import Source
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.contractions import MEAN, QUERY_GROUP, ROW_STATISTICS, SCORE_BLOCK, VARIANCE
-from tactica.ir.dtypes import F32, DType
+from tactica.ir.dtypes import F32, I32
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 from tactica.plan.launches import Argument
@@ -70,7 +70,6 @@ def _result_shape(spec: GemmSpec | AttentionSpec) -> tuple[Size, Size]:
 def write_epilogue(
     emitter: CudaEmitter,
     spec: GemmSpec | AttentionSpec,
-    result: DType,
     lanes: int,
     tile: tuple[int, int],
     surplus: int = 0,
@@ -84,6 +83,7 @@ def write_epilogue(
     """
     flat, unbatched = specs.flat_batch(spec.batch)
     rows, columns = _result_shape(spec)
+    result = F32 if spec.operands[0].slot.dtype.is_float else I32
     width = lanes if sizes.divisible(columns, lanes) else 1
     units = [sizes.index(f"unit{part}", columns // width) for part in range(lanes // width)]
     given_with = {
@@ -202,7 +202,7 @@ def _write_key_ranges(emitter: CudaEmitter, spec: AttentionSpec) -> None:
 def write_softmax(emitter: CudaEmitter, spec: AttentionSpec, rows: int, keys: int, columns: int) -> dict[str, object]:
     """Writes what softmax.cuh calls, for tiles of this size, and gives its constants."""
     _write_score(emitter, spec, rows, keys)
-    write_epilogue(emitter, spec, F32, 8, (rows, columns))
+    write_epilogue(emitter, spec, 8, (rows, columns))
     _write_key_ranges(emitter, spec)
     return {
         "HAS_RANGES": spec.key_ranges is not None,

@@ -94,15 +94,12 @@ def tilings(spec: AttentionSpec, target: Target, options: KernelOptions) -> list
     for groups in (2, 3, 1) if length > _FEW_KEYS else ():
         # Under a mask, wider tiles would mostly add keys that are masked.
         widths = (128, 96, 64) if spec.key_ranges else (192, 176, 128, 96, 64)
-        held_in_registers = [
-            (trips, Tiling(groups, keys, stages, pipelined=True))
-            for (trips, keys), stages in itertools.product(dict.fromkeys(map(evenly, widths)), (3, 2))
-            if held + keys * (0.75 + bias) < _REGISTERS[groups][1]
-        ]
         fitting: dict[int, tuple[int, Tiling]] = {}
-        for trips, tiling in held_in_registers:
-            if _shared_bytes(spec, tiling) <= machine.shared_budget(1):
-                fitting.setdefault(tiling.keys, (trips, tiling))
+        for (trips, keys), stages in itertools.product(map(evenly, widths), (3, 2)):
+            tiling = Tiling(groups, keys, stages, pipelined=True)
+            fits = held + keys * (0.75 + bias) < _REGISTERS[groups][1]
+            if fits and _shared_bytes(spec, tiling) <= machine.shared_budget(1):
+                fitting.setdefault(keys, (trips, tiling))
         for trips, tiling in list(fitting.values())[: 2 if groups > 1 else 1]:
             cost = waves(groups, is_persistent=True) * (trips * (tiling.keys + 16) * max(0.36 * groups, 0.6) + 128)
             costs[tiling] = cost * 1.03

@@ -10,7 +10,6 @@ from tactica.backends.cuda.emitter import CudaEmitter
 from tactica.backends.cuda.target import Target
 from tactica.backends.tactics import Implementation, KernelOptions, PendingLaunch
 from tactica.ir import sizes
-from tactica.ir.dtypes import F32, I32
 from tactica.ir.sizes import Size
 from tactica.plan.launches import CudaKernel
 
@@ -82,9 +81,7 @@ def render(found: Operands, tiling: Tiling, target: Target, options: KernelOptio
         emitter.line(f"return {{{at[0]}, {at[1]} + half * {tiling.rows}, {at[2]}}};")
     _write_copies(emitter, found, tiling)
     dtype = spec.a.slot.dtype
-    parts.write_epilogue(
-        emitter, spec, F32 if dtype.is_float else I32, lanes, (band, tiling.columns), found.reach, watches_by_tile=True
-    )
+    parts.write_epilogue(emitter, spec, lanes, (band, tiling.columns), found.reach, watches_by_tile=True)
 
     cluster = tiling.split_k * tiling.multicast
     slots: Size = target.processors * tiling.blocks_per_sm // tiling.multicast

@@ -49,12 +49,9 @@ class Tiling:
 
     def __str__(self) -> str:
         words = [f"{self.rows}x{self.columns}", f"g{self.warpgroups}", f"s{self.stages}", f"r{self.blocks_per_sm}"]
-        flags = {
-            "ping-pong": self.ping_pong,
-            f"split-k{self.split_k}": self.split_k > 1,
-            "multicast": self.multicast > 1,
-        }
-        return " ".join([*words, *(name for name, on in (flags | {"resident": self.resident_weights}).items() if on)])
+        words += ["ping-pong"] * self.ping_pong + [f"split-k{self.split_k}"] * (self.split_k > 1)
+        words += ["multicast"] * (self.multicast > 1) + ["resident"] * self.resident_weights
+        return " ".join(words)
 
 
 @dataclass(frozen=True)
@@ -190,12 +187,8 @@ def operands(spec: GemmSpec, options: KernelOptions) -> list[Operands]:
     found = [Operands(spec, a_map, b_map, row_bytes, 2 if b_map.outer else lanes)]
     if found[0].lanes == 2 and (traded := _traded_lanes(spec, widest, options)):
         found = [replace(found[0], lanes=traded, shuffles=True)]
-    if (
-        spec.space
-        and spec.window.strides[-1] == 1
-        and isinstance(taps := spec.taps[-1], int)
-        and 1 < taps <= _MAX_SLIDE
-    ):
+    taps = spec.taps[-1] if spec.space and spec.window.strides[-1] == 1 else 1
+    if isinstance(taps, int) and 1 < taps <= _MAX_SLIDE:
         sliding = replace(found[0], slide=taps)
         if sliding.reach <= _MAX_REACH and (wider := tma.of_images(replace(spec, space=sliding.space))):
             found.append(replace(sliding, a=wider))

@@ -54,52 +54,38 @@ class _Ranker:
         down = math.ceil(self.rows / (tiling.rows * tiling.multicast)) * tiling.multicast
         return self._batches * down * math.ceil(self.columns / tiling.columns)
 
+    def _clusters(self, shape: Tiling) -> Iterator[Tiling]:
+        """The shape alone, and in each cluster that suits it."""
+        found, tiles = self._found, self._tiles(shape)
+        yield shape
+        if found.lanes >= 4 and not shape.ping_pong and not found.is_normed:
+            units, least_steps = 2 * shape.blocks * shape.columns // (4 * found.lanes), 2 if found.slide == 1 else 1
+            for split in (2, 4, 8):
+                if units % split == 0 and split * least_steps <= self._steps and tiles * split <= 2 * self._processors:
+                    yield replace(shape, split_k=split)
+        if shape.columns % (8 * max(found.lanes, 2)) == 0 and self.rows > shape.rows and 2 * tiles > self._processors:
+            yield replace(shape, multicast=2)
+
     def variants(self, shape: Tiling) -> Iterator[Tiling]:
         found, tiles = self._found, self._tiles(shape)
         if shape.ping_pong and tiles <= self._processors:
             return
-        units = 2 * shape.blocks * shape.columns // (4 * found.lanes)
-        clusters = [(1, 1)]
-        if found.lanes >= 4 and not shape.ping_pong and not found.is_normed:
-            fits = (
-                n
-                for n in (2, 4, 8)
-                if units % n == 0
-                and n * (2 if found.slide == 1 else 1) <= self._steps
-                and tiles * n <= 2 * self._processors
-            )
-            clusters += [(n, 1) for n in fits]
-        if shape.columns % (8 * max(found.lanes, 2)) == 0 and self.rows > shape.rows and 2 * tiles > self._processors:
-            clusters.append((1, 2))
         can_stay = isinstance(found.steps, int) and not found.b.outer
-        for (split, multicast), blocks_per_sm, resident_weights in itertools.product(
-            clusters, (1, 2, 3), (False, True)
-        ):
-            tiling = replace(
-                shape,
-                split_k=split,
-                multicast=multicast,
-                blocks_per_sm=blocks_per_sm,
-                resident_weights=resident_weights,
-            )
-            if resident_weights and (multicast > 1 or not can_stay):
+        per_sm = (1,) if shape.ping_pong else (1, 2, 3)
+        for cluster, blocks_per_sm, resident in itertools.product(self._clusters(shape), per_sm, (False, True)):
+            tiling = replace(cluster, blocks_per_sm=blocks_per_sm, resident_weights=resident)
+            if resident and (tiling.multicast > 1 or not can_stay):
                 continue
-            if found.epilogue_room(tiling) < found.epilogue_registers(tiling) - 16 or (
-                blocks_per_sm > 1 and shape.ping_pong
-            ):
+            if found.epilogue_room(tiling) < found.epilogue_registers(tiling) - 16:
                 continue
-            if blocks_per_sm == 3 and tiles * split <= 2 * self._processors:
+            if blocks_per_sm == 3 and tiles * tiling.split_k <= 2 * self._processors:
                 continue
-            own_steps = math.ceil(self._steps / split) * math.ceil(tiles / (self._processors * blocks_per_sm))
+            own_steps = math.ceil(self._steps / tiling.split_k) * math.ceil(tiles / (self._processors * blocks_per_sm))
             for stages in range(max(min(own_steps, _MAX_STAGES), 2), min(own_steps, 3) - 1, -1):
                 tiling = replace(tiling, stages=max(stages, 2))
-                if found.shared_bytes(tiling) <= machine.shared_budget(blocks_per_sm):
+                if (shared := found.shared_bytes(tiling)) <= machine.shared_budget(blocks_per_sm):
                     # A block that leaves room for another is the same kernel as one that promises to.
-                    if (
-                        blocks_per_sm > 1
-                        or tiling.warpgroups > 1
-                        or found.shared_bytes(tiling) > machine.shared_budget(2)
-                    ):
+                    if blocks_per_sm > 1 or tiling.warpgroups > 1 or shared > machine.shared_budget(2):
                         yield tiling
                     break
 

@@ -14,7 +14,6 @@ from tactica.backends.cuda.target import Target
 from tactica.backends.specs import GemmSpec
 from tactica.backends.tactics import Candidate, Implementation, KernelOptions
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.dtypes import F32
 from tactica.ir.sizes import Shape
 
 from . import kernels
@@ -188,7 +187,7 @@ def _render(spec: GemmSpec, tiling: _Tiling, target: Target, options: KernelOpti
         corner = zip(sizes.unflatten(position, grid), (1, *tiling.shape), strict=True)
         emitter.line(f"return {{{', '.join(f'(i32){emitter.size(at * each)}' for at, each in corner)}}};")
     _write_operands(emitter, layer)
-    parts.write_epilogue(emitter, _ungrouped(spec), F32, _CHUNK, (1, _CHUNK), watches_by_tile=True)
+    parts.write_epilogue(emitter, _ungrouped(spec), _CHUNK, (1, _CHUNK), watches_by_tile=True)
 
     slices, blocks_per_sm = layer.spans // tiling.spans, tiling.blocks_per_sm(target)
     constants = kernels.instruction(dtype, target) | {

@@ -14,7 +14,7 @@ from tactica.backends.cuda.target import MAX_HEAD, Target
 from tactica.backends.specs import AttentionSpec, GemmSpec
 from tactica.backends.tactics import Implementation, KernelOptions, PendingLaunch
 from tactica.ir import scalars, sizes
-from tactica.ir.dtypes import BF16, E4M3FN, F16, F32, I8, I32, DType
+from tactica.ir.dtypes import BF16, E4M3FN, F16, F32, I8, DType
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 from tactica.plan.launches import CudaKernel
@@ -175,9 +175,7 @@ def gemm(spec: GemmSpec, tiling: Tiling, target: Target, options: KernelOptions)
     write_origin(emitter, spec, "a", (spec.rows, chunks), (tiling.rows, tiling.chunks), of_a)
     write_origin(emitter, spec, "b", (spec.columns, chunks), (tiling.columns, tiling.chunks), of_b)
     lanes = _lanes(spec, tiling.warp_columns)
-    parts.write_epilogue(
-        emitter, spec, F32 if dtype.is_float else I32, lanes, (tiling.rows, tiling.columns), watches_by_tile=True
-    )
+    parts.write_epilogue(emitter, spec, lanes, (tiling.rows, tiling.columns), watches_by_tile=True)
     constants = instruction(dtype, target) | {name.upper(): value for name, value in vars(tiling).items()}
     constants |= {"LANES": lanes, "STEPS": f"(i32){emitter.size(sizes.ceildiv(chunks, tiling.chunks))}"}
     constants |= {"IS_TF32": dtype is F32, "EARLY_WEIGHTS": spec.b.slot.fixed and target.overlaps}

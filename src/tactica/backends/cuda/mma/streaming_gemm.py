@@ -15,7 +15,7 @@ from tactica.backends.cuda.target import Target
 from tactica.backends.specs import GemmSpec, NormedGemmSpec, PackedGemmSpec, Slot
 from tactica.backends.tactics import Candidate, Implementation, KernelOptions
 from tactica.ir import sizes
-from tactica.ir.dtypes import BF16, F16, F32
+from tactica.ir.dtypes import BF16, F16
 from tactica.ir.packed_weights import SEGMENT_BYTES, TILE_COLUMNS, PackedWeights
 
 from . import kernels
@@ -122,7 +122,7 @@ def _render(problem: _Problem, tiling: _Tiling, target: Target, options: KernelO
         emitter, gemm, "b", (columns, chunks), (TILE_COLUMNS, 8),
         lambda column, chunk: slot.load(offset + column * pitch + chunk * each),
     )  # fmt: skip
-    parts.write_epilogue(emitter, gemm, F32, 2, (tiling.rows, width))
+    parts.write_epilogue(emitter, gemm, 2, (tiling.rows, width))
     constants = kernels.instruction(dtype, target) | {name.upper(): value for name, value in vars(tiling).items()}
     del constants["BLOCKS"]
     for name in ("scales", "zeros", "gains"):
