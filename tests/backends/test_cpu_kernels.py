@@ -92,3 +92,9 @@ def test_the_prelude_declares_the_math_functions_as_newer_compilers_require():
     text = prelude() + "float probe(float x) { return powf(sqrtf(x), logf(x)); }"
     ended = subprocess.run([*command, "-fsyntax-only", "-x", "c", "-"], input=text, text=True, capture_output=True)
     assert ended.returncode == 0, ended.stderr
+
+
+@pytest.mark.parametrize("length", range(8, 17))
+def test_a_short_strip_of_accumulators_is_aligned(length):
+    text = f"(float[N,4,{length}] x) => (float[N,4,3] y, int64[N,4,3] at) {{ y, at = TopK<axis=2>(x, k) }}"
+    check(model(text, {"k": np.array([3])}), {"x": noise(5, 4, length)})

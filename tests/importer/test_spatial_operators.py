@@ -147,6 +147,14 @@ def test_a_sample_outside_the_image_is_zero_even_beside_an_infinity(device, op, 
     assert not built(made, device).run(feed)["y"].any()
 
 
+@pytest.mark.parametrize("align_corners", [0, 1])
+def test_a_sample_past_the_border_is_the_edge_even_beside_an_infinity(device, align_corners):
+    x = np.float32([[[[2, np.inf, np.inf], [np.inf] * 3, [np.inf, 5, -np.inf]]]])
+    grid = np.float32([[[[-3, -1.5], [4, 2], [-np.inf, -7]]]])
+    made, (feed,) = one_node("GridSample", [x, grid], padding_mode="border", align_corners=align_corners)
+    assert built(made, device).run(feed)["y"].ravel().tolist() == [2, -np.inf, 2]
+
+
 def test_an_infinity_beyond_the_filter_of_a_resize_stays_out(device):
     x = np.float32([1] * 5 + [np.inf] + [1] * 9)
     made, (feed,) = one_node("Resize", [x, None, floats(0.4)], opset=19, mode="linear", antialias=1)

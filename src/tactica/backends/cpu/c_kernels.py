@@ -199,7 +199,8 @@ def _in_strips(spec: LoopSpec, reductions: list[Scalar], emitter: CpuEmitter) ->
     emitter.hoist(spec.roots(), (last, *across))
     for node in reductions:
         (kind, variables), name = node.detail, emitter.fresh()
-        emitter.line(f"{emitter.accumulator_type(node, _MAX_SERIAL_FLOAT_SUM)} {name}[{strip}];")
+        # Left to itself, GCC 12 may put a short array off its alignment in the red zone, and then store to it aligned.
+        emitter.line(f"_Alignas(64) {emitter.accumulator_type(node, _MAX_SERIAL_FLOAT_SUM)} {name}[{strip}];")
         with along_strip():
             emitter.line(f"{name}[j] = {c.literal(scalars.identity(kind, node.dtype).number, node.dtype)};")
         with emitter.loops(variables):

@@ -124,7 +124,8 @@ def grid_sample(
             at = (apply("exact_mul", unit, real(extent, wide)) - 1) / 2
         if padding_mode == "reflection":
             return _reflected(at, extent, align_corners)
-        return clamp(at, 0, real(extent - 1, wide)) if padding_mode == "border" and width < 4 else at
+        # Half a pixel out, both taps are the edge. On the edge itself, its neighbour would count with a weight of 0.
+        return clamp(at, -0.5, real(extent, wide) - 0.5) if padding_mode == "border" and width < 4 else at
 
     def taps(at: Scalar, extent: Size) -> list[Tap]:
         points = neighbours(at, -0.75 if width == 4 else None)
