@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from support import assert_close, model, noise, reference
+from support import assert_close, check, model, noise, reference
 
 import tactica
 from tactica.backends.cpu import backend as cpu
@@ -166,3 +166,27 @@ def test_every_family_watches_its_stores(family, monkeypatch):
     x[1, :, 8, 10] *= 300
     assert_close(engine.run({"x": x}), reference(made, {"x": x}), 1e-2)
     assert len(narrow_operands(engine)) == 1
+
+
+def normalizing():
+    text = "(float[N,32] x, float[?] unread) => (float[N,32] y) "
+    text += "{ a = MatMul(x, w) r = Relu(a) b = MatMul(r, w) n = LpNormalization(b) y = MatMul(n, w) }"
+    return model(text, {"w": noise(32, 32) / 6})
+
+
+def test_a_faint_input_keeps_its_digits_and_what_follows_its_norm_stays_narrow(device, caplog):
+    card = {"simulate": "sm_90"} if device == "cpu" else {"device": device}
+    runs = [{"x": noise(4, 32) * scale, "unread": noise(16)} for scale in np.float32([1, 1e-7, 1e-9, 1])]
+    engine = check(normalizing(), *runs, precision="fp16", tolerance=3e-3, **card)
+    assert caplog.text.count("Float16 underflowed") == 1
+    assert any("'x' reaches only" in line for line in engine.report.kept_wide)
+    assert "n" in {buffer.name for buffer in engine._plans[0].buffers if buffer.dtype.name == "float16"}
+
+
+def test_silence_and_a_faint_input_that_nothing_reads_widen_nothing():
+    engine = tactica.build(normalizing(), device="cpu", simulate="sm_90", precision="fp16")
+    narrow = [buffer.dtype for buffer in engine._plans[0].buffers]
+    engine.run({"x": np.zeros((4, 32), "f"), "unread": noise(16)})
+    assert engine.report.kept_wide == []
+    engine.run({"x": noise(4, 32), "unread": noise(16) * np.float32(1e-7)})
+    assert [buffer.dtype for buffer in engine._plans[0].buffers] == narrow

@@ -21,7 +21,7 @@ from tactica.importer.convert import Imported, convert
 from tactica.importer.matching import parameters
 from tactica.ir import scalars
 from tactica.ir.contractions import Contraction
-from tactica.ir.dtypes import F32, OBJECT, DType
+from tactica.ir.dtypes import F16, F32, OBJECT, DType
 from tactica.ir.graph import Graph
 from tactica.ir.interface import Example, Profile, TensorSpec
 from tactica.ir.ops import LoopGroup, LoopNest, Op, Primitive, Read, Scatter
@@ -182,6 +182,11 @@ class Pipeline:
             ),
             any(node.op == "finite" for op in described for node in scalars.walk(*op.bodies())),
         )
+        if context.narrow is F16 and not options.all_large:
+            floats = (at for at, spec in enumerate(plan.inputs) if spec.dtype is F32)
+            plan = replace(
+                plan, narrowed=tuple(at for at in floats if plan.inputs[at].name not in options.large_tensors)
+            )
         if is_gpu and fuse:  # An unfused plan is for looking at each tensor, which takes its true shape.
             plan = self._with_device_sizes(plan, graph, backend, sources)
         used = {launch.code for launch in plan.launches() if isinstance(launch, Kernel)}

@@ -61,7 +61,7 @@ def _in_fp32(plans: PlanSet, options: Options) -> PlanSet:
 
 
 def _widen(report: BuildReport, plans: PlanSet, inputs: Mapping[str, Any]) -> PlanSet:
-    """Keep in float32 all that gets large on these inputs, so that one rebuild is enough. See `plans.Widen`."""
+    """Keep in float32 all that gets large or faint on these inputs, so one rebuild is enough. See `plans.Widen`."""
     from .sampling import find_overflows
 
     options = Options.from_json(plans.contents.options)
@@ -72,7 +72,8 @@ def _widen(report: BuildReport, plans: PlanSet, inputs: Mapping[str, Any]) -> Pl
         narrow = {buffer.name for one in plans for buffer in one.plan.buffers if buffer.dtype is F16 and buffer.name}
         lines = found.lines("in a run", narrow)
         more = f"; and {len(lines) - 3} more" * (len(lines) > 3)
-        why = f"Float16 overflowed, so the engine is being rebuilt with more in float32: {'; '.join(lines[:3])}{more}"
+        what = "overflowed" if max(found.peaks.values()) > 1 else "underflowed"
+        why = f"Float16 {what}, so the engine is being rebuilt with more in float32: {'; '.join(lines[:3])}{more}"
     elif found.nonfinite and not options.nonfinite and any(one.plan.assumes_finite for one in plans):
         wider = replace(options, nonfinite=True)
         why = "A run met an infinity or NaN, so the engine is being rebuilt without the fast paths that spread those"

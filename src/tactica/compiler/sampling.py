@@ -14,6 +14,7 @@ from tactica.plan.plan import Plan
 from tactica.report import Progress, counter
 from tactica.runtime.binding import Binding
 from tactica.runtime.device import Array
+from tactica.runtime.faults import is_faint
 from tactica.runtime.session import Session
 
 from .options import Options
@@ -50,7 +51,7 @@ class Overflows:
             return f"tensor {name!r}{made}" if name else f"a tensor{made}"
 
         ordered = sorted(self.peaks.items(), key=lambda item: (item[0][0] not in narrow, item[1] > _MASK))
-        return [f"{what(*key)} reaches {peak:.3g} {where}" for key, peak in ordered]
+        return [f"{what(*key)} reaches {'only ' * (peak < 1)}{peak:.3g} {where}" for key, peak in ordered]
 
 
 class _Watcher:
@@ -76,7 +77,7 @@ class _Watcher:
                 if buffer.dtype.is_float and (slot == 0 or not (number in seen or (plan, number) in self._constants)):
                     array = Array(binding.address(bound, slot), binding.values.all(buffer.shape), buffer.dtype, None)
                     values = self._session.executor.to_host(array)
-                    self._note(buffer.name, self._makers[plan].get(number, ()), values)
+                    self.note(buffer.name, self._makers[plan].get(number, ()), values, number in loaded.constants)
                     if not np.isfinite(values).all():
                         self.found.nonfinite = True
                         self.found.nonfinite_input |= number in plan.body.inputs
@@ -84,10 +85,12 @@ class _Watcher:
                 if number in loaded.constants:
                     self._constants.add((plan, number))
 
-    def _note(self, name: str, nodes: tuple[str, ...], values: np.ndarray) -> None:
-        peak = finite_peak(values)
-        if peak > self.found.peaks.get((name, nodes), NEAR_LIMIT):
-            self.found.peaks[name, nodes] = peak
+    def note(self, name: str, nodes: tuple[str, ...], values: np.ndarray, is_constant: bool = False) -> None:
+        peak, peaks = finite_peak(values), self.found.peaks
+        if peak > max(peaks.get((name, nodes), 0), NEAR_LIMIT):
+            peaks[name, nodes] = peak
+        elif not is_constant and is_faint(values):  # The passes have already looked at the weights.
+            peaks.setdefault((name, nodes), peak)
 
 
 def find_overflows(session: Session, samples: list[Mapping[str, Any]], progress: Progress | None) -> Overflows:
@@ -98,5 +101,8 @@ def find_overflows(session: Session, samples: list[Mapping[str, Any]], progress:
             session.run_steps(sample, watcher)
         except ShapeError as error:
             raise ShapeError(f"sample {position} of `sample_inputs` cannot be run: {error}") from None
+        for name, values in sample.items():  # No step of this run may have read it.
+            if isinstance(values, np.ndarray) and values.dtype == np.float32:
+                watcher.note(name, (), values)
         advance()
     return watcher.found

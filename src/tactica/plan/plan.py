@@ -195,6 +195,8 @@ class Plan:
     """Whether it has a fast path that is wrong for an infinity or NaN, which a run then reports."""
     reported: tuple[Constraint, ...] = ()
     """The constraints on counts that the host never reads. A kernel reports the first as -1, the next as -2."""
+    narrowed: tuple[int, ...] = ()
+    """The positions of the float32 inputs that it takes to be large enough for float16."""
 
     def steps(self) -> list[Step]:
         """The steps of every run, those of both branches included."""

@@ -9,9 +9,18 @@ from tactica.ir import constraints
 from tactica.ir.values import Values
 from tactica.plan.plan import Plan
 
+_FAINT, _LEAST_SIGNAL = 1e-4, 16
+
 
 class Overflowed(Exception):
-    """Float16 overflowed in the present call, which can still be repeated."""
+    """Float16 overflowed or underflowed in the present call, which can still be repeated."""
+
+
+def is_faint(values: np.ndarray) -> bool:
+    """Whether a signal is so small throughout that float16 would lose its digits. A few numbers are no signal."""
+    if values.size < _LEAST_SIGNAL or not abs(values.item(values.size // 2)) < _FAINT:
+        return False
+    return bool(0 < max(values.max(), -values.min()) < _FAINT)
 
 
 class Faults:

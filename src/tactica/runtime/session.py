@@ -14,7 +14,7 @@ from .binding import Binding
 from .device import Array, Memory
 from .dlpack import DeviceArray
 from .executor import Executor, Run
-from .faults import Faults, Overflowed
+from .faults import Faults, Overflowed, is_faint
 from .interop import Interop
 from .launch_cache import DirectCall, LaunchCache
 from .loading import Loaded
@@ -244,7 +244,8 @@ class Session:
 
         def attempt(loaded: Loaded) -> tuple[Run, list[Array]]:
             self.loaded, self._faults.plan, body = loaded, loaded.plan, loaded.plan.body
-            if loaded.overflowed:
+            narrowed = (borrowed[at] for at in loaded.plan.narrowed)
+            if loaded.overflowed or any(array.on_host and is_faint(array.owner) for array in narrowed):
                 raise Overflowed
             symbols = known if loaded is first else symbols_of(loaded.plan, call)
             arrays = [self._inputs.place(x, name, at in plans.valued) for at, (name, x) in enumerate(named.items())]
