@@ -17,9 +17,9 @@ SUITES = {
     "timm": """efficientnet_b0:8 mobilenetv2_100:32 regnety_016:8 resnext50_32x4d:8 densenet121:8 inception_v3:8
         swin_tiny_patch4_window7_224:8 mixer_b16_224:8 poolformer_s12:8 mobilevit_s:8 levit_192:8 pvt_v2_b1:8
         ghostnet_100:8 res2net50_26w_4s:8 vgg16:8 beit_base_patch16_224:8 convmixer_768_32:4 xcit_tiny_12_p16_224:8
-        resnetv2_50d_gn:8 edgenext_small:8""",
+        resnetv2_50d_gn:8 edgenext_small:8 mvitv2_tiny:8 focalnet_tiny_srf:8 cait_xxs24_224:8 volo_d1_224:8""",
     "transformers": """distilbert:8 albert:8 mpnet:8 modernbert:4 gpt_neox:1 qwen3:1 whisper_encoder:1 wav2vec2:1
-        segformer:1 clip_vision:8""",
+        segformer:1 clip_vision:8 bloom:1 sam:1 hifigan:1""",
     "diffusers": "unet2d:2 dit:2 vae_encoder:1",
     "torchvision": "shufflenet:8 deeplab:1 r3d:2",
 }
@@ -192,6 +192,17 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], int | tuple[int, ...]]] = {
         (3, 512, 512),
     ),
     "clip_vision": (lambda: encoder("clip_vision_model"), (3, 224, 224)),
+    "bloom": (
+        lambda: encoder("bloom", vocab_size=32000, hidden_size=1024, n_head=16, n_layer=2, use_cache=False),
+        1024,
+    ),
+    "sam": (
+        lambda: hidden(
+            hf.SamVisionModel(hf.SamVisionConfig(num_hidden_layers=3, global_attn_indexes=[2], initializer_range=0.02))
+        ),
+        (3, 1024, 1024),
+    ),
+    "hifigan": (lambda: hf.SpeechT5HifiGan(hf.SpeechT5HifiGanConfig(initializer_range=0.03)), (400, 80)),
     "unet2d": (lambda: diffusion("unet2d"), (3, 64, 64)),
     "dit": (lambda: diffusion("dit"), (4, 32, 32)),
     "vae_encoder": (lambda: diffusion("vae_encoder"), (3, 256, 256)),
