@@ -323,6 +323,8 @@ def rearrange(g, x):
         case "Trilu":
             return g("Trilu", x, g("Squeeze", small_integer(g, -2, 2)), upper=g.rng.randrange(2))
         case "SpaceToDepth":
+            # onnxruntime lets odd sizes through in an empty tensor.
+            need(all(size % 2 == 0 for dim in g.shape(x)[2:] for size in each(dim)))
             y = unary(g, g("SpaceToDepth", x, blocksize=2))
             return g("DepthToSpace", y, blocksize=2, mode=g.rng.choice(["DCR", "CRD"])) if g.chance(0.5) else y
     axes = g.rng.sample(range(x.rank), g.rng.randint(1, x.rank))
