@@ -190,3 +190,10 @@ def test_silence_and_a_faint_input_that_nothing_reads_widen_nothing():
     assert engine.report.kept_wide == []
     engine.run({"x": noise(4, 32), "unread": noise(16) * np.float32(1e-7)})
     assert [buffer.dtype for buffer in engine._plans[0].buffers] == narrow
+
+
+@pytest.mark.parametrize("first", ["c = Concat<axis = 0>(x, x)", "t = Transpose(x) c = Transpose(t)", "c = Tanh(x)"])
+def test_a_faint_input_is_followed_through_other_steps(first):
+    text = f"(float[4,32] x) => (float[?,32] y) {{ {first} a = MatMul(c, w) n = LpNormalization(a) y = MatMul(n, w) }}"
+    made = model(text, {"w": noise(32, 32) / 6})
+    check(made, {"x": noise(4, 32) * np.float32(1e-8)}, precision="fp16", tolerance=3e-3, simulate="sm_90")

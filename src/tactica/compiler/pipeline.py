@@ -183,10 +183,7 @@ class Pipeline:
             any(node.op == "finite" for op in described for node in scalars.walk(*op.bodies())),
         )
         if context.narrow is F16 and not options.all_large:
-            floats = (at for at, spec in enumerate(plan.inputs) if spec.dtype is F32)
-            plan = replace(
-                plan, narrowed=tuple(at for at in floats if plan.inputs[at].name not in options.large_tensors)
-            )
+            plan = replace(plan, narrowed=_narrowed_inputs(graph, plan.inputs, options))
         if is_gpu and fuse:  # An unfused plan is for looking at each tensor, which takes its true shape.
             plan = self._with_device_sizes(plan, graph, backend, sources)
         used = {launch.code for launch in plan.launches() if isinstance(launch, Kernel)}
@@ -359,6 +356,19 @@ def _plugin_kernels(
 
     kernels = PluginKernels(backend)
     return {op: (kernels.tactic(op, described[op].tensors),) for op in launches}, kernels.blobs
+
+
+def _narrowed_inputs(graph: Graph, inputs: Sequence[TensorSpec], options: Options) -> tuple[int, ...]:
+    """The positions of the float32 inputs from which a float16 tensor may be made."""
+    sources: set[Tensor] = set()
+    for op in reversed(graph.ops):
+        if op.blocks() or any(t.stored_as is F16 or t.whole in sources for t in op.outputs):
+            sources.update(t.whole for t in op.inputs())
+    return tuple(
+        at
+        for at, (spec, tensor) in enumerate(zip(inputs, graph.inputs, strict=True))
+        if spec.dtype is F32 and tensor.whole in sources and spec.name not in options.large_tensors
+    )
 
 
 def _describe_all(graph: Graph, hint: Values) -> dict[Op, Described]:
