@@ -23,7 +23,7 @@ from . import threads
 from .device import ALIGNMENT, Device, Memory, PreparedLaunch, Queue
 
 _WORK_PER_PART = 100_000
-_PARTS_PER_THREAD = 2
+_PARTS_PER_THREAD = 8
 """With more than one, a thread that starts late or is held up leaves some of its share to the others."""
 _NUMPY_CHUNK = 1 << 20
 _FEATURES = {

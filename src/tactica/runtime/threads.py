@@ -97,7 +97,7 @@ class Team:
 
     def __init__(self) -> None:
         self._pool = _Pool()
-        self._state = (ctypes.c_int64 * 16)()
+        self._state = (ctypes.c_int64 * 64)()
 
     def run(self, library: ctypes.CDLL, threads: int, *job: Any) -> None:
         """One C call, so that Ctrl-C is raised only once no thread is writing."""

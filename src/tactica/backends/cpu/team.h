@@ -1,12 +1,14 @@
 // Shares a kernel's tasks among threads. Waking a thread takes longer than many kernels, so helpers spin between them.
 // Every library has these functions, and all use the one team that runtime/threads.py holds.
 typedef void kernel(char *const *buffers, const i64 *parameters, i32 *flag, i64 begin, i64 end);
+#define HOMES 32
 typedef struct {
   i64 awake, is_taken, unclaimed, finished, tasks, parts;
   kernel *function;
   char *const *buffers;
   const i64 *parameters;
   i32 *flag;
+  i64 homes, taken[HOMES];
 } team;
 
 #define SPINS 20000  // About a millisecond.
@@ -23,12 +25,17 @@ typedef struct {
 int sched_yield(void);
 
 // The job's fields are read only after a part is claimed, and they stay as they are until every part is finished.
-static bool run_a_part(team *t) {
+// A thread takes the same range of each kernel first, since its cache holds what the last kernel wrote there.
+static bool run_a_part(team *t, i64 home) {
   i64 left = __atomic_load_n(&t->unclaimed, __ATOMIC_RELAXED);
   do {
     if (!left) return 0;
   } while (!__atomic_compare_exchange_n(&t->unclaimed, &left, left - 1, 1, __ATOMIC_ACQUIRE, __ATOMIC_RELAXED));
-  const i64 part = t->parts - left;
+  i64 part;  // The claim ensures that some range has a part left.
+  do {
+    home %= t->homes;
+    part = t->parts * home / t->homes + __atomic_fetch_add(&t->taken[home], 1, __ATOMIC_RELAXED);
+  } while (part >= t->parts * ++home / t->homes);
   t->function(t->buffers, t->parameters, t->flag, t->tasks * part / t->parts, t->tasks * (part + 1) / t->parts);
   __atomic_add_fetch(&t->finished, 1, __ATOMIC_RELEASE);
   return 1;
@@ -36,9 +43,9 @@ static bool run_a_part(team *t) {
 
 // Returns once no work has come for a while.
 EXPORT void team_help(team *t) {
-  __atomic_add_fetch(&t->awake, 1, __ATOMIC_RELAXED);
+  const i64 home = __atomic_add_fetch(&t->awake, 1, __ATOMIC_RELAXED);
   for (i64 idle = 0; idle < SPINS; ++idle) {
-    if (run_a_part(t)) idle = 0;
+    if (run_a_part(t, home)) idle = 0;
     RELAX();
   }
   __atomic_sub_fetch(&t->awake, 1, __ATOMIC_RELAXED);
@@ -52,8 +59,10 @@ EXPORT void team_run(team *t, kernel *function, char *const *buffers, const i64 
   }
   t->function = function, t->buffers = buffers, t->parameters = parameters, t->flag = flag;
   t->tasks = tasks, t->parts = parts, t->finished = 0;
+  t->homes = __atomic_load_n(&t->awake, __ATOMIC_RELAXED) % HOMES + 1;
+  for (i64 home = 0; home < t->homes; ++home) t->taken[home] = 0;
   __atomic_store_n(&t->unclaimed, parts, __ATOMIC_RELEASE);
-  while (run_a_part(t)) {}
+  while (run_a_part(t, 0)) {}
   for (i64 waited = 0; __atomic_load_n(&t->finished, __ATOMIC_ACQUIRE) < parts; ++waited) {
     if (waited < SPINS) RELAX();
     else sched_yield();  // The helper may be waiting for this core.
