@@ -119,7 +119,7 @@ def test_the_infinities_of_a_mask_are_no_overflow(mask, device, caplog):
     engine, inputs = build(made, device), {"x": noise(70, 64), "given": hidden}
     assert_close(engine.run(inputs), reference(made, inputs), 1e-2)
     assert len(narrow_operands(engine)) == 1
-    assert "float32" not in caplog.text
+    assert "in float32" not in caplog.text
 
 
 @pytest.mark.parametrize("value", [np.inf, np.nan])
@@ -181,6 +181,33 @@ def test_a_faint_input_keeps_its_digits_and_what_follows_its_norm_stays_narrow(d
     assert caplog.text.count("Float16 underflowed") == 1
     assert any("'x' reaches only" in line for line in engine.report.kept_wide)
     assert "n" in {buffer.name for buffer in engine._plans[0].buffers if buffer.dtype.name == "float16"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kept", [slice(None), slice(-1, None)], ids=["throughout", "in-its-last-row-alone"])
+def test_a_faint_input_on_the_gpu_raises_and_is_right_when_repeated(kept):
+    made, inputs = normalizing(), {"x": np.zeros((301, 32), "f"), "unread": noise(16)}
+    inputs["x"][kept] = noise(301, 32)[kept] * 1e-7
+    context = build(made, "cuda").context()
+    given = {name: context.to_device(x) for name, x in inputs.items()}
+    context.run(given)
+    with pytest.raises(tactica.Error, match="too faint"):
+        context.synchronize()
+    assert_close({"y": context.run(given)["y"].numpy()[kept]}, {"y": reference(made, inputs)["y"][kept]}, 3e-3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("loud_at", [None, 0, 70_001, -1])
+def test_silence_and_one_loud_value_among_faint_ones_pass_on_the_gpu(loud_at):
+    text = "(float[N,32] x, float[N,32] z) => (float[N,32] y) { s = Add(x, z) y = MatMul(s, w) }"
+    made, x = model(text, {"w": noise(32, 32)}), np.zeros((2200, 32), "f")
+    if loud_at is not None:
+        x += noise(2200, 32) * 1e-7
+        x.flat[loud_at] = 1
+    context, inputs = build(made, "cuda").context(), {"x": noise(2200, 32), "z": x}
+    got = context.run({name: context.to_device(x) for name, x in inputs.items()})
+    context.synchronize()
+    assert_close({"y": got["y"].numpy()}, reference(made, inputs), 3e-3)
 
 
 def test_silence_and_a_faint_input_that_nothing_reads_widen_nothing():

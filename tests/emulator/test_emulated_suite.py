@@ -9,10 +9,15 @@ import emulator
 ROOT = Path(__file__).parents[2]
 TACTICS = "tests/backends/test_cuda_tactics.py::"
 DECODING = "tests/backends/test_cuda_decoding.py::"
+OVERFLOW = "tests/compiler/test_float16_overflow.py::"
 UNTIMED = [f"{TACTICS}test_the_first_choices_are_right[{name}]" for name in ("conv-strided", "attention-32-padded")]
 SLICES = {
     "sm_90,processors=2,triton=1": ["tests/emulator/kernel_checks.py", "tests/emulator/triton_checks.py"],
     "sm_75": [*UNTIMED, f"{DECODING}test_packed_weights_can_be_refitted"],
+    "sm_89": [
+        f"{OVERFLOW}test_a_faint_input_on_the_gpu_raises_and_is_right_when_repeated",
+        f"{OVERFLOW}test_silence_and_one_loud_value_among_faint_ones_pass_on_the_gpu",
+    ],
     "sm_90,processors=16,seed=2": [f"{DECODING}test_one_query_reads_no_key_past_its_length[64-heads0--1]"],
     "sm_86,seed=1": [*UNTIMED, f"{TACTICS}test_the_first_choices_are_right[layer-norm]"],
     "sm_90,processors=4,seed=1": [*UNTIMED, f"{TACTICS}test_every_tactic_is_right_in_fp16[product-odd-columns]"],

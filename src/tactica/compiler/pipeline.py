@@ -53,6 +53,7 @@ from .assembly import Assembler, step_nodes, traffic
 from .collector import collecting_rarely
 from .device_sizes import SegmentJoiner
 from .dump import Dump
+from .faint_inputs import check_on_device, narrowed_inputs
 from .options import Options
 from .pins import Pins
 from .slow_steps import roofline, slow_steps
@@ -147,6 +148,11 @@ class Pipeline:
         self._report_passes(context)
         if backend.tensor_cores and options.precision != "fp32":
             self._report_exact(policy)
+        declared = [spec for spec in input_specs(model) if spec.name not in state.inputs]
+        is_narrow = context.narrow is F16 and not options.all_large
+        narrowed = narrowed_inputs(graph, declared, options.large_tensors) if is_narrow else ()
+        if is_gpu:
+            check_on_device(graph, narrowed)
         described = _describe_all(graph, points.opt)
         if not self.device.shares_host_memory:
             self._report_complex_steps(described)
@@ -160,7 +166,7 @@ class Pipeline:
         assembler = Assembler(self.recipe.weights, described, tactics, [one.memory for one in kept], overlapping)
         body = assembler.block(graph)
         setup = assembler.setup()
-        given = zip((spec for spec in input_specs(model) if spec.name not in state.inputs), graph.inputs, strict=True)
+        given = zip(declared, graph.inputs, strict=True)
         produced = zip((v for v in model.output if v.name not in state.outputs), graph.outputs, strict=True)
         plan = Plan(
             tuple(assembler.buffers),
@@ -181,9 +187,8 @@ class Pipeline:
                 for buffer, one in zip(assembler.state_buffers, kept, strict=True)
             ),
             any(node.op == "finite" for op in described for node in scalars.walk(*op.bodies())),
+            narrowed=narrowed,
         )
-        if context.narrow is F16 and not options.all_large:
-            plan = replace(plan, narrowed=_narrowed_inputs(graph, plan.inputs, options))
         if is_gpu and fuse:  # An unfused plan is for looking at each tensor, which takes its true shape.
             plan = self._with_device_sizes(plan, graph, backend, sources)
         used = {launch.code for launch in plan.launches() if isinstance(launch, Kernel)}
@@ -356,19 +361,6 @@ def _plugin_kernels(
 
     kernels = PluginKernels(backend)
     return {op: (kernels.tactic(op, described[op].tensors),) for op in launches}, kernels.blobs
-
-
-def _narrowed_inputs(graph: Graph, inputs: Sequence[TensorSpec], options: Options) -> tuple[int, ...]:
-    """The positions of the float32 inputs from which a float16 tensor may be made."""
-    sources: set[Tensor] = set()
-    for op in reversed(graph.ops):
-        if op.blocks() or any(t.stored_as is F16 or t.whole in sources for t in op.outputs):
-            sources.update(t.whole for t in op.inputs())
-    return tuple(
-        at
-        for at, (spec, tensor) in enumerate(zip(inputs, graph.inputs, strict=True))
-        if spec.dtype is F32 and tensor.whole in sources and spec.name not in options.large_tensors
-    )
 
 
 def _describe_all(graph: Graph, hint: Values) -> dict[Op, Described]:

@@ -110,6 +110,16 @@ class Reinterpret(Operation):
 
 
 @dataclass(frozen=True)
+class FaintCheck(Operation):
+    """(inputs...) -> (unused): reports an input that is so small throughout that float16 would lose its digits.
+
+    Silence is not faint, and a few numbers are no signal.
+    """
+
+    FAINT, LEAST_SIGNAL = 1e-4, 16
+
+
+@dataclass(frozen=True)
 class Entropy(Operation):
     """() -> (key): a uint64 that is new in every run, even one that replays a CUDA graph."""
 

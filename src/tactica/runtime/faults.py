@@ -6,10 +6,9 @@ import numpy as np
 
 from tactica.errors import Error, ShapeError
 from tactica.ir import constraints
+from tactica.ir.primitives import FaintCheck
 from tactica.ir.values import Values
 from tactica.plan.plan import Plan
-
-_FAINT, _LEAST_SIGNAL = 1e-4, 16
 
 
 class Overflowed(Exception):
@@ -17,10 +16,10 @@ class Overflowed(Exception):
 
 
 def is_faint(values: np.ndarray) -> bool:
-    """Whether a signal is so small throughout that float16 would lose its digits. A few numbers are no signal."""
-    if values.size < _LEAST_SIGNAL or not abs(values.item(values.size // 2)) < _FAINT:
+    """What a `FaintCheck` finds, for an array on the host."""
+    if values.size < FaintCheck.LEAST_SIGNAL or not abs(values.item(values.size // 2)) < FaintCheck.FAINT:
         return False
-    return bool(0 < max(values.max(), -values.min()) < _FAINT)
+    return bool(0 < max(values.max(), -values.min()) < FaintCheck.FAINT)
 
 
 class Faults:
@@ -49,10 +48,11 @@ class Faults:
                 raise Overflowed
             self.was_late = True
             raise Error(
-                "float16 overflowed in a run that was not waited for, or a kernel met NaN or an infinity that it "
-                "cannot carry, so the results since the last wait may be wrong. Run those inputs again: this context "
-                "now waits for each call, until the engine has been rebuilt for them. Then capture any CUDA graph "
-                "again. To avoid overflows, build with such inputs as `sample_inputs`, or in bf16."
+                "float16 overflowed in a run that was not waited for, or an input was too faint for it, or a kernel "
+                "met NaN or an infinity that it cannot carry, so the results since the last wait may be wrong. Run "
+                "those inputs again: this context now waits for each call, until the engine has been rebuilt for them. "
+                "Then capture any CUDA graph again. To avoid this, build with such inputs as `sample_inputs`, or in "
+                "bf16."
             )
         if self.plan and 0 < -blame <= len(self.plan.reported):
             need = self.plan.reported[-blame - 1]

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from tactica.backends.specs import LoopSpec, Spec
+from tactica.backends.specs import LoopSpec, PrimitiveSpec, Spec
 from tactica.backends.tactics import Candidate, Implementation, KernelOptions
 
 from . import toolkit
@@ -100,7 +100,7 @@ CUDA = Family("cuda", 0)
 
 
 def generic_for(*kinds: type) -> Callable[[_Generic], _Generic]:
-    """Registers the function of (spec, request) that gives a kind of spec its generic kernel."""
+    """Registers the function of (spec, request) that gives a kind of spec, or a primitive, its generic kernel."""
 
     def register(function: _Generic) -> _Generic:
         _generics.update(dict.fromkeys(kinds, function))
@@ -120,7 +120,8 @@ def load() -> list[Family]:
 
 
 def generic(spec: Spec, request: Request) -> Implementation:
-    return _generics[type(spec)](spec, request)
+    own = _generics.get(type(spec.operation)) if isinstance(spec, PrimitiveSpec) else None
+    return (own or _generics[type(spec)])(spec, request)
 
 
 def candidates(spec: Spec, request: Request) -> list[Candidate]:

@@ -16,7 +16,7 @@ typedef enum {
   TACTICA_BAD_ARGUMENT,
   TACTICA_BAD_SHAPE,  // Outside the profile, or not what a node needs.
   TACTICA_BAD_INDEX,  // A node was given an index that is out of range.
-  TACTICA_OVERFLOW,   // Float16 overflowed.
+  TACTICA_OVERFLOW,   // Float16 overflowed, or an input was too faint for it.
   TACTICA_BAD_WEIGHTS,
   TACTICA_OUT_OF_MEMORY,
   TACTICA_DEVICE_ERROR,

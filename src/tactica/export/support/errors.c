@@ -52,8 +52,9 @@ tactica_status tr_check_faults(tr_context *c) {
   c->state.is_spoiled = 1;
   tr_forget_bindings(c);  // What was computed once for a shape may be the cause.
   if (overflowed)  // It comes first, since it may have made the bad index.
-    return tr_fail(TACTICA_OVERFLOW, "float16 overflowed, or a kernel met NaN or an infinity that it cannot carry, so the results "
-                   "since the last wait are wrong. Build with such inputs as `sample_inputs`, or in bf16, and export again.");
+    return tr_fail(TACTICA_OVERFLOW, "float16 overflowed, or an input was too faint for it, or a kernel met NaN or an infinity "
+                   "that it cannot carry, so the results since the last wait are wrong. Build with such inputs as "
+                   "`sample_inputs`, or in bf16, and export again.");
   if (blame < 0 && -blame <= c->plan->reported.count) {
     tr_size subjects[MAX_REPORTED_SUBJECTS];
     for (int i = 0; i < MAX_REPORTED_SUBJECTS; ++i) subjects[i] = ((volatile int64_t *)c->flag)[1 + i];

@@ -12,7 +12,7 @@ from tactica.backends.cuda.parts import macros, template
 from tactica.backends.specs import PrimitiveSpec, Slot
 from tactica.backends.tactics import NAME, Implementation, PendingLaunch
 from tactica.ir.sizes import Size
-from tactica.plan.launches import CudaKernel, Integer, Pointer
+from tactica.plan.launches import Argument, CudaKernel, FaultFlag, Integer, Pointer
 
 MAX_LENGTH = 2**30
 """The headers count the elements of a row, and the threads of a grid, in 32 bits."""
@@ -26,16 +26,28 @@ def header(name: str, **values: object) -> str:
     return template("irregular/collectives") + macros(**values) + template(f"irregular/{name}")
 
 
+def _parameter(value: Slot | Size | FaultFlag) -> tuple[str, Argument[Size]]:
+    if isinstance(value, Slot):
+        return f"{c.storage_type(value.dtype)} *", Pointer(value.index)
+    return ("i32 *", value) if isinstance(value, FaultFlag) else ("i64 ", Integer(value))
+
+
 def launch(
-    request: Request, label: str, before: str, body: str, blocks: Size, threads: int, given: Mapping[str, Slot | Size]
+    request: Request,
+    label: str,
+    before: str,
+    body: str,
+    blocks: Size,
+    threads: int,
+    given: Mapping[str, Slot | Size | FaultFlag],
 ) -> PendingLaunch:
     """A kernel whose `body` sees what is `given` by name. `before` is the text ahead of it, which may use THREADS."""
-    declared = (f"{c.storage_type(x.dtype)} *{k}" if isinstance(x, Slot) else f"i64 {k}" for k, x in given.items())
+    types, arguments = zip(*map(_parameter, given.values()), strict=True)
+    declared = (kind + name for kind, name in zip(types, given, strict=True))
     text = (
         f'{macros(THREADS=threads)}{before}extern "C" __global__ __launch_bounds__(THREADS) void {NAME}'
         f"({', '.join(declared)}) {{\n  wait_for_previous();\n  let_next_start();\n  {body}\n}}\n"
     )
-    arguments = tuple(Pointer(x.index) if isinstance(x, Slot) else Integer(x) for x in given.values())
     kernel = CudaKernel((blocks,), threads, arguments, dependent_launch=request.target.overlaps)
     return PendingLaunch(kernel, PlainSource("cuda", label, text))
 
