@@ -12,7 +12,7 @@ from onnx import numpy_helper
 
 from tactica.errors import ModelError
 from tactica.ir.weights import same_values
-from tactica.onnx_model import graphs
+from tactica.onnx_model import graphs, structure
 from tactica.onnx_model.graphs import Array
 from tactica.onnx_model.reader import Recipe
 from tactica.onnx_model.signature import input_specs
@@ -140,7 +140,7 @@ class _Matcher:
             given = [at for at, name in enumerate(node.input) if name]
             # Split divides its input by the number of its outputs.
             parts = len(node.output) if node.op_type == "Split" else None
-            return node.domain.removeprefix("ai.onnx"), node.op_type, node.overload, given, output, parts
+            return structure.call_key(node), given, output, parts
 
         if form(ours, our_output) != form(theirs, their_output):
             raise _differs(f"it has {_label(theirs)} where the engine has {_label(ours)}, or joins it otherwise")
@@ -177,8 +177,8 @@ def matched_weights(old: Recipe, new: Recipe) -> dict[str, Array]:
     for what in ours:
         if ours[what] != theirs[what]:
             raise _differs(f"its {what} are {', '.join(theirs[what])}, and the engine's are {', '.join(ours[what])}")
-    defined = {(f.domain, f.name, f.overload): f for f in new.model.functions}
-    for function in old.model.functions:
-        if defined.get((function.domain, function.name, function.overload)) != function:
+    defined = structure.functions_of(new.model)
+    for key, function in structure.functions_of(old.model).items():
+        if defined.get(key) != function:
             raise _differs(f"its function {function.name!r} has changed")
     return _Matcher(old, new).run()

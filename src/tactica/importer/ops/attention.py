@@ -74,19 +74,19 @@ def attend(
     """All three are [batch, head, position, feature]. With `may_be_empty`, a row that sees no key gives zeros."""
     check_rank(q, "queries", 4)
     check_rank(k, "keys", 4)
-    batch, heads, _, depth = q.shape
-    check_shape(g, k, "keys", batch, k.shape[1], k.shape[2], depth)
+    batch, heads, _, head_dim = q.shape
+    check_shape(g, k, "keys", batch, k.shape[1], k.shape[2], head_dim)
     check_shape(g, v, "values", *k.shape[:3], v.shape[-1])
     sharing, wide = evenly(g, heads, k.shape[1], "query heads"), q.dtype.compute
-    factor = scalars.const(scale, wide) if scale is not None else 1 / apply("sqrt", scalars.of_size(depth, wide))
+    factor = scalars.const(scale, wide) if scale is not None else 1 / apply("sqrt", scalars.of_size(head_dim, wide))
 
     def for_each_head(x: Tensor) -> Tensor:
         return g.loop((batch, heads, k.shape[2], x.shape[3]), lambda n, h, j, d: x[n, h // sharing, j, d])
 
-    products = matmul(g, q, transpose(g, for_each_head(k), perm=(0, 1, 3, 2)))
-    scaled = g.map(lambda product: product.to(wide) * factor, products)
+    scores = matmul(g, q, transpose(g, for_each_head(k), perm=(0, 1, 3, 2)))
+    scaled = g.map(lambda score: score.to(wide) * factor, scores)
     capped = g.map(lambda score: apply("tanh", score / softcap) * softcap, scaled) if softcap > 0 else scaled
-    adjusted = g.loop(products.shape, lambda *i: adjust(capped[i], *i))
+    adjusted = g.loop(scores.shape, lambda *i: adjust(capped[i], *i))
     weights = softmax(g, adjusted, 3)
     if may_be_empty:
         weights = g.map(lambda weight: select(scalars.is_nan(weight), 0, weight), weights)
@@ -99,7 +99,7 @@ def only_where(allowed: Scalar | Size, score: Scalar) -> Scalar:
 
 
 def _mask(g: Builder, mask: Tensor, shape: Shape) -> Adjust:
-    """The keys beyond a short mask are hidden."""
+    """The keys beyond a short mask are masked out."""
     covered, keys = mask.shape[-1] if mask.rank else shape[3], shape[3]
     g.require(sizes.le(covered, keys), "its mask to cover at most its {} keys, not {}", keys, covered)
     read = reader(g, mask, "mask", (*shape[:3], covered))

@@ -48,3 +48,8 @@ def evenly(g: Builder, total: Size, parts: Size, what: str) -> Size:
     g.require(sizes.ge(parts, 1), need, total, parts)
     g.require(sizes.eq(total % parts, 0), need, total, parts)
     return total // parts
+
+
+def positive(g: Builder, size: Size, what: str) -> Size:
+    g.require(sizes.ge(size, 1), f"its {what} to be at least 1, not {{}}", size)
+    return sizes.maximum(size, 1)

@@ -57,6 +57,17 @@ def summed(g: Builder, first: Tensor, *others: Tensor | None) -> Tensor:
     return g.map(lambda *values: scalars.fold("add", values), *terms) if terms[1:] else first
 
 
+def by_parts(g: Builder, linear: Callable[..., Tensor], *data: Tensor) -> Tensor:
+    """`linear(*data)`. Complex data goes through it twice, so it must find no new size at run time."""
+    if not data[0].dtype.is_complex:
+        return linear(*data)
+
+    def of_part(which: int) -> Tensor:
+        return linear(*(g.map(lambda value: scalars.parts(value)[which], z) for z in data))
+
+    return g.map(scalars.complex_of, of_part(0), of_part(1))
+
+
 @pointwise("Selu")
 def selu(x: Scalar, alpha: float = 1.6732632423543772, gamma: float = 1.0507009873554805) -> Scalar:
     return select(x < 0, apply("expm1", x) * alpha, x) * gamma

@@ -14,7 +14,7 @@ from tactica.ir.sizes import Shape, Size
 from tactica.ir.tensors import Tensor
 
 from .attributes import check_among, check_shape
-from .complex_parts import by_parts
+from .elementwise import by_parts
 
 
 def stored_index(value: Scalar, extent: Size) -> Size:

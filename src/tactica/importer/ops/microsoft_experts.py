@@ -64,15 +64,15 @@ def through_experts(
     tokens, width = sizes.product(x.shape[:-1]), x.shape[-1]
     rows = reshaped(g, x, (tokens, width))
 
-    def projected(layer: Layer, depth: Size, source: Callable[[Size, Size, Size], Scalar]) -> Tensor:
+    def projected(layer: Layer, k_extent: Size, source: Callable[[Size, Size, Size], Scalar]) -> Tensor:
         g.same(layer.shape[0], experts, "the numbers of experts of its layers")
-        g.same(layer.shape[2], depth, "the inner sizes of its experts")
+        g.same(layer.shape[2], k_extent, "the inner sizes of its experts")
         if layer.bias is not None:
             check_shape(g, layer.bias, "bias", *layer.shape[:2])
 
         def element(token: Size, pick: Size, n: Size) -> Scalar:
             own = expert(token, pick)
-            total = loops.reduce("add", [depth], lambda j: source(token, pick, j).to(F32) * layer.weight(own, n, j))
+            total = loops.reduce("add", [k_extent], lambda j: source(token, pick, j).to(F32) * layer.weight(own, n, j))
             return total + layer.bias[own, n].to(F32) if layer.bias else total
 
         return g.loop((tokens, k, layer.shape[1]), element)
@@ -165,8 +165,8 @@ def quantized_mixture(
         check_rank(w, "weights", 3)
         if w.dtype is not U8:
             raise ValueError(f"its weights must be uint8, not {w.dtype}")
-        depth = w.shape[2] * (8 // bits)
-        size = evenly(g, depth, scales.shape[2], "inputs") if scales.rank == 3 else None
+        k_extent = w.shape[2] * (8 // bits)
+        size = evenly(g, k_extent, scales.shape[2], "inputs") if scales.rank == 3 else None
         check_shape(g, scales, "scales", *w.shape[:2], *scales.shape[2:3])
         if zeros is not None:
             check_shape(g, zeros, "zero points", *scales.shape[:-1], sizes.ceildiv(scales.shape[-1] * bits, 8))
@@ -176,6 +176,6 @@ def quantized_mixture(
             zero = packed_field(zeros, block, bits) if zeros else 2 ** (bits - 1)
             return (packed_field(w, (expert, n, j), bits) - zero).to(F32) * scales[block].to(F32)
 
-        return Layer((w.shape[0], w.shape[1], depth), weight, bias)
+        return Layer((w.shape[0], w.shape[1], k_extent), weight, bias)
 
     return _mixture(g, x, logits, layer(0), layer(1), given[6] and layer(2), given[12], **settings)

@@ -98,45 +98,45 @@ def linear_attention(
     batch, length, _ = q.shape
     for x in filter(None, (k, v, decay, beta)):
         check_shape(g, x, "inputs", batch, length, x.shape[-1])
-    depth, width = evenly(g, q.shape[2], q_num_heads, "features"), evenly(g, v.shape[2], kv_num_heads, "features")
-    heads, shape = max(q_num_heads, kv_num_heads), (batch, kv_num_heads, depth, width)
+    key_dim, width = evenly(g, q.shape[2], q_num_heads, "features"), evenly(g, v.shape[2], kv_num_heads, "features")
+    heads, shape = max(q_num_heads, kv_num_heads), (batch, kv_num_heads, key_dim, width)
     per_query, per_state = (evenly(g, heads, count, "heads") for count in (q_num_heads, kv_num_heads))
-    per_key = evenly(g, kv_num_heads, evenly(g, k.shape[2], depth, "key features"), "value heads")
+    per_key = evenly(g, kv_num_heads, evenly(g, k.shape[2], key_dim, "key features"), "value heads")
     if decay is not None:
-        check_among(g.static(decay.shape[2]), "number of decays", (kv_num_heads, kv_num_heads * g.static(depth)))
+        check_among(g.static(decay.shape[2]), "number of decays", (kv_num_heads, kv_num_heads * g.static(key_dim)))
     if beta is not None:
         check_among(g.static(beta.shape[2]), "number of betas", (1, kv_num_heads))
     if past is not None:
         check_shape(g, past, "past_state", *shape)
-    factor = scalars.const(scale, F32) if scale else 1 / apply("sqrt", scalars.of_size(depth, F32))
+    factor = scalars.const(scale, F32) if scale else 1 / apply("sqrt", scalars.of_size(key_dim, F32))
 
     def step(trip: Scalar, carried: list[Tensor]) -> list[Tensor]:
         def now(x: Tensor, n: Size, feature: Size) -> Scalar:
             return x[n, stored_index(trip, length), feature].to(F32)
 
         def key(n: Size, h: Size, i: Size) -> Scalar:
-            return now(k, n, h // per_key * depth + i)
+            return now(k, n, h // per_key * key_dim + i)
 
         def faded(n: Size, h: Size, i: Size, j: Size) -> Scalar:
             if decay is None:
                 return carried[0][n, h, i, j]
-            at = h if g.static(decay.shape[2]) == kv_num_heads else h * depth + i
+            at = h if g.static(decay.shape[2]) == kv_num_heads else h * key_dim + i
             return carried[0][n, h, i, j] * apply("exp", now(decay, n, at))
 
         def written(n: Size, h: Size, j: Size) -> Scalar:
             value = now(v, n, h * width + j)
             if beta is None:
                 return value
-            recalled = loops.reduce("add", [depth], lambda i: faded(n, h, i, j) * key(n, h, i))
+            recalled = loops.reduce("add", [key_dim], lambda i: faded(n, h, i, j) * key(n, h, i))
             return (value - recalled) * now(beta, n, h % beta.shape[2])
 
         values = g.loop((batch, kv_num_heads, width), written)
         state = g.loop(shape, lambda n, h, i, j: faded(n, h, i, j) + key(n, h, i) * values[n, h, j])
 
         def read(n: Size, h: Size, j: Size) -> Scalar:
-            start = h // per_query * depth
+            start = h // per_query * key_dim
             return (
-                loops.reduce("add", [depth], lambda i: now(q, n, start + i) * state[n, h // per_state, i, j]) * factor
+                loops.reduce("add", [key_dim], lambda i: now(q, n, start + i) * state[n, h // per_state, i, j]) * factor
             )
 
         return [state, g.loop((batch, heads, width), read)]

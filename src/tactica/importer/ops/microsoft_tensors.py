@@ -72,8 +72,8 @@ def conv_transpose_with_pads(
 
 @lowering("MatMulInteger16", domain=MICROSOFT)
 def wide_integer_matmul(g: Builder, a: Tensor, b: Tensor) -> Tensor:
-    sums = matmul(g, g.cast(a, F64), g.cast(b, F64))
-    return g.map(lambda total: total.to(I64).to(I32), sums)
+    accumulators = matmul(g, g.cast(a, F64), g.cast(b, F64))
+    return g.map(lambda total: total.to(I64).to(I32), accumulators)
 
 
 @lowering("CDist", domain=MICROSOFT)

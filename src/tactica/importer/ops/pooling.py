@@ -15,7 +15,7 @@ from tactica.ir.sizes import Shape, Size
 from tactica.ir.tensors import Tensor
 
 from .attributes import check_rank, check_shape, evenly
-from .complex_parts import by_parts
+from .elementwise import by_parts
 from .indexing import scattered
 from .normalization import root
 from .reductions import mean, reduced

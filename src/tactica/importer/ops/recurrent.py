@@ -46,11 +46,12 @@ class _Cell(NamedTuple):
     """What a cell sees at one hidden unit of one item, in the type in which it computes."""
 
     way: Size
+    """The direction."""
     unit: Size
     states: list[Scalar]
-    fed: Callable[[int], Scalar]
+    from_x: Callable[[int], Scalar]
     """X W + Wb, by gate."""
-    echo: Callable[[int], Scalar]
+    from_h: Callable[[int], Scalar]
     """The stage's recurrent GEMM, by gate."""
 
 
@@ -132,7 +133,7 @@ class _Layer:
 
     def total(self, at: _Cell, gate: int) -> Scalar:
         """A gate before its activation. The recurrent GEMM comes last, since the rest need not wait for it."""
-        return at.fed(gate) + self.recurrent_bias(at, gate) + at.echo(gate)
+        return at.from_x(gate) + self.recurrent_bias(at, gate) + at.from_h(gate)
 
     def _bias_at(self, way: Size, position: Size) -> Scalar:
         wide = self.dtype.compute
@@ -147,7 +148,7 @@ class _Layer:
         length = self._length(item)
         return select(backward, select(step < length, length - 1 - step, step), step)
 
-    def _fed(self, projected: Tensor, step: Scalar, way: Size, item: Size, unit: Size, gate: int) -> Scalar:
+    def _from_x(self, projected: Tensor, step: Scalar, way: Size, item: Size, unit: Size, gate: int) -> Scalar:
         time, position = stored_index(self._time(way, item, step), self._steps), gate * self.hidden + unit
         return projected[time, item, way * self._width + position].to(self.dtype.compute) + self._bias_at(way, position)
 
@@ -170,10 +171,10 @@ class _Layer:
         step, way, item, unit = point = variables(shape)
         now, length = scalars.of_size(step), self._length(item)
         count = 1 + max(number for stage in stages for number in stage.updates)
-        held, fed = list(map(recurrence.state, range(count))), partial(self._fed, projected, now, way, item, unit)
+        held, from_x = list(map(recurrence.state, range(count))), partial(self._from_x, projected, now, way, item, unit)
 
         def as_scalars(stage: _Stage) -> recurrence.Stage:
-            at = _Cell(way, unit, list(held), fed, recurrence.product)
+            at = _Cell(way, unit, list(held), from_x, recurrence.product)
             for number, update in stage.updates.items():
                 at.states[number] = select(now < length, update(at), held[number])
             return recurrence.Stage(stage.source, stage.gates, tuple(at.states))
@@ -192,22 +193,22 @@ class _Layer:
         g, hidden, wide, states = self.g, self.hidden, self.dtype.compute, dict(enumerate(before))
         multiplied = {stage.source for stage in stages}
 
-        def element(stage: _Stage, echo: Tensor, number: int, way: Size, item: Size, unit: Size) -> Scalar:
+        def element(stage: _Stage, from_h: Tensor, number: int, way: Size, item: Size, unit: Size) -> Scalar:
             def product(gate: int) -> Scalar:
-                return echo[way, item, (gate - stage.gates.start) * hidden + unit].to(wide)
+                return from_h[way, item, (gate - stage.gates.start) * hidden + unit].to(wide)
 
             held = [state[way, item, unit].to(wide) for state in states.values()]
             new = stage.updates[number](
-                _Cell(way, unit, held, partial(self._fed, projected, step, way, item, unit), product)
+                _Cell(way, unit, held, partial(self._from_x, projected, step, way, item, unit), product)
             )
             kept = select(step < self._length(item), new, held[number]) if number < len(before) else new
             return kept.to(self.dtype if number in multiplied else wide)
 
         for stage in stages:
             weights = narrowed(g, self._r, 1, stage.gates.start * hidden, len(stage.gates) * hidden)
-            echo = matmul(g, states[stage.source], moved(g, weights, 1, 2))
+            from_h = matmul(g, states[stage.source], moved(g, weights, 1, 2))
             for number in stage.updates:
-                states[number] = g.loop(self.shape, partial(element, stage, echo, number))
+                states[number] = g.loop(self.shape, partial(element, stage, from_h, number))
         return list(states.values())[: len(before)]
 
     def _from_the_host(self, projected: Tensor, states: list[Tensor], stages: Sequence[_Stage]) -> list[Tensor]:
@@ -258,7 +259,7 @@ def gru(g: Builder, *inputs: Any, linear_before_reset: int = 0, **attributes: An
         return (1 - update) * layer.activate(1, at, candidate) + update * at.states[0]
 
     def reset_last(at: _Cell) -> Scalar:
-        return blended(at, gate(0, at), at.fed(2) + gate(1, at) * (at.echo(2) + layer.recurrent_bias(at, 2)))
+        return blended(at, gate(0, at), at.from_x(2) + gate(1, at) * (at.from_h(2) + layer.recurrent_bias(at, 2)))
 
     if linear_before_reset:
         return layer.run(states, _Stage(0, range(3), {0: reset_last}))
@@ -282,13 +283,13 @@ def lstm(g: Builder, *inputs: Any, input_forget: int = 0, **attributes: Any) -> 
             total = total + peepholes[at.way, k * n + at.unit] * at.states[1]
         return layer.activate(int(k == 3), at, total)
 
-    def memory(at: _Cell) -> Scalar:
+    def cell_state(at: _Cell) -> Scalar:
         admit = gate(0, at)
         return (1 - admit if input_forget else gate(2, at)) * at.states[1] + admit * gate(3, at)
 
-    def shown(at: _Cell) -> Scalar:
+    def hidden_state(at: _Cell) -> Scalar:
         return gate(1, at) * layer.activate(2, at, at.states[1], clipped=False)
 
     # The cell sums over all of time, so it stays wide in a 16-bit model.
     states = [layer.first_h, g.cast(layer.initial(first_c, "initial_c"), layer.dtype.compute)]
-    return layer.run(states, _Stage(0, range(4), {1: memory, 0: shown}))
+    return layer.run(states, _Stage(0, range(4), {1: cell_state, 0: hidden_state}))

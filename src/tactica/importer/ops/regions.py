@@ -14,7 +14,7 @@ from tactica.ir.sizes import Size
 from tactica.ir.tensors import Tensor
 
 from .attributes import check_rank, check_shape, one_of
-from .sampling import Tap, nearest_inside, neighbours, real, require_samples, weighted_terms
+from .sampling import Tap, clamped_taps, nearest_inside, real, require_samples, weighted_terms
 
 
 def _longest(g: Builder, boxes: Size, length: Callable[[Size], Scalar], most: Size) -> Size:
@@ -70,10 +70,7 @@ def roi_align(
             skipped = apply("floor", (-1 - first) * samples / cell) - 1
             spare = samples - real(trips[axis], wide)
             number += select(spare > 0, clamp(skipped, 0, spare), 0)
-        at = first + (number + 0.5) * cell / samples
-        seen = (at >= -1) & (at <= real(extent, wide))
-        points = neighbours(clamp(at, 0, real(extent - 1, wide)))
-        return [Tap(nearest_inside(p, extent), weight, seen) for p, weight in points], number < samples
+        return clamped_taps(first + (number + 0.5) * cell / samples, extent), number < samples
 
     def element(box: Size, c: Size, row: Size, column: Size) -> Scalar:
         image = g.index(images[box], x.shape[0])

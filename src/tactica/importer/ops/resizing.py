@@ -15,7 +15,7 @@ from tactica.ir.sizes import Size
 from tactica.ir.tensors import Tensor
 
 from .attributes import check_among, one_of
-from .complex_parts import by_parts
+from .elementwise import by_parts
 from .sampling import (
     Tap,
     blend,

@@ -15,8 +15,8 @@ from tactica.ir.sizes import Size
 from tactica.ir.tensors import Tensor
 
 from .attributes import check_among, check_shape, evenly, one_of
-from .complex_parts import by_parts
 from .contractions import conv
+from .elementwise import by_parts
 from .windows import slide
 
 _GRID_MODES = {"nearest": 1, "linear": 2, "bilinear": 2, "cubic": 4, "bicubic": 4}
@@ -95,6 +95,13 @@ def neighbours(at: Scalar, cubic: float | None = None) -> list[tuple[Scalar, Sca
 
 def zero_outside(points: Sequence[tuple[Scalar, Scalar]], extent: Size) -> list[Tap]:
     return [Tap(nearest_inside(at, extent), weight, is_inside(at, extent)) for at, weight in points]
+
+
+def clamped_taps(at: Scalar, extent: Size) -> list[Tap]:
+    """RoiAlign's rule: a point up to a pixel outside takes the edge's value, and one further out counts as 0."""
+    seen = (at >= -1) & (at <= real(extent, at.dtype))
+    points = neighbours(clamp(at, 0, real(extent - 1, at.dtype)))
+    return [Tap(nearest_inside(point, extent), weight, seen) for point, weight in points]
 
 
 def _reflected(at: Scalar, extent: Size, align_corners: int) -> Scalar:

@@ -17,7 +17,7 @@ from tactica.ir.sizes import Size
 from tactica.ir.tensors import Tensor
 from tactica.onnx_model.signature import element_type
 
-from .attributes import check_rank, only
+from .attributes import check_rank, only, positive
 
 _USUAL_RADIX = 8
 _MAX_RADIX = 256
@@ -115,11 +115,6 @@ def _parts(g: Builder, x: Tensor) -> int:
     return parts
 
 
-def _positive(g: Builder, size: Size, what: str) -> Size:
-    g.require(sizes.ge(size, 1), f"its {what} to be at least 1, not {{}}", size)
-    return sizes.maximum(size, 1)
-
-
 @lowering("DFT", since=17)
 def fourier(
     g: Builder,
@@ -135,7 +130,7 @@ def fourier(
     if along == x.rank - 1:
         raise ValueError("its axis is the last one, which holds the real and imaginary parts")
     given, others = x.shape[along], replaced(x.shape[:-1], along)
-    length = _positive(g, g.size(dft_length) if dft_length else 2 * (given - 1) if mirrored else given, "length")
+    length = positive(g, g.size(dft_length) if dft_length else 2 * (given - 1) if mirrored else given, "length")
 
     def sample(row: Size, n: Size, part: Size) -> Scalar:
         at, rest = sizes.minimum(n, length - n) if mirrored else n, sizes.unflatten(row, others)
@@ -164,12 +159,12 @@ def short_time_fourier(
 ) -> Tensor:
     check_rank(x, "signal", 3, 2)  # PyTorch leaves out the last axis of a real signal.
     batch, total = x.shape[:2]
-    parts, step = _parts(g, x) if x.rank == 3 else 1, _positive(g, g.size(frame_step), "frame_step")
+    parts, step = _parts(g, x) if x.rank == 3 else 1, positive(g, g.size(frame_step), "frame_step")
     length = g.size(frame_length) if frame_length else window.numel if window else total
     if window is not None:
         check_rank(window, "window", 1)
         length = g.same(window.numel, length, "the length of its window and its frame_length")
-    length = _positive(g, length, "frame_length")
+    length = positive(g, length, "frame_length")
     g.require(sizes.ge(total, length), "a signal as long as its frames of {}, but it has {} samples", length, total)
     frames, count = g.dim((total - length) // step + 1), length // 2 + 1 if onesided else length
 

@@ -25,11 +25,6 @@ def reshaped(g: Builder, x: Tensor, shape: Sequence[Size]) -> Tensor:
     return x if tuple(shape) == x.shape else g.loop(shape, lambda *i: x[reshaped_indices(i, shape, x.shape)])
 
 
-def expanded(g: Builder, x: Tensor, shape: Sequence[Size]) -> Tensor:
-    result, (read, _) = g.broadcast(x.shape, tuple(shape))
-    return x if result == x.shape else g.loop(result, lambda *i: x[read(i)])
-
-
 def moved(g: Builder, x: Tensor, source: int, target: int) -> Tensor:
     """With one axis in another place."""
     source, target = axis_of(source, x.rank), axis_of(target, x.rank)
@@ -113,7 +108,8 @@ def transpose(g: Builder, x: Tensor, *, perm: Sequence[int] | None = None) -> Te
 
 @lowering("Expand")
 def expand(g: Builder, x: Tensor, shape: Tensor) -> Tensor:
-    return expanded(g, x, [g.dim(extent) for extent in g.sizes(shape)])
+    result, (read, _) = g.broadcast(x.shape, tuple(map(g.dim, g.sizes(shape))))
+    return x if result == x.shape else g.loop(result, lambda *i: x[read(i)])
 
 
 @lowering("Tile", since=6)
