@@ -30,10 +30,6 @@ def _split(text: str, names: Collection[str]) -> tuple[str | None, str]:
     return ways[0] if ways and not os.path.exists(text) else (None, text)
 
 
-def _are_images(path: str) -> bool:
-    return is_image(path) or os.path.isdir(os.path.expanduser(path))
-
-
 def input_files(texts: Iterable[str] | None, specs: Sequence[TensorSpec]) -> list[str]:
     """The paths that `input_sets` reads."""
     paths = (_split(unquoted(text), [spec.name for spec in specs])[1] for text in texts or ())
@@ -91,7 +87,7 @@ def input_sets(
             raise UsageError(f"--input {text!r} names no file. Write NAME=FILE.npy, or FILE.npz.")
         check_names([] if name is None else [name], specs, "--input")
         found: dict[str, Any]
-        if are_images := _are_images(path):
+        if are_images := is_image(path) or os.path.isdir(os.path.expanduser(path)):
             name = name or _only([spec for spec in specs if len(spec.shape or ()) == 4] or specs, text, specs)
             found = {name: flags.images(path)}
         else:

@@ -19,7 +19,7 @@ def frame_by_frame(model: onnx.ModelProto, shapes: Mapping[str, _Shape]) -> None
     own = {name: f"{name} (one frame)" for name in shapes}
     for inner in graphs.walk(graph.node):
         inner.input[:], inner.output[:] = ([own.get(n, n) for n in names] for names in (inner.input, inner.output))
-    for block in list(graphs.nested(graph))[1:]:
+    for block in graphs.nested(graph)[1:]:
         for declared in (*block.input, *block.output, *block.initializer):
             declared.name = own.get(declared.name, declared.name)
     for weight in graph.initializer:

@@ -105,11 +105,11 @@ def _spread(shapes: list[Dims], count: int, option: str, name: str, what: str) -
     return shapes * count if len(shapes) == 1 else shapes
 
 
-def parse_shape_sets(specs: Specs, option: str = "--shape") -> list[dict[str, Dims]]:
+def parse_shape_sets(specs: Specs) -> list[dict[str, Dims]]:
     """At least one set. An input's second mention is for the second set, and a single mention is for all."""
-    found = _mentions(specs, option, signed=False)
+    found = _mentions(specs, "--shape", signed=False)
     count = max(map(len, found.values()), default=1)
-    spread = {name: _spread(shapes, count, option, name, "sets of shapes") for name, shapes in found.items()}
+    spread = {name: _spread(shapes, count, "--shape", name, "sets of shapes") for name, shapes in found.items()}
     return [{name: shapes[at] for name, shapes in spread.items()} for at in range(count)]
 
 

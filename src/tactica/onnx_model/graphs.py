@@ -92,9 +92,8 @@ def nested(graph: onnx.GraphProto) -> list[onnx.GraphProto]:
 
 
 def defined(graph: onnx.GraphProto) -> set[str]:
-    given = (value.name for value in (*graph.input, *graph.initializer))
-    sparse = (tensor.values.name for tensor in graph.sparse_initializer)
-    return {*given, *sparse, *(name for node in graph.node for name in node.output)} - {""}
+    made = (name for node in graph.node for name in node.output)
+    return {*(value.name for value in graph.input), *weight_names(graph), *made} - {""}
 
 
 def reads(node: onnx.NodeProto) -> list[str]:

@@ -50,7 +50,7 @@ def read(graph: onnx.GraphProto, given: Any, values: Mapping[str, Any] | None) -
     """An input's own name counts first, then the last pattern that matches it, and then the names of its dims."""
     specs = input_specs(graph)
     if not isinstance(given, Mapping):
-        return checked_profile(specs, given, values)
+        raise ShapeError(f"a profile maps input names to (min, opt, max) shapes; {given!r} does not.")
     names, lengths = [spec.name for spec in specs], set(_cache_lengths(graph))
     dims = {Origin(value.name, axis): name for value in graph.input for axis, name in dynamic_dims(value).items()}
     shapes, ranges = dict[str, Any](), DimRanges()

@@ -144,7 +144,7 @@ def _is_weight(tensor: onnx.TensorProto) -> bool:
 
 
 def _constant_weight(node: onnx.NodeProto) -> onnx.AttributeProto | None:
-    if node.op_type != "Constant" or graphs.domain_of(node.domain) or len(node.attribute) != 1 or len(node.output) != 1:
+    if graphs.operator(node) != "Constant" or len(node.attribute) != 1 or len(node.output) != 1:
         return None
     (attribute,) = node.attribute
     return attribute if attribute.HasField("sparse_tensor") or _is_weight(attribute.t) else None

@@ -97,8 +97,6 @@ def checked_profile(
     specs: Sequence[TensorSpec], shapes: Mapping[str, Any], values: Mapping[str, Any] | None
 ) -> Profile:
     """A user's profile, once it is known to fit the model's inputs."""
-    if not isinstance(shapes, Mapping):
-        raise ShapeError(f"a profile maps input names to (min, opt, max) shapes; {shapes!r} does not.")
     ranges = {}
     for name, given in shapes.items():
         spec = _find(specs, name, "profile")

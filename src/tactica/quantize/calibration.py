@@ -25,7 +25,7 @@ from .layers import Layer, by_activation, find_layers
 from .observer import Observer
 from .quantizers import EIGHT_BIT
 from .samples import read_samples
-from .sensitivity import Search, random_tensors
+from .sensitivity import Search
 from .settings import Calibration, CalibrationReport, Quantization
 
 _MARGIN = 0.9
@@ -117,7 +117,8 @@ class Calibrator:
     def _measure(self, layers: list[Layer], profile: Profile) -> tuple[int, Quantization]:
         """Run the data in fp32. Gives the number of samples, and the ranges."""
         settings, model = self._settings, copy.deepcopy(self._recipe.model)
-        compared, drawn = compared_tensors(model, layers), random_tensors(model)
+        compared = compared_tensors(model, layers)
+        drawn = [name for node in model.graph.node if graphs.is_random(node) for name in node.output if name]
         del model.graph.output[:]
         watched = dict.fromkeys((*compared, *drawn, *self._readers))
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in watched)

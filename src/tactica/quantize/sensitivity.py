@@ -104,7 +104,3 @@ class Search:
             return kept, worst(self._trial(kept, reference) for reference in self._references)
         finally:
             self._engine = None  # It holds the weights twice, and the real engine needs the room.
-
-
-def random_tensors(model: onnx.ModelProto) -> list[str]:
-    return [name for node in model.graph.node if graphs.is_random(node) for name in node.output if name]

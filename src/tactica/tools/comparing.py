@@ -48,7 +48,7 @@ def _plain(model: onnx.ModelProto) -> onnx.ModelProto:
         for dim in value.type.tensor_type.shape.dim:
             if dim.dim_value <= 0:
                 dim.Clear()
-    for graph in list(graphs.nested(made.graph))[1:]:
+    for graph in graphs.nested(made.graph)[1:]:
         graph.ClearField("value_info")
     return made
 

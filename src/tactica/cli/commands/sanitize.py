@@ -15,6 +15,7 @@ from tactica.cli.errors import UsageError
 from tactica.cli.inputs import input_files, load_inputs
 from tactica.cli.results import check_target
 from tactica.cli.shapes import named_items, parse_dims, parse_size, unquoted
+from tactica.errors import log
 from tactica.onnx_model import graphs, model_files, signature
 from tactica.runtime.files import write_file
 from tactica.tools.sanitizing.pipeline import Sanitized
@@ -123,11 +124,10 @@ def sanitize(
     check_target(target, sources)
     if log_file is not None:
         check_target(log_file, [*sources, target, *map(str, model_files.load(model, folder, weights=False).files)])
-    logger = logging.getLogger("tactica")
     if no_weights:
-        logger.warning("--ignore-external-data has no effect: the weights are read, to check the result.")
+        log.warning("--ignore-external-data has no effect: the weights are read, to check the result.")
     if verbose:
-        logger.setLevel(logging.DEBUG)
+        log.setLevel(logging.DEBUG)
     result = tools.sanitize(
         model,
         target,
@@ -148,9 +148,9 @@ def sanitize(
     )
     found = result.verification
     if found and found.caveat:
-        logger.warning("The result is %s: %s.", "only partly checked" if found.runtime else "not checked", found.caveat)
+        log.warning("The result is %s: %s.", "only partly checked" if found.runtime else "not checked", found.caveat)
     for note in result.notes:
-        logger.warning("%s", note)
+        log.warning("%s", note)
     if log_file is not None:
         write_file(log_file, "".join(f"{line}\n" for line in _lines(result)).encode(errors="replace"))
     if as_json:

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from tactica import trt
+from tactica.errors import log as logger
 from tactica.trt._logging import log_line, severity_of
 
 
@@ -41,7 +42,6 @@ class Log(trt.ILogger):
             self.log(severity_of(record), record.getMessage())
             return False
 
-        logger = logging.getLogger("tactica")
         level = logger.level
         logger.addFilter(divert)
         if self.verbose:

@@ -59,13 +59,9 @@ class Finder:
 
     def _reach(self, starts: Sequence[int], ends: Sequence[int]) -> list[int]:
         """The nodes on any path from a start to an end."""
-        earlier = [[self._makers[name] for name in graphs.reads(node) if name in self._makers] for node in self.nodes]
-        after, before = set(starts), set(ends)
-        for at, sources in enumerate(earlier):
-            after.update([at] if after.intersection(sources) else ())
-        for at in reversed(range(len(self.nodes))):
-            before.update(earlier[at] if at in before else ())
-        return sorted(after & before)
+        before = graphs.in_order(self.nodes, (name for at in ends for name in self.nodes[at].output))
+        first = {id(self.nodes[at]) for at in starts}
+        return [self._makers[name] for name in graphs.downstream(before, lambda node: id(node) in first)]
 
     def find(self, layer: str) -> tuple[list[onnx.NodeProto], str | None]:
         """The nodes in order, and what is in doubt about them."""

@@ -30,13 +30,13 @@ def _shape(tensors: Sequence[TensorInfo]) -> str:
     return "" if shape is None else " \u00d7 ".join(map(str, shape)) or "scalar"
 
 
-def _spec(role: str, tensor: TensorInfo, after: Iterable[int] = ()) -> dict[str, Any]:
+def _io_box(role: str, tensor: TensorInfo, after: Iterable[int] = ()) -> dict[str, Any]:
     details = [(role.capitalize(), [tensor_text(tensor)])]
     return _box(role, tensor.name, "", after, details, rows=[[tensor.form, ""]], weight=None)
 
 
 def _model_graph(view: ModelView) -> dict[str, Any]:
-    boxes = [_spec("input", tensor) for tensor in view.inputs]
+    boxes = [_io_box("input", tensor) for tensor in view.inputs]
     places = {tensor.name: at for at, tensor in enumerate(view.inputs)}
     weights = {weight.name: weight.bytes for weight in view.weights}
     constants = [node for node in view.nodes if node.operator == "Constant"]
@@ -54,7 +54,7 @@ def _model_graph(view: ModelView) -> dict[str, Any]:
         note = format_bytes(held) if held >= 1024 else ""
         shown = {"rows": [["", node.name]], "shape": _shape(node.outputs)}
         boxes.append(_box("node", node.operator, note, after, details, weight=held, **shown))
-    boxes += [_spec("output", t, [places[t.name]] if t.name in places else []) for t in view.outputs]
+    boxes += [_io_box("output", t, [places[t.name]] if t.name in places else []) for t in view.outputs]
     return {
         "title": "model",
         "measure": "bytes of weights",
@@ -84,7 +84,7 @@ def _step_details(step: Step, total: float | None, operators: dict[str, str]) ->
 
 
 def _plan_graph(view: EngineView, title: str, plan: PlanView) -> dict[str, Any]:
-    boxes, first = [_spec("input", tensor) for tensor in view.inputs], len(view.inputs)
+    boxes, first = [_io_box("input", tensor) for tensor in view.inputs], len(view.inputs)
     inputs = {tensor.name: at for at, tensor in enumerate(view.inputs)}
     order = {name: at for at, name in enumerate(view.operators)}
     for step in plan.steps:
@@ -96,7 +96,7 @@ def _plan_graph(view: EngineView, title: str, plan: PlanView) -> dict[str, Any]:
         name = " \u00b7 ".join(filter(None, (step.kind, step.precision)))
         shown = {"rows": rows, "shape": _shape(step.outputs), "name": step.name}
         boxes.append(_box("node", name, note, after, details, weight=weight, **shown))
-    boxes += [_spec("output", t, (first + at for at in plan.results.get(t.name, ()))) for t in view.outputs]
+    boxes += [_io_box("output", t, (first + at for at in plan.results.get(t.name, ()))) for t in view.outputs]
     in_steps = {name for step in plan.steps for name in step.nodes}
     return {
         "title": title,

@@ -105,5 +105,5 @@ def record_shapes(graph: onnx.GraphProto, facts: Facts, meanings: Meanings) -> N
     # Only the file knows what a custom operator gives.
     custom = {name for node in graph.node if not onnx.defs.has(node.op_type, node.domain) for name in node.output}
     graph.value_info.extend(recorded[name] for name in made if name in custom & recorded.keys() - facts.tensors.keys())
-    for inner in list(graphs.nested(graph))[1:]:
+    for inner in graphs.nested(graph)[1:]:
         inner.ClearField("value_info")

@@ -34,6 +34,7 @@ from .verifying import Differs, Verification, Verifier
 
 LARGEST_FOLD = 64 << 20
 _MOST_PASSES = 16
+_ABSORBED = "nodes absorbed by a Conv or Gemm"
 _FIRST_WITH_PLAIN_WEIGHTS = 4
 """The IR version from which a weight need not be an input too."""
 
@@ -64,9 +65,9 @@ def _rules(constants: bool, shapes: bool, absorb: bool) -> list[tuple[str, Rule]
         (shapes, "shape arithmetic folded", folding.fold_sizes),
         (shapes, "reshapes simplified", folding.fold_views),
         (True, "pairs of nodes merged", pruning.merge_pairs),
-        (absorb, "nodes absorbed by a Conv or Gemm", absorbing.into_convolution),
-        (absorb, "nodes absorbed by a Conv or Gemm", absorbing.padding_into_convolution),
-        (absorb, "nodes absorbed by a Conv or Gemm", absorbing.into_gemm),
+        (absorb, _ABSORBED, absorbing.into_convolution),
+        (absorb, _ABSORBED, absorbing.padding_into_convolution),
+        (absorb, _ABSORBED, absorbing.into_gemm),
         (True, "repeated nodes removed", pruning.drop_repeats),
     ]
     return [(what, rule) for wanted, what, rule in offered if wanted]
@@ -250,7 +251,7 @@ def sanitize(
             verification = verifier.verify(result, tolerance) if verifier else None
             break
         except Differs as difference:
-            if not any("absorbed" in what for what in session.changes):
+            if _ABSORBED not in session.changes:
                 advice = "Keep it in float32" if fp16 else "Try it without folding, and please report this"
                 raise Error(
                     f"the result would not compute the same, so nothing is written: {difference}. {advice}."

@@ -1,6 +1,6 @@
 """States what a model needs of its inputs, in its own names.
 
-The needs are exact, but unreadable. So each is evaluated at thousands of sizes, and the pattern is put into words.
+The constraints are exact, but unreadable. So each is tested at thousands of sizes, and the pattern is put into words.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from tactica.ir.constraints import Constraint
 from tactica.ir.sizes import Size
 
 from .formulas import Formulas, symbol_names
-from .space import SCANNED, Column, Point, Points, Space
+from .space import SCANNED, Column, Point, Points, Space, symbols_of
 
 _SAMPLES = 512
 _LONGEST_PERIOD = 1024
@@ -179,7 +179,7 @@ class Relations:
     def _tying(self, name: str) -> Constraint:
         space = self.space
         equations = (n for n in space.needs if not isinstance(n.condition, int) and n.condition.atom)
-        mentions = [n for n in equations if any(atom.args[0] == name for atom in sizes.free(n.condition))]
+        mentions = [n for n in equations if name in symbols_of(n.condition)]
         return next((n for n in mentions if sizes.atom_of(n.condition).kind == "eq0"), space.needs[0])
 
     def _limit(self, name: str) -> int | None:
@@ -211,12 +211,10 @@ class Relations:
             own, base = self._own[names[0]], self._base or space.usual
             strictest = min(own, key=lambda need: self._scan(base, names[0], [need]).sum())
             text = f"`{spec}` must be {words} on {_axes([space.origins[name].position for name in names])}"
-            tests = [self._over_free(need.condition) for name in names for need in self._own[name]]
-            yield self._relation(text, names, strictest), [test for test in tests if test is not None]
-
-    def _over_free(self, condition: Size) -> Size | None:
-        """A need that mentions a tied dim also fails when that dim is wrong, which is another relation's fault."""
-        return None if any(atom.args[0] in self.space.tied for atom in sizes.free(condition)) else condition
+            # A constraint on a tied dim also fails when that dim is wrong, which is another relation's fault.
+            conditions = (need.condition for name in names for need in self._own[name])
+            tests = [condition for condition in conditions if symbols_of(condition).isdisjoint(space.tied)]
+            yield self._relation(text, names, strictest), tests
 
     def _others(self) -> Iterator[tuple[Relation, list[Size]]]:
         space = self.space

@@ -96,14 +96,14 @@ def example_of(specs: Sequence[TensorSpec], shapes: Shapes, values: Shapes | Non
     return Example(whole, {**ones, **(values or {})})
 
 
+def symbols_of(size: Size) -> set[str]:
+    return {atom.args[0] for atom in sizes.free(size)}
+
+
 def needs_of(imported: Imported) -> list[Constraint]:
-    """What every run must meet, and its inputs alone decide."""
+    """The constraints that every run must meet, and that its inputs alone decide."""
     found = (op.constraint for op in imported.graph.ops if isinstance(op, Require))
     return [need for need in found if imported.symbols.from_inputs(need.condition)]
-
-
-def _symbols(size: Size) -> set[str]:
-    return {atom.args[0] for atom in sizes.free(size)}
 
 
 class Space:
@@ -152,7 +152,7 @@ class Space:
 
     def roots(self, size: Size) -> set[str]:
         """The free symbols that decide a size."""
-        return {root for s in _symbols(size) for root in (self.roots(self.tied[s]) if s in self.tied else [s])}
+        return {root for s in symbols_of(size) for root in (self.roots(self.tied[s]) if s in self.tied else [s])}
 
     def at(self, given: Mapping[str, Any]) -> Points:
         return Points(given, self.tied)

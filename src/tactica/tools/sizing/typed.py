@@ -57,7 +57,7 @@ def is_plain(tensor: Tensor) -> bool:
 class Described:
     """Each tensor's type and shape: worked out where it can be, and otherwise as the file records it."""
 
-    def __init__(self, model: onnx.ModelProto, shapes: Shapes | None = None, values: Shapes | None = None) -> None:
+    def __init__(self, model: onnx.ModelProto, shapes: Shapes | None = None) -> None:
         graph = model.graph
         self._recorded = {v.name: TensorInfo.declared(v) for v in (*graph.value_info, *graph.output, *graph.input)}
         for tensor in graph.initializer:
@@ -69,7 +69,7 @@ class Described:
         """A sentence on why nothing could be worked out."""
         try:
             if (known := before(model, is_unknown(model))) is not None:
-                self.relations = Relations(Space(reader.read(known), shapes, values))
+                self.relations = Relations(Space(reader.read(known), shapes))
         except (ModelError, NeedsExample) as error:
             self.failure = f"{str(error).rstrip('.')}."
 
