@@ -193,6 +193,39 @@ CASES = {
         {"u": (96, 96), "w": (96, 128), "v": (128, 96), "g": noise(96), "far": np.float32(2)},
         ({"x": (30, 96)}, {"x": (150, 96)}, {"x": (3, 96)}),
     ),
+    "product-moments": Case(
+        """(float[M,640] x) => (float[M,160] y) {
+            t = MatMul(x, u) f = Add(t, far) n = LayerNormalization(f, g, g) p = MatMul(n, w) a = Relu(p)
+            o = MatMul(a, v) s = Add(o, n) l = LayerNormalization(s, g, g) y = MatMul(l, z) }""",
+        {
+            "u": noise(640, 160) / 25,
+            "w": (160, 96),
+            "v": (96, 160),
+            "z": (160, 160),
+            "g": noise(160),
+            "far": np.float32(3),
+        },
+        ({"x": (150, 640)}, {"x": (333, 640)}, {"x": (3, 640)}),
+    ),
+    "product-moments-long": Case(
+        """(float[M,32] x) => (float[M,32] y) { t = MatMul(x, u) n = LayerNormalization(t, g, g) y = MatMul(n, w) }""",
+        {"u": (32, 1024), "w": noise(1024, 32) / 32, "g": noise(1024)},
+        ({"x": (70, 32)}, {"x": (1, 32)}),
+    ),
+    "conv-moments": Case(
+        """(float[N,16,H,W] x) => (float[N,?,40] y) {
+            c = Conv<pads=[1,1,1,1]>(x, u) r = Reshape(c, flat) t = Transpose<perm=[0,2,1]>(r)
+            n = LayerNormalization(t, g, g) y = MatMul(n, w) }""",
+        {"u": noise(64, 16, 3, 3) / 12, "w": (64, 40), "g": noise(64), "flat": np.array([0, 0, -1])},
+        ({"x": (2, 16, 11, 13)}, {"x": (1, 16, 2, 3)}),
+    ),
+    "conv-preactivated": Case(
+        """(float[N,32,H,W] x) => (float[N,32,H,W] y) {
+            c = Conv<pads=[1,1,1,1]>(x, u) s = Mul(c, g) a = LeakyRelu(s) d = Conv(a, w)
+            e = Add(d, c) y = Conv(e, w) }""",
+        {"u": noise(32, 32, 3, 3) / 17, "w": noise(32, 32, 1, 1) / 6, "g": noise(32, 1, 1)},
+        ({"x": (2, 32, 11, 13)}, {"x": (1, 32, 2, 3)}),
+    ),
     "conv-upsampled": Case(
         """(float[N,16,H,W] x) => (float[N,32,?,?] y) {
             t = Tanh(x) u = Resize<coordinate_transformation_mode="asymmetric", nearest_mode="floor">(t, , s)

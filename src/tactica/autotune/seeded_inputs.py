@@ -7,12 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from tactica.backends.specs import AttentionSpec, LoopSpec, PackedGemmSpec, PrimitiveSpec, RecurrenceSpec, Slot, Spec
+from tactica.backends.specs import (
+    AttentionSpec,
+    GemmSpec,
+    LoopSpec,
+    NormedGemmSpec,
+    PackedGemmSpec,
+    PrimitiveSpec,
+    RecurrenceSpec,
+    Slot,
+    Spec,
+)
 from tactica.ir import primitives, scalars
-from tactica.ir.contractions import QUERY_GROUP
+from tactica.ir.contractions import MOMENT_BLOCK, QUERY_GROUP
 from tactica.ir.values import Values
 
 _MOST_DRAWN = 1_000_003
+_DISTINCT_ROWS = 61
 
 
 def patterns(spec: Spec, point: Values) -> dict[int, np.ndarray]:
@@ -29,6 +40,8 @@ def patterns(spec: Spec, point: Values) -> dict[int, np.ndarray]:
         found = _indices(spec, point, rng)
     elif isinstance(spec, AttentionSpec) and spec.is_causal:
         found = _causal_margins(spec, point)
+    if isinstance(gemm := spec.gemm if isinstance(spec, PackedGemmSpec) else spec, NormedGemmSpec) and gemm.moments:
+        found |= _rows_and_moments(gemm, gemm.moments, point, rng)
     arrays = {slot.index: np.ravel(values).astype(slot.dtype.numpy) for slot, values in found.items()}
     return {index: array for index, array in arrays.items() if array.size}
 
@@ -47,6 +60,17 @@ def _indices(spec: LoopSpec, point: Values, rng: np.random.Generator) -> dict[Sl
         for slot, extent in extents.items()
         if extent > 0
     }
+
+
+def _rows_and_moments(spec: GemmSpec, moments: Slot, point: Values, rng: np.random.Generator) -> dict[Slot, np.ndarray]:
+    """They must agree, since a kernel may take the statistics from either."""
+    rows, width = point.all(spec.a.shape)
+    x = (rng.uniform(-1, 1, (_DISTINCT_ROWS, width)) + rng.uniform(-1, 1, (_DISTINCT_ROWS, 1))).astype(
+        spec.a.slot.dtype.numpy
+    )
+    blocks = x.astype(np.float32).reshape(_DISTINCT_ROWS, -1, MOMENT_BLOCK)
+    sums = np.stack([blocks.sum(2).T, np.square(blocks).sum(2).T], 2)
+    return {spec.a.slot: x, moments: sums[:, np.arange(rows) % _DISTINCT_ROWS]}
 
 
 def _causal_margins(spec: AttentionSpec, point: Values) -> dict[Slot, np.ndarray]:

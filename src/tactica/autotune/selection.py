@@ -12,7 +12,7 @@ from pathlib import Path
 from tactica import backends
 from tactica.backends import specs
 from tactica.backends.specs import LoopSpec, PrimitiveSpec, Spec
-from tactica.backends.tactics import Backend, Candidate, Implementation, KernelOptions
+from tactica.backends.tactics import Backend, Candidate, Implementation, KernelOptions, joined
 from tactica.backends.worker import WorkerLost
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import DType
@@ -71,7 +71,7 @@ def _templates_hash() -> str:
 def _output_kinds(spec: Spec) -> list[tuple[DType, bool]]:
     if isinstance(spec, PrimitiveSpec):
         return [(slot.dtype, False) for slot in spec.outputs]
-    return [(store.slot.dtype, tuner.is_quantized(store)) for store in specs.as_loop(spec).stores]
+    return [(store.slot.dtype, tuner.is_quantized(store)) for store in specs.stores_of(spec)]
 
 
 def _generic_competes(spec: Spec) -> bool:
@@ -107,7 +107,9 @@ class Selector:
         try:
             thorough = sum(job.each_run for job in jobs) <= _FEW_JOBS
             for job in jobs:
-                job.generic = job.implementations[GENERIC] = self.backend.generic(job.spec, self.options)
+                job.generic = job.implementations[GENERIC] = self._whole(
+                    job, self.backend.generic(job.spec, self.options)
+                )
                 job.tunings = list(self._tunings(job, thorough))
             self._time([(job, tuning) for job in jobs for tuning in job.tunings if tuning.key])
         finally:
@@ -119,6 +121,12 @@ class Selector:
             wanted = [(job, name) for job in jobs for names in ([GENERIC], *picks[job]) for name in names]
             if self._compile(wanted):
                 return {job.spec: self._tactics(job, picks[job]) for job in jobs}
+
+    def _whole(self, job: Job, made: Implementation) -> Implementation:
+        """With a loop for the second output, if it has left that out."""
+        if (second := specs.second_output(job.spec)) is None or made.has_second_output:
+            return made
+        return joined([made, self.backend.generic(second.loop, self.options)], made.scratch)
 
     def _tunings(self, job: Job, thorough: bool) -> Iterator[_Tuning]:
         generic = job.generic
@@ -160,7 +168,7 @@ class Selector:
     def _usable(self, job: Job, tuning: _Tuning, name: str) -> Implementation | None:
         if name not in job.implementations:
             try:
-                made = tuning.candidates[name].render()
+                made = self._whole(job, tuning.candidates[name].render())
             except Exception as error:  # A fault in a fast tactic must not end the build.
                 self._fail(job, name, f"it could not be generated: {type(error).__name__}: {error}")
                 return None
@@ -227,7 +235,7 @@ class Selector:
             outputs, reads_output = spec.outputs, False
         else:
             loop = specs.as_loop(spec)
-            outputs = tuple(store.slot for store in loop.stores)
+            outputs = tuple(store.slot for store in specs.stores_of(spec))
             reads_output = bool(loop.combine) or any(x.detail.source.index == 0 for x in scalars.loads(*loop.roots()))
         lengths = (Values({tuner.LENGTH: point(slot.count)}) for slot in outputs)
         return Problem(

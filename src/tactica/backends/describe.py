@@ -169,6 +169,13 @@ class _Describer:
         mask = scalars.of_size(rewriter.size(op.store_mask), BOOL)
         return replace(self._store(rewriter, op.store_at, op.epilogue), mask=mask)
 
+    def _second(self, op: Contraction, point: Sequence[Size]) -> specs.SecondOutput | None:
+        if op.second is None:
+            return None
+        store = self._store(self._rewriter(rewrite.binding(op.variables, point)), op.second.at, op.second.value, 1)
+        loop = _Describer(op.second.loop, self._hint, self.slots).loop(op.second.loop)
+        return specs.SecondOutput(loop, replace(store, mask=self._epilogue(op, point).mask), op.second.is_moments)
+
     def _generic(self, op: Contraction, variables: Shape, point: Shape, *results: Scalar) -> LoopSpec:
         store = self._epilogue(op, point).with_result(*map(_safe_to_hoist, results))
         moving = specs.moving(variables)
@@ -188,13 +195,14 @@ class _Describer:
         generic = self._generic(op, (*batch, row, stored), (*batch, row, stored * step), *results)
         store, (rows, columns) = self._epilogue(op, (*batch, row, column)), op.shape[-2:]
         fields = specs.moving(batch), row, column, rows, columns, a, b, _NO_WINDOW, (), store
-        stored_rows = zip(op.outputs[1:], op.row_outputs, strict=True)
+        stored_rows = zip(op.outputs[1:], op.row_outputs, strict=False)
         of_rows = tuple(Store(self._slot(tensor), tensor.address([row]), value) for tensor, value in stored_rows)
-        if not (statistics := specs.row_statistics(a, row, (store, *of_rows))):
-            return GemmSpec(*fields, generic, op.is_paired)
+        moments = self._slot(op.moments) if op.moments else None
+        if not (statistics := specs.row_statistics(a, row, (store, *of_rows), moments)):
+            return GemmSpec(*fields, generic, op.is_paired, second=self._second(op, (*batch, row, column)))
         once = tuple(replace(one, mask=scalars.of_size(sizes.eq(stored, 0), BOOL)) for one in of_rows)
         generic = replace(generic, extra_outputs=once).rewritten(rewrite.Rewriter(replace=statistics))
-        return NormedGemmSpec(*fields, generic, op.is_paired, is_unscaled=True, row_outputs=of_rows)
+        return NormedGemmSpec(*fields, generic, op.is_paired, is_unscaled=True, row_outputs=of_rows, moments=moments)
 
     def packed_matmul(self, op: PackedMatMul) -> PackedGemmSpec:
         for tensor in op.find_inputs():  # So that the slot of `b` comes last.
@@ -226,9 +234,10 @@ class _Describer:
         generic = self._generic(op, (image, *pixel, group, column), (image, group * columns + column, *pixel), result)
 
         image, *pixel = sizes.unflatten(row, (images, *space))
-        store = self._epilogue(op, (image, group * columns + column, *pixel))
+        point, batch = (image, group * columns + column, *pixel), specs.moving([group])
+        store, second = self._epilogue(op, point), self._second(op, point)
         return _as_matmul(
-            GemmSpec(specs.moving([group]), row, column, rows, columns, a, b, op.window, space, store, generic)
+            GemmSpec(batch, row, column, rows, columns, a, b, op.window, space, store, generic, second=second)
         )
 
     def attention(self, op: Attention) -> AttentionSpec:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.contractions import MEAN, MEAN_SQUARE, ROW_STATISTICS, VARIANCE, KeyRanges, Window
+from tactica.ir.contractions import MEAN, MEAN_SQUARE, MOMENT_BLOCK, ROW_STATISTICS, VARIANCE, KeyRanges, Window
 from tactica.ir.dtypes import BOOL, F32, DType
 from tactica.ir.packed_weights import PackedWeights
 from tactica.ir.primitives import Operation
@@ -132,6 +132,15 @@ class Strided:
 
 
 @dataclass(frozen=True)
+class SecondOutput:
+    """See `ir.contractions.SecondOutput`. The `loop` follows any kernel that does not make the `store` itself."""
+
+    loop: LoopSpec
+    store: Store
+    is_moments: bool
+
+
+@dataclass(frozen=True)
 class GemmSpec:
     """result[*batch, row, column] = the dot product of a row of `a` and one of `b`, stored through an epilogue.
 
@@ -155,6 +164,7 @@ class GemmSpec:
     """See `ir.contractions.MatMul`."""
     is_unscaled: bool = False
     """Whether the result is yet to be normalized, so that the output's type may not hold it."""
+    second: SecondOutput | None = None
 
     @property
     def k_extent(self) -> Size:
@@ -180,10 +190,11 @@ class NormedGemmSpec(GemmSpec):
     """A GEMM into which a norm was folded: its stores use statistics of the rows of `a`. See the IR's `MatMul`."""
 
     row_outputs: tuple[Store, ...] = ()
+    moments: Slot | None = None
 
     def statistics(self) -> dict[Scalar, Scalar]:
         """Each operand that it uses, with the reduction that gives it."""
-        return row_statistics(self.a, self.row, (self.store, *self.row_outputs))
+        return row_statistics(self.a, self.row, (self.store, *self.row_outputs), self.moments)
 
 
 @dataclass(frozen=True)
@@ -195,7 +206,7 @@ class PackedGemmSpec:
     generic: LoopSpec
 
 
-def row_statistics(a: Strided, row: Size, stores: Sequence[Store]) -> dict[Scalar, Scalar]:
+def row_statistics(a: Strided, row: Size, stores: Sequence[Store], moments: Slot | None) -> dict[Scalar, Scalar]:
     used = {node.detail for node in scalars.walk(*(store.value for store in stores)) if node.op == "operand"}
     if used.isdisjoint((MEAN, VARIANCE, MEAN_SQUARE)):
         return {}
@@ -204,12 +215,18 @@ def row_statistics(a: Strided, row: Size, stores: Sequence[Store]) -> dict[Scala
         k = sizes.index(name, a.shape[1])
         return scalars.reduce("add", [k], term(a.load(row, k))) / scalars.of_size(a.shape[1], F32)
 
-    centre = mean("s0", lambda x: x)
-    values = {
-        MEAN: centre,
-        VARIANCE: mean("s1", lambda x: (x - centre) * (x - centre)),
-        MEAN_SQUARE: mean("s2", lambda x: x * x),
-    }
+    if moments:
+        block = sizes.index("s0", a.shape[1] // MOMENT_BLOCK)
+        sums = (
+            scalars.reduce("add", moving([block]), moments.load((block * a.shape[0] + row) * 2 + i)) for i in range(2)
+        )
+        centre, square = (total / scalars.of_size(a.shape[1], F32) for total in sums)
+        # This loses digits where the mean is far from 0, but fewer than 16-bit values have lost by then.
+        variance = scalars.maximum(square - centre * centre, 0)
+    else:
+        centre, square = mean("s0", lambda x: x), mean("s2", lambda x: x * x)
+        variance = mean("s1", lambda x: (x - centre) * (x - centre))
+    values = {MEAN: centre, VARIANCE: variance, MEAN_SQUARE: square}
     return {scalars.operand(name, F32): value for name, value in values.items() if name in used}
 
 
@@ -272,12 +289,22 @@ def as_loop(spec: LoopSpec | GemmSpec | PackedGemmSpec | AttentionSpec) -> LoopS
     return spec if isinstance(spec, LoopSpec) else spec.generic
 
 
+def second_output(spec: Spec) -> SecondOutput | None:
+    return spec.second if isinstance(spec, GemmSpec) else None
+
+
+def stores_of(spec: LoopSpec | GemmSpec | PackedGemmSpec | AttentionSpec) -> tuple[Store, ...]:
+    second = second_output(spec)
+    return (*as_loop(spec).stores, *(second.loop.stores if second else ()))
+
+
 def slots_of(spec: Spec) -> list[Slot]:
     if isinstance(spec, PrimitiveSpec):
         found = {*spec.outputs, *spec.inputs}
     else:
-        loop = as_loop(spec)
-        found = {*(store.slot for store in loop.stores), *(load.detail.source for load in scalars.loads(*loop.roots()))}
+        stores = stores_of(spec)
+        loads = scalars.loads(*(root for store in stores for root in store.roots()))
+        found = {*(store.slot for store in stores), *(load.detail.source for load in loads)}
         if isinstance(spec, (GemmSpec, AttentionSpec)):
             found |= {operand.slot for operand in spec.operands}
     return sorted(found, key=lambda slot: slot.index)

@@ -59,6 +59,8 @@ class Implementation:
     launches: tuple[PendingLaunch, ...]
     guard: Shape = ()
     scratch: Shape = ()
+    has_second_output: bool = False
+    """Whether it makes its GEMM's `second` too."""
 
     def guarded(self, *conditions: Size) -> Implementation:
         return replace(self, guard=(*self.guard, *conditions))

@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 
 from tactica.ir import loops, scalars
 from tactica.ir.dtypes import DType
-from tactica.ir.ops import Op
+from tactica.ir.ops import LoopNest, Op
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 from tactica.ir.tensors import Tensor
@@ -21,6 +21,17 @@ class View:
     shape: Shape
     variables: Shape
     indices: Shape
+
+
+@dataclass(frozen=True)
+class SecondOutput:
+    """A loop over a contraction's output, which a kernel may do in its epilogue instead by storing `value` at `at`."""
+
+    loop: LoopNest
+    at: Shape
+    value: Scalar
+    is_moments: bool = False
+    """Whether it instead adds `value` and its square to the two `MatMul.moments` there."""
 
 
 @dataclass(eq=False, kw_only=True)
@@ -40,6 +51,7 @@ class Contraction(Op):
     """How it sees each operand, once `prepare_operands` has replaced those by the stored tensors behind them."""
     operand_storage: DType | None = None
     """The type in which its kernel reads the operands, where a pass has chosen one."""
+    second: SecondOutput | None = None
     operand_names: ClassVar[tuple[str, ...]] = ("a", "b")
 
     def __post_init__(self) -> None:
@@ -52,13 +64,14 @@ class Contraction(Op):
         return self.operand_storage or self.operands()[0].dtype
 
     def bodies(self) -> list[Scalar]:
-        return [self.epilogue]
+        return [self.epilogue, self.second.value] if self.second else [self.epilogue]
 
     def map_bodies(self, change: Callable[[Scalar], Scalar]) -> None:
         self.epilogue = change(self.epilogue)
 
 
 ROW_STATISTICS = MEAN, VARIANCE, MEAN_SQUARE = "row_mean", "row_variance", "row_mean_square"
+MOMENT_BLOCK = 32
 
 
 @dataclass(eq=False, kw_only=True)
@@ -71,6 +84,11 @@ class MatMul(Contraction):
     """Whether it stores only at even columns, where the epilogue also has the next one's result, as `odd`."""
     row_outputs: tuple[Scalar, ...] = ()
     """What it stores for each row in its further outputs. These and the epilogue may use the ROW_STATISTICS of `a`."""
+    moments: Tensor | None = None
+    """[block, row, 2]: the sum and the sum of squares of each MOMENT_BLOCK columns of `a`, for the statistics."""
+
+    def find_inputs(self) -> list[Tensor]:
+        return [*super().find_inputs(), *([self.moments] if self.moments else [])]
 
 
 @dataclass(frozen=True)

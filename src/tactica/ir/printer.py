@@ -61,6 +61,7 @@ def _work(op: Op) -> tuple[str, list[str]]:
         ]
         score = [(f"score[key {op.key}]", op.score)] if isinstance(op, Attention) else []
         lines += _assignments([*score, (f"{op.output!r}{list(op.store_at)}", op.epilogue)])
+        lines += _work(op.second.loop)[1] if op.second else []
         window = f" {op.window}, groups={op.groups}" if isinstance(op, Conv) else ""
         return f"{list(op.variables)} of {op.operands()}{window}", lines
     if isinstance(op, Scatter):

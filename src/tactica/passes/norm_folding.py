@@ -2,7 +2,7 @@
 
 A norm is x * r * g + s * g + b, where r and s depend on the row alone, and g and b on the column. So g joins the
 weights, r scales the result, and the other terms are sums over the weights, made at load. The GEMM finds r and s from
-the rows of x, which pass through it anyway.
+the sums that the GEMM which made x has stored, or else from the rows of x, which pass through it anyway.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
 from tactica.ir import loops, numerics, rewrite, scalars, sizes
-from tactica.ir.contractions import MEAN, MEAN_SQUARE, VARIANCE, Contraction, MatMul, View
+from tactica.ir.contractions import MEAN, MEAN_SQUARE, MOMENT_BLOCK, VARIANCE, Contraction, MatMul, View
 from tactica.ir.dtypes import BF16, F16, F32
 from tactica.ir.graph import Graph
 from tactica.ir.ops import LoopNest, Op
@@ -21,11 +21,11 @@ from tactica.ir.sizes import Size
 from tactica.ir.tensors import Phase, Tensor
 
 from .context import Context
+from .epilogue_outputs import FEW_ROWS, moments_point
 
 _ONE = scalars.const(1, F32)
 _MAX_TERMS = 4
 _K_MULTIPLE = 16
-_FEW_ROWS = 32
 _NARROW_COLUMNS = 1024
 _LARGE_NORM = 1 << 20
 
@@ -236,14 +236,36 @@ def _recomputed(op: MatMul, norm: _Norm, source: Tensor) -> Callable[[Scalar], S
     return replaced
 
 
-def _pays(gemms: Mapping[MatMul, _Norm], context: Context) -> bool:
-    """Each tile of columns finds the statistics again, and a mean and a variance cost it twice what an RMS does.
+def _moments(gemms: Mapping[MatMul, _Norm], context: Context) -> LoopNest | None:
+    """The loop that makes their `moments`, where that can be part of the epilogue before."""
+    (first, norm), *_ = gemms.items()
+    (rows, width), x = first.views["a"].shape, norm.x.detail.source
+    if context.hint(rows) <= FEW_ROWS or x.numel != rows * width or not moments_point(x.producer, sizes.hi(width)):
+        return None
+    for gemm, one in gemms.items():
+        view = gemm.views["a"]
+        if view.shape != (rows, width) or x.address(one.x.detail.indices) != sizes.flatten(view.variables, view.shape):
+            return None
 
-    So a LayerNorm gains only before narrow GEMMs where its own kernel would be long, or before those of a few rows.
+    def moment(block: Size, row: Size, is_square: Size) -> Scalar:
+        def term(k: Size) -> Scalar:
+            value = rewrite.substitute(norm.x, first.views["a"].variables, (row, block * MOMENT_BLOCK + k)).to(F32)
+            return value * scalars.select(is_square, value, 1)
+
+        return loops.reduce("add", [MOMENT_BLOCK], term)
+
+    return loops.loop((width // MOMENT_BLOCK, rows, 2), moment, x.producer.nodes[:1])
+
+
+def _pays(gemms: Mapping[MatMul, _Norm], context: Context) -> bool:
+    """Without moments, each tile of columns finds the statistics again.
+
+    A mean and a variance cost it twice what an RMS does. So a LayerNorm gains only before narrow GEMMs where its own
+    kernel would be long, or before those of a few rows.
     """
     rows, k = map(context.hint, next(iter(gemms)).views["a"].shape)
     factors = scalars.walk(*(term.row for norm in gemms.values() for term in norm.terms))
-    if rows <= _FEW_ROWS or not any(node.op == "operand" and node.detail in (MEAN, VARIANCE) for node in factors):
+    if rows <= FEW_ROWS or not any(node.op == "operand" and node.detail in (MEAN, VARIANCE) for node in factors):
         return True
     return rows * k >= _LARGE_NORM and sum(context.hint(gemm.shape[1]) for gemm in gemms) <= _NARROW_COLUMNS
 
@@ -264,7 +286,9 @@ def fold_norms(graph: Graph, context: Context) -> None:
             users[0],
             [user for user in users if any(x.detail.source is source for x in scalars.loads(*user.bodies()))],
         )
-        if not isinstance(first, MatMul) or first not in gemms or first in others or not _pays(gemms, context):
+        if not isinstance(first, MatMul) or first not in gemms or first in others:
+            continue
+        if not (moments := _moments(gemms, context)) and not _pays(gemms, context):
             continue
         if any(
             user not in gemms and (not isinstance(user, Contraction) or source in user.operands()) for user in users
@@ -277,4 +301,6 @@ def fold_norms(graph: Graph, context: Context) -> None:
                 user.map_bodies(lambda body: rewrite.map_loads(body, replaced))
         for gemm, norm in gemms.items():
             additions[gemm], gemm.nodes = _fold(gemm, norm), tuple(dict.fromkeys((*gemm.nodes, *loop.nodes)))
+            gemm.moments = moments.output if moments else None
+        additions[first] += [moments] if moments else []
     graph.insert_before(additions)

@@ -18,6 +18,7 @@ from .concat import place_concats
 from .context import Context
 from .digits import keep_digits
 from .eight_bit import multiply_in_eight_bits
+from .epilogue_outputs import add_epilogue_outputs
 from .epilogues import fuse_epilogues
 from .gated_epilogues import fuse_gates
 from .graph_io import isolate_graph_io
@@ -79,6 +80,7 @@ MEMORY: list[Pass] = [
     pack_weights,  # After all that rearranges or scales weights.
     swap_operands,  # After all that takes the weights to be the second operand.
     fuse_multi_output,
+    add_epilogue_outputs,
     group_loops,
 ]
 """These decide what is stored, and how. Their copies are deliberate, so views are no longer composed."""
@@ -91,6 +93,7 @@ _FUSING = {
     fuse_epilogues,
     fold_scales,
     fuse_multi_output,
+    add_epilogue_outputs,
     group_loops,
 }
 """Left out of a build that must not fuse."""

@@ -119,7 +119,7 @@ def _word(values: Sequence[str], dtype: DType) -> str:
     return " | ".join(f"(u32)(u{bits}){c.encoded(dtype, value)} << {lane * bits}" for lane, value in enumerate(values))
 
 
-def _without_last_rounding(store: Store) -> Store:
+def without_last_rounding(store: Store) -> Store:
     """Storing rounds just as a cast to the stored type does."""
     value = store.value
     rounds = value.op == "cast" and value.dtype is store.slot.dtype and value.dtype.is_float
@@ -288,7 +288,7 @@ class CudaEmitter(Emitter):
 
     def stores(self, stores: Sequence[Store], condition: str = "") -> None:
         """All values are computed before any is stored."""
-        stores = list(map(_without_last_rounding, stores))
+        stores = list(map(without_last_rounding, stores))
         self.values([root for store in stores for root in store.roots()])
         groups: dict[tuple[Slot, Scalar], list[tuple[Size, Scalar]]] = {}
         for store in stores:

@@ -13,16 +13,11 @@ struct Moments {
     }
   }
 
-  INLINE static float of_all_four(float x) {
-    x += __shfl_xor_sync(~0u, x, 1);
-    return x + __shfl_xor_sync(~0u, x, 2);
-  }
-
   // Gives the mean, the variance and the mean square, in the order in which an epilogue takes them.
   INLINE void finish(float (&statistics)[3]) const {
-    const float shift = sum * (4.0f / K_EXTENT), mean = IS_CENTRED ? of_all_four(origin + shift) / 4 : 0;
+    const float shift = sum * (4.0f / K_EXTENT), mean = IS_CENTRED ? quad_sum(origin + shift) / 4 : 0;
     const float apart = origin + shift - mean, own = IS_CENTRED ? squares - sum * shift + K_EXTENT / 4 * apart * apart : squares;
-    const float variance = nan_max(of_all_four(own) * (1.0f / K_EXTENT), 0);
+    const float variance = nan_max(quad_sum(own) * (1.0f / K_EXTENT), 0);
     statistics[0] = mean, statistics[1] = variance, statistics[2] = fmaf(mean, mean, variance);
   }
 };

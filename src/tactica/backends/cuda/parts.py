@@ -10,11 +10,11 @@ from pathlib import Path
 
 from tactica.backends import c_operations as c
 from tactica.backends import specs
-from tactica.backends.cuda.emitter import CudaEmitter
+from tactica.backends.cuda.emitter import CudaEmitter, without_last_rounding
 from tactica.backends.specs import AttentionSpec, GemmSpec, NormedGemmSpec, Store
-from tactica.backends.tactics import Source
+from tactica.backends.tactics import KernelOptions, Source
 from tactica.ir import rewrite, scalars, sizes
-from tactica.ir.contractions import MEAN, QUERY_GROUP, ROW_STATISTICS, SCORE_BLOCK, VARIANCE
+from tactica.ir.contractions import MEAN, MOMENT_BLOCK, QUERY_GROUP, ROW_STATISTICS, SCORE_BLOCK, VARIANCE
 from tactica.ir.dtypes import F32, I32
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
@@ -67,6 +67,30 @@ def _result_shape(spec: GemmSpec | AttentionSpec) -> tuple[Size, Size]:
     return (spec.rows, spec.columns) if isinstance(spec, GemmSpec) else (spec.q.shape[0], spec.v.shape[1])
 
 
+def gemm_emitter(spec: GemmSpec, options: KernelOptions) -> CudaEmitter:
+    second = [spec.second.store] if spec.second and not spec.second.is_moments else []
+    return CudaEmitter(options, *(store.slot.dtype for store in (spec.store, *second)))
+
+
+def fused_second(spec: GemmSpec, lanes: int) -> specs.SecondOutput | None:
+    """The second output, if an epilogue can make it where four neighbouring threads have a run of a row's columns."""
+    return None if spec.second and spec.second.is_moments and 4 * lanes != MOMENT_BLOCK else spec.second
+
+
+def _write_moments(emitter: CudaEmitter, stores: Sequence[Store], target: Store, tests: Sequence[str]) -> None:
+    """They are those of the values as stored, so that the mean cancels what the next GEMM makes of it."""
+    dtype, values = stores[0].slot.dtype, emitter.values([without_last_rounding(store).value for store in stores])
+    pairs = [emitter.let("u32", f"pair_{dtype.name}({a}, {b})") for a, b in zip(values[::2], values[1::2], strict=True)]
+    stored = [
+        emitter.let("float", c.decoded(dtype, f"(u16)({pair} >> {shift})")) for pair in pairs for shift in (0, 16)
+    ]
+    total = emitter.let("float", f"quad_sums({' + '.join(stored)}, {' + '.join(f'{x} * {x}' for x in stored)})")
+    condition = " && ".join([*tests, emitter.value(target.mask), "threadIdx.x % 4 < 2"])
+    emitter.line(
+        f"if ({condition}) {emitter.buffer(target.slot)}[{emitter.size(target.address)} + threadIdx.x % 2] = {total};"
+    )
+
+
 def write_epilogue(
     emitter: CudaEmitter,
     spec: GemmSpec | AttentionSpec,
@@ -74,6 +98,7 @@ def write_epilogue(
     tile: tuple[int, int],
     surplus: int = 0,
     watches_by_tile: bool = False,
+    second: specs.SecondOutput | None = None,
 ) -> None:
     """The struct `Epilogue`, for `lanes` neighbouring columns, whose `column` counts in such units.
 
@@ -90,16 +115,21 @@ def write_epilogue(
         scalars.operand(name, F32): scalars.operand(f"result[{lanes + at}]", F32)
         for at, name in enumerate(ROW_STATISTICS)
     }
-    store, statistics = spec.store.rewritten(unbatched), rewrite.Rewriter(replace=given_with)
+    statistics = rewrite.Rewriter(replace=given_with)
     of_rows = [one.rewritten(statistics) for one in spec.row_outputs] if isinstance(spec, NormedGemmSpec) else []
 
-    def store_of(part: int, lane: int) -> Store:
-        here = store.rewritten(rewrite.Rewriter(rewrite.binding([spec.column], [units[part] * width + lane])))
+    def store_of(store: Store, part: int, lane: int) -> Store:
+        here = store.rewritten(unbatched).rewritten(
+            rewrite.Rewriter(rewrite.binding([spec.column], [units[part] * width + lane]))
+        )
         results = (scalars.operand(f"result[{part * width + lane + odd}]", result) for odd in range(step))
         return here.with_result(*results).rewritten(statistics)
 
     step = 2 if isinstance(spec, GemmSpec) and spec.is_paired else 1
-    stores = [[store_of(part, lane) for lane in range(0, width, step)] for part in range(len(units))]
+    wanted = [spec.store, second.store] if second and not second.is_moments else [spec.store]
+    stores = [
+        [store_of(one, part, lane) for one in wanted for lane in range(0, width, step)] for part in range(len(units))
+    ]
     roots = [root for part in stores for one in part for root in one.roots()]
     ragged_columns = not sizes.divisible(columns, tile[1])
     positions = [f"(column * {len(units)} + {part})" for part in range(len(units))]
@@ -125,6 +155,8 @@ def write_epilogue(
             tests += [emitter.size(sizes.lt(pixel, pixels))] if surplus else []
             tests += [f"{position} < {emitter.size(columns // width)}"] if ragged_columns else []
             emitter.stores(part, " && ".join(tests))
+            if second and second.is_moments:
+                _write_moments(emitter, part, store_of(second.store, 0, 0), tests)
         if of_rows:
             emitter.stores(of_rows, f"column == 0 && row < {emitter.size(counted)}")
 
@@ -144,10 +176,22 @@ def is_centred(spec: GemmSpec) -> bool:
     return isinstance(spec, NormedGemmSpec) and any(node.detail in (MEAN, VARIANCE) for node in spec.statistics())
 
 
-def moments_constants(spec: GemmSpec) -> dict[str, object]:
-    """The macros that moments.cuh needs."""
+def write_statistics(emitter: CudaEmitter, spec: GemmSpec, tile_rows: int) -> tuple[dict[str, object], list[str]]:
+    """The constants and the template with which a GEMM finds the statistics of a folded norm, if it has one."""
+    if not isinstance(spec, NormedGemmSpec):
+        return {}, []
+    if spec.moments:
+        blocks = spec.k_extent // MOMENT_BLOCK
+        block = sizes.index("block", blocks)
+        with function(emitter, "Words<2> moments_of(int block, int row", {"block": block}):
+            emitter.define(spec.row, clamped(emitter, "row", spec.rows, not sizes.divisible(spec.rows, tile_rows)))
+            address = emitter.size((block * spec.rows + spec.row) * 2)
+            emitter.line(f"return *(const Words<2> *)({emitter.buffer(spec.moments)} + {address});")
+        return {"MOMENT_BLOCKS": blocks, "K_EXTENT": spec.k_extent}, ["block_moments"]
     widen = "from_float16(x)" if spec.a.slot.dtype.name == "float16" else "float_of_bits((u32)(x) << 16)"
-    return {"IS_CENTRED": is_centred(spec), "K_EXTENT": sizes.hi(spec.k_extent), "WIDEN(x)": widen}
+    return {"SCANS_ROWS": True, "IS_CENTRED": is_centred(spec), "K_EXTENT": spec.k_extent, "WIDEN(x)": widen}, [
+        "moments"
+    ]
 
 
 def _write_score(emitter: CudaEmitter, spec: AttentionSpec, tile_rows: int, tile_keys: int) -> None:

@@ -82,6 +82,18 @@ INLINE void let_next_start() {
 #endif
 }
 
+INLINE float quad_sum(float x) {
+  x += __shfl_xor_sync(~0u, x, 1);
+  return x + __shfl_xor_sync(~0u, x, 2);
+}
+
+// Over four neighbouring threads, the sum of x in the even ones, and that of y in the odd ones.
+INLINE float quad_sums(float x, float y) {
+  const bool is_odd = threadIdx.x % 2;
+  const float own = (is_odd ? y : x) + __shfl_xor_sync(~0u, is_odd ? x : y, 1);
+  return own + __shfl_xor_sync(~0u, own, 2);
+}
+
 // Combines each x over each group of COUNT threads that lie STRIDE apart. Every thread of the block must call it.
 template <int COUNT, int STRIDE, int N, class T, class Combine> INLINE void across_threads(T (&x)[N], void *shared, Combine combine) {
   constexpr int SPAN = COUNT * STRIDE, STEP = STRIDE > 32 ? STRIDE : 32, DISTINCT = STRIDE < 32 ? STRIDE : 32;

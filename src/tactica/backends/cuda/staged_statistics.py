@@ -41,6 +41,6 @@ def _staged(spec: NormedGemmSpec, request: Request) -> Iterator[Candidate]:
     if any(one.most_rows for one in request.ahead):
         found = [one for one in found if not one.most_rows]
     is_served = any(one.family != "cuda" and not one.most_rows for one in request.ahead)
-    for inner in found[:_BESIDE_FUSED] if is_served else found:
+    for inner in found[: 0 if spec.moments else _BESIDE_FUSED] if is_served else found:
         render = partial(_render, first, scratch.sizes, inner, request)
         yield replace(inner, settings=f"{inner.settings} staged", render=render)

@@ -7,7 +7,8 @@
 //   SLIDE           In a convolution, this many taps along a line of pixels share one copy of A. Each tap starts GAP rows
 //                   after the one before, so the copy has REACH more rows than the tile.
 //   SHUFFLES        B's rows are copied as they lie, and four threads trade results until each has whole units.
-//   HAS_STATISTICS  The consumers also read A, while wgmma does, for the statistics of a norm that was folded in.
+//   MOMENT_BLOCKS   The statistics of a norm that was folded in come from so many stored sums for each row.
+//   SCANS_ROWS      The consumers find them instead by reading A, while wgmma does.
 constexpr int SHARING = PING_PONG ? 1 : WARPGROUPS, CLUSTER = SPLIT_K * MULTICAST;
 constexpr int TILE_ROWS = 64 * BLOCKS * SHARING, A_BYTES = (TILE_ROWS + (REACH + 7) / 8 * 8) * ROW_BYTES;
 constexpr int TAP_BYTES = TILE_COLUMNS * ROW_BYTES, B_BYTES = SLIDE * TAP_BYTES, GAP = SLIDE > 1 ? REACH / (SLIDE - 1) : 0;
@@ -142,13 +143,17 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
           epilogues[own].load(tile.batch, row_of(own), column_of(own), ARGUMENTS);
       };
       if (!LOADS_LATE) load_ahead();
+#if MOMENT_BLOCKS
+      float statistics[OWN_ROWS][3];
+      gather_statistics(statistics, row_of, ARGUMENTS);
+#endif
 
       if (RESIDENT_STEPS && at == own_tile) wait_barrier(kept, 0);
       if (PING_PONG && at != first_tile) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
       Accumulator acc[BLOCKS][TILE_COLUMNS / 2], running[BLOCKS][TILE_COLUMNS / 2];
 #pragma unroll
       for (int i = 0; i < BLOCKS * TILE_COLUMNS / 2; ++i) acc[i / (TILE_COLUMNS / 2)][i % (TILE_COLUMNS / 2)] = 0;
-#if HAS_STATISTICS
+#if SCANS_ROWS
       Moments moments[OWN_ROWS];
 #endif
       int start = first;
@@ -172,7 +177,7 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
                 wgmma_ss(running[block], a + (block * 64 + slid * GAP) * (ROW_BYTES / 16) + 2 * k,
                          b + slid * (TAP_BYTES / 16) + 2 * k, slid || k || step != start);
           wgmma_commit();
-#if HAS_STATISTICS
+#if SCANS_ROWS
           // The swizzle only permutes a row. Odd rows start in the other half of theirs, and so in other banks.
           constexpr int PIECES = ROW_BYTES == 128 ? 2 : 1;
           using Piece = Words<ROW_BYTES / 16 / PIECES>;
@@ -204,7 +209,7 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
         start = end;
       } while (PROMOTED_STEPS && start < last);
       if (LOADS_LATE) load_ahead();
-#if HAS_STATISTICS
+#if SCANS_ROWS
       float statistics[OWN_ROWS][3];
 #pragma unroll
       for (int own = 0; own < OWN_ROWS; ++own) moments[own].finish(statistics[own]);
@@ -231,7 +236,7 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
       for (int own = 0; own < OWN_UNITS; ++own) {
         if (SHUFFLES && SPLIT_K == 1) trade_pairs(acc, own, lane % 4);
         Accumulator result[LANES + 3];
-#if HAS_STATISTICS
+#if MOMENT_BLOCKS || SCANS_ROWS
 #pragma unroll
         for (int i = 0; i < 3; ++i) result[LANES + i] = statistics[own % OWN_ROWS][i];
 #endif

@@ -64,7 +64,7 @@ def _write_copies(emitter: CudaEmitter, found: Operands, tiling: Tiling) -> None
 
 def render(found: Operands, tiling: Tiling, target: Target, options: KernelOptions) -> Implementation:
     spec, lanes = found.spec, found.lanes
-    emitter = CudaEmitter(options, spec.store.slot.dtype)
+    emitter, second = parts.gemm_emitter(spec, options), parts.fused_second(spec, lanes)
     band = tiling.rows * tiling.multicast
     down, across = sizes.ceildiv(found.rows, band), sizes.ceildiv(spec.columns, tiling.columns)
     batches = specs.volume(spec.batch)
@@ -81,7 +81,8 @@ def render(found: Operands, tiling: Tiling, target: Target, options: KernelOptio
         emitter.line(f"return {{{at[0]}, {at[1]} + half * {tiling.rows}, {at[2]}}};")
     _write_copies(emitter, found, tiling)
     dtype = spec.a.slot.dtype
-    parts.write_epilogue(emitter, spec, lanes, (band, tiling.columns), found.reach, watches_by_tile=True)
+    parts.write_epilogue(emitter, spec, lanes, (band, tiling.columns), found.reach, watches_by_tile=True, second=second)
+    of_statistics, finding_statistics = parts.write_statistics(emitter, spec, band)
 
     cluster = tiling.split_k * tiling.multicast
     slots: Size = target.processors * tiling.blocks_per_sm // tiling.multicast
@@ -115,14 +116,12 @@ def render(found: Operands, tiling: Tiling, target: Target, options: KernelOptio
         "TILES": f"(i32){emitter.size(tiles)}",
         "ROW_TILES": f"(i32){emitter.size(down)}",
     }
-    if found.is_normed:
-        constants |= {"HAS_STATISTICS": True, **parts.moments_constants(spec)}
     source, arguments = parts.source(
         "gemm",
         emitter,
-        constants,
+        constants | of_statistics,
         ["hopper/common"],
-        [*["moments"] * found.is_normed, "hopper/gemm"],
+        [*finding_statistics, "hopper/gemm"],
         [machine.wgmma_from_shared(tiling.columns, dtype, spec.b.slot.dtype)],
     )
     share = tiling.columns // tiling.multicast
@@ -147,4 +146,4 @@ def render(found: Operands, tiling: Tiling, target: Target, options: KernelOptio
         sizes.ge(found.steps, tiling.split_k),
     )
     guard = (*library_gemm.nonempty(spec), *found.a.guard, *found.b.guard, *limits, *emitter.guard)
-    return Implementation((PendingLaunch(launch, source),), guard)
+    return Implementation((PendingLaunch(launch, source),), guard, has_second_output=bool(second))

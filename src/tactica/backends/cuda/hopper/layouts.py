@@ -78,6 +78,11 @@ class Operands:
         return isinstance(self.spec, NormedGemmSpec)
 
     @property
+    def scans_rows(self) -> bool:
+        """Whether it must see all of a row of A, for a folded norm's statistics."""
+        return isinstance(self.spec, NormedGemmSpec) and self.spec.moments is None
+
+    @property
     def reach(self) -> int:
         """The rows that sliding needs beyond a tile's. Each line gets as many more results, which are thrown away."""
         return (self.slide - 1) * self.spec.window.dilations[-1] if self.slide > 1 else 0
@@ -120,13 +125,13 @@ class Operands:
             if tiling.reallocates
             else machine.register_budget(tiling.warps * tiling.blocks_per_sm)
         )
-        budget -= self.is_normed * (6 * tiling.blocks + 4)
+        budget -= 6 * tiling.blocks + 4 if self.scans_rows else self.is_normed * 4 * tiling.blocks
         return budget - tiling.blocks * tiling.columns // (1 if self.promoted_steps else 2) - _WORKING_REGISTERS
 
     def epilogue_registers(self, tiling: Tiling) -> int:
         """What the epilogue loads for one unit in each of a thread's rows."""
         spec, total = self.spec, 0
-        for load in scalars.loads(*spec.store.roots()):
+        for load in scalars.loads(*spec.store.roots(), *(spec.second.store.roots() if spec.second else ())):
             across = -(-(self.lanes >> spec.is_paired) * load.detail.source.dtype.itemsize // 4)
             down = 2 * tiling.blocks if sizes.free(spec.row) & load.free else 1
             total += down * (across if sizes.free(spec.column) & load.free else 1)

@@ -46,9 +46,11 @@ class _Ranker:
         self.rows, self.columns, self._steps = point.all((found.rows, spec.columns, found.steps))
         self._batches = point(specs.volume(spec.batch))
         self.is_empty = min(self.rows, self.columns, self._steps, self._batches) <= 0
-        self._operations = 3 + sum(node.varying for node in scalars.walk(spec.store.value))
-        loads = [load.detail.source for load in scalars.loads(spec.store.value)]
-        self._output_bytes = sum(slot.dtype.itemsize for slot in (spec.store.slot, *loads) if not slot.fixed)
+        stores = [spec.store, spec.second.store] if spec.second and not spec.second.is_moments else [spec.store]
+        values = [store.value for store in stores]
+        self._operations = 3 + 3 * bool(spec.second) + sum(node.varying for node in scalars.walk(*values))
+        slots = [*(store.slot for store in stores), *(load.detail.source for load in scalars.loads(*values))]
+        self._output_bytes = sum(slot.dtype.itemsize for slot in slots if not slot.fixed)
 
     def _tiles(self, tiling: Tiling) -> int:
         down = math.ceil(self.rows / (tiling.rows * tiling.multicast)) * tiling.multicast
@@ -58,7 +60,7 @@ class _Ranker:
         """The shape alone, and in each cluster that suits it."""
         found, tiles = self._found, self._tiles(shape)
         yield shape
-        if found.lanes >= 4 and not shape.ping_pong and not found.is_normed:
+        if found.lanes >= 4 and not shape.ping_pong and not found.scans_rows:
             units, least_steps = 2 * shape.blocks * shape.columns // (4 * found.lanes), 2 if found.slide == 1 else 1
             for split in (2, 4, 8):
                 if units % split == 0 and split * least_steps <= self._steps and tiles * split <= 2 * self._processors:

@@ -77,6 +77,13 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
     copy(step, step * STAGE_BYTES, 0, LATE_COPIES, true), copy(step, step * STAGE_BYTES, 0, LATE_COPIES, false);
     commit_copies();
   }
+  const int first = tile.row + top + lane / 4;
+#if MOMENT_BLOCKS
+  // A large tile has no registers to spare until its last MMA.
+  float statistics[WARP_ROWS / 8][3];
+  auto gather = [&] { gather_statistics(statistics, [&](int m) { return first + 8 * m; }, ARGUMENTS); };
+  if (WARP_ROWS <= 32) gather();
+#endif
   wait_copies<STAGES - 2>();
   int stage = 0, free = (STAGES - 1) * STAGE_BYTES;
   load(stage, 0);
@@ -112,16 +119,23 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
     }
   }
 
+#if MOMENT_BLOCKS
+  if (WARP_ROWS > 32) gather();
+#endif
   u32 largest = 0;
 #pragma unroll
   for (int group = 0; group < WARP_COLUMNS / (4 * LANES); ++group) {
-    const int first = tile.row + top + lane / 4, column = (tile.column + left) / LANES + 4 * group + lane % 4;
+    const int column = (tile.column + left) / LANES + 4 * group + lane % 4;
     Epilogue epilogues[WARP_ROWS / 8];
 #pragma unroll
     for (int m = 0; m < WARP_ROWS / 8; ++m) epilogues[m].load(tile.batch, first + 8 * m, column, ARGUMENTS);
 #pragma unroll
     for (int m = 0; m < WARP_ROWS / 8; ++m) {
-      Accumulator result[LANES];
+      Accumulator result[LANES + 3];
+#if MOMENT_BLOCKS
+#pragma unroll
+      for (int i = 0; i < 3; ++i) result[LANES + i] = statistics[m][i];
+#endif
 #pragma unroll
       for (int i = 0; i < LANES; ++i) result[i] = acc[m / 2][(group * LANES / 2 + i / 2) * 4 + m % 2 * 2 + i % 2];
       epilogues[m].finish(result, largest, tile.batch, first + 8 * m, column, ARGUMENTS);

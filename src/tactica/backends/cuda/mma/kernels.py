@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tactica.backends import library_gemm, specs
 from tactica.backends.c_emitter import by_varying_factor
@@ -137,9 +137,9 @@ def gemm_tilings(spec: GemmSpec, target: Target, options: KernelOptions) -> list
 
 def rendered(
     name: str, emitter: CudaEmitter, constants: dict[str, object], launch: tuple[Size, int, int], guard: Shape,
-    target: Target, helpers: Sequence[str] = (),
+    target: Target, helpers: Sequence[str] = (), between: Sequence[str] = (),
 ) -> Implementation:  # fmt: skip
-    between = ["softmax", "mma/attention_tiles"] if name.endswith("attention") else []
+    between = ["softmax", "mma/attention_tiles"] if name.endswith("attention") else between
     source, arguments = parts.source(name, emitter, constants, ["mma/common", *helpers], [*between, f"mma/{name}"])
     grid, threads, shared = launch
     kernel = CudaKernel((grid,), threads, tuple(arguments), shared, dependent_launch=target.overlaps)
@@ -158,7 +158,7 @@ def _bands(
 
 
 def gemm(spec: GemmSpec, tiling: Tiling, target: Target, options: KernelOptions) -> Implementation:
-    emitter, dtype = CudaEmitter(options, spec.store.slot.dtype), spec.a.slot.dtype
+    emitter, dtype = parts.gemm_emitter(spec, options), spec.a.slot.dtype
     each = _CHUNK_BYTES // dtype.itemsize
     extents = (*spec.taps, sizes.ceildiv(spec.b.shape[1], each))
     chunks = sizes.product(extents)
@@ -175,15 +175,18 @@ def gemm(spec: GemmSpec, tiling: Tiling, target: Target, options: KernelOptions)
     write_origin(emitter, spec, "a", (spec.rows, chunks), (tiling.rows, tiling.chunks), of_a)
     write_origin(emitter, spec, "b", (spec.columns, chunks), (tiling.columns, tiling.chunks), of_b)
     lanes = _lanes(spec, tiling.warp_columns)
-    parts.write_epilogue(emitter, spec, lanes, (tiling.rows, tiling.columns), watches_by_tile=True)
-    constants = instruction(dtype, target) | {name.upper(): value for name, value in vars(tiling).items()}
+    second = parts.fused_second(spec, lanes)
+    parts.write_epilogue(emitter, spec, lanes, (tiling.rows, tiling.columns), watches_by_tile=True, second=second)
+    constants, finding_statistics = parts.write_statistics(emitter, spec, tiling.rows)
+    constants |= instruction(dtype, target) | {name.upper(): value for name, value in vars(tiling).items()}
     constants |= {"LANES": lanes, "STEPS": f"(i32){emitter.size(sizes.ceildiv(chunks, tiling.chunks))}"}
     constants |= {"IS_TF32": dtype is F32, "EARLY_WEIGHTS": spec.b.slot.fixed and target.overlaps}
     constants |= _bands(emitter, spec, tiling, target, options)
     limits = (sizes.lt(count, 2**30) for count in (spec.rows, spec.columns, chunks))
     guard = (*library_gemm.nonempty(spec), *alignment(spec), *limits)
     launch = tiles, 32 * tiling.down * tiling.across, tiling.shared_bytes
-    return rendered("gemm", emitter, constants, launch, guard, target)
+    made = rendered("gemm", emitter, constants, launch, guard, target, between=finding_statistics)
+    return replace(made, has_second_output=bool(second))
 
 
 @dataclass(frozen=True)
