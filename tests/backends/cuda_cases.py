@@ -219,6 +219,14 @@ CASES = {
         {"u": noise(64, 16, 3, 3) / 12, "w": (64, 40), "g": noise(64), "flat": np.array([0, 0, -1])},
         ({"x": (2, 16, 11, 13)}, {"x": (1, 16, 2, 3)}),
     ),
+    "conv-depthwise-moments": Case(
+        """(float[N,96,H,W] x) => (float[N,H,W,40] y) {
+            c = Conv<pads=[2,2,2,2], group=96>(x, u) t = Transpose<perm=[0,2,3,1]>(c)
+            n = LayerNormalization(t, g, g) y = MatMul(n, w) }""",
+        {"u": noise(96, 1, 5, 5) / 5, "w": (96, 40), "g": noise(96)},
+        ({"x": (2, 96, 7, 13)}, {"x": (1, 96, 2, 3)}),
+    ),
+    "conv-1d-long": convolution([(2, 32, 300), (1, 32, 11)], (32, 32, 11), "<pads=[25,25], dilations=[5]>"),
     "conv-preactivated": Case(
         """(float[N,32,H,W] x) => (float[N,32,H,W] y) {
             c = Conv<pads=[1,1,1,1]>(x, u) s = Mul(c, g) a = LeakyRelu(s) d = Conv(a, w)

@@ -28,7 +28,7 @@ def _column(op: Op | None) -> Size | None:
         return None
     if any(node.op == "operand" and node is not op.result for node in scalars.walk(op.epilogue)):
         return None
-    is_gemm = op.groups == 1 if isinstance(op, Conv) else type(op) is MatMul and not op.is_paired
+    is_gemm = isinstance(op, Conv) or (type(op) is MatMul and not op.is_paired)
     column = op.variables[1 if isinstance(op, Conv) else -1] if is_gemm else 0
     return None if isinstance(column, int) else column
 

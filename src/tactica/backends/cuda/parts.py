@@ -74,7 +74,8 @@ def gemm_emitter(spec: GemmSpec, options: KernelOptions) -> CudaEmitter:
 
 def fused_second(spec: GemmSpec, lanes: int) -> specs.SecondOutput | None:
     """The second output, if an epilogue can make it where four neighbouring threads have a run of a row's columns."""
-    return None if spec.second and spec.second.is_moments and 4 * lanes != MOMENT_BLOCK else spec.second
+    has_blocks = 4 * lanes == MOMENT_BLOCK and sizes.divisible(spec.columns, MOMENT_BLOCK)
+    return None if spec.second and spec.second.is_moments and not has_blocks else spec.second
 
 
 def _write_moments(emitter: CudaEmitter, stores: Sequence[Store], target: Store, tests: Sequence[str]) -> None:

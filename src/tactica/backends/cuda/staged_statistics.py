@@ -41,6 +41,8 @@ def _staged(spec: NormedGemmSpec, request: Request) -> Iterator[Candidate]:
     if any(one.most_rows for one in request.ahead):
         found = [one for one in found if not one.most_rows]
     is_served = any(one.family != "cuda" and not one.most_rows for one in request.ahead)
-    for inner in found[: 0 if spec.moments else _BESIDE_FUSED] if is_served else found:
+    if is_served and spec.moments:  # Those kernels lose nothing by the norm, so only a library could beat them.
+        found = [] if request.is_won() else [one for one in found if one.is_library]
+    for inner in found[:_BESIDE_FUSED] if is_served else found:
         render = partial(_render, first, scratch.sizes, inner, request)
         yield replace(inner, settings=f"{inner.settings} staged", render=render)

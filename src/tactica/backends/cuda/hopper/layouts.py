@@ -16,8 +16,8 @@ from .tma import TensorMap
 
 _WORKING_REGISTERS = 40
 _REALLOCATED_REGISTERS = 232
-_MAX_SLIDE = 7
-_MAX_REACH = 24
+_MAX_SLIDE = 11
+_MAX_REACH = 56
 
 
 @dataclass(frozen=True)

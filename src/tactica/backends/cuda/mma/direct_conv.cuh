@@ -109,11 +109,13 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void KERNEL_NAME
     __syncthreads();
 #pragma unroll
     for (int turn = 0; turn < UNITS; ++turn) {
-      if (pixel_of(turn) >= 16 * LINES || y_of(turn) >= OUT_HEIGHT || x_of(turn) >= OUT_WIDTH) continue;
-      float *own_results = results + pixel_of(turn) * RESULT_PITCH + unit * 8;
+      // Moments are summed by shuffles, in which a thread with no pixel must join too. It gives a row past the end.
+      const bool is_idle = pixel_of(turn) >= 16 * LINES || y_of(turn) >= OUT_HEIGHT || x_of(turn) >= OUT_WIDTH;
+      if (is_idle && !HAS_MOMENTS) continue;
+      float *own_results = results + (is_idle ? 0 : pixel_of(turn)) * RESULT_PITCH + unit * 8;
       Four result[2] = {((const Four *)own_results)[0], ((const Four *)own_results)[1]};
       // The zeros between groups turn one group's infinity into NaN in all the others, so the first or the last shows it.
-      if (GROUP_WIDTH < 8 && __builtin_expect(!(fabsf(result[0].x[0] + result[1].x[3]) < float_of_bits(0x7f800000u)), 0)) {
+      if (GROUP_WIDTH < 8 && !is_idle && __builtin_expect(!(fabsf(result[0].x[0] + result[1].x[3]) < float_of_bits(0x7f800000u)), 0)) {
 #pragma unroll 1
         for (int i = 0; i < 8 * TERMS; ++i)
           own_results[i / TERMS] = (i % TERMS ? own_results[i / TERMS] : 0) + product_at(row_of(turn), 8 * column + i / TERMS, i % TERMS, ARGUMENTS);
@@ -122,7 +124,7 @@ extern "C" __global__ __launch_bounds__(THREADS, BLOCKS_PER_SM) void KERNEL_NAME
       float values[8];
 #pragma unroll
       for (int i = 0; i < 8; ++i) values[i] = result[i / 4].x[i % 4];
-      epilogues[turn].finish(values, largest, 0, row_of(turn), column, ARGUMENTS);
+      epilogues[turn].finish(values, largest, 0, is_idle ? 1 << 30 : row_of(turn), column, ARGUMENTS);
     }
   }
   watch_tile(largest, ARGUMENTS);

@@ -14,6 +14,7 @@ from tactica.backends.cuda.target import Target
 from tactica.backends.specs import GemmSpec
 from tactica.backends.tactics import Candidate, Implementation, KernelOptions
 from tactica.ir import rewrite, scalars, sizes
+from tactica.ir.contractions import MOMENT_BLOCK
 from tactica.ir.sizes import Shape
 
 from . import kernels
@@ -129,11 +130,16 @@ def _cycles(tiling: _Tiling, request: Request) -> float:
     return math.hypot(each_sm * tiling.warps * of_warp * waste / 4, in_turn * (of_warp + _TILE_LATENCY))
 
 
+def _splits_moments(tiling: _Tiling) -> bool:
+    second = tiling.layer.spec.second
+    return bool(second and second.is_moments and tiling.warps * _CHUNK % MOMENT_BLOCK)
+
+
 def _tilings(layer: _Layer, request: Request) -> list[_Tiling]:
     spans = [n for n in range(1, _MAX_WARPS // layer.out_chunks + 1) if layer.spans % n == 0]
     found = (_Tiling(layer, *choice) for choice in itertools.product(spans, _LINES, (True, False)))
     fitting = [one for one in found if one.blocks_per_sm(request.target) and one.spans * layer.in_chunks <= 32]
-    return sorted(fitting, key=lambda one: _cycles(one, request))
+    return sorted(fitting, key=lambda one: (_splits_moments(one), _cycles(one, request)))
 
 
 def _ungrouped(spec: GemmSpec) -> GemmSpec:
@@ -141,7 +147,9 @@ def _ungrouped(spec: GemmSpec) -> GemmSpec:
     columns = specs.volume(spec.batch) * spec.columns
     column = sizes.index("filter", columns)
     atoms = specs.point_at(spec.batch, column // spec.columns) | rewrite.binding([spec.column], [column % spec.columns])
-    return replace(spec, batch=(), column=column, columns=columns, store=spec.store.rewritten(rewrite.Rewriter(atoms)))
+    store = spec.store.rewritten(rewriter := rewrite.Rewriter(atoms))
+    second = spec.second and replace(spec.second, store=spec.second.store.rewritten(rewriter))
+    return replace(spec, batch=(), column=column, columns=columns, store=store, second=second)
 
 
 def _write_operands(emitter: CudaEmitter, layer: _Layer) -> None:
@@ -179,7 +187,7 @@ def _write_operands(emitter: CudaEmitter, layer: _Layer) -> None:
 
 
 def _render(spec: GemmSpec, tiling: _Tiling, target: Target, options: KernelOptions) -> Implementation:
-    emitter, layer, dtype = CudaEmitter(options, spec.store.slot.dtype), tiling.layer, spec.a.slot.dtype
+    emitter, layer, dtype = parts.gemm_emitter(spec, options), tiling.layer, spec.a.slot.dtype
     grid = (spec.a.shape[0], *map(sizes.ceildiv, spec.space, tiling.shape))
     position = sizes.index("position", tiles := sizes.product(grid))
     emitter.line("struct Tile { int image, y, x; };")
@@ -187,7 +195,11 @@ def _render(spec: GemmSpec, tiling: _Tiling, target: Target, options: KernelOpti
         corner = zip(sizes.unflatten(position, grid), (1, *tiling.shape), strict=True)
         emitter.line(f"return {{{', '.join(f'(i32){emitter.size(at * each)}' for at, each in corner)}}};")
     _write_operands(emitter, layer)
-    parts.write_epilogue(emitter, _ungrouped(spec), _CHUNK, (1, _CHUNK), watches_by_tile=True)
+    ungrouped = _ungrouped(spec)
+    second = None if _splits_moments(tiling) else ungrouped.second
+    has_moments = bool(second and second.is_moments)
+    tile = (2**30 if has_moments else 1, _CHUNK)  # Rows that do not fill it are tested.
+    parts.write_epilogue(emitter, ungrouped, _CHUNK, tile, watches_by_tile=True, second=second)
 
     slices, blocks_per_sm = layer.spans // tiling.spans, tiling.blocks_per_sm(target)
     constants = kernels.instruction(dtype, target) | {
@@ -202,6 +214,7 @@ def _render(spec: GemmSpec, tiling: _Tiling, target: Target, options: KernelOpti
         "STAGE_CHUNKS": tiling.stage_chunks,
         "BLOCKS_PER_SM": blocks_per_sm,
         "B_IS_FIXED": spec.b.slot.fixed,
+        "HAS_MOMENTS": has_moments,
     }
     for name, pair in (("TAPS", layer.taps), ("STRIDE", spec.window.strides), ("DILATION", spec.window.dilations)):
         constants |= {f"{name}_Y": pair[0], f"{name}_X": pair[1]}
@@ -211,7 +224,8 @@ def _render(spec: GemmSpec, tiling: _Tiling, target: Target, options: KernelOpti
     limits = (sizes.lt(count, 2**30) for count in (spec.rows, *spec.a.shape[2:]))
     guard = (*library_gemm.nonempty(spec), *_alignment(layer), *limits, *(sizes.ge(n, 1) for n in spec.a.shape[2:]))
     launch = blocks, 32 * tiling.warps, 32 * tiling.stage_chunks
-    return kernels.rendered("direct_conv", emitter, constants, launch, guard, target)
+    made = kernels.rendered("direct_conv", emitter, constants, launch, guard, target)
+    return replace(made, has_second_output=bool(second))
 
 
 def _candidates(layer: _Layer, request: Request) -> list[Candidate]:
