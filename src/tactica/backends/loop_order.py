@@ -8,7 +8,7 @@ from tactica.ir import index_maps, rewrite, scalars, sizes
 from tactica.ir.scalars import Scalar
 from tactica.ir.values import Values
 
-from .specs import LoopSpec
+from .specs import LoopSpec, outer_reductions, rows_and_across
 
 
 def main_load(reduction: Scalar, hint: Values) -> Scalar | None:
@@ -46,9 +46,21 @@ def _with_transpose_exposed(spec: LoopSpec, hint: Values) -> LoopSpec:
     return replace(spec.rewritten(rewriter), variables=split.variables)
 
 
+def _with_groups_exposed(spec: LoopSpec) -> LoopSpec:
+    """Split a variable whose runs share their reductions, as the channels of a GroupNorm do."""
+    found = [load.detail.indices[0] for load in scalars.loads(*outer_reductions(*spec.roots())) if not load.children]
+    split = index_maps.split_variables(spec.variables, found)
+    if len(split.variables) == len(spec.variables):
+        return spec
+    grouped = spec.rewritten(rewrite.Rewriter(rewrite.binding(spec.variables, split.values)))
+    grouped = replace(grouped, variables=split.variables)
+    return grouped if len(rows_and_across(grouped)[1]) > len(rows_and_across(spec)[1]) else spec
+
+
 def in_memory_order(spec: LoopSpec, hint: Values) -> LoopSpec:
     if not any(root.reduces for root in spec.roots()):
         return _with_transpose_exposed(spec, hint)
+    spec = _with_groups_exposed(spec)
     changed: dict[Scalar, Scalar] = {}
     for node in scalars.walk(*spec.roots(), into=lambda node: node.reduces):
         if node.op == "reduce":

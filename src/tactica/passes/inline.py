@@ -6,14 +6,13 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from tactica.ir import rewrite, scalars, sizes
+from tactica.ir import index_maps, rewrite, scalars, sizes
 from tactica.ir.contractions import Contraction
 from tactica.ir.graph import Graph
 from tactica.ir.ops import LoopNest, Op, Scatter
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 from tactica.ir.tensors import Phase, Tensor
-from tactica.ir.values import Values
 
 from .anchors import find_anchors
 from .context import Context
@@ -25,6 +24,7 @@ _TRIVIAL = 2
 _MAX_ROW_PASSES = 4
 _MAX_MASKED_WASTE = 8
 _SPARSE = 0.25
+_MAX_GROUP, _LEAST_RUN, _LAUNCH_BOUND = 1 << 15, 8, 1 << 20
 _COSTS = {"const": 0, "size": 0, "load": 0, "cast": 0, "reduce": 1000, "div": 4}
 _SIMPLE = {"add", "sub", "mul", "neg", "abs", "max", "min", "lt", "le", "eq", "select", "and", "or", "xor", "not"}
 
@@ -59,8 +59,9 @@ def _distinct(loads: list[Scalar]) -> list[Scalar]:
 
 
 class _Inliner:
-    def __init__(self, graph: Graph, hint: Values, limit: int) -> None:
-        self._hint, self._limit = hint, limit
+    def __init__(self, graph: Graph, context: Context) -> None:
+        self._hint, self._is_for_gpu = context.hint, context.tensor_cores
+        self._limit = _MAX_KERNEL_NODES if context.fuse else 0
         self._anchors = find_anchors(graph)
         self._row_lengths = _row_lengths(graph)
         self._uses: dict[Tensor, dict[tuple[_Kernel, Scalar], int]] = {}
@@ -192,12 +193,22 @@ class _Inliner:
         """Whether the kernel is one that could compute the reduction once for each of its rows."""
         if not isinstance(op, LoopNest) or load.detail.mask != 1 or load.children or self._in_reduction(op, load):
             return False
-        across = [axis for axis, variable in enumerate(op.variables) if sizes.free(variable) - load.free]
-        width = sizes.product(op.output.shape[axis] for axis in across)
+        variables = [op.variables[axis] for axis in op.output.axis_order if not isinstance(op.variables[axis], int)]
+        split = index_maps.split_variables(variables, load.detail.indices)
+        across = [variable for variable in split.variables if sizes.free(variable) - sizes.free_in(split.indices)]
+        width = sizes.product(map(sizes.extent_of, across))
         if tensor.numel * width != op.output.numel:
             return False
-        innermost = [axis for axis in op.output.axis_order if op.output.shape[axis] != 1][-1:]
-        return width == 1 or (width == self._row_lengths[tensor] and innermost[0] in across)
+        if width == 1:
+            return True
+        if width != self._row_lengths[tensor] or split.variables[-1] not in across:
+            return False
+        return len(split.variables) == len(variables) or self._suits_a_block(width, across[-1], op.output)
+
+    def _suits_a_block(self, width: Size, run: Size, output: Tensor) -> bool:
+        """Whether a block's registers hold a group of a GroupNorm, and its short runs cost less than more launches."""
+        is_coalesced = self._hint(sizes.extent_of(run)) >= _LEAST_RUN or self._hint(output.numel) <= _LAUNCH_BOUND
+        return self._is_for_gpu and self._hint(width) <= _MAX_GROUP and is_coalesced
 
 
 def _row_lengths(graph: Graph) -> dict[Tensor, Size]:
@@ -217,4 +228,4 @@ def _row_lengths(graph: Graph) -> dict[Tensor, Size]:
 
 def inline_loops(graph: Graph, context: Context) -> None:
     """Inline a loop wherever that saves memory traffic and repeats little work."""
-    graph.ops = _Inliner(graph, context.hint, _MAX_KERNEL_NODES if context.fuse else 0).run(graph.ops)
+    graph.ops = _Inliner(graph, context).run(graph.ops)

@@ -20,6 +20,8 @@ from .target import Target
 _MAX_HELD = 32
 """The most elements of a row that a thread keeps in registers."""
 MAX_HELD_ROWS = 8
+_MAX_EARLY_ELEMENTS = 16 << 10
+"""A block that holds more has no registers left to load their weights ahead."""
 _WARP = 32
 _EXCHANGE_BYTES = 8 << 10
 _STREAM_BYTES = 128 << 20
@@ -198,7 +200,7 @@ def _cooperative(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Si
     shared = group.shared_reductions([root for store in stores for root in store.roots()])
     looped, elements = group.spread(across, "turn")
     stores = [store.at(point, mask, shared) for store in stores for point, mask in elements]
-    begin(emitter, stores, early=not looped)
+    begin(emitter, stores, early=not looped and len(stores) * schedule.threads <= _MAX_EARLY_ELEMENTS)
     if looped:
         emitter.values(list(shared.values()))
         emitter.hoist([store.value for store in stores], looped)
