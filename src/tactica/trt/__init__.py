@@ -16,61 +16,10 @@ from ._calibrators import (
 from ._config import IBuilderConfig, IOptimizationProfile, IProgressMonitor, ITimingCache
 from ._context import IExecutionContext, IOutputAllocator, IProfiler, Profiler
 from ._engine import ICudaEngine, Runtime
-from ._enums import (
-    BuilderFlag,
-    CalibrationAlgoType,
-    DataType,
-    DeviceType,
-    EngineCapability,
-    ErrorCode,
-    ExecutionContextAllocationStrategy,
-    HardwareCompatibilityLevel,
-    LayerInformationFormat,
-    LayerType,
-    MemoryPoolType,
-    NetworkDefinitionCreationFlag,
-    OnnxParserFlag,
-    PreviewFeature,
-    ProfilingVerbosity,
-    QuantizationFlag,
-    RuntimePlatform,
-    TacticSource,
-    TensorFormat,
-    TensorIOMode,
-    TensorLocation,
-    TilingOptimizationLevel,
-    WeightsRole,
-    nptype,
-)
+from ._enums import *  # noqa: F403
+from ._enums import DataType, nptype
 from ._inspector import EngineInspector
 from ._install import install
-from ._layers.enums import (
-    ActivationType,
-    BoundingBoxFormat,
-    CumulativeOperation,
-    ElementWiseOperation,
-    FillOperation,
-    GatherMode,
-    InterpolationMode,
-    LoopOutput,
-    MatrixOperation,
-    PaddingMode,
-    PluginFieldType,
-    PoolingType,
-    ReduceOperation,
-    ResizeCoordinateTransformation,
-    ResizeMode,
-    ResizeRoundMode,
-    ResizeSelector,
-    SampleMode,
-    ScaleMode,
-    ScatterMode,
-    SliceMode,
-    TensorRTPhase,
-    TopKOperation,
-    TripLimit,
-    UnaryOperation,
-)
 from ._logging import ILogger, Logger
 from ._memory import IGpuAllocator, IGpuAsyncAllocator, IStreamReader, IStreamReaderV2, IStreamWriter
 from ._values import Dims, Dims2, Dims3, Dims4, DimsHW, IHostMemory, Permutation, Weights, volume

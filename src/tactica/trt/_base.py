@@ -47,7 +47,7 @@ class Version8:
     hidden = False
 
     def __init__(self, member: Any, instead: str) -> None:
-        self._member, self.instead = member, instead
+        self.member, self.instead = member, instead
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = f"{owner.__name__}.{name}"
@@ -58,14 +58,14 @@ class Version8:
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         if self.hidden:
             raise self.refusal()
-        return self._member.__get__(instance, owner)
+        return self.member.__get__(instance, owner)
 
     def __set__(self, instance: object, value: Any) -> None:
         if self.hidden:
             raise self.refusal()
-        if not isinstance(self._member, property):
+        if not isinstance(self.member, property):
             raise AttributeError(f"{self._name} is read-only")
-        self._member.__set__(instance, value)
+        self.member.__set__(instance, value)
 
 
 def version8(instead: str) -> Any:

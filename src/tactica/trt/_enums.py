@@ -32,7 +32,7 @@ class _Enum(int, enum.Enum, metaclass=_Meta):
         return True
 
 
-def numbered(name: str, members: str, **others: int) -> Any:
+def _numbered(name: str, members: str, **others: int) -> Any:
     """`members` count from 0."""
     values = {member: value for value, member in enumerate(members.split())} | others
     return _Enum(name, values, module=__name__)  # type: ignore[call-overload,call-arg,arg-type]
@@ -86,8 +86,8 @@ def nptype(trt_type: DataType) -> Any:
     raise TypeError(f"NumPy has no type for {trt_type}.")
 
 
-Severity = numbered("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE")
-BuilderFlag = numbered(
+Severity = _numbered("Severity", "INTERNAL_ERROR ERROR WARNING INFO VERBOSE")
+BuilderFlag = _numbered(
     "BuilderFlag",
     """FP16 INT8 DEBUG GPU_FALLBACK REFIT DISABLE_TIMING_CACHE TF32 SPARSE_WEIGHTS SAFETY_SCOPE
     OBEY_PRECISION_CONSTRAINTS PREFER_PRECISION_CONSTRAINTS DIRECT_IO REJECT_EMPTY_ALGORITHMS VERSION_COMPATIBLE
@@ -96,47 +96,47 @@ BuilderFlag = numbered(
     DISTRIBUTIVE_INDEPENDENCE STRICT_TYPES ENABLE_TACTIC_HEURISTIC""",
     WEIGHTLESS=19,
 )
-NetworkDefinitionCreationFlag = numbered(
+NetworkDefinitionCreationFlag = _numbered(
     "NetworkDefinitionCreationFlag",
     "EXPLICIT_BATCH STRONGLY_TYPED PREFER_JIT_PYTHON_PLUGINS PREFER_AOT_PYTHON_PLUGINS EXPLICIT_PRECISION",
 )
-MemoryPoolType = numbered(
+MemoryPoolType = _numbered(
     "MemoryPoolType", "WORKSPACE DLA_MANAGED_SRAM DLA_LOCAL_DRAM DLA_GLOBAL_DRAM TACTIC_DRAM TACTIC_SHARED_MEMORY"
 )
-TensorIOMode = numbered("TensorIOMode", "NONE INPUT OUTPUT")
-TensorLocation = numbered("TensorLocation", "DEVICE HOST")
-DeviceType = numbered("DeviceType", "GPU DLA")
-TensorFormat = numbered(
+TensorIOMode = _numbered("TensorIOMode", "NONE INPUT OUTPUT")
+TensorLocation = _numbered("TensorLocation", "DEVICE HOST")
+DeviceType = _numbered("DeviceType", "GPU DLA")
+TensorFormat = _numbered(
     "TensorFormat", "LINEAR CHW2 HWC8 CHW4 CHW16 CHW32 DHWC8 CDHW32 HWC DLA_LINEAR DLA_HWC4 HWC16 DHWC"
 )
-ProfilingVerbosity = numbered("ProfilingVerbosity", "LAYER_NAMES_ONLY NONE DETAILED", DEFAULT=0, VERBOSE=2)
-LayerInformationFormat = numbered("LayerInformationFormat", "ONELINE JSON")
-TacticSource = numbered("TacticSource", "CUBLAS CUBLAS_LT CUDNN EDGE_MASK_CONVOLUTIONS JIT_CONVOLUTIONS")
-PreviewFeature = numbered(
+ProfilingVerbosity = _numbered("ProfilingVerbosity", "LAYER_NAMES_ONLY NONE DETAILED", DEFAULT=0, VERBOSE=2)
+LayerInformationFormat = _numbered("LayerInformationFormat", "ONELINE JSON")
+TacticSource = _numbered("TacticSource", "CUBLAS CUBLAS_LT CUDNN EDGE_MASK_CONVOLUTIONS JIT_CONVOLUTIONS")
+PreviewFeature = _numbered(
     "PreviewFeature",
     """PROFILE_SHARING_0806 ALIASED_PLUGIN_IO_10_03 RUNTIME_ACTIVATION_RESIZE_10_10 FASTER_DYNAMIC_SHAPES_0805
     DISABLE_EXTERNAL_TACTIC_SOURCES_FOR_CORE_0805""",
 )
-CalibrationAlgoType = numbered(
+CalibrationAlgoType = _numbered(
     "CalibrationAlgoType", "LEGACY_CALIBRATION ENTROPY_CALIBRATION ENTROPY_CALIBRATION_2 MINMAX_CALIBRATION"
 )
-QuantizationFlag = numbered("QuantizationFlag", "CALIBRATE_BEFORE_FUSION")
-HardwareCompatibilityLevel = numbered("HardwareCompatibilityLevel", "NONE AMPERE_PLUS SAME_COMPUTE_CAPABILITY")
-RuntimePlatform = numbered("RuntimePlatform", "SAME_AS_BUILD WINDOWS_AMD64")
-EngineCapability = numbered("EngineCapability", "STANDARD SAFETY DLA_STANDALONE", DEFAULT=0)
-TilingOptimizationLevel = numbered("TilingOptimizationLevel", "NONE FAST MODERATE FULL")
-ExecutionContextAllocationStrategy = numbered(
+QuantizationFlag = _numbered("QuantizationFlag", "CALIBRATE_BEFORE_FUSION")
+HardwareCompatibilityLevel = _numbered("HardwareCompatibilityLevel", "NONE AMPERE_PLUS SAME_COMPUTE_CAPABILITY")
+RuntimePlatform = _numbered("RuntimePlatform", "SAME_AS_BUILD WINDOWS_AMD64")
+EngineCapability = _numbered("EngineCapability", "STANDARD SAFETY DLA_STANDALONE", DEFAULT=0)
+TilingOptimizationLevel = _numbered("TilingOptimizationLevel", "NONE FAST MODERATE FULL")
+ExecutionContextAllocationStrategy = _numbered(
     "ExecutionContextAllocationStrategy", "STATIC ON_PROFILE_CHANGE USER_MANAGED"
 )
-OnnxParserFlag = numbered("OnnxParserFlag", "NATIVE_INSTANCENORM")
-WeightsRole = numbered("WeightsRole", "KERNEL BIAS SHIFT SCALE CONSTANT ANY")
-ErrorCode = numbered(
+OnnxParserFlag = _numbered("OnnxParserFlag", "NATIVE_INSTANCENORM")
+WeightsRole = _numbered("WeightsRole", "KERNEL BIAS SHIFT SCALE CONSTANT ANY")
+ErrorCode = _numbered(
     "ErrorCode",
     """SUCCESS INTERNAL_ERROR MEM_ALLOC_FAILED MODEL_DESERIALIZE_FAILED INVALID_VALUE INVALID_GRAPH INVALID_NODE
     UNSUPPORTED_GRAPH UNSUPPORTED_NODE UNSUPPORTED_NODE_ATTR UNSUPPORTED_NODE_INPUT UNSUPPORTED_NODE_DATATYPE
     UNSUPPORTED_NODE_DYNAMIC UNSUPPORTED_NODE_SHAPE REFIT_FAILED""",
 )
-LayerType = numbered(
+LayerType = _numbered(
     "LayerType",
     """CONVOLUTION CAST ACTIVATION POOLING LRN SCALE SOFTMAX DECONVOLUTION CONCATENATION ELEMENTWISE PLUGIN UNARY
     PADDING SHUFFLE REDUCE TOPK GATHER MATRIX_MULTIPLY RAGGED_SOFTMAX CONSTANT IDENTITY PLUGIN_V2 SLICE SHAPE
@@ -146,3 +146,41 @@ LayerType = numbered(
     FULLY_CONNECTED=100,
     OTHER=101,
 )
+
+# Those of the layers' attributes
+ActivationType = _numbered(
+    "ActivationType",
+    """RELU SIGMOID TANH LEAKY_RELU ELU SELU SOFTSIGN SOFTPLUS CLIP HARD_SIGMOID SCALED_TANH THRESHOLDED_RELU GELU_ERF
+    GELU_TANH""",
+)
+BoundingBoxFormat = _numbered("BoundingBoxFormat", "CORNER_PAIRS CENTER_SIZES")
+CumulativeOperation = _numbered("CumulativeOperation", "SUM")
+ElementWiseOperation = _numbered(
+    "ElementWiseOperation", "SUM PROD MAX MIN SUB DIV POW FLOOR_DIV AND OR XOR EQUAL GREATER LESS"
+)
+FillOperation = _numbered("FillOperation", "LINSPACE RANDOM_UNIFORM RANDOM_NORMAL")
+GatherMode = _numbered("GatherMode", "DEFAULT ELEMENT ND")
+InterpolationMode = ResizeMode = _numbered("InterpolationMode", "NEAREST LINEAR CUBIC")
+LoopOutput = _numbered("LoopOutput", "LAST_VALUE CONCATENATE REVERSE")
+MatrixOperation = _numbered("MatrixOperation", "NONE TRANSPOSE VECTOR")
+PaddingMode = _numbered("PaddingMode", "EXPLICIT_ROUND_DOWN EXPLICIT_ROUND_UP SAME_UPPER SAME_LOWER")
+PluginFieldType = _numbered("PluginFieldType", "FLOAT16 FLOAT32 FLOAT64 INT8 INT16 INT32 CHAR DIMS UNKNOWN BF16 INT64")
+PoolingType = _numbered("PoolingType", "MAX AVERAGE MAX_AVERAGE_BLEND")
+ReduceOperation = _numbered("ReduceOperation", "SUM PROD MAX MIN AVG")
+ResizeCoordinateTransformation = _numbered("ResizeCoordinateTransformation", "ALIGN_CORNERS ASYMMETRIC HALF_PIXEL")
+ResizeRoundMode = _numbered("ResizeRoundMode", "HALF_UP HALF_DOWN FLOOR CEIL")
+ResizeSelector = _numbered("ResizeSelector", "FORMULA UPPER")
+SampleMode = SliceMode = _numbered("SampleMode", "STRICT_BOUNDS WRAP CLAMP FILL REFLECT", DEFAULT=0)
+ScaleMode = _numbered("ScaleMode", "UNIFORM CHANNEL ELEMENTWISE")
+ScatterMode = _numbered("ScatterMode", "ELEMENT ND")
+TensorRTPhase = _numbered("TensorRTPhase", "BUILD RUNTIME")
+TopKOperation = _numbered("TopKOperation", "MAX MIN")
+TripLimit = _numbered("TripLimit", "COUNT WHILE")
+UnaryOperation = _numbered(
+    "UnaryOperation",
+    """EXP LOG SQRT RECIP ABS NEG SIN COS TAN SINH COSH ASIN ACOS ATAN ASINH ACOSH ATANH CEIL FLOOR ERF NOT SIGN ROUND
+    ISINF ISNAN""",
+)
+
+# Scripts reach Severity through their logger.
+__all__ = [name for name, value in globals().items() if isinstance(value, _Meta) and value not in (_Enum, Severity)]

@@ -14,9 +14,10 @@ from typing import Any, TypeVar, cast
 from tactica.errors import Error, log
 
 from . import _enums
-from ._base import Callback, Object
+from ._base import Callback, Object, Version8
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
+_Class = TypeVar("_Class", bound=type)
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 
 
@@ -83,3 +84,13 @@ def reported(failure: Any) -> Callable[[_Method], _Method]:
         return cast(_Method, reporting)
 
     return decorate
+
+
+def all_reported(kind: _Class) -> _Class:
+    """Make each of a class's own public methods `reported`, with None for a failure."""
+    for name, member in list(vars(kind).items()):
+        if isinstance(member, Version8):
+            member.member = reported(None)(member.member)
+        elif name[0] != "_":
+            setattr(kind, name, reported(None)(member))
+    return kind

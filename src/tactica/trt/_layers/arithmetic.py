@@ -7,15 +7,16 @@ from typing import Any
 
 import numpy as np
 
-from .._enums import DataType, numpy_type
-from .enums import (
+from .._enums import (
     ActivationType,
     CumulativeOperation,
+    DataType,
     ElementWiseOperation,
     MatrixOperation,
     ReduceOperation,
     ScaleMode,
     UnaryOperation,
+    numpy_type,
 )
 from .records import ILayer, Setting, flat
 from .writer import Value, Writer, axes_of, axis_of, channel_axis, is_float, type_code, widest
@@ -39,7 +40,6 @@ def _operator(member: Any) -> str:
 
 
 class IActivationLayer(ILayer):
-    _KIND = "ACTIVATION"
     type = Setting(ActivationType)
     alpha = Setting(float, lambda self: _ALPHA_AND_BETA.get(self.type.name, (0.0, 0.0))[0])
     beta = Setting(float, lambda self: _ALPHA_AND_BETA.get(self.type.name, (0.0, 0.0))[1])
@@ -69,7 +69,6 @@ class IActivationLayer(ILayer):
 
 
 class IUnaryLayer(ILayer):
-    _KIND = "UNARY"
     op = Setting(UnaryOperation)
 
     def _write(self, w: Writer, x: Value) -> str:
@@ -77,7 +76,6 @@ class IUnaryLayer(ILayer):
 
 
 class IElementWiseLayer(ILayer):
-    _KIND = "ELEMENTWISE"
     op = Setting(ElementWiseOperation)
 
     def _write(self, w: Writer, first: Value, second: Value) -> str:
@@ -88,21 +86,16 @@ class IElementWiseLayer(ILayer):
 
 
 class IParametricReLULayer(ILayer):
-    _KIND = "PARAMETRIC_RELU"
-
     def _write(self, w: Writer, x: Value, slopes: Value) -> str:
         return w.PRelu(*w.alike(x, slopes))
 
 
 class ISelectLayer(ILayer):
-    _KIND = "SELECT"
-
     def _write(self, w: Writer, condition: Value, then: Value, otherwise: Value) -> str:
         return w.Where(condition, *w.alike(then, otherwise))
 
 
 class IScaleLayer(ILayer):
-    _KIND = "SCALE"
     mode = Setting(ScaleMode)
     shift, scale, power = Setting(flat), Setting(flat), Setting(flat)
     channel_axis = Setting(int, lambda self: channel_axis(len(self._inputs[0].shape)))
@@ -125,7 +118,6 @@ class IScaleLayer(ILayer):
 
 
 class ISoftMaxLayer(ILayer):
-    _KIND = "SOFTMAX"
     axes = Setting(int, lambda self: 1 << channel_axis(len(self._inputs[0].shape)))
 
     def _write(self, w: Writer, x: Value) -> str:
@@ -133,8 +125,6 @@ class ISoftMaxLayer(ILayer):
 
 
 class IRaggedSoftMaxLayer(ILayer):
-    _KIND = "RAGGED_SOFTMAX"
-
     def _write(self, w: Writer, x: Value, bounds: Value) -> str:
         positions = w.Range(w.constant(0), w.reshape(w.dims(x, -1)), w.constant(1))
         inside = w.Less(positions, w.integers(bounds))
@@ -143,7 +133,6 @@ class IRaggedSoftMaxLayer(ILayer):
 
 
 class IReduceLayer(ILayer):
-    _KIND = "REDUCE"
     op, axes, keep_dims = Setting(ReduceOperation), Setting(int), Setting(bool)
 
     def _write(self, w: Writer, x: Value) -> str:
@@ -153,7 +142,6 @@ class IReduceLayer(ILayer):
 
 
 class ICumulativeLayer(ILayer):
-    _KIND = "CUMULATIVE"
     op, exclusive, reverse = Setting(CumulativeOperation), Setting(bool), Setting(bool)
 
     def _write(self, w: Writer, x: Value, axis: Value) -> str:
@@ -161,7 +149,6 @@ class ICumulativeLayer(ILayer):
 
 
 class INormalizationLayer(ILayer):
-    _KIND = "NORMALIZATION"
     axes, is_v2 = Setting(int), Setting(bool, False)
     epsilon, num_groups = Setting(float, 1e-5), Setting(int, 1)
     compute_precision = Setting(DataType, DataType.FLOAT)
@@ -183,7 +170,6 @@ class INormalizationLayer(ILayer):
 
 
 class IMatrixMultiplyLayer(ILayer):
-    _KIND = "MATRIX_MULTIPLY"
     op0, op1 = Setting(MatrixOperation), Setting(MatrixOperation)
 
     def _write(self, w: Writer, first: Value, second: Value) -> str:
@@ -201,7 +187,6 @@ class IMatrixMultiplyLayer(ILayer):
 
 
 class IEinsumLayer(ILayer):
-    _KIND = "EINSUM"
     equation = Setting(str)
 
     def _write(self, w: Writer, *inputs: Value) -> str:
@@ -209,7 +194,6 @@ class IEinsumLayer(ILayer):
 
 
 class IIdentityLayer(ILayer):
-    _KIND = "IDENTITY"
     _CONVERTS = True
 
     def _write(self, w: Writer, x: Value) -> str:
@@ -221,7 +205,6 @@ class IIdentityLayer(ILayer):
 
 
 class ICastLayer(ILayer):
-    _KIND = "CAST"
     to_type = Setting(DataType)
 
     def _write(self, w: Writer, x: Value) -> str:
@@ -252,7 +235,6 @@ class _Quantizer(ILayer):
 
 
 class IQuantizeLayer(_Quantizer):
-    _KIND = "QUANTIZE"
     _CONVERTS = True
     to_type = Setting(DataType, lambda self: self._output_types.get(0, DataType.INT8))
 
@@ -263,7 +245,6 @@ class IQuantizeLayer(_Quantizer):
 
 
 class IDequantizeLayer(_Quantizer):
-    _KIND = "DEQUANTIZE"
     to_type = Setting(DataType, DataType.FLOAT)
 
     def _write(self, w: Writer, x: Value, scale: Value, zero: Value | None = None) -> str:

@@ -2,90 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
-
 import onnx
 from onnx import helper
 
-from tactica.errors import Error
 from tactica.onnx_model import graphs
 from tactica.onnx_model.reader import Recipe
 
-from .control import Boundary, Construct, IAssertionLayer
-from .records import ILayer, ITensor, Records, in_order
-from .writer import OPSETS, Value, Writer, type_code
+from .control import Assembler, IAssertionLayer
+from .records import ITensor, Records
+from .writer import OPSETS, type_code
 
 _FUNCTIONS = "tactica.layers"
 _IR_VERSION = 11
 _SAME_IN_EVERY_OPSET = ("Constant", "Conv", "ConvTranspose", "MatMul")
-
-
-@dataclass
-class _Block:
-    construct: Construct | None
-    body: set[ILayer]
-    nodes: list[onnx.NodeProto]
-    names: dict[ITensor, str] = field(default_factory=dict)
-
-
-class _Assembler:
-    def __init__(self, network: Records, taken: Iterable[str]) -> None:
-        self._network, self.w = network, Writer(taken)
-        self._blocks = [_Block(None, set(), self.w.nodes)]
-        self._writing: list[Construct] = []
-        self.names = self._blocks[0].names
-
-    @contextlib.contextmanager
-    def inside(
-        self, construct: Construct, nodes: list[onnx.NodeProto], entries: Mapping[ITensor, str]
-    ) -> Iterator[None]:
-        self._blocks.append(_Block(construct, construct._body(), nodes, dict(entries)))
-        try:
-            yield
-        finally:
-            self._blocks.pop()
-
-    def _name(self, tensor: ITensor) -> str:
-        """Empty if it has not been written."""
-        if tensor._layer is None:
-            return tensor._key
-        return next((block.names[tensor] for block in reversed(self._blocks) if tensor in block.names), "")
-
-    def values(self, tensors: Iterable[ITensor]) -> list[Value]:
-        wanted = list(tensors)
-        return [Value(name, self._network._facts_of(t)) for t, name in zip(wanted, self.write(wanted), strict=True)]
-
-    def write(self, tensors: list[ITensor]) -> list[str]:
-        def needs(layer: ILayer) -> list[ITensor]:
-            return [] if isinstance(layer, Boundary) else layer._reads()
-
-        for tensor in in_order(tensors, lambda tensor: bool(self._name(tensor)), needs):
-            layer = tensor._layer
-            assert layer is not None
-            depth = max(at for at, block in enumerate(self._blocks) if not at or layer in block.body)
-            blocks, nodes = self._blocks, self.w.nodes
-            self._blocks, self.w.nodes = blocks[: depth + 1], blocks[depth].nodes
-            blocks[depth].names.update(self._written(layer))
-            self._blocks, self.w.nodes = blocks, nodes
-        return list(map(self._name, tensors))
-
-    def _written(self, layer: ILayer) -> dict[ITensor, str]:
-        if not isinstance(layer, Boundary):
-            return dict(zip(layer._outputs, layer._written(self.w, self._name), strict=True))
-        construct = layer._construct
-        if layer._IS_ENTRY:
-            raise Error(
-                f"layer {layer.name!r} belongs inside {construct.name!r}, but something outside it, or its condition, "
-                "needs the result. Take results out with add_loop_output or add_output."
-            )
-        if construct in self._writing:
-            raise Error(f"{construct.name!r} needs its own output, that of layer {layer.name!r}.")
-        self._writing.append(construct)
-        names = construct._write(self)
-        self._writing.pop()
-        return names
 
 
 def _isolate(model: onnx.ModelProto, node: onnx.NodeProto) -> None:
@@ -109,7 +38,7 @@ def assemble(network: Records, parsed: Recipe | None) -> tuple[Recipe, dict[ITen
     tensors = network._tensors.values()
     nested = graphs.nested(parsed.model.graph) if parsed else []
     taken = {*network._tensors, *(tensor.name for tensor in tensors), *(n for g in nested for n in graphs.defined(g))}
-    assembler = _Assembler(network, {*taken, *(parsed.weights if parsed else ())})
+    assembler = Assembler(network, {*taken, *(parsed.weights if parsed else ())})
     w, names = assembler.w, assembler.names
     assembler.write(network._outputs)
     names.update({tensor: tensor._key for tensor in tensors if tensor._layer is None})

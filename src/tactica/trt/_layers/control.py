@@ -1,4 +1,4 @@
-"""Loops, conditionals and assertions.
+"""Loops, conditionals and assertions, and the block in which each layer is written.
 
 A layer is inside a loop or a conditional if it depends on one of its entries: a recurrence, an iterator or an input.
 """
@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Protocol
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import onnx
@@ -15,23 +16,11 @@ import onnx
 from tactica.errors import Error
 
 from .._base import Sealed, required
-from .._logging import reported
+from .._enums import LoopOutput, TripLimit
+from .._logging import all_reported
 from .._model import Facts
-from .enums import LoopOutput, TripLimit
-from .records import ILayer, ITensor, Records, Setting
+from .records import ILayer, ITensor, Records, Setting, in_order
 from .writer import Value, Writer, is_float, widest
-
-
-class Assembler(Protocol):
-    w: Writer
-
-    def values(self, tensors: Iterable[ITensor]) -> list[Value]:
-        """Write whatever these need, each layer in the innermost block that it must be in."""
-
-    def inside(
-        self, construct: Construct, nodes: list[onnx.NodeProto], entries: Mapping[ITensor, str]
-    ) -> contextlib.AbstractContextManager[None]:
-        """Meanwhile the layers of the construct's body are written to `nodes`, and its entries have these names."""
 
 
 class Construct(Sealed):
@@ -79,6 +68,75 @@ class Boundary(ILayer):
         return Facts(inputs[0].dtype, inputs[0].shape)
 
 
+@dataclass
+class _Block:
+    construct: Construct | None
+    body: set[ILayer]
+    nodes: list[onnx.NodeProto]
+    names: dict[ITensor, str] = field(default_factory=dict)
+
+
+class Assembler:
+    """Writes each layer in the innermost block that it must be in."""
+
+    def __init__(self, network: Records, taken: Iterable[str]) -> None:
+        self._network, self.w = network, Writer(taken)
+        self._blocks = [_Block(None, set(), self.w.nodes)]
+        self._writing: list[Construct] = []
+        self.names = self._blocks[0].names
+
+    @contextlib.contextmanager
+    def inside(
+        self, construct: Construct, nodes: list[onnx.NodeProto], entries: Mapping[ITensor, str]
+    ) -> Iterator[None]:
+        """Meanwhile the layers of the construct's body are written to `nodes`, and its entries have these names."""
+        self._blocks.append(_Block(construct, construct._body(), nodes, dict(entries)))
+        try:
+            yield
+        finally:
+            self._blocks.pop()
+
+    def _name(self, tensor: ITensor) -> str:
+        """Empty if it has not been written."""
+        if tensor._layer is None:
+            return tensor._key
+        return next((block.names[tensor] for block in reversed(self._blocks) if tensor in block.names), "")
+
+    def values(self, tensors: Iterable[ITensor]) -> list[Value]:
+        wanted = list(tensors)
+        return [Value(name, self._network._facts_of(t)) for t, name in zip(wanted, self.write(wanted), strict=True)]
+
+    def write(self, tensors: list[ITensor]) -> list[str]:
+        def needs(layer: ILayer) -> list[ITensor]:
+            return [] if isinstance(layer, Boundary) else layer._reads()
+
+        for tensor in in_order(tensors, lambda tensor: bool(self._name(tensor)), needs):
+            layer = tensor._layer
+            assert layer is not None
+            depth = max(at for at, block in enumerate(self._blocks) if not at or layer in block.body)
+            blocks, nodes = self._blocks, self.w.nodes
+            self._blocks, self.w.nodes = blocks[: depth + 1], blocks[depth].nodes
+            blocks[depth].names.update(self._written(layer))
+            self._blocks, self.w.nodes = blocks, nodes
+        return list(map(self._name, tensors))
+
+    def _written(self, layer: ILayer) -> dict[ITensor, str]:
+        if not isinstance(layer, Boundary):
+            return dict(zip(layer._outputs, layer._written(self.w, self._name), strict=True))
+        construct = layer._construct
+        if layer._IS_ENTRY:
+            raise Error(
+                f"layer {layer.name!r} belongs inside {construct.name!r}, but something outside it, or its condition, "
+                "needs the result. Take results out with add_loop_output or add_output."
+            )
+        if construct in self._writing:
+            raise Error(f"{construct.name!r} needs its own output, that of layer {layer.name!r}.")
+        self._writing.append(construct)
+        names = construct._write(self)
+        self._writing.pop()
+        return names
+
+
 def _graph(name: str, nodes: list[onnx.NodeProto], inputs: Sequence[str], outputs: Sequence[str]) -> onnx.GraphProto:
     takes, gives = ([onnx.ValueInfoProto(name=name) for name in names] for names in (inputs, outputs))
     return onnx.helper.make_graph(nodes, name, takes, gives)
@@ -98,12 +156,10 @@ class ILoopBoundaryLayer(Boundary):
 
 
 class ITripLimitLayer(ILoopBoundaryLayer):
-    _KIND = "TRIP_LIMIT"
     kind = Setting(TripLimit)
 
 
 class IRecurrenceLayer(ILoopBoundaryLayer):
-    _KIND = "RECURRENCE"
     _IS_ENTRY = True
     _MOST_INPUTS = 2
 
@@ -117,7 +173,6 @@ class IRecurrenceLayer(ILoopBoundaryLayer):
 
 
 class IIteratorLayer(ILoopBoundaryLayer):
-    _KIND = "ITERATOR"
     _IS_ENTRY = True
     axis, reverse = Setting(int), Setting(bool)
 
@@ -129,7 +184,6 @@ class IIteratorLayer(ILoopBoundaryLayer):
 
 
 class ILoopOutputLayer(ILoopBoundaryLayer):
-    _KIND = "LOOP_OUTPUT"
     _MOST_INPUTS = 2
     kind, axis = Setting(LoopOutput), Setting(int)
 
@@ -152,22 +206,19 @@ class ILoopOutputLayer(ILoopBoundaryLayer):
         return w.transpose(y, [*range(1, self.axis + 1), 0, *range(self.axis + 1, rank + 1)])
 
 
+@all_reported
 class ILoop(Construct):
-    @reported(None)
     def add_trip_limit(self, tensor: ITensor, kind: Any) -> ITripLimitLayer:
         if self._limit(required(kind, TripLimit, "kind")) is not None:
             raise Error(f"loop {self.name!r} has a {kind} already.")
         return ITripLimitLayer(self, [tensor], 0, kind=kind)
 
-    @reported(None)
     def add_recurrence(self, initial_value: ITensor) -> IRecurrenceLayer:
         return IRecurrenceLayer(self, [initial_value])
 
-    @reported(None)
     def add_iterator(self, tensor: ITensor, axis: int = 0, reverse: bool = False) -> IIteratorLayer:
         return IIteratorLayer(self, [tensor], axis=axis, reverse=reverse)
 
-    @reported(None)
     def add_loop_output(self, tensor: ITensor, kind: Any, axis: int = 0) -> ILoopOutputLayer:
         return ILoopOutputLayer(self, [tensor], kind=kind, axis=axis)
 
@@ -239,17 +290,14 @@ class IIfConditionalBoundaryLayer(Boundary):
 
 
 class IConditionLayer(IIfConditionalBoundaryLayer):
-    _KIND = "CONDITION"
+    pass
 
 
 class IIfConditionalInputLayer(IIfConditionalBoundaryLayer):
-    _KIND = "CONDITIONAL_INPUT"
     _IS_ENTRY = True
 
 
 class IIfConditionalOutputLayer(IIfConditionalBoundaryLayer):
-    _KIND = "CONDITIONAL_OUTPUT"
-
     def _facts(self, integer: Callable[[ITensor], int | None], *inputs: Value) -> Facts:
         then, otherwise = inputs
         if then.rank != otherwise.rank:
@@ -258,19 +306,17 @@ class IIfConditionalOutputLayer(IIfConditionalBoundaryLayer):
         return Facts(widest([then.dtype, otherwise.dtype]), shape)
 
 
+@all_reported
 class IIfConditional(Construct):
-    @reported(None)
     def set_condition(self, condition: ITensor) -> IConditionLayer:
         for layer in self._all(IConditionLayer):
             layer.set_input(0, condition)
             return layer  # type: ignore[no-any-return]
         return IConditionLayer(self, [condition], 0)
 
-    @reported(None)
     def add_input(self, input: ITensor) -> IIfConditionalInputLayer:
         return IIfConditionalInputLayer(self, [input])
 
-    @reported(None)
     def add_output(self, true_subgraph_output: ITensor, false_subgraph_output: ITensor) -> IIfConditionalOutputLayer:
         return IIfConditionalOutputLayer(self, [true_subgraph_output, false_subgraph_output])
 
@@ -294,7 +340,6 @@ class IIfConditional(Construct):
 
 
 class IAssertionLayer(ILayer):
-    _KIND = "ASSERTION"
     message = Setting(str)
 
     def _guarding(self, w: Writer, name: str, condition: Value) -> str:

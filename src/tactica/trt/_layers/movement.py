@@ -9,16 +9,17 @@ import numpy as np
 from onnx import numpy_helper
 
 from .._base import version8
-from .._enums import DataType, numpy_type
-from .._values import Dims, Permutation
-from .enums import (
+from .._enums import (
+    DataType,
     FillOperation,
     InterpolationMode,
     ResizeCoordinateTransformation,
     ResizeRoundMode,
     ResizeSelector,
     SampleMode,
+    numpy_type,
 )
+from .._values import Dims, Permutation
 from .records import ILayer, Setting, flat
 from .writer import Value, Writer, channel_axis, type_code
 
@@ -28,7 +29,6 @@ _ROUNDINGS = {"HALF_UP": "round_prefer_ceil", "HALF_DOWN": "round_prefer_floor",
 
 
 class IConstantLayer(ILayer):
-    _KIND = "CONSTANT"
     shape, weights = Setting(Dims), Setting(flat)
 
     def _write(self, w: Writer) -> str:
@@ -38,8 +38,6 @@ class IConstantLayer(ILayer):
 
 
 class IShapeLayer(ILayer):
-    _KIND = "SHAPE"
-
     def _write(self, w: Writer, x: Value) -> str:
         return w.Shape(x)
 
@@ -50,7 +48,6 @@ def _number(value: Any) -> Any:
 
 
 class IFillLayer(ILayer):
-    _KIND = "FILL"
     _MOST_INPUTS = 3
     _CONVERTS = True
     shape, operation = Setting(Dims, replaces=0), Setting(FillOperation)
@@ -85,7 +82,6 @@ class IFillLayer(ILayer):
 
 
 class IConcatenationLayer(ILayer):
-    _KIND = "CONCATENATION"
     axis = Setting(int, lambda self: channel_axis(len(self._inputs[0].shape)))
 
     def _write(self, w: Writer, *inputs: Value) -> str:
@@ -93,7 +89,6 @@ class IConcatenationLayer(ILayer):
 
 
 class IShuffleLayer(ILayer):
-    _KIND = "SHUFFLE"
     _MOST_INPUTS = 2
     first_transpose, second_transpose = Setting(Permutation, ()), Setting(Permutation, ())
     reshape_dims = Setting(Dims, replaces=1)
@@ -113,21 +108,16 @@ class IShuffleLayer(ILayer):
 
 
 class ISqueezeLayer(ILayer):
-    _KIND = "SQUEEZE"
-
     def _write(self, w: Writer, x: Value, axes: Value) -> str:
         return x if axes.shape == (0,) else w.Squeeze(x, w.integers(axes))
 
 
 class IUnsqueezeLayer(ILayer):
-    _KIND = "UNSQUEEZE"
-
     def _write(self, w: Writer, x: Value, axes: Value) -> str:
         return w.Unsqueeze(x, w.integers(axes))
 
 
 class ISliceLayer(ILayer):
-    _KIND = "SLICE"
     _MOST_INPUTS = 6
     start, shape, stride = Setting(Dims, replaces=1), Setting(Dims, replaces=2), Setting(Dims, replaces=3)
     axes = Setting(Dims, replaces=5)
@@ -145,7 +135,6 @@ def _floats(values: Iterable[float]) -> list[float]:
 
 
 class IResizeLayer(ILayer):
-    _KIND = "RESIZE"
     _MOST_INPUTS = 2
     _shape, _scales = Setting(Dims, replaces=1), Setting(_floats, [])
     resize_mode = Setting(InterpolationMode, InterpolationMode.NEAREST)
@@ -196,7 +185,6 @@ class IResizeLayer(ILayer):
 
 
 class IGridSampleLayer(ILayer):
-    _KIND = "GRID_SAMPLE"
     interpolation_mode = Setting(InterpolationMode, InterpolationMode.LINEAR)
     align_corners, sample_mode = Setting(bool, False), Setting(SampleMode, SampleMode.FILL)
 
@@ -208,7 +196,6 @@ class IGridSampleLayer(ILayer):
 
 
 class IReverseSequenceLayer(ILayer):
-    _KIND = "REVERSE_SEQUENCE"
     batch_axis, sequence_axis = Setting(int, 1), Setting(int, 0)
 
     def _write(self, w: Writer, x: Value, lengths: Value) -> str:

@@ -13,7 +13,7 @@ from tactica.errors import Error
 from tactica.importer.ops.vendor.catalog import DOMAIN, PLUGINS, BuiltInPlugin
 
 from .._base import Sealed, required
-from .enums import PluginFieldType
+from .._enums import PluginFieldType
 from .records import ILayer, Setting
 from .writer import Value, Writer
 
@@ -101,7 +101,6 @@ def built_in(plugin: Any) -> Plugin:
 
 
 class IPluginV2Layer(ILayer):
-    _KIND = "PLUGIN_V2"
     plugin = Setting(Plugin)
 
     def _write(self, w: Writer, *inputs: Value) -> list[str]:
@@ -112,4 +111,4 @@ class IPluginV2Layer(ILayer):
 
 
 class IPluginV3Layer(IPluginV2Layer):
-    _KIND = "PLUGIN_V3"
+    pass

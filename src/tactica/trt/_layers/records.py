@@ -21,6 +21,8 @@ from .._values import Dims, Permutation, Weights, extents
 from .writer import Array, Value, Writer
 
 LINEAR = 1 << TensorFormat.LINEAR
+_KINDS = {f"I{kind.name.replace('_', '')}LAYER": kind for kind in LayerType}
+"""A class is named for its kind, as ISoftMaxLayer is for SOFTMAX and IIfConditionalInputLayer for CONDITIONAL_INPUT."""
 
 
 class Records(Sealed, abc.ABC):
@@ -151,7 +153,6 @@ class ILayer(Sealed):
     num_outputs = property(lambda self: len(self._outputs))
     precision_is_set = property(lambda self: self._precision is not None)
 
-    _KIND: ClassVar[str] = "OTHER"
     _MOST_INPUTS: ClassVar[int] = 0
     """How many inputs `set_input` may bring it to."""
     _CONVERTS: ClassVar[bool] = False
@@ -160,11 +161,11 @@ class ILayer(Sealed):
     """Takes a writer and its inputs, and gives its outputs. A ValueError says in a clause what is wrong with it."""
 
     def __init__(self, network: Records, inputs: Sequence[Any], outputs: int = 1, **attributes: Any) -> None:
-        self._start(network, LayerType[self._KIND])
+        self._start(network, _KINDS[type(self).__name__.upper().replace("IIF", "I")])
         for key, value in attributes.items():
             setattr(self, key, value)
         self._inputs: list[ITensor | None] = [network._own(tensor, "an input") for tensor in inputs]
-        self.name = f"(Unnamed Layer* {len(network._layers)}) [{self._KIND.title().replace('_', '')}]"
+        self.name = f"(Unnamed Layer* {len(network._layers)}) [{self._kind.name.title().replace('_', '')}]"
         stems = [f"{self.name}_output{f'_{at + 1}' * (outputs > 1)}" for at in range(outputs)]
         self._outputs: list[ITensor] = [network._new_tensor(stem, self) for stem in stems]
         self._join()

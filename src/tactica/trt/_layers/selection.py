@@ -7,14 +7,12 @@ import math
 import numpy as np
 from onnx import numpy_helper
 
-from .._enums import DataType, numpy_type
-from .enums import BoundingBoxFormat, GatherMode, ScatterMode, TopKOperation
+from .._enums import BoundingBoxFormat, DataType, GatherMode, ScatterMode, TopKOperation, numpy_type
 from .records import ILayer, Setting
 from .writer import Value, Writer, axis_of, type_code
 
 
 class IGatherLayer(ILayer):
-    _KIND = "GATHER"
     axis, num_elementwise_dims, mode = Setting(int, 0), Setting(int, 0), Setting(GatherMode, GatherMode.DEFAULT)
 
     def _write(self, w: Writer, x: Value, indices: Value) -> str:
@@ -38,7 +36,6 @@ class IGatherLayer(ILayer):
 
 
 class IScatterLayer(ILayer):
-    _KIND = "SCATTER"
     axis, mode = Setting(int, 0), Setting(ScatterMode)
 
     def _write(self, w: Writer, x: Value, indices: Value, updates: Value) -> str:
@@ -49,7 +46,6 @@ class IScatterLayer(ILayer):
 
 
 class IOneHotLayer(ILayer):
-    _KIND = "ONE_HOT"
     axis = Setting(int)
 
     def _write(self, w: Writer, indices: Value, values: Value, depth: Value) -> str:
@@ -66,14 +62,11 @@ class _GivesIndices(ILayer):
 
 
 class INonZeroLayer(_GivesIndices):
-    _KIND = "NON_ZERO"
-
     def _write(self, w: Writer, x: Value) -> str:
         return self._indices(w, w.NonZero(x))
 
 
 class ITopKLayer(_GivesIndices):
-    _KIND = "TOPK"
     _MOST_INPUTS = 2
     op, k, axes = Setting(TopKOperation), Setting(int, replaces=1), Setting(int)
 
@@ -84,7 +77,6 @@ class ITopKLayer(_GivesIndices):
 
 
 class INMSLayer(_GivesIndices):
-    _KIND = "NMS"
     _MOST_INPUTS = 5
     bounding_box_format = Setting(BoundingBoxFormat, BoundingBoxFormat.CORNER_PAIRS)
     topk_box_limit = Setting(int, 5000)

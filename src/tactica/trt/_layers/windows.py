@@ -7,8 +7,8 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base import version8
+from .._enums import PaddingMode, PoolingType
 from .._values import Dims
-from .enums import PaddingMode, PoolingType
 from .records import ILayer, Setting, alias, flat
 from .writer import Value, Writer, widest
 
@@ -95,8 +95,6 @@ class _Filters(_Window):
 
 
 class IConvolutionLayer(_Filters):
-    _KIND = "CONVOLUTION"
-
     def _form(self, channels: int, geometry: dict[str, Any]) -> tuple[str, list[int]]:
         if self.padding_mode == PaddingMode.EXPLICIT_ROUND_UP:
             ends = (after + stride - 1 for after, stride in zip(self.post_padding, self.stride_nd, strict=True))
@@ -105,8 +103,6 @@ class IConvolutionLayer(_Filters):
 
 
 class IDeconvolutionLayer(_Filters):
-    _KIND = "DECONVOLUTION"
-
     def _form(self, channels: int, geometry: dict[str, Any]) -> tuple[str, list[int]]:
         if mode := geometry.pop("auto_pad", None):  # ONNX would lengthen the result where the stride exceeds the reach.
             axes = zip(self._taps, self.dilation_nd, self.stride_nd, strict=True)
@@ -117,7 +113,6 @@ class IDeconvolutionLayer(_Filters):
 
 
 class IPoolingLayer(_Window):
-    _KIND = "POOLING"
     type = Setting(PoolingType)
     window_size_nd = Setting(Dims)
     blend_factor = Setting(float, 0.0)
@@ -140,7 +135,6 @@ class IPoolingLayer(_Window):
 
 
 class ILRNLayer(ILayer):
-    _KIND = "LRN"
     window_size = Setting(int)
     alpha, beta, k = Setting(float), Setting(float), Setting(float)
 
@@ -150,7 +144,6 @@ class ILRNLayer(ILayer):
 
 
 class IPaddingLayer(ILayer):
-    _KIND = "PADDING"
     pre_padding_nd, post_padding_nd = Setting(Dims), Setting(Dims)
     pre_padding, post_padding = _old("pre_padding_nd"), _old("post_padding_nd")
 
@@ -160,7 +153,6 @@ class IPaddingLayer(ILayer):
 
 
 class IFullyConnectedLayer(ILayer):
-    _KIND = "FULLY_CONNECTED"
     num_output_channels = Setting(int)
     kernel, bias = Setting(flat), Setting(flat)
     _MOST_INPUTS = 2
