@@ -1,27 +1,35 @@
 """TensorRT's Python API, served by tactica: `import tactica.trt as trt`. See docs/migrating.md."""
 
-# ruff: noqa: F401
+# ruff: noqa: F401, F403
 import importlib as _importlib
 import sys as _sys
 from typing import Any as _Any
 
 from ._base import unavailable as _unavailable
-from ._calibrators import (
+from ._callbacks import (
+    IGpuAllocator,
+    IGpuAsyncAllocator,
     IInt8Calibrator,
     IInt8EntropyCalibrator,
     IInt8EntropyCalibrator2,
     IInt8LegacyCalibrator,
     IInt8MinMaxCalibrator,
+    IOutputAllocator,
+    IProfiler,
+    IProgressMonitor,
+    IStreamReader,
+    IStreamReaderV2,
+    IStreamWriter,
+    Profiler,
 )
-from ._config import IBuilderConfig, IOptimizationProfile, IProgressMonitor, ITimingCache
-from ._context import IExecutionContext, IOutputAllocator, IProfiler, Profiler
+from ._config import IBuilderConfig, IOptimizationProfile, ITimingCache
+from ._context import IExecutionContext
 from ._engine import ICudaEngine, Runtime
-from ._enums import *  # noqa: F403
+from ._enums import *
 from ._enums import DataType, nptype
 from ._inspector import EngineInspector
 from ._install import install
 from ._logging import ILogger, Logger
-from ._memory import IGpuAllocator, IGpuAsyncAllocator, IStreamReader, IStreamReaderV2, IStreamWriter
 from ._values import Dims, Dims2, Dims3, Dims4, DimsHW, IHostMemory, Permutation, Weights, volume
 from ._values import Version as _Version
 

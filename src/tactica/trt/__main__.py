@@ -15,16 +15,6 @@ from collections.abc import Callable
 from ._install import APIS, CHILDREN, install
 
 
-def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        "python -m tactica.trt", "%(prog)s [--api N] (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]", __doc__
-    )
-    parser.add_argument("--api", type=int, choices=APIS, default=8, help="10 or 11 hides the calls of TensorRT 8")
-    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
-    parser.add_argument("program", nargs=argparse.REMAINDER, help="what to run, and its arguments")
-    return parser
-
-
 def _is_python(path: str) -> bool:
     with open(path, "rb") as file:
         first = file.readline(4096)
@@ -50,7 +40,12 @@ def _find(name: str, is_module: bool) -> Callable[[], object] | None:
 
 
 def main() -> None:
-    parser = _parser()
+    parser = argparse.ArgumentParser(
+        "python -m tactica.trt", "%(prog)s [--api N] (SCRIPT | -m MODULE | COMMAND) [ARGUMENT ...]", __doc__
+    )
+    parser.add_argument("--api", type=int, choices=APIS, default=8, help="10 or 11 hides the calls of TensorRT 8")
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help="what to run, and its arguments")
     given = parser.parse_args()
     if not given.program:
         parser.error("name a script, a module or a command to run.")

@@ -72,6 +72,10 @@ def version8(instead: str) -> Any:
     return lambda member: Version8(member, instead)
 
 
+def alias(name: str) -> Any:
+    return property(operator.attrgetter(name), lambda owner, value: setattr(owner, name, value))
+
+
 class Object:
     """Leaving a `with` block frees nothing, as in TensorRT."""
 

@@ -17,12 +17,12 @@ from tactica.ir.interface import Range
 from tactica.onnx_model import signature
 
 from . import _native, _precision
-from ._base import Sealed, required, version8
-from ._config import IBuilderConfig, IOptimizationProfile, IProgressMonitor, ITimingCache
-from ._engine import ICudaEngine
+from ._base import alias, required, version8
+from ._callbacks import IProgressMonitor, IStreamWriter
+from ._config import IBuilderConfig, IOptimizationProfile, ITimingCache
+from ._engine import Factory, ICudaEngine
 from ._enums import BuilderFlag, DeviceType, EngineCapability, MemoryPoolType, TensorLocation
 from ._logging import ILogger, reported
-from ._memory import IStreamWriter, gpu_allocator
 from ._network import INetworkDefinition
 from ._values import IHostMemory
 
@@ -171,19 +171,11 @@ def build(network: INetworkDefinition, config: IBuilderConfig, logger: ILogger, 
     return engine
 
 
-class Builder(Sealed):
-    max_threads = os.cpu_count() or 1
+class Builder(Factory):
     platform_has_fast_fp16 = platform_has_fast_int8 = platform_has_tf32 = property(lambda self: True)
-    num_DLA_cores = max_DLA_batch_size = property(lambda self: 0)
-    logger = property(lambda self: self._logger)
-    gpu_allocator = gpu_allocator
-    max_batch_size = version8("an optimization profile")(
-        property(lambda self: self._max_batch_size, lambda self, size: setattr(self, "_max_batch_size", size))
-    )
-
-    def __init__(self, logger: ILogger) -> None:
-        self._logger = required(logger, ILogger, "logger")
-        self._max_batch_size = 1
+    max_DLA_batch_size = property(lambda self: 0)
+    _max_batch_size = 1
+    max_batch_size = version8("an optimization profile")(alias("_max_batch_size"))
 
     def _ignore_workspace(self, size: int) -> None:
         self._logger.log(ILogger.WARNING, "Builder.max_workspace_size has no effect. Use config.set_memory_pool_limit.")

@@ -11,7 +11,8 @@ from tactica.compiler.options import MAX_EFFORT
 from tactica.errors import Error
 from tactica.ir.interface import Range
 
-from ._base import Callback, Flags, Sealed, required, version8
+from ._base import Flags, Sealed, alias, required, version8
+from ._callbacks import IProgressMonitor
 from ._enums import (
     BuilderFlag,
     DeviceType,
@@ -90,18 +91,6 @@ class ITimingCache(Sealed):
     def reset(self) -> bool:
         self._document["times"] = {}
         return True
-
-
-class IProgressMonitor(Callback):
-    def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
-        raise self._missing("phase_start")
-
-    def step_complete(self, phase_name: str, step: int) -> bool:
-        """Return False to cancel the build."""
-        raise self._missing("step_complete")
-
-    def phase_finish(self, phase_name: str) -> None:
-        raise self._missing("phase_finish")
 
 
 class IBuilderConfig(Sealed, Flags):
@@ -183,11 +172,7 @@ class IBuilderConfig(Sealed, Flags):
             lambda self, size: self.set_memory_pool_limit(MemoryPoolType.WORKSPACE, size),
         )
     )
-    min_timing_iterations = version8("avg_timing_iterations")(
-        property(
-            lambda self: self._min_timing_iterations, lambda self, count: setattr(self, "_min_timing_iterations", count)
-        )
-    )
+    min_timing_iterations = version8("avg_timing_iterations")(alias("_min_timing_iterations"))
 
     @property
     def builder_optimization_level(self) -> int:

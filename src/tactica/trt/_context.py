@@ -9,15 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from tactica.engine import plans_of
 from tactica.errors import Error, ShapeError
 from tactica.ir.interface import Example, Profile
 from tactica.runtime import profiles
 from tactica.runtime.context import session_of
-from tactica.runtime.shape_inference import InferredShapes, ValuesNeeded
+from tactica.runtime.shape_inference import InferredShapes, ValuesNeeded, infer_shapes
 from tactica.runtime.tensors import as_integers
 
 from . import _native
-from ._base import Callback, Sealed, address_of, item, required, version8
+from ._base import Sealed, address_of, item, required, version8
+from ._callbacks import IOutputAllocator, IProfiler
 from ._config import InvalidCall
 from ._interface import EngineInterface
 from ._logging import ILogger, reported
@@ -26,27 +28,6 @@ from ._values import Dims, extents
 _OUTPUT_ALIGNMENT = 256
 _MAX_INFERRED = 1024
 _Tensors = dict[str, Any]
-
-
-class IOutputAllocator(Callback):
-    def reallocate_output(self, tensor_name: str, memory: int, size: int, alignment: int) -> Any:
-        raise self._missing("reallocate_output")
-
-    def reallocate_output_async(self, tensor_name: str, memory: int, size: int, alignment: int, stream: int) -> Any:
-        return self.reallocate_output(tensor_name, memory, size, alignment)
-
-    def notify_shape(self, tensor_name: str, shape: Dims) -> None:
-        raise self._missing("notify_shape")
-
-
-class IProfiler(Callback):
-    def report_layer_time(self, layer_name: str, ms: float) -> None:
-        raise self._missing("report_layer_time")
-
-
-class Profiler(IProfiler):
-    def report_layer_time(self, layer_name: str, ms: float) -> None:
-        print(f"{layer_name!r}: {ms:.6g}ms")
 
 
 class IExecutionContext(Sealed):
@@ -174,7 +155,7 @@ class IExecutionContext(Sealed):
                     raise ShapeError(reason)
             if len(self._inferred) >= _MAX_INFERRED:
                 self._inferred.clear()
-            self._inferred[key] = _native.infer(self._engine, self._shapes, values)
+            self._inferred[key] = infer_shapes(plans_of(self._engine), self._shapes, values)
         return self._inferred[key]
 
     def _known_shapes(self) -> InferredShapes | None:

@@ -11,6 +11,7 @@ from tactica.errors import Error
 
 from . import _native
 from ._base import Sealed, item, required, version8
+from ._callbacks import IGpuAllocator, content_of
 from ._context import IExecutionContext
 from ._enums import (
     DataType,
@@ -24,7 +25,6 @@ from ._enums import (
 from ._inspector import EngineInspector
 from ._interface import EngineInterface
 from ._logging import ILogger, reported
-from ._memory import content_of, gpu_allocator
 from ._values import Dims, IHostMemory
 
 
@@ -194,18 +194,30 @@ class ICudaEngine(EngineInterface):
         return self.get_tensor_profile_values(self._bound(binding), profile_index)
 
 
-class Runtime(Sealed):
+class Factory(Sealed):
+    """What a builder and a runtime share."""
+
     max_threads = os.cpu_count() or 1
+    num_DLA_cores = property(lambda self: 0)
+    logger = property(lambda self: self._logger)
+    _allocator: IGpuAllocator | None = None
+
+    def __init__(self, logger: ILogger) -> None:
+        self._logger = required(logger, ILogger, "logger")
+
+    def _set_allocator(self, allocator: IGpuAllocator | None) -> None:
+        self._allocator = allocator
+        if allocator is not None:
+            self._logger.log(ILogger.WARNING, "gpu_allocator has no effect: tactica allocates its own device memory.")
+
+    gpu_allocator = property(lambda self: self._allocator, _set_allocator)
+
+
+class Runtime(Factory):
     engine_host_code_allowed = False
     temporary_directory: str | None = None
     tempfile_control_flags = 3
     DLA_core = -1
-    num_DLA_cores = property(lambda self: 0)
-    logger = property(lambda self: self._logger)
-    gpu_allocator = gpu_allocator
-
-    def __init__(self, logger: ILogger) -> None:
-        self._logger = required(logger, ILogger, "logger")
 
     @reported(None)
     def deserialize_cuda_engine(self, serialized_engine: Any) -> ICudaEngine | None:

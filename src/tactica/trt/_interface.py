@@ -6,9 +6,10 @@ import functools
 from typing import Any
 
 import tactica
+from tactica.engine import plans_of
 from tactica.errors import Error
 from tactica.ir.interface import Range, TensorSpec
-from tactica.runtime.shape_inference import InferredShapes
+from tactica.runtime.shape_inference import InferredShapes, infer_shapes
 
 from . import _native
 from ._base import Sealed, item, required
@@ -73,7 +74,7 @@ class EngineInterface(Sealed):
         shapes = {name: three[point] for name in self._inputs if (three := self._shape_range(name, profile))}
         values = {name: three[point] for name in self._inputs if (three := self._value_range(name, profile))}
         try:
-            return _native.infer(self._engine, shapes, values)
+            return infer_shapes(plans_of(self._engine), shapes, values)
         except tactica.ShapeError:
             return None
 

@@ -1,4 +1,4 @@
-"""Raw addresses, the caller's CUDA context, and all else here that reaches below tactica's public API."""
+"""Raw addresses, the caller's CUDA context, and what this API needs to know of an engine's plans."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import functools
 import math
 import os
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -21,7 +21,7 @@ from tactica.runtime import discovery
 from tactica.runtime.context import Context, session_of
 from tactica.runtime.device import ALIGNMENT
 from tactica.runtime.interop import Pointer
-from tactica.runtime.shape_inference import InferredShapes, infer_shapes
+from tactica.runtime.shape_inference import InferredShapes
 
 from ._enums import is_shape_type
 
@@ -152,10 +152,6 @@ def scratch_bytes(inferred: InferredShapes) -> int:
     return needed and needed + ALIGNMENT
 
 
-def infer(engine: Engine, shapes: Mapping[str, Sequence[int]], values: Mapping[str, Sequence[int]]) -> InferredShapes:
-    return infer_shapes(plans_of(engine), shapes, values)
-
-
 def valued_inputs(engine: Engine) -> list[TensorSpec]:
     """The inputs whose values decide shapes. A run may add to them."""
     return [engine.inputs[position] for position in plans_of(engine).valued]
@@ -179,10 +175,3 @@ def plan_of(engine: Engine, profile: int) -> Plan | None:
 def notes_of(engine: Engine) -> dict[str, Any]:
     """What only this API needs to know of a build. The engine file keeps it, as JSON."""
     return plans_of(engine).contents.options.setdefault("trt", {})
-
-
-def graph_of(engine: Engine) -> Any:
-    """The ONNX graph, without its weights."""
-    import onnx
-
-    return onnx.ModelProto.FromString(plans_of(engine).contents.graph).graph

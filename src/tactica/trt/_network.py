@@ -14,7 +14,7 @@ from tactica.onnx_model.reader import Recipe
 
 from . import _model
 from ._base import item, required
-from ._enums import DataType, LayerType, is_shape_type, numpy_type
+from ._enums import LayerType, is_shape_type, numpy_type
 from ._layers.assembly import assemble
 from ._layers.inference import Inference
 from ._layers.methods import Methods
@@ -175,7 +175,9 @@ class INetworkDefinition(Methods):
         for tensor in (*self._inputs, *self._outputs):
             if not tensor.allowed_formats & LINEAR:
                 raise Error(f"{tensor.name!r} does not allow TensorFormat.LINEAR, the only format that tactica takes.")
-            check_addressable(tensor.name, tensor.dtype)
+            if tensor.dtype.itemsize < 1:
+                reason = f"{tensor.name!r} is {tensor.dtype}, which tactica does not pack two to a byte"
+                raise Error(f"{reason}. Use tactica.build and engine.run.")
 
     def _to_onnx(self) -> onnx.ModelProto:
         self._check()
@@ -193,10 +195,3 @@ class INetworkDefinition(Methods):
         wanted = {name: Facts(numpy_type(tensor.dtype), tensor._shape) for name, tensor in graph_io.items()}
         renamed = {name: new for name, new in names.items() if name != new}
         return _model.edited(recipe, facts, [written[tensor] for tensor in self._outputs], renamed, wanted)
-
-
-def check_addressable(name: str, dtype: DataType) -> None:
-    if dtype.itemsize < 1:
-        raise Error(
-            f"{name!r} is {dtype}, which tactica does not pack two to a byte. Use tactica.build and engine.run."
-        )

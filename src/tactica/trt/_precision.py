@@ -16,7 +16,7 @@ from tactica.onnx_model import graphs
 
 from . import _native
 from ._base import address_of, required
-from ._calibrators import IInt8Calibrator
+from ._callbacks import IInt8Calibrator
 from ._config import IBuilderConfig, IOptimizationProfile
 from ._enums import BuilderFlag, CalibrationAlgoType, DataType, NetworkDefinitionCreationFlag, numpy_type
 from ._layers.records import ILayer, ITensor

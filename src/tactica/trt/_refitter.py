@@ -6,6 +6,8 @@ import functools
 import os
 from typing import Any
 
+from tactica.compiler.refit import recipe_of
+from tactica.engine import plans_of
 from tactica.errors import Error
 
 from . import _model, _native
@@ -86,7 +88,7 @@ class Refitter(Sealed):
         names = dict.fromkeys(self.get_all_weights())
         found = {
             (node.name, role): name
-            for node in _native.graph_of(self._engine).node
+            for node in recipe_of(plans_of(self._engine).contents).model.graph.node
             for role, name in zip(_ROLES.get(node.op_type, ()), node.input[1:], strict=False)
             if name in names
         }

@@ -335,10 +335,6 @@ def flat(given: Any) -> Array:
     return array.astype(np.float32) if array.dtype == np.float64 else array
 
 
-def alias(name: str) -> Any:
-    return property(operator.attrgetter(name), lambda layer, value: setattr(layer, name, value))
-
-
 def in_order(
     tensors: Iterable[ITensor], is_done: Callable[[ITensor], bool], needs: Callable[[ILayer], Iterable[ITensor]]
 ) -> Iterator[ITensor]:

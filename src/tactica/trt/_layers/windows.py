@@ -6,10 +6,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from .._base import version8
+from .._base import alias, version8
 from .._enums import PaddingMode, PoolingType
 from .._values import Dims
-from .records import ILayer, Setting, alias, flat
+from .records import ILayer, Setting, flat
 from .writer import Value, Writer, widest
 
 
