@@ -66,18 +66,19 @@ class Job:
     dump: str | os.PathLike[str] | None = None
     report: BuildReport = field(default_factory=BuildReport)
 
-    def contents(self, options: Options) -> Contents:
-        graph = self.recipe.model.SerializeToString(deterministic=True)
-        return Contents(graph, self.recipe.weights, options.to_json(), sources=self.recipe.sources)
-
     def engine(self, options: Options, device: Device, others: Sequence[Device] = ()) -> Engine:
-        engine = self.engine_type(self.contents(options), self.plans(options, device), device, self.report)
+        graph = self.recipe.model.SerializeToString(deterministic=True)
+        contents = Contents(graph, self.recipe.weights, options.to_json(), sources=self.recipe.sources)
+        engine = self.engine_type(contents, self.plans(options, device), device, self.report)
         return self._with_targets(engine, others)
 
     def _with_targets(self, engine: Engine, others: Sequence[Device]) -> Engine:
-        contents, options = engine._contents, engine._options
+        """Their plans are untuned, and only their warnings are added to the report."""
+        contents, untuned = engine._contents, replace(engine._options, effort=0)
         for other in others:
-            contents.targets.append(stored_targets.encode(self.plans_elsewhere(options, other), other, contents.blobs))
+            quiet = replace(self, report=BuildReport(logs=False))
+            contents.targets.append(stored_targets.encode(quiet.plans(untuned, other), other, contents.blobs))
+            self.report.add_target(other.architecture, quiet.report)
         return engine
 
     def calibrated(self, options: Options, device: Device, others: Sequence[Device], calibration: Any) -> Engine:
@@ -120,18 +121,10 @@ class Job:
         inputs = tuple(spec for spec in signature.input_specs(graph) if spec.name not in state.inputs)
         return Planned((inputs, tuple(spec for spec in outputs if spec.name not in state.outputs)), tuple(plans))
 
-    def plans_elsewhere(self, options: Options, device: Device) -> Planned:
-        """Untuned, and with only its warnings added to the report."""
-        own = BuildReport(logs=False)
-        planned = replace(self, report=own).plans(replace(options, effort=0), device)
-        self.report.add_target(device.architecture, own)
-        return planned
-
     def in_fp32(self, device: Device, fuse: bool = True) -> Engine:
         """An untuned engine for any shape, with which to look at the model's own values."""
         quiet = replace(self, dump=None, report=BuildReport(logs=False))
-        options = Options((Profile(),), "fp32", effort=0, fuse=fuse)
-        return self.engine_type(quiet.contents(options), quiet.plans(options, device), device, None)
+        return quiet.engine(Options((Profile(),), "fp32", effort=0, fuse=fuse), device)
 
     def with_overflows(self, options: Options, sample_inputs: Any, device: Device) -> Options:
         from tactica.compiler import sampling

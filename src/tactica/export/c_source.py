@@ -14,11 +14,6 @@ def text(value: str) -> str:
     return '"' + "".join(chr(byte) if byte in _PLAIN else f"\\{byte:03o}" for byte in data) + '"'
 
 
-def int64(value: int) -> str:
-    """What lies beyond the type is taken to be its limit."""
-    return "INT64_MIN" if value <= -(2**63) else str(min(value, 2**63 - 1))
-
-
 def record(**fields: object) -> str:
     return "{" + ", ".join(f".{name} = {_spelled(value)}" for name, value in fields.items()) + "}"
 
@@ -28,7 +23,10 @@ def row(*values: object) -> str:
 
 
 def _spelled(value: object) -> str:
-    return int64(int(value)) if isinstance(value, int) else str(value)
+    if not isinstance(value, int):
+        return str(value)
+    # What lies beyond int64 is taken to be its limit.
+    return "INT64_MIN" if value <= -(2**63) else str(min(int(value), 2**63 - 1))
 
 
 class CSource:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -21,7 +19,7 @@ from .c_source import CSource, record, row, text
 from .formulas import reader
 from .launches import Launches
 from .segments import PlanTables, Shared, check_rank
-from .weights import Constants, WeightsFile
+from .weights import WeightsFile
 
 _ANY_SIZE = 0, 2**63 - 1
 _HEAD = """// The plans of an engine, written by `tactica export`.
@@ -33,15 +31,6 @@ _HEAD = """// The plans of an engine, written by `tactica export`.
 #undef erff
 #undef tanhf
 """
-
-
-@dataclass(frozen=True)
-class Generated:
-    host_code: str
-    c_kernels: list[str]
-    weights: WeightsFile
-    inputs: list[TensorSpec]
-    outputs: list[TensorSpec]
 
 
 def _port(source: CSource, spec: TensorSpec, decides_shapes: bool = False) -> str:
@@ -68,8 +57,8 @@ def _ranges(profile: Profile, plan: Plan) -> Iterator[tuple[str, bool, str, list
         yield name, True, f"its value range, from {list(low)} to {list(high)}", list(zip(low, high, strict=True))
 
 
-def _plan(plan: Plan, profile: Profile, is_general: bool, constants: Constants, shared: Shared) -> str:
-    source, inputs, placed = shared.source, shared.inputs, constants.place(plan)
+def _plan(plan: Plan, profile: Profile, is_general: bool, file: WeightsFile, shared: Shared) -> str:
+    source, inputs, placed = shared.source, shared.inputs, file.place(plan)
     tables = PlanTables(plan, placed, shared)
     ranges = (
         row(inputs[name], is_value, text(words), source.array("tr_bounds", (row(*pair) for pair in bounds)))
@@ -83,7 +72,7 @@ def _plan(plan: Plan, profile: Profile, is_general: bool, constants: Constants, 
         origins=source.array("tr_origin", origins),
         blamed=source.array("char *const", map(text, plan.blamed)),
         reported=tables.reported(),
-        uploads=source.array("tr_upload", (row(*upload) for upload in placed.uploads)),
+        uploads=source.array("tr_upload", placed.uploads),
         staged_bytes=placed.staged_bytes,
         setup=tables.segment(placed.setup),
         body=tables.block(plan.body),
@@ -102,42 +91,43 @@ def _state(state: State, plans: Sequence[Plan], shared: Shared) -> Iterator[str]
         yield row(leader, axis, dtype.itemsize, shared.source.array("tr_state_dim", dims))
 
 
-def generate(
-    by_profile: Sequence[Sequence[Plan]], options: Options, weights: Mapping[str, np.ndarray[Any, Any]], target: str
-) -> Generated:
-    source, file, state = CSource(), WeightsFile(), options.state or State(())
-    plans = [plan for own in by_profile for plan in own]
-    given = list(map(common_spec, zip(*(plan.inputs for plan in plans), strict=True)))
-    outputs = list(map(common_spec, zip(*(plan.outputs for plan in plans), strict=True)))
-    leaders = [spec.input for spec in state.tensors if spec.leader == spec.input]
-    inputs = [*given, *(TensorSpec(name, I64, None) for name in (*leaders, state.switch) if name)]
-    valued = {origin.input for plan in plans for origin in plan.origins.values() if origin.is_value}
-    valued.update(name for profile in options.profiles for name in profile.values)
-    shared = Shared(source, Launches(source, file), {spec.name: at for at, spec in enumerate(inputs)})
-    constants = Constants(weights, file)
-    written = [
-        _plan(plan, profile, at > 0, constants, shared)
-        for own, profile in zip(by_profile, options.profiles, strict=True)
-        for at, plan in enumerate(own)
-    ]
-    model = record(
-        given=len(given),
-        inputs=source.array("tr_port", (_port(source, spec, spec.name in valued) for spec in inputs)),
-        outputs=source.array("tr_port", (_port(source, spec) for spec in outputs)),
-        values=source.array("tr_value", shared.values),
-        plans=source.array("tr_plan", written),
-        symbols=len(shared.symbols),
-        segments=shared.segments,
-        constant_bytes=constants.nbytes,
-        file_bytes=file.nbytes,
-        file_crc=file.checksum(),
-        state=source.array("tr_state_tensor", _state(state, plans, shared)),
-        capacity=state.capacity or 0,
-        tokens_input=shared.inputs[state.tokens] if state.tokens else -1,
-        mask_input=shared.inputs[state.mask] if state.mask and state.pads_right and leaders else -1,
-        switch_input=shared.inputs[state.switch] if state.switch else -1,
-        capability=0 if target == "cpu" else int(target.removeprefix("sm_")),
-        **shared.launches.tables(),
-    )
-    code = "\n".join([_HEAD, *source.definitions, f"const tr_model tr_the_model = {model};\n"])
-    return Generated(code, list(shared.launches.c_kernels.values()), file, given, outputs)
+class Generated:
+    def __init__(
+        self, by_profile: Sequence[Sequence[Plan]], options: Options, weights: Mapping[str, np.ndarray], target: str
+    ) -> None:
+        source, file, state = CSource(), WeightsFile(weights), options.state or State(())
+        plans = [plan for own in by_profile for plan in own]
+        given = list(map(common_spec, zip(*(plan.inputs for plan in plans), strict=True)))
+        outputs = list(map(common_spec, zip(*(plan.outputs for plan in plans), strict=True)))
+        leaders = [spec.input for spec in state.tensors if spec.leader == spec.input]
+        inputs = [*given, *(TensorSpec(name, I64, None) for name in (*leaders, state.switch) if name)]
+        valued = {origin.input for plan in plans for origin in plan.origins.values() if origin.is_value}
+        valued.update(name for profile in options.profiles for name in profile.values)
+        shared = Shared(source, Launches(source, file), {spec.name: at for at, spec in enumerate(inputs)})
+        written = [
+            _plan(plan, profile, at > 0, file, shared)
+            for own, profile in zip(by_profile, options.profiles, strict=True)
+            for at, plan in enumerate(own)
+        ]
+        model = record(
+            given=len(given),
+            inputs=source.array("tr_port", (_port(source, spec, spec.name in valued) for spec in inputs)),
+            outputs=source.array("tr_port", (_port(source, spec) for spec in outputs)),
+            values=source.array("tr_value", shared.values),
+            plans=source.array("tr_plan", written),
+            symbols=len(shared.symbols),
+            segments=shared.segments,
+            constant_bytes=file.constant_bytes,
+            file_bytes=file.nbytes,
+            file_crc=file.checksum(),
+            state=source.array("tr_state_tensor", _state(state, plans, shared)),
+            capacity=state.capacity or 0,
+            tokens_input=shared.inputs[state.tokens] if state.tokens else -1,
+            mask_input=shared.inputs[state.mask] if state.mask and state.pads_right and leaders else -1,
+            switch_input=shared.inputs[state.switch] if state.switch else -1,
+            capability=0 if target == "cpu" else int(target.removeprefix("sm_")),
+            **shared.launches.tables(),
+        )
+        self.host_code = "\n".join([_HEAD, *source.definitions, f"const tr_model tr_the_model = {model};\n"])
+        self.c_kernels = list(shared.launches.c_kernels.values())
+        self.weights, self.inputs, self.outputs = file, given, outputs

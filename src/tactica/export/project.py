@@ -13,7 +13,7 @@ from tactica.backends.cpu.compiler import prelude
 from tactica.errors import Error, os_errors
 from tactica.runtime import engine_file, files
 
-from .model import generate
+from .model import Generated
 from .plans import plans_for, target_of
 
 _PLACEHOLDER = "tactica_MODEL"
@@ -53,7 +53,7 @@ class Export:
         self.contents, self.sources = engine_file.read(engine), files.sources_of([engine])
         self.options, self.target = options_of(self.contents), target_of(self.contents, target)
         plans = plans_for(self.contents, self.options, self.target)
-        self.generated = generate(plans, self.options, self.contents.weights, self.target)
+        self.generated = Generated(plans, self.options, self.contents.weights, self.target)
 
     def _texts(self, more: Mapping[str, str]) -> Iterator[tuple[str, str]]:
         library, made = self.library, self.generated
