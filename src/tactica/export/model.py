@@ -33,7 +33,7 @@ _HEAD = """// The plans of an engine, written by `tactica export`.
 """
 
 
-def _port(source: CSource, spec: TensorSpec, decides_shapes: bool = False) -> str:
+def _io(source: CSource, spec: TensorSpec, decides_shapes: bool = False) -> str:
     if "\0" in spec.name:
         raise ModelError(f"the engine cannot be exported: the name {spec.name!r} holds a NUL, which ends a C string.")
     check_rank(spec.name, spec.shape or ())
@@ -111,8 +111,8 @@ class Generated:
         ]
         model = record(
             given=len(given),
-            inputs=source.array("tr_port", (_port(source, spec, spec.name in valued) for spec in inputs)),
-            outputs=source.array("tr_port", (_port(source, spec) for spec in outputs)),
+            inputs=source.array("tr_io", (_io(source, spec, spec.name in valued) for spec in inputs)),
+            outputs=source.array("tr_io", (_io(source, spec) for spec in outputs)),
             values=source.array("tr_value", shared.values),
             plans=source.array("tr_plan", written),
             symbols=len(shared.symbols),

@@ -13,11 +13,11 @@ const char *tactica_MODEL_last_warning(const tr_context *context) { return conte
 static tactica_status find(const tr_context *context, const char *name, int is_input, int *at) {
   NEEDS(context);
   NEEDS(name);
-  const tr_port *ports = is_input ? MODEL->inputs.at : MODEL->outputs.at;
+  const tr_io *io = is_input ? MODEL->inputs.at : MODEL->outputs.at;
   const int count = is_input ? MODEL->given : MODEL->outputs.count;
-  for (*at = 0; *at < count; ++*at) if (!strcmp(ports[*at].tensor.name, name)) return TACTICA_OK;
+  for (*at = 0; *at < count; ++*at) if (!strcmp(io[*at].tensor.name, name)) return TACTICA_OK;
   tr_fail(TACTICA_BAD_ARGUMENT, "the model has no %s '%s'. It has", is_input ? "input" : "output", name);
-  for (int i = 0; i < count; ++i) tr_fail(TACTICA_BAD_ARGUMENT, "%s%s %s", tactica_MODEL_last_error(), i ? "," : "", ports[i].label);
+  for (int i = 0; i < count; ++i) tr_fail(TACTICA_BAD_ARGUMENT, "%s%s %s", tactica_MODEL_last_error(), i ? "," : "", io[i].label);
   return tr_fail(TACTICA_BAD_ARGUMENT, "%s%s.", tactica_MODEL_last_error(), count ? "" : " none");
 }
 
@@ -94,10 +94,10 @@ tactica_status tactica_MODEL_set_input_shape(tr_context *c, const char *name, co
   return TACTICA_OK;
 }
 
-static tactica_status check_memory(const tr_port *port, const void *address, size_t bytes) {
-  const int alignment = tr_on_gpu && !port->tensor.on_host ? GPU_ALIGNMENT : port->tensor.itemsize;
-  if ((uintptr_t)address % alignment) return tr_fail(TACTICA_BAD_ARGUMENT, "the address of %s must be a multiple of %d.", port->label, alignment);
-  if (bytes > (size_t)MOST_BYTES) return tr_fail(TACTICA_BAD_ARGUMENT, "the memory of %s cannot have %zu bytes.", port->label, bytes);
+static tactica_status check_memory(const tr_io *io, const void *address, size_t bytes) {
+  const int alignment = tr_on_gpu && !io->tensor.on_host ? GPU_ALIGNMENT : io->tensor.itemsize;
+  if ((uintptr_t)address % alignment) return tr_fail(TACTICA_BAD_ARGUMENT, "the address of %s must be a multiple of %d.", io->label, alignment);
+  if (bytes > (size_t)MOST_BYTES) return tr_fail(TACTICA_BAD_ARGUMENT, "the memory of %s cannot have %zu bytes.", io->label, bytes);
   return TACTICA_OK;
 }
 

@@ -8,33 +8,33 @@ static int64_t element_count(const tactica_shape *shape) {
 }
 
 static tactica_status check_input(const tr_context *c, int at) {
-  const tr_port *port = &MODEL->inputs.at[at];
+  const tr_io *io = &MODEL->inputs.at[at];
   const tr_array *given = &c->inputs[at].given;
   int64_t bytes;
-  TRY(tr_bytes(&given->shape, port->tensor.itemsize, &bytes));
+  TRY(tr_bytes(&given->shape, io->tensor.itemsize, &bytes));
   if (bytes && !given->address)
-    return tr_fail(TACTICA_BAD_ARGUMENT, "input %s has no address%s.", port->label, port->read ? ", and its values decide shapes" : "");
+    return tr_fail(TACTICA_BAD_ARGUMENT, "input %s has no address%s.", io->label, io->read ? ", and its values decide shapes" : "");
   if (bytes > given->bytes)
-    return tr_fail(TACTICA_BAD_ARGUMENT, "input %s is %s in %s, which takes %" PRId64 " bytes, but its memory has %" PRId64 ".", port->label,
-                   tr_format_shape(&given->shape).text, port->tensor.dtype, bytes, given->bytes);
+    return tr_fail(TACTICA_BAD_ARGUMENT, "input %s is %s in %s, which takes %" PRId64 " bytes, but its memory has %" PRId64 ".", io->label,
+                   tr_format_shape(&given->shape).text, io->tensor.dtype, bytes, given->bytes);
   return TACTICA_OK;
 }
 
 // Says whether an input is outside its range, and if so leaves the reason.
 static int is_outside(const tr_context *c, const tr_range *range, char *reason, size_t room) {
-  const tr_port *port = &MODEL->inputs.at[range->input];
+  const tr_io *io = &MODEL->inputs.at[range->input];
   const tr_array *given = &c->inputs[range->input].given;
   const int64_t count = range->is_value ? element_count(&given->shape) : given->shape.rank;
   if (count != range->bounds.count) {
-    if (range->is_value) return snprintf(reason, room, "input %s holds %" PRId64 " values, but %s has %d", port->label, count, range->text, range->bounds.count), 1;
-    return snprintf(reason, room, "input %s is %s, of another rank than %s", port->label, tr_format_shape(&given->shape).text, range->text), 1;
+    if (range->is_value) return snprintf(reason, room, "input %s holds %" PRId64 " values, but %s has %d", io->label, count, range->text, range->bounds.count), 1;
+    return snprintf(reason, room, "input %s is %s, of another rank than %s", io->label, tr_format_shape(&given->shape).text, range->text), 1;
   }
   EACH(i, range->bounds) {
     const tr_bounds bounds = range->bounds.at[i];
-    const int64_t actual = range->is_value ? port->read((const void *)given->address, i) : given->shape.dims[i];
+    const int64_t actual = range->is_value ? io->read((const void *)given->address, i) : given->shape.dims[i];
     if (actual >= bounds.low && actual <= bounds.high) continue;
-    if (range->is_value) return snprintf(reason, room, "input %s holds %" PRId64 " at position %d, outside %s", port->label, actual, i, range->text), 1;
-    snprintf(reason, room, "input %s is %s, outside %s: on axis %d, %" PRId64 " is %s of %" PRId64, port->label, tr_format_shape(&given->shape).text,
+    if (range->is_value) return snprintf(reason, room, "input %s holds %" PRId64 " at position %d, outside %s", io->label, actual, i, range->text), 1;
+    snprintf(reason, room, "input %s is %s, outside %s: on axis %d, %" PRId64 " is %s of %" PRId64, io->label, tr_format_shape(&given->shape).text,
              range->text, i, actual, actual < bounds.low ? "below the min" : "above the max", actual < bounds.low ? bounds.low : bounds.high);
     return 1;
   }
@@ -45,11 +45,11 @@ static tactica_status take_symbols(tr_context *c, const tr_plan *plan) {
   memset(c->known, 0, MODEL->symbols);
   EACH(i, plan->origins) {
     const tr_origin *origin = &plan->origins.at[i];
-    const tr_port *port = &MODEL->inputs.at[origin->input];
+    const tr_io *io = &MODEL->inputs.at[origin->input];
     const tr_array *given = &c->inputs[origin->input].given;
     if (origin->is_value && origin->position >= element_count(&given->shape))
-      return tr_fail(TACTICA_BAD_SHAPE, "input %s decides shapes, and needs at least %d values.", port->label, origin->position + 1);
-    tr_set_symbol(c, origin->symbol, origin->is_value ? port->read((const void *)given->address, origin->position) : given->shape.dims[origin->position]);
+      return tr_fail(TACTICA_BAD_SHAPE, "input %s decides shapes, and needs at least %d values.", io->label, origin->position + 1);
+    tr_set_symbol(c, origin->symbol, origin->is_value ? io->read((const void *)given->address, origin->position) : given->shape.dims[origin->position]);
   }
   return TACTICA_OK;
 }

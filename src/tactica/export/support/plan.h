@@ -105,7 +105,7 @@ struct tr_item { const tr_segment *segment; const tr_read_sizes *read; const tr_
 
 // Plans. The inputs go on, after the caller's, with those that the state supplies.
 
-typedef struct { tactica_tensor tensor; const char *label; tr_reader *read; } tr_port;
+typedef struct { tactica_tensor tensor; const char *label; tr_reader *read; } tr_io;
 typedef struct { int symbol, input, position, is_value; } tr_origin;
 typedef struct { int64_t low, high; } tr_bounds;
 typedef struct { int input, is_value; const char *text; TR_LIST(tr_bounds) bounds; } tr_range;
@@ -131,7 +131,7 @@ typedef struct { const char *name; int module, prefers_shared; } tr_cuda_functio
 
 typedef struct {
   int given;  // How many of the inputs are the caller's.
-  TR_LIST(tr_port) inputs, outputs;
+  TR_LIST(tr_io) inputs, outputs;
   TR_LIST(tr_value) values;
   TR_LIST(tr_plan) plans;
   int symbols, segments;
