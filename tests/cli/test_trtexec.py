@@ -23,7 +23,8 @@ QUICK = "--duration=0 --warmUp=0"
 
 
 @pytest.fixture
-def execute(cli, tmp_path, monkeypatch):
+def execute(cli, device, tmp_path, monkeypatch):
+    monkeypatch.setenv("TACTICA_TRT_DEVICE", device)
     monkeypatch.chdir(tmp_path)
 
     def call(line, made=None, passes=True):
