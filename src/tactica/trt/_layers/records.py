@@ -216,13 +216,7 @@ class ILayer(Sealed):
 
     def _weight(self, w: Writer, role: str, array: Array, shape: Sequence[int], dtype: Any = None) -> str:
         named = self._network._weight_names.get(array.ctypes.data)
-        if named is None:
-            return w.weight(role, array, shape, dtype)
-        w.label = named[1]
-        try:
-            return w.weight("", array, shape, dtype)
-        finally:
-            w.label = self.name
+        return w.weight(named[1], "", array, shape, dtype) if named else w.weight(self.name, role, array, shape, dtype)
 
     @reported(None)
     def get_input(self, index: int) -> ITensor | None:

@@ -93,12 +93,12 @@ class Writer:
     def constant(self, value: Any, dtype: Any = np.int64) -> str:
         return self.Constant(value=numpy_helper.from_array(np.array(value, dtype)))
 
-    def weight(self, role: str, array: Array, shape: Sequence[int], dtype: Any = None) -> str:
+    def weight(self, owner: str, role: str, array: Array, shape: Sequence[int], dtype: Any = None) -> str:
         """A constant that a refit can replace. One dim of `shape` may be -1."""
         known = abs(math.prod(shape))
         if array.size != known and not (-1 in shape and known and array.size % known == 0):
             raise ValueError(f"it has {array.size} {role.lower() or 'constant'} weights, for the shape {tuple(shape)}")
-        name = self.unique(f"{self.label} {role}".rstrip())
+        name = self.unique(f"{owner} {role}".rstrip())
         self.weights[name] = array.reshape(shape).astype(dtype or array.dtype, copy=False)
         return name
 
