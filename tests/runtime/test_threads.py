@@ -24,15 +24,15 @@ EXPORT void count(char *const *buffers, const i64 *parameters, i32 *flag, i64 be
 
 @pytest.fixture
 def count(tmp_path):
-    """Adds one to each element, as a task each, on a team of three."""
+    """Adds one to each element, as a task each, on a pool of three."""
     if sys.platform == "win32" or not (compiler := find_compiler()):
         pytest.skip("needs a C compiler and POSIX")
     (tmp_path / "count.so").write_bytes(compiler.build(KERNEL).blob)
-    library, team = ctypes.CDLL(str(tmp_path / "count.so")), threads.Team()
+    library, pool = ctypes.CDLL(str(tmp_path / "count.so")), threads.ThreadPool()
 
     def run(counts, parts, microseconds=0):
         buffers, parameters = (ctypes.c_uint64 * 1)(counts.ctypes.data), (ctypes.c_int64 * 1)(microseconds)
-        team.run(library, 3, library.count, buffers, parameters, None, *map(ctypes.c_int64, (len(counts), parts)))
+        pool.run(library, 3, library.count, buffers, parameters, None, *map(ctypes.c_int64, (len(counts), parts)))
 
     return run
 

@@ -11,8 +11,8 @@ from tactica.ir import primitives, sizes
 from tactica.ir.dtypes import F64, U32, U64, DType
 from tactica.ir.sizes import Shape, Size
 
+from . import box_iou
 from . import c_operations as c
-from . import overlap
 from .specs import PrimitiveSpec, Scratch, Slot
 
 _COPY_BYTES = 4096
@@ -237,12 +237,12 @@ for task, count in enumerate(counts):
 
 
 def _suppress(suppress: primitives.Suppress, spec: PrimitiveSpec) -> PortableKernel:
-    fields, common = suppress.fields, textwrap.indent(overlap.IN_NUMPY[suppress.geometry], " " * 8)
+    fields, common = suppress.fields, textwrap.indent(box_iou.IN_NUMPY[suppress.geometry], " " * 8)
     return PortableKernel(
         _named("kept kept_counts boxes order counts limit threshold", *spec.outputs, *spec.inputs),
         {"length": suppress.length, "ranked": suppress.ranked, "classes": suppress.classes, "most": suppress.most},
         suppress.tasks,
-        _SUPPRESS.format(fields=fields, overlaps=overlap.IN_C[suppress.geometry]),
+        _SUPPRESS.format(fields=fields, overlaps=box_iou.IN_C[suppress.geometry]),
         _SUPPRESS_IN_NUMPY.format(fields=fields, common=common),
     )
 

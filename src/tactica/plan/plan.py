@@ -18,7 +18,7 @@ from .launches import Launch
 
 GENERIC = "generic"
 """The family of the kernel that holds for every shape, and is each step's last tactic."""
-PLAN_FORMAT = 3
+PLAN_FORMAT = 4
 """Raise it whenever the meaning of a plan changes. Plans of another format are built again from their recipe."""
 MAX_REPORTED_SUBJECTS = 7
 """The fault flag has 64 bytes: two int32, and then the subjects of a broken constraint as int64."""

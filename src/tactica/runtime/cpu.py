@@ -85,7 +85,7 @@ class _Compiled(PreparedLaunch):
 
     def run(self) -> None:
         if self._threads > 1:
-            threads.team(os.getpid()).run(self._library, self._threads, self._function, *self._arguments)
+            threads.pool_of(os.getpid()).run(self._library, self._threads, self._function, *self._arguments)
         elif self._threads:
             self._function(*self._arguments)
 

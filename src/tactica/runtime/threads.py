@@ -37,10 +37,11 @@ def caller_has_threads() -> bool:
 
 
 class Workers(Executor):
-    """A `ThreadPoolExecutor` that still works once the main thread has returned."""
+    """A `ThreadPoolExecutor` of daemon threads, which still serve once the main thread has returned."""
 
-    def __init__(self, most: int) -> None:
-        self._pool, self._most = _Pool(), most
+    def __init__(self, most: int = 0) -> None:
+        self._most, self._size = most, 0
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._futures: list[Future[Any]] = []
 
     def submit(self, function: Callable[..., _T], /, *arguments: Any, **keywords: Any) -> Future[_T]:
@@ -54,27 +55,20 @@ class Workers(Executor):
                     future.set_exception(error)
 
         self._futures.append(future)
-        if self._pool.grow(min(len(self._futures), self._most)):
-            self._pool.jobs.put(job)
+        if self._grow(min(len(self._futures), self._most)):
+            self._jobs.put(job)
         else:
             job()
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         started = [future for future in self._futures if not (cancel_futures and future.cancel())]
-        self._pool.close()
+        for _ in range(self._size):
+            self._jobs.put(None)
         if wait:
             futures.wait(started)
 
-
-class _Pool:
-    """Daemon threads, which unlike those of `concurrent.futures` still serve once the main thread has returned."""
-
-    def __init__(self) -> None:
-        self.jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._size = 0
-
-    def grow(self, size: int) -> int:
+    def _grow(self, size: int) -> int:
         """Gives how many of that many threads there are. Python starts none once it is shutting down."""
         if self._size < size:
             with contextlib.suppress(RuntimeError):
@@ -83,32 +77,28 @@ class _Pool:
                     self._size += 1
         return min(self._size, size)
 
-    def close(self) -> None:
-        for _ in range(self._size):
-            self.jobs.put(None)
-
     def _serve(self) -> None:
-        while job := self.jobs.get():
+        while job := self._jobs.get():
             job()
 
 
-class Team:
-    """The threads that share compiled kernels. Its C side is backends/cpu/team.h, which every library holds."""
+class ThreadPool(Workers):
+    """The threads that share compiled kernels. Its C side is backends/cpu/thread_pool.h, which every library holds."""
 
     def __init__(self) -> None:
-        self._pool = _Pool()
+        super().__init__()
         self._state = (ctypes.c_int64 * 64)()
 
     def run(self, library: ctypes.CDLL, threads: int, *job: Any) -> None:
         """One C call, so that Ctrl-C is raised only once no thread is writing."""
         awake = self._state[0]
         if awake < threads - 1:
-            for _ in range(self._pool.grow(threads - 1) - awake - self._pool.jobs.qsize()):
-                self._pool.jobs.put(functools.partial(library.team_help, self._state))
-        library.team_run(self._state, *job)
+            for _ in range(self._grow(threads - 1) - awake - self._jobs.qsize()):
+                self._jobs.put(functools.partial(library.pool_help, self._state))
+        library.pool_run(self._state, *job)
 
 
 @functools.cache
-def team(process: int) -> Team:
+def pool_of(process: int) -> ThreadPool:
     """By process, since a forked child has none of its parent's threads."""
-    return Team()
+    return ThreadPool()

@@ -100,7 +100,7 @@ class Compiler:
     version: str
 
     def build(self, functions: str, processes: Processes | None = None) -> Compiled:
-        text = prelude() + _header("gemm.h") + _header("team.h") + functions
+        text = prelude() + _header("gemm.h") + _header("thread_pool.h") + functions
         key = (self.command, self.version, text)
         if found := code_cache.find(key):
             return found

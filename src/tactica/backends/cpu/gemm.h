@@ -18,7 +18,7 @@ typedef int ints __attribute__((vector_size(4 * VECTOR)));
 #define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (ints){__VA_ARGS__})
 #endif
 // Contraction is off, and the header with the intrinsic takes longer to read than most kernels take to compile.
-#define FMA(sum, a, b) __asm__("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b))
+#define FMA(acc, a, b) __asm__("vfmadd231ps %2, %1, %0" : "+v"(acc) : "v"(a), "v"(b))
 #define LESSER(a, b) ((a) < (b) ? (a) : (b))
 #define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < count; ++i)
 
@@ -58,21 +58,21 @@ static __attribute__((noinline)) void pack_panel(
 #define TILE_PARAMETERS \
   float *result, const float **rows, i64 taps, i64 channels, const float *panel, const char *ahead, i64 step
 INLINE void multiply_tile(const int height, const int vectors, TILE_PARAMETERS) {
-  floats sums[8][2];
-  UNROLLED(r, height) UNROLLED(v, vectors) sums[r][v] = (floats){0};
+  floats acc[8][2];
+  UNROLLED(r, height) UNROLLED(v, vectors) acc[r][v] = (floats){0};
   for (i64 tap = 0; tap < taps; ++tap, rows += height) {
     const float *a[8];
     UNROLLED(r, height) a[r] = rows[r];
     for (i64 k = 0; k < channels; ++k, panel += PANEL, ahead += step) {
       __builtin_prefetch(ahead, 0, 2);
       UNROLLED(r, height) UNROLLED(v, vectors) {
-        floats sum = sums[r][v];
-        FMA(sum, a[r][k] - (floats){0}, ((floats *)panel)[v]);
-        sums[r][v] = sum;
+        floats one = acc[r][v];
+        FMA(one, a[r][k] - (floats){0}, ((floats *)panel)[v]);
+        acc[r][v] = one;
       }
     }
   }
-  UNROLLED(r, height) UNROLLED(v, vectors) ((floats *)(result + r * PANEL))[v] = sums[r][v];
+  UNROLLED(r, height) UNROLLED(v, vectors) ((floats *)(result + r * PANEL))[v] = acc[r][v];
 }
 
 #define TILE(height, vectors) static __attribute__((noinline)) void multiply_##height##x##vectors(TILE_PARAMETERS) { \
@@ -84,21 +84,21 @@ TILE(5, 1) TILE(5, 2) TILE(6, 1) TILE(6, 2) TILE(7, 1) TILE(7, 2) TILE(8, 1) TIL
 static __attribute__((noinline)) void multiply_row(
     float *result, const float *a, const float *b, i64 stride, i64 columns, i64 k_extent) {
 #define EACH_COLUMN(X) X(0) X(1) X(2) X(3)
-#define START_SUM(j) floats sum##j = {0}; const float *const b##j = b + LESSER(j, columns - 1) * stride;
-#define ADD_TO_SUM(j) FMA(sum##j, x, *(floats *)(b##j + k));
-#define FINISH_SUM(j) { \
+#define START_ACC(j) floats acc##j = {0}; const float *const b##j = b + LESSER(j, columns - 1) * stride;
+#define ACCUMULATE(j) FMA(acc##j, x, *(floats *)(b##j + k));
+#define REDUCE_ACC(j) { \
     float total = 0; \
-    _Pragma("omp simd reduction(+:total)") for (int lane = 0; lane < VECTOR; ++lane) total += sums[j][lane]; \
+    _Pragma("omp simd reduction(+:total)") for (int lane = 0; lane < VECTOR; ++lane) total += acc[j][lane]; \
     for (i64 rest = k; rest < k_extent; ++rest) total += a[rest] * b##j[rest]; \
     result[j] = total; \
   }
-  EACH_COLUMN(START_SUM)
+  EACH_COLUMN(START_ACC)
   i64 k = 0;
   for (; k + VECTOR <= k_extent; k += VECTOR) {
     const floats x = *(floats *)(a + k);
-    EACH_COLUMN(ADD_TO_SUM)
+    EACH_COLUMN(ACCUMULATE)
   }
-  const floats sums[] = {sum0, sum1, sum2, sum3};
-  EACH_COLUMN(FINISH_SUM)
+  const floats acc[] = {acc0, acc1, acc2, acc3};
+  EACH_COLUMN(REDUCE_ACC)
 }
 #endif

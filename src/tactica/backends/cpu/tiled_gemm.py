@@ -126,8 +126,8 @@ def _store(spec: GemmSpec, emitter: CpuEmitter, first: tuple[str, str], counts: 
     result, axes = scalars.operand("result", F32), list(zip("rn", (spec.row, spec.column), first, counts, strict=True))
     top, below = (rewrite.Rewriter(rewrite.binding([spec.row], [row])).size(spec.store.address) for row in (0, 1))
     with contextlib.ExitStack() as loops:
-        for depth, (name, variable, start, count) in enumerate(axes[:: -1 if below - top == 1 else 1]):
-            if depth:
+        for is_inner, (name, variable, start, count) in enumerate(axes[:: -1 if below - top == 1 else 1]):
+            if is_inner:
                 emitter.line("#pragma GCC ivdep")
             loops.enter_context(emitter.scope(f"for (i64 {name} = 0; {name} < {count}; ++{name})"))
             emitter.define(variable, emitter.let("i64", f"{start} + {name}"))
@@ -186,9 +186,9 @@ def _multiply(spec: GemmSpec, emitter: CpuEmitter, height: int, panel: int) -> N
     """One tile against the panel of the columns from `j`. Half a panel takes half the time."""
     (starts, length), rows = _runs(spec), emitter.size(spec.rows)
     count = str(panel) if sizes.divisible(spec.columns, panel) else emitter.let("i64", "LESSER(width - j, PANEL)")
-    runs, depth, k_extent = map(emitter.size, (sizes.product(starts), length, spec.k_extent))
+    runs, k_per_run, k_extent = map(emitter.size, (sizes.product(starts), length, spec.k_extent))
     multiply = f"({count} > VECTOR ? multiply_{height}x2 : multiply_{height}x1)"
-    emitter.line(f"{multiply}(results[0], rows[0], {runs}, {depth}, panels + j * {k_extent}, ahead, step);")
+    emitter.line(f"{multiply}(results[0], rows[0], {runs}, {k_per_run}, panels + j * {k_extent}, ahead, step);")
     filled = str(height) if sizes.divisible(spec.rows, height) else f"LESSER({rows} - first_row, {height})"
     _store(spec, emitter, ("first_row", "first_column + j"), (filled, count))
 

@@ -24,7 +24,7 @@ struct Task {
 
   INLINE bool overlaps(Box one, Box other) const {
     const float *a = one.fields, *b = other.fields, above = threshold;
-    OVERLAPS  // See backends/overlap.py.
+    OVERLAPS  // See backends/box_iou.py.
     return overlaps;
   }
 
@@ -80,13 +80,13 @@ INLINE void sweep(
     __syncthreads();
     group[threadIdx.x] = own;
     __syncthreads();
-    const u32 rivals = alive ? task.overlapped(own, group + 32 * warp) & earlier_lanes() : 0;
+    const u32 suppressors = alive ? task.overlapped(own, group + 32 * warp) & earlier_lanes() : 0;
     // The warps settle their candidates in turn, and the later ones test theirs against the winners.
     for (u32 turn = 0; turn < THREADS / 32 && start + 32 * turn < task.count && taken < limit; ++turn) {
       if (warp == turn) {
         // Each round settles at least one more lane, and only the greedy answer is left unchanged by a round.
         u32 wins = __ballot_sync(~0u, alive);
-        for (u32 before = 0; wins != before;) before = wins, wins = __ballot_sync(~0u, alive && !(rivals & before));
+        for (u32 before = 0; wins != before;) before = wins, wins = __ballot_sync(~0u, alive && !(suppressors & before));
         const u32 place = taken + __popc(wins & earlier_lanes());
         if (wins >> lane & 1 && place < limit) kept[place] = number;
         if (lane == 0) winners[turn] = wins;

@@ -6,8 +6,8 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
+from tactica.backends import box_iou
 from tactica.backends import c_operations as c
-from tactica.backends import overlap
 from tactica.backends.cuda.families import CUDA, Request
 from tactica.backends.specs import PrimitiveSpec, Scratch, Slot
 from tactica.backends.tactics import Candidate, Implementation
@@ -35,7 +35,7 @@ def _render(spec: PrimitiveSpec, nms: Suppress, group: int, most_masked: int, re
     given |= {"length": nms.length, "ranked": nms.ranked, "classes": nms.classes, "most": nms.most}
     before = header(
         "suppress", Position=c.storage_type(spec.outputs[0].dtype), MOST_MASKED=most_masked, FIELDS=nms.fields,
-        IS_ROTATED=nms.geometry == "rotated", OVERLAPS=" ".join(overlap.IN_C[nms.geometry].split()),
+        IS_ROTATED=nms.geometry == "rotated", OVERLAPS=" ".join(box_iou.IN_C[nms.geometry].split()),
     )  # fmt: skip
     task = "Task(blockIdx.x{}, boxes, order, counts, threshold, length, ranked, classes)".format
     launches = []

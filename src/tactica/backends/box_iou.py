@@ -1,4 +1,4 @@
-"""Whether two boxes of a `Suppress` overlap by more than its threshold, for each geometry, in C and in NumPy.
+"""Whether the IoU of two boxes of a `Suppress` is above its threshold, for each geometry, in C and in NumPy.
 
 The C reads the arrays `a` and `b` and the float `above`, and declares `overlaps`. Its user defines LESSER and GREATER.
 The NumPy has one box in `a` and many in `b`, and gives the area that they share as `common`.
