@@ -11,7 +11,6 @@ from support import assert_close, model, noise, reference
 from two_outputs import built, wanted
 
 import tactica
-from tactica.runtime import nvtx
 
 pytestmark = pytest.mark.gpu
 
@@ -193,10 +192,6 @@ def test_steps_carry_ranges_when_asked(engine, monkeypatch):
         sys.modules, "nvtx", SimpleNamespace(push_range=events.append, pop_range=lambda: events.append(0))
     )
     monkeypatch.setenv("TACTICA_NVTX", "1")
-    nvtx._markers.cache_clear()
     x, context = noise(40, 64, dtype=np.float16), engine.context()
-    try:
-        assert_close(context.run({"x": x}), wanted(x), 2e-3)
-    finally:
-        nvtx._markers.cache_clear()
+    assert_close(context.run({"x": x}), wanted(x), 2e-3)
     assert events == ["MatMul -> p", 0, "Neg -> z", 0]

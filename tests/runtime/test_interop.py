@@ -12,7 +12,7 @@ from tactica.ir import dtypes
 from tactica.ir.interface import TensorSpec
 from tactica.runtime import dlpack
 from tactica.runtime.device import Array, Queue
-from tactica.runtime.interop import Interop, Strided
+from tactica.runtime.interop import Interop
 
 PORT = TensorSpec("x", dtypes.from_numpy(np.float32), (2, 3))
 CARD = SimpleNamespace(ordinal=0, name="cuda:0", shares_host_memory=False)
@@ -27,7 +27,8 @@ def told(stream, *tensors):
     queue = mock.create_autospec(Queue, instance=True)
     interop = Interop(CARD, queue)
     interop.begin(stream, tensors)
-    assert [interop.borrow(one, PORT, "input").address for one in tensors] == [4096] * len(tensors)
+    borrowed = [interop.borrow(one, PORT, "input") for one in tensors]
+    assert [(array.address, strides) for array, strides in borrowed] == [(4096, None)] * len(tensors)
     interop.wait()
     interop.end()
     return queue.mock_calls
@@ -51,9 +52,7 @@ def test_a_tensor_that_names_no_stream_is_held():
 
 def test_strides_count_in_whole_elements():
     assert told(None, tensor(stream=1, strides=(12, 4))) == []
-    with pytest.raises(Strided) as raised:
-        told(None, tensor(strides=(4, 8)))
-    assert raised.value.strides == (1, 2)
+    assert Interop(CARD, None).borrow(tensor(strides=(4, 8)), PORT, "input")[1] == (1, 2)
     with pytest.raises(tactica.ShapeError, match=r"input 'x' .* not whole elements"):
         told(None, tensor(strides=(15, 5)))
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -79,7 +79,7 @@ class Layout:
         for constraint in segment.constraints:
             if not values(constraint.condition):
                 raise Unmet(constraint, values)
-        self.values = values
+        self.plan, self.segment, self.values = plan, segment, values
         self.tactics = [choose(step, values, refused) for step in (*segment.shape_steps, *segment.steps)]
         first_step = len(segment.shape_steps)
         buffers = ((plan.buffers[buffer], first, last) for buffer, first, last in segment.lifetimes)
@@ -89,22 +89,12 @@ class Layout:
         self.offsets, self.arena_bytes = memory.place([(self.rooms[factors], a, b) for factors, a, b in lives])
 
 
-class Preparer:
-    """Repeated layers share a tactic, and so most of the work of preparing its launches."""
-
-    def __init__(self, plan: Plan, values: Values, queue: Queue) -> None:
-        self._plan, self._values, self._queue = plan, values, queue
-        self._first: dict[int, tuple[Launch[int], PreparedLaunch]] = {}
-        self.changing: list[PreparedLaunch] = []
-        """The launches whose sizes may change later."""
-
-    def launch(self, launch: Launch[Size]) -> PreparedLaunch:
-        if id(launch) in self._first:
-            sized, first = self._first[id(launch)]
-            return first.clone() or self._queue.prepare(sized, self._plan.blobs)
-        sized = evaluated(launch, self._values)
-        self._first[id(launch)] = _, first = sized, self._queue.prepare(sized, self._plan.blobs)
-        return first
+def prepared_copies(launch: Launch[Size], plan: Plan, values: Values, queue: Queue) -> Iterator[PreparedLaunch]:
+    """As many as are asked for. Repeated layers share a tactic, and so most of the work of preparing its launches."""
+    sized = evaluated(launch, values)
+    yield (first := queue.prepare(sized, plan.blobs))
+    while True:
+        yield first.clone() or queue.prepare(sized, plan.blobs)
 
 
 class Site(NamedTuple):
@@ -117,10 +107,8 @@ class Site(NamedTuple):
 
 
 class Binding:
-    def __init__(
-        self, plan: Plan, segment: Segment, layout: Layout, site: Site, preparer: Preparer | None = None
-    ) -> None:
-        constants, arena, device, queue = site
+    def __init__(self, layout: Layout, site: Site) -> None:
+        plan, segment, (constants, arena, device, queue) = layout.plan, layout.segment, site
         self.values = values = layout.values
         self.result_shapes = [values.all(plan.buffers[buffer].shape) for buffer in segment.results]
         offsets = (arena + offset for offset in layout.offsets)
@@ -130,7 +118,7 @@ class Binding:
             self._per_shape = device.allocate(self.nbytes)
             fixed.update((b, self._per_shape.address + at) for b, at in zip(segment.per_shape, starts, strict=True))
         external = {buffer: position for position, buffer in enumerate((*segment.reads, *segment.results))}
-        self._queue = queue
+        self._plan, self._queue = plan, queue
         self._cells = array("Q", [0] * (len(segment.reads) + len(segment.results)))
         """The present address of each read and result. Most launches take theirs straight from it."""
         self._movable: list[_Movable] = []
@@ -138,14 +126,14 @@ class Binding:
         self._tracker: tuple[staging.AddressTracker, staging.StagingBuffer] | None = None
         self.staging_copy: PreparedLaunch | None = None
         """Copies inputs into the staging buffer. It is the program's first launch, and must precede any step."""
-        bound, wave = [], 0
-        preparer = preparer or Preparer(plan, values, queue)
-        self._changing = preparer.changing
+        self._changing: list[PreparedLaunch] = []
+        """The launches whose sizes may change later."""
+        bound, wave, copies = [], 0, dict[int, Iterator[PreparedLaunch]]()
         for step, tactic in zip((*segment.shape_steps, *segment.steps), layout.tactics, strict=True):
             addresses = [0 if b in external else fixed[b] if b in fixed else constants[b].address for b in step.buffers]
             addresses += [next(offsets) for _ in tactic.scratch]
             try:
-                launches = list(map(preparer.launch, tactic.launches))
+                launches = [self._prepare(launch, copies) for launch in tactic.launches]
             except Unsupported as reason:
                 raise Refused(step, tactic, reason) from None
             slots = {slot: external[buffer] for slot, buffer in enumerate(step.buffers) if buffer in external}
@@ -161,6 +149,11 @@ class Binding:
         self.program = self._new_program()
         if nvtx.are_wanted() and not device.shares_host_memory:
             self.program = nvtx.RangedProgram([(one.step.name, one.launches) for one in self.steps])
+
+    def _prepare(self, launch: Launch[Size], copies: dict[int, Iterator[PreparedLaunch]]) -> PreparedLaunch:
+        if id(launch) not in copies:
+            copies[id(launch)] = prepared_copies(launch, self._plan, self.values, self._queue)
+        return next(copies[id(launch)])
 
     def run_shape_steps(self) -> None:
         """Compute the tensors that depend only on the shape and the weights."""

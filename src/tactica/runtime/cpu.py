@@ -8,7 +8,6 @@ import hashlib
 import os
 import platform
 import tempfile
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ import numpy as np
 
 from tactica.errors import DeviceError
 from tactica.ir import dtypes, numerics
-from tactica.plan.launches import BlasGemm, CKernel, Kernel, Launch, NumpyKernel
+from tactica.plan.launches import BlasGemm, CKernel, Launch, NumpyKernel
 
 from . import threads
 from .device import ALIGNMENT, Device, Memory, PreparedLaunch, Queue
@@ -126,8 +125,7 @@ class _Gemm(PreparedLaunch):
 
 
 class _CpuQueue(Queue):
-    def __init__(self, device: CpuDevice) -> None:
-        self._device = device
+    def __init__(self) -> None:
         self.flag = np.zeros(2, np.int32)
 
     def upload(self, address: int, array: np.ndarray[Any, Any]) -> None:
@@ -143,9 +141,9 @@ class _CpuQueue(Queue):
         if isinstance(launch, BlasGemm):
             return _Gemm(launch)
         if isinstance(launch, CKernel):
-            return _Compiled(self._device.module(launch, blobs[launch.code]), launch, self.flag)
+            return _Compiled(_shared_library(blobs[launch.code]), launch, self.flag)
         assert isinstance(launch, NumpyKernel)
-        return _Interpreted(self._device.module(launch, blobs[launch.code])[launch.name], launch, self.flag)
+        return _Interpreted(_python_module(blobs[launch.code])[launch.name], launch, self.flag)
 
 
 class CpuDevice(Device):
@@ -155,28 +153,22 @@ class CpuDevice(Device):
     def __init__(self) -> None:
         self.architecture = f"{platform.system().lower()}-{instruction_set()}"
         self.description = f"CPU ({instruction_set()}, {thread_count()} threads)"
-        self._modules: dict[bytes, Any] = {}
-        self._loading = threading.Lock()
 
     def allocate(self, nbytes: int) -> Memory:
         return _HostMemory(nbytes)
 
     def queue(self) -> Queue:
-        return _CpuQueue(self)
-
-    def module(self, kernel: Kernel[int], code: bytes) -> Any:
-        with self._loading:
-            if code not in self._modules:
-                self._modules[code] = _shared_library(code) if isinstance(kernel, CKernel) else _python_module(code)
-        return self._modules[code]
+        return _CpuQueue()
 
 
+@functools.cache
 def _python_module(code: bytes) -> dict[str, Any]:
     namespace: dict[str, Any] = {"np": np, "apply": numerics.apply, "named": dtypes.named}
     exec(compile(code, "<tactica kernel>", "exec"), namespace)
     return namespace
 
 
+@functools.cache
 def _shared_library(code: bytes) -> ctypes.CDLL:
     try:
         with tempfile.TemporaryDirectory(prefix="tactica-", ignore_cleanup_errors=True) as folder:

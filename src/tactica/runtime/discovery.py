@@ -36,9 +36,7 @@ def extra_for(driver: int | None, capability: int | None = None) -> str:
     return "cuda12" if is_old else "cuda13"
 
 
-@functools.cache
-def _cpu() -> Device:
-    return CpuDevice()
+_cpu = functools.cache(CpuDevice)
 
 
 def _cuda(ordinal: int) -> Device:

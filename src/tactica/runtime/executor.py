@@ -196,7 +196,7 @@ class Executor:
             if capturing or (self._is_lent and layout.arena_bytes > self._arena.nbytes):
                 return None
             self._make_room(layout.arena_bytes)
-            return self._keep(key, ResizableBinding(loaded.plan, history.segment, layout, self._site(loaded)))
+            return self._keep(key, ResizableBinding(layout, self._site(loaded)))
         except (Unmet, Unsupported, DeviceError) as reason:  # Its own binding has other tactics, and needs less memory.
             log.debug("This shape cannot share a binding: %s", reason)
             return None
@@ -221,7 +221,7 @@ class Executor:
             layout = Layout(plan, segment, values, refused)
             self._make_room(layout.arena_bytes)
             try:
-                binding = Binding(plan, segment, layout, self._site(loaded))
+                binding = Binding(layout, self._site(loaded))
             except Refused as refusal:
                 if refusal.tactic is refusal.step.tactics[-1]:
                     nbytes = max(plan.buffers[buffer].nbytes(values) for buffer in refusal.step.buffers)
@@ -356,9 +356,8 @@ class _Stack:
 
     def __init__(self, executor: Executor, described: Buffer) -> None:
         self._executor, self._described = executor, described
-        self._rows, self._capacity = 0, 0
+        self._rows, self._objects = 0, list[Any]()
         self._shape: tuple[int, ...] = ()
-        self._objects: list[Any] = []
 
     def append(self, row: Array) -> None:
         if self._rows and row.shape != self._shape:
@@ -370,9 +369,8 @@ class _Stack:
         if row.dtype is OBJECT:
             self._objects.append(row.owner)
         else:
-            if self._rows == self._capacity:
-                self._capacity = 2 * self._capacity or 1
-                grown = self._executor.temporary((self._capacity, *row.shape), self._described.dtype)
+            if not self._rows or self._rows == self._array.shape[0]:
+                grown = self._executor.temporary((2 * self._rows or 1, *row.shape), self._described.dtype)
                 if self._rows:
                     queue.copy(grown.address, self._array.address, self._rows * nbytes)
                 self._array: Array = grown

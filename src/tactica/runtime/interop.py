@@ -25,13 +25,6 @@ _DEFAULT_STREAM = DEFAULT_STREAMS[1]
 _MAX_CLASSES = 256
 
 
-class Strided(Exception):
-    """A device tensor is not row-major."""
-
-    def __init__(self, array: Array, strides: Sequence[int]) -> None:
-        self.array, self.strides = array, strides
-
-
 class Pointer:
     """A row-major tensor at an address, whose owner sees to its life and its streams."""
 
@@ -107,7 +100,8 @@ class Interop:
             return (), ()
         return tuple(facts), tuple(addresses)
 
-    def borrow(self, value: Any, spec: TensorSpec, role: str) -> Array:
+    def borrow(self, value: Any, spec: TensorSpec, role: str) -> tuple[Array, Sequence[int] | None]:
+        """Gives its strides too, unless it is row-major."""
         tensors.check_resolved(value, spec, role)
         try:
             address, (shape, dtype, ordinal, strides) = _reader_of(value.__class__)(self, value)
@@ -119,11 +113,9 @@ class Interop:
             )
         if (name := _type_name(dtype)) != spec.dtype.name:
             raise tensors.refuse_type(name, spec, role)
-        array = Array(address, tuple(shape), spec.dtype, value)
         gaps = (shape[axis] > 1 and stride != math.prod(shape[axis + 1 :]) for axis, stride in enumerate(strides or ()))
-        if strides and 0 not in shape and any(gaps):
-            raise Strided(array, strides)
-        return array
+        is_strided = strides and 0 not in shape and any(gaps)
+        return Array(address, tuple(shape), spec.dtype, value), strides if is_strided else None
 
     def _made_on(self, producer: int, value: Any) -> None:
         if (producer or _DEFAULT_STREAM) != self._stream:

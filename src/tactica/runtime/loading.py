@@ -112,7 +112,7 @@ def load(plan: Plan, weights: Mapping[str, np.ndarray], device: Device, shared: 
         for number, value in raw.items():
             if number in described:
                 queue.upload(arrays[number].address, value)
-        binding = Binding(plan, setup, layout, Site(arrays, arena.address, device, queue))
+        binding = Binding(layout, Site(arrays, arena.address, device, queue))
         binding.point_at([arrays[buffer].address for buffer in setup.results])
         binding.program.run()
         device.preload(plan, queue)

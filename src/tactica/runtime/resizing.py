@@ -8,19 +8,19 @@ from __future__ import annotations
 
 import math
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from typing import Any
 
 from tactica.ir import sizes
 from tactica.ir.sizes import Shape, Size
 from tactica.ir.values import Evaluator, Values
-from tactica.plan.launches import CudaKernel, Launch, evaluated
+from tactica.plan.launches import CudaKernel, Launch
 from tactica.plan.plan import Plan, Segment
 from tactica.plan.symbols import expressions_in
 
-from .binding import Binding, Layout, Preparer, Site, choose
-from .device import PreparedLaunch, Queue, Resize
+from .binding import Binding, Layout, Site, choose, prepared_copies
+from .device import PreparedLaunch, Queue
 
 _RECENT_SHAPES, _FREQUENT = 256, 32
 """A shape gets a binding of its own if it is the first, comes twice in a row, or comes this often while recent."""
@@ -120,48 +120,32 @@ class _Reprepared(PreparedLaunch):
         self._inner.run()
 
 
-def _prepare_again(
-    launch: Launch[Size], plan: Plan, queue: Queue, copies: Sequence[_Reprepared], values: Values
-) -> None:
-    first = queue.prepare(sized := evaluated(launch, values), plan.blobs)
-    for at, copy in enumerate(copies):
-        copy.become(first.clone() or queue.prepare(sized, plan.blobs) if at else first)
-
-
 class _Group:
     """The copies of one launch, in the layers that share its tactic."""
 
-    def __init__(self, launch: Launch[Size], plan: Plan, values: Values, queue: Queue) -> None:
-        self.sizes, self.copies = expressions_in(launch), list[PreparedLaunch]()
-        self.numbers, resizer = values.all(self.sizes), queue.resizer(launch)
-        self.is_reprepared = resizer is None
-        self.resize: Resize = resizer or partial(_prepare_again, launch, plan, queue)
-
-
-class _GroupingPreparer(Preparer):
-    def __init__(self, plan: Plan, values: Values, queue: Queue) -> None:
-        super().__init__(plan, values, queue)
-        self.groups: dict[int, _Group] = {}
-
-    def launch(self, launch: Launch[Size]) -> PreparedLaunch:
-        prepared = super().launch(launch)
-        if id(launch) not in self.groups:
-            self.groups[id(launch)] = _Group(launch, self._plan, self._values, self._queue)
-        if (group := self.groups[id(launch)]).sizes:
-            group.copies.append(prepared := _Reprepared(prepared) if group.is_reprepared else prepared)
-            self.changing.append(prepared)
-        return prepared
+    def __init__(self, launch: Launch[Size], values: Values, queue: Queue) -> None:
+        self.launch, self.sizes, self.copies = launch, expressions_in(launch), list[Any]()
+        self.numbers, self.resizer = values.all(self.sizes), queue.resizer(launch)
 
 
 class ResizableBinding(Binding):
-    def __init__(self, plan: Plan, segment: Segment, layout: Layout, site: Site) -> None:
-        preparer = _GroupingPreparer(plan, layout.values, site.queue)
-        super().__init__(plan, segment, layout, site, preparer)
-        self._groups = [group for group in preparer.groups.values() if group.sizes]
+    def __init__(self, layout: Layout, site: Site) -> None:
+        self._by_launch: dict[int, _Group] = {}
+        super().__init__(layout, site)
+        self._groups = [group for group in self._by_launch.values() if group.sizes]
         self._rooms = [(factors, room) for factors, room in layout.rooms.items() if expressions_in(factors)]
-        self._results = [plan.buffers[buffer].shape for buffer in segment.results]
+        self._results = [layout.plan.buffers[buffer].shape for buffer in layout.segment.results]
         needed = [[group.sizes for group in self._groups], [factors for factors, _ in self._rooms], self._results]
-        self._evaluate: Callable[[Mapping[str, int]], Values] = Evaluator(expressions_in(needed)).values
+        self._evaluate = Evaluator(expressions_in(needed)).values
+
+    def _prepare(self, launch: Launch[Size], copies: dict[int, Iterator[PreparedLaunch]]) -> PreparedLaunch:
+        prepared = super()._prepare(launch, copies)
+        if id(launch) not in self._by_launch:
+            self._by_launch[id(launch)] = _Group(launch, self.values, self._queue)
+        if (group := self._by_launch[id(launch)]).sizes:
+            group.copies.append(prepared := prepared if group.resizer else _Reprepared(prepared))
+            self._changing.append(prepared)
+        return prepared
 
     def resize(self, symbols: Mapping[str, int]) -> bool:
         """Take another shape of its variant, unless that needs more room. After Unsupported it must be dropped."""
@@ -172,7 +156,12 @@ class ResizableBinding(Binding):
         changed: list[PreparedLaunch] = []
         for group in self._groups:
             if (numbers := values.all(group.sizes)) != group.numbers:
-                group.resize(group.copies, values)
+                if group.resizer:
+                    group.resizer(group.copies, values)
+                else:
+                    again = prepared_copies(group.launch, self._plan, values, self._queue)
+                    for copy in group.copies:
+                        copy.become(next(again))
                 group.numbers = numbers
                 changed += group.copies
         if changed:

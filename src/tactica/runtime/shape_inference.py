@@ -34,13 +34,10 @@ class InferredShapes:
 class ValuesNeeded(ShapeError):
     """No plan can be chosen without the values of an input, which were not given."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__(f"the values of input {name!r} decide shapes, so they must be given first.")
-
 
 class _Given(dict[str, tuple[int, ...]]):
     def __missing__(self, name: str) -> tuple[int, ...]:
-        raise ValuesNeeded(name)
+        raise ValuesNeeded(f"the values of input {name!r} decide shapes, so they must be given first.")
 
 
 def _sure_segments(plan: Plan, block: Block, symbols: dict[str, int]) -> Iterator[Segment]:

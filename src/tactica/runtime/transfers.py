@@ -18,7 +18,7 @@ from . import host, tensors
 from .device import VECTOR_BYTES, Array
 from .dlpack import DeviceArray
 from .executor import Executor
-from .interop import Interop, Strided
+from .interop import Interop
 from .memory import Results
 
 _MAX_UPLOADED_VALUES = 256
@@ -36,11 +36,10 @@ class Inputs:
         """Check its type, and look at it where it lies."""
         if not tensors.is_on_gpu(value):
             return tensors.on_host(value, spec, "input")
-        try:
-            return self._interop.borrow(value, spec, "input")
-        except Strided as strided:
+        array, strides = self._interop.borrow(value, spec, "input")
+        if strides:
             self._warn_once(f"Input {spec.name!r} is not contiguous, so it is copied through the host, which is slow.")
-            return self._contiguous(strided.array, strided.strides)
+        return self._contiguous(array, strides) if strides else array
 
     def values_of(self, array: Array) -> tuple[int, ...]:
         """What a plan may need of an input that decides shapes."""
@@ -92,11 +91,6 @@ class Inputs:
             log.warning("%s", message)
 
 
-def _overlap(one: Array, other: Array) -> bool:
-    end = min(one.address + one.nbytes, other.address + other.nbytes)
-    return one.on_host == other.on_host and max(one.address, other.address) < end
-
-
 class Outputs:
     """Serves one call. Outputs that have no buffer take their memory from `results`, or else go to the host."""
 
@@ -126,16 +120,16 @@ class Outputs:
     def _borrow(self, value: Any, spec: TensorSpec) -> Array:
         if not tensors.is_on_gpu(value):
             return tensors.writable_on_host(value, spec)
-        try:
-            return self._interop.borrow(value, spec, "output")
-        except Strided:
-            raise ShapeError(f"the buffer for output {spec.name!r} must be contiguous.") from None
+        array, strides = self._interop.borrow(value, spec, "output")
+        if strides:
+            raise ShapeError(f"the buffer for output {spec.name!r} must be contiguous.")
+        return array
 
     def _refuse_overlaps(self) -> None:
         spans = sorted((x.on_host, x.address, at) for at, x in self._targets.items() if x.nbytes)
-        for (_, _, one), (_, _, other) in itertools.pairwise(spans):
+        for (on_host, start, one), (next_on_host, next_start, other) in itertools.pairwise(spans):
             first, second = self._specs[one].name, self._specs[other].name
-            if first != second and _overlap(self._targets[one], self._targets[other]):
+            if first != second and on_host == next_on_host and next_start < start + self._targets[one].nbytes:
                 raise ShapeError(f"the buffers for outputs {first!r} and {second!r} overlap. Give each its own memory.")
 
     def avoid(self, inputs: Sequence[Array]) -> None:

@@ -38,16 +38,10 @@ class Gemm(PreparedLaunch):
     _owner: Gemm | None = None
 
     def __init__(self, queue: Stream, gemm: CublasLtGemm[int]) -> None:
-        self._queue, self._gemm = queue, gemm
-        try:
-            from nvmath.bindings import cublasLt
+        from nvmath.bindings import cublasLt
 
-            self._lt = cublasLt
-            self._plan()
-        except Unsupported:
-            raise
-        except Exception as error:
-            raise Unsupported(f"cuBLASLt: {error}") from None
+        self._queue, self._gemm, self._lt = queue, gemm, cublasLt
+        self._plan()
 
     def _owned(self, handle: int, destroy: Any, owner: object = None) -> int:
         weakref.finalize(owner or self, destroy, handle).atexit = False

@@ -102,20 +102,15 @@ def _planner(cudnn: Any) -> Callable[[CudnnConvolution[int]], _Plan]:
 class Convolution(PreparedLaunch):
     def __init__(self, queue: Stream, conv: CudnnConvolution[int]) -> None:
         self._queue, self._conv, shared = queue, conv, queue.device.libraries
-        try:
-            self._cudnn = cudnn = _frontend()
-            if "cudnn" not in queue.libraries:
-                queue.libraries["cudnn"] = cudnn.create_handle()
-                weakref.finalize(queue, cudnn.destroy_handle, queue.libraries["cudnn"]).atexit = False
-            self._handle = queue.libraries["cudnn"]
-            with _one_thread:
-                if "cudnn" not in shared:
-                    shared["cudnn"] = _planner(cudnn)
-                self._plan = shared["cudnn"](conv)
-        except Unsupported:
-            raise
-        except Exception as error:
-            raise Unsupported(f"cuDNN: {str(error)[:200]}") from None
+        self._cudnn = cudnn = _frontend()
+        if "cudnn" not in queue.libraries:
+            queue.libraries["cudnn"] = cudnn.create_handle()
+            weakref.finalize(queue, cudnn.destroy_handle, queue.libraries["cudnn"]).atexit = False
+        self._handle = queue.libraries["cudnn"]
+        with _one_thread:
+            if "cudnn" not in shared:
+                shared["cudnn"] = _planner(cudnn)
+            self._plan = shared["cudnn"](conv)
 
     def point_at(self, addresses: Sequence[int]) -> None:
         conv, views = self._conv, enumerate((self._conv.x, self._conv.w, self._conv.y), 1)

@@ -11,7 +11,7 @@ import numpy as np
 
 from tactica.ir.sizes import Size
 from tactica.plan.launches import CublasLtGemm, CudaKernel, CudnnConvolution, Launch
-from tactica.runtime.device import Memory, PreparedLaunch, Program, Resize, TimerError
+from tactica.runtime.device import Memory, PreparedLaunch, Program, Resize, TimerError, Unsupported
 
 from . import batched_copy, cublaslt, cudnn
 from .driver import check, cu, describe
@@ -23,6 +23,10 @@ from .stream import Stream
 _CHUNK_BYTES = 4 << 20
 _MIN_STAGED_BYTES = 64 << 10
 _PAGE_BYTES = 4 << 10
+_LIBRARIES: dict[type, Any] = {
+    CublasLtGemm: ("cuBLASLt", cublaslt.Gemm),
+    CudnnConvolution: ("cuDNN", cudnn.Convolution),
+}
 
 
 class CudaQueue(Stream):
@@ -102,10 +106,13 @@ class CudaQueue(Stream):
     def prepare(self, launch: Launch[int], blobs: Mapping[str, bytes]) -> PreparedLaunch:
         if isinstance(launch, CudaKernel):
             return Kernel(self, launch, blobs[launch.code])
-        if isinstance(launch, CublasLtGemm):
-            return cublaslt.Gemm(self, launch)
-        assert isinstance(launch, CudnnConvolution)
-        return cudnn.Convolution(self, launch)
+        library, prepare = _LIBRARIES[type(launch)]
+        try:
+            return prepare(self, launch)
+        except Unsupported:
+            raise
+        except Exception as error:
+            raise Unsupported(f"{library}: {str(error)[:200]}") from None
 
     def resizer(self, launch: Launch[Size]) -> Resize | None:
         return KernelResizer(launch) if isinstance(launch, CudaKernel) else None
