@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 from tactica.ir import primitives, sizes
 from tactica.ir.dtypes import F64, U32, U64, DType
@@ -31,15 +29,16 @@ class PortableKernel:
     tasks: Size
     c: str
     numpy: str
-    scratch: Shape = ()
+    scratch: Shape
 
 
-def kernel(spec: PrimitiveSpec) -> PortableKernel:
-    return _KERNELS[type(spec.operation)](spec.operation, spec)
-
-
-def _named(names: str, *slots: Slot) -> dict[str, Slot]:
-    return dict(zip(names.split(), slots, strict=True))
+def _kernel(
+    spec: PrimitiveSpec, names: str, tasks: Size, c: str, numpy: str, *spare: tuple[DType, Size], **parameters: Size
+) -> PortableKernel:
+    """`names` are those of the outputs, of the inputs, and of a temporary for each type and count in `spare`."""
+    scratch = Scratch(spec)
+    slots = (*spec.outputs, *spec.inputs, *(scratch.take(*one) for one in spare))
+    return PortableKernel(dict(zip(names.split(), slots, strict=True)), parameters, tasks, c, numpy, scratch.sizes)
 
 
 def _typedef(name: str, dtype: DType) -> str:
@@ -91,13 +90,10 @@ def _scan(scan: primitives.Scan, spec: PrimitiveSpec) -> PortableKernel:
     wide = F64 if dtype.is_float and scan.combine == "add" else total_type(dtype)
     parts = {"joined": joined, "nothing": nothing, "term": c.decoded(dtype, "x[origin + i * step]")}
     result = c.encoded(dtype, f"({c.value_type(dtype)}){'before' if scan.exclusive else 'total'}")
-    return PortableKernel(
-        _named("y x", *spec.outputs, *spec.inputs),
-        {"length": scan.length, "inner": scan.inner, "reverse": int(scan.reverse)},
-        scan.outer * scan.inner * sizes.ge(scan.length, 1),
-        _typedef("Total", wide) + _SCAN.format(slices=_SLICES.format(**parts), result=result, **parts),
-        _SCAN_IN_NUMPY.format(function=function, nothing=nothing, wide=wide.name, skipped=int(scan.exclusive)),
-    )
+    in_c = _typedef("Total", wide) + _SCAN.format(slices=_SLICES.format(**parts), result=result, **parts)
+    in_numpy = _SCAN_IN_NUMPY.format(function=function, nothing=nothing, wide=wide.name, skipped=int(scan.exclusive))
+    tasks = scan.outer * scan.inner * sizes.ge(scan.length, 1)
+    return _kernel(spec, "y x", tasks, in_c, in_numpy, length=scan.length, inner=scan.inner, reverse=int(scan.reverse))
 
 
 _COMPACT = f"""
@@ -111,12 +107,6 @@ for row in range(counts.size):
     found = np.flatnonzero(flags[row * length :][:length])
     positions[row * length :][: found.size], counts[row] = found, found.size
 """
-
-
-def _compact(compact: primitives.Compact, spec: PrimitiveSpec) -> PortableKernel:
-    arrays = _named("positions counts flags", *spec.outputs, *spec.inputs)
-    return PortableKernel(arrays, {"length": compact.length}, compact.rows, _COMPACT, _COMPACT_IN_NUMPY)
-
 
 # A merge sort that keeps only the first `keep` of each run. In each pass the lanes share out the results evenly, and
 # each finds by bisection how far into the two runs its own share begins.
@@ -180,10 +170,10 @@ for row, own in enumerate(keys.reshape(-1, length, words)):
 def _sort(sort: primitives.Sort, spec: PrimitiveSpec) -> PortableKernel:
     (order,), (keys, *compacted), scratch = spec.outputs, spec.inputs, Scratch(spec)
     spare = [scratch.take(slot.dtype, 2 * sort.rows * sort.length) for slot in (keys, order)]
-    arrays = _named("order keys spare_keys spare_positions", order, keys, *spare)
+    arrays = dict(zip(("order", "keys", "spare_keys", "spare_positions"), (order, keys, *spare), strict=True))
     count, position, among = "length", "i", "np.arange(length)"
     if compacted:
-        arrays |= _named("positions counts", *compacted)
+        arrays["positions"], arrays["counts"] = compacted
         count, position = "counts[task]", "positions[task * length + i]"
         among = "positions[row * length :][: counts[row]]"
     body = _SORT.format(count=count, position=position, b_is_less=_BY_ONE_WORD if sort.words == 1 else _BY_ALL_WORDS)
@@ -238,13 +228,11 @@ for task, count in enumerate(counts):
 
 def _suppress(suppress: primitives.Suppress, spec: PrimitiveSpec) -> PortableKernel:
     fields, common = suppress.fields, textwrap.indent(box_iou.IN_NUMPY[suppress.geometry], " " * 8)
-    return PortableKernel(
-        _named("kept kept_counts boxes order counts limit threshold", *spec.outputs, *spec.inputs),
-        {"length": suppress.length, "ranked": suppress.ranked, "classes": suppress.classes, "most": suppress.most},
-        suppress.tasks,
-        _SUPPRESS.format(fields=fields, overlaps=box_iou.IN_C[suppress.geometry]),
-        _SUPPRESS_IN_NUMPY.format(fields=fields, common=common),
-    )
+    in_c = _SUPPRESS.format(fields=fields, overlaps=box_iou.IN_C[suppress.geometry])
+    in_numpy = _SUPPRESS_IN_NUMPY.format(fields=fields, common=common)
+    given = {"length": suppress.length, "ranked": suppress.ranked, "classes": suppress.classes, "most": suppress.most}
+    names = "kept kept_counts boxes order counts limit threshold"
+    return _kernel(spec, names, suppress.tasks, in_c, in_numpy, **given)
 
 
 # Gaussian elimination with row swaps. Every lane finds the pivot for itself, and they share the updates.
@@ -273,13 +261,7 @@ for (i64 k = 0; k < n; ++k) {
 }
 if (lane == 0) y[task] = product;
 """
-
-
-def _determinant(determinant: primitives.Determinant, spec: PrimitiveSpec) -> PortableKernel:
-    scratch, in_numpy = Scratch(spec), "y[:] = np.linalg.det(x.reshape(y.size, n, n))"
-    arrays = _named("y x spare", *spec.outputs, *spec.inputs, scratch.take(F64, spec.inputs[0].count))
-    return PortableKernel(arrays, {"n": determinant.side}, determinant.count, _DETERMINANT, in_numpy, scratch.sizes)
-
+_DETERMINANT_IN_NUMPY = "y[:] = np.linalg.det(x.reshape(y.size, n, n))"
 
 # Gauss-Jordan elimination with row swaps, of the matrix with the identity beside it.
 _INVERSE = """
@@ -310,25 +292,11 @@ for matrix, result in zip(x.reshape(count, n, n), y.reshape(count, n, n)):
     result[:] = np.linalg.inv(matrix) if np.linalg.slogdet(matrix)[0] else np.nan
 """
 
-
-def _inverse(inverse: primitives.Inverse, spec: PrimitiveSpec) -> PortableKernel:
-    scratch, parameters = Scratch(spec), {"n": inverse.side, "count": inverse.count}
-    arrays = _named("y x spare", *spec.outputs, *spec.inputs, scratch.take(F64, 2 * spec.inputs[0].count))
-    return PortableKernel(arrays, parameters, inverse.count, _INVERSE, _INVERSE_IN_NUMPY, scratch.sizes)
-
-
 _REINTERPRET = f"""
 for (i64 at = task * {_COPY_BYTES} + lane; at < nbytes && at < (task + 1) * {_COPY_BYTES}; at += LANES)
   ((u8 *)y)[at] = ((const u8 *)x)[at];
 """
-
-
-def _reinterpret(copy: primitives.Reinterpret, spec: PrimitiveSpec) -> PortableKernel:
-    arrays, tasks = _named("y x", *spec.outputs, *spec.inputs), sizes.ceildiv(copy.nbytes, _COPY_BYTES)
-    return PortableKernel(
-        arrays, {"nbytes": copy.nbytes}, tasks, _REINTERPRET, "y.view(np.uint8)[:] = x.view(np.uint8)"
-    )
-
+_REINTERPRET_IN_NUMPY = "y.view(np.uint8)[:] = x.view(np.uint8)"
 
 _ENTROPY = """
 if (lane == 0) {
@@ -342,12 +310,7 @@ if (lane == 0) {
 #endif
 }
 """
-
-
-def _entropy(_: primitives.Entropy, spec: PrimitiveSpec) -> PortableKernel:
-    in_numpy = "key[0] = np.random.default_rng().integers(2**63)"
-    return PortableKernel(_named("key", *spec.outputs), {}, 1, _ENTROPY, in_numpy)
-
+_ENTROPY_IN_NUMPY = "key[0] = np.random.default_rng().integers(2**63)"
 
 # A word depends on none of the 226 before it.
 _TWISTER = """
@@ -372,19 +335,27 @@ for first in range(0, count, 227):
 """
 
 
-def _twister(twister: primitives.Twister, spec: PrimitiveSpec) -> PortableKernel:
-    arrays = _named("words seed", *spec.outputs, *spec.inputs)
-    return PortableKernel(arrays, {"count": twister.count}, 1, _TWISTER, _TWISTER_IN_NUMPY)
-
-
-_KERNELS: dict[type, Callable[[Any, PrimitiveSpec], PortableKernel]] = {
-    primitives.Scan: _scan,
-    primitives.Compact: _compact,
-    primitives.Sort: _sort,
-    primitives.Suppress: _suppress,
-    primitives.Determinant: _determinant,
-    primitives.Inverse: _inverse,
-    primitives.Reinterpret: _reinterpret,
-    primitives.Entropy: _entropy,
-    primitives.Twister: _twister,
-}
+def kernel(spec: PrimitiveSpec) -> PortableKernel:
+    match operation := spec.operation:
+        case primitives.Scan():
+            return _scan(operation, spec)
+        case primitives.Sort():
+            return _sort(operation, spec)
+        case primitives.Suppress():
+            return _suppress(operation, spec)
+        case primitives.Compact(rows, length):
+            return _kernel(spec, "positions counts flags", rows, _COMPACT, _COMPACT_IN_NUMPY, length=length)
+        case primitives.Determinant(count, side):
+            spare = F64, spec.inputs[0].count
+            return _kernel(spec, "y x spare", count, _DETERMINANT, _DETERMINANT_IN_NUMPY, spare, n=side)
+        case primitives.Inverse(count, side):
+            spare = F64, 2 * spec.inputs[0].count
+            return _kernel(spec, "y x spare", count, _INVERSE, _INVERSE_IN_NUMPY, spare, n=side, count=count)
+        case primitives.Reinterpret(nbytes):
+            tasks = sizes.ceildiv(nbytes, _COPY_BYTES)
+            return _kernel(spec, "y x", tasks, _REINTERPRET, _REINTERPRET_IN_NUMPY, nbytes=nbytes)
+        case primitives.Entropy():
+            return _kernel(spec, "key", 1, _ENTROPY, _ENTROPY_IN_NUMPY)
+        case primitives.Twister(count):
+            return _kernel(spec, "words seed", 1, _TWISTER, _TWISTER_IN_NUMPY, count=count)
+    raise NotImplementedError(f"{operation.kind} has no portable kernel")

@@ -72,12 +72,10 @@ class CpuBackend(Backend):
             )
 
     def generic(self, spec: Spec, options: KernelOptions) -> Implementation:
-        rendered: Implementation
-        if isinstance(spec, PrimitiveSpec):
-            rendered = self._kernels.portable(portable.kernel(spec))
-        else:
-            rendered = self._kernels.loop(specs.as_loop(spec))
-        return rendered
+        if not isinstance(spec, PrimitiveSpec):
+            return self._kernels.loop(specs.as_loop(spec))
+        kernel = portable.kernel(spec)
+        return replace(self._kernels.portable(kernel), scratch=kernel.scratch)
 
     def _library(self, operand: DType, options: KernelOptions) -> library_gemm.Library:
         loop = partial(self.generic, options=options)

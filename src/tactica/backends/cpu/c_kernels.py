@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 
 from tactica.backends import c_operations as c
 from tactica.backends import specs
 from tactica.backends.c_emitter import Emitter
-from tactica.backends.overflow import must_be_finite
 from tactica.backends.portable import PortableKernel
-from tactica.backends.specs import LoopSpec, Store
+from tactica.backends.specs import LoopSpec, Slot, Store
 from tactica.backends.tactics import NAME, Implementation, PendingLaunch, Source
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.dtypes import F32, I64, DType
@@ -29,7 +27,6 @@ _MAX_PEELED = 16
 _MAX_CUTS = 8
 _PORTABLE_WORK = 100_000
 _EXTREMES = {"max": ">", "min": "<"}
-_EACH_TASK = "for (i64 task = begin; task < end; ++task)"
 PRELUDE = r"""
 #ifdef _WIN32
 #define EXPORT __declspec(dllexport)
@@ -58,8 +55,16 @@ INLINE float float_of_i64(i64 x) {
 class CpuEmitter(Emitter):
     def __init__(self) -> None:
         super().__init__()
-        self.touched_anyway: dict[specs.Slot, None] = {}
+        self.touched_anyway: dict[Slot, None] = {}
         """The slots whose first element is read where a mask does not hold."""
+
+    @contextlib.contextmanager
+    def each_task(self, extents: Sequence[Size]) -> Iterator[Shape]:
+        """The loop over a thread's range of tasks. It gives a task's coordinates among `extents`."""
+        task = sizes.index("task", sizes.product(extents))
+        with self.scope("for (i64 task = begin; task < end; ++task)"):
+            self.define(task, "task")
+            yield sizes.unflatten(task, extents)
 
     def guarded_load(self, load: Scalar) -> str:
         slot, (address,), mask = load.detail
@@ -141,17 +146,18 @@ def tasks_and_inner(spec: LoopSpec) -> tuple[Shape, Shape]:
     return spec.variables[:split], spec.variables[split:]
 
 
-def function(emitter: CpuEmitter, slots: Sequence[tuple[str, specs.Slot]], tasks: Size, work: Size) -> Implementation:
+def function(emitter: CpuEmitter, tasks: Size, work: Size, arrays: Mapping[str, Slot] | None = None) -> Implementation:
+    """What the emitter has written, as a kernel. `arrays` names its buffers, where the emitter has not."""
     head = [f"EXPORT void {NAME}(char *const *buffers, const i64 *parameters, i32 *flag, i64 begin, i64 end) {{"]
-    for name, slot in slots:
+    for name, slot in (arrays or {repr(slot): slot for slot in emitter.slots.values()}).items():
         address = f"(void *)buffers[{slot.index}]"
         if slot in emitter.touched_anyway and sizes.lo(slot.count) < 1:  # An empty tensor may have no address.
             address = f"parameters[{emitter.parameter('i64', slot.count)[1:]}] ? {address} : (void *)buffers"
         head.append(f"  {c.storage_type(slot.dtype)} *const {name} = {address};")
     head += [f"  const i64 {name} = parameters[{at}];" for at, name in enumerate(emitter.parameters.values())]
-    source = Source("c", "loop", "\n".join([*head, emitter.take_text(), "}\n"]))
+    lines = [*head, "  i32 overflowed = 0;", emitter.take_text(), "  if (overflowed) flag[1] = 1;", "}\n"]
     launch = CKernel(tuple(size for _, size in emitter.parameters), tasks, work)
-    return Implementation((PendingLaunch(launch, source),))
+    return Implementation((PendingLaunch(launch, Source("c", "loop", "\n".join(lines))),))
 
 
 def _strip_reductions(spec: LoopSpec) -> list[Scalar]:
@@ -171,18 +177,12 @@ def _strip_reductions(spec: LoopSpec) -> list[Scalar]:
     return moving if loads and all(map(is_a_run, loads)) and not is_nested else []
 
 
-def _in_strips(spec: LoopSpec, reductions: list[Scalar], emitter: CpuEmitter) -> tuple[Size, Size]:
+def _in_strips(spec: LoopSpec, reductions: list[Scalar], emitter: CpuEmitter) -> Implementation:
     """Loop interchange: a strip of the last variable goes inside the reductions, where compilers vectorize it."""
     (*outer, last), across = specs.rows_and_across(spec)
     length = specs.extent(last)
     strip = min(sizes.hi(length), _MAX_STRIP)
     extents = [*map(specs.extent, outer), sizes.ceildiv(length, strip)]
-    task = sizes.index("task", sizes.product(extents))
-    emitter.define(task, "task")
-    *at, number = sizes.unflatten(task, extents)
-    for variable, value in zip(outer, at, strict=True):
-        emitter.define(variable, emitter.size(value))
-    first, width = emitter.size(number * strip), emitter.size(sizes.minimum(length - number * strip, strip))
     totals: dict[Scalar, str] = {}
 
     @contextlib.contextmanager
@@ -196,29 +196,33 @@ def _in_strips(spec: LoopSpec, reductions: list[Scalar], emitter: CpuEmitter) ->
             yield
             emitter.open_loops.pop()
 
-    emitter.hoist(spec.roots(), (last, *across))
-    for node in reductions:
-        (kind, variables), name = node.detail, emitter.fresh()
-        # Left to itself, GCC 12 may put a short array off its alignment in the red zone, and then store to it aligned.
-        emitter.line(f"_Alignas(64) {emitter.accumulator_type(node, _MAX_SERIAL_FLOAT_SUM)} {name}[{strip}];")
-        with along_strip():
-            emitter.line(f"{name}[j] = {c.literal(scalars.identity(kind, node.dtype).number, node.dtype)};")
-        with emitter.loops(variables):
-            emitter.hoist(node.args, (last,))
-            loads = scalars.walk(*node.args, into=lambda x: x.op != "reduce")
-            masks = {x.detail.mask: None for x in loads if x.op == "load" and sizes.free(last) <= x.free}
-            inside = sizes.product(masks)
-            # Each copy of the loop knows its mask, and so needs no masked loads.
-            for header in ("",) if inside == 1 else (f"if ({emitter.size(inside)})", "else"):
-                with emitter.scope(header), along_strip():
-                    term = emitter.value(node.args[0])
-                    emitter.line(f"{name}[j] = {emitter.combined(kind, node.dtype, f'{name}[j]', term)};")
-        totals[node] = f"{name}[j]"
-    with emitter.loops(across), along_strip():
-        for store in spec.stores:
-            emitter.store(store, spec.combine)
+    with emitter.each_task(extents) as (*at, number):
+        for variable, value in zip(outer, at, strict=True):
+            emitter.define(variable, emitter.size(value))
+        first, width = emitter.size(number * strip), emitter.size(sizes.minimum(length - number * strip, strip))
+        emitter.hoist(spec.roots(), (last, *across))
+        for node in reductions:
+            (kind, variables), name = node.detail, emitter.fresh()
+            # Unasked, GCC 12 may put a short array off its alignment in the red zone, and then store to it aligned.
+            emitter.line(f"_Alignas(64) {emitter.accumulator_type(node, _MAX_SERIAL_FLOAT_SUM)} {name}[{strip}];")
+            with along_strip():
+                emitter.line(f"{name}[j] = {c.literal(scalars.identity(kind, node.dtype).number, node.dtype)};")
+            with emitter.loops(variables):
+                emitter.hoist(node.args, (last,))
+                loads = scalars.walk(*node.args, into=lambda x: x.op != "reduce")
+                masks = {x.detail.mask: None for x in loads if x.op == "load" and sizes.free(last) <= x.free}
+                inside = sizes.product(masks)
+                # Each copy of the loop knows its mask, and so needs no masked loads.
+                for header in ("",) if inside == 1 else (f"if ({emitter.size(inside)})", "else"):
+                    with emitter.scope(header), along_strip():
+                        term = emitter.value(node.args[0])
+                        emitter.line(f"{name}[j] = {emitter.combined(kind, node.dtype, f'{name}[j]', term)};")
+            totals[node] = f"{name}[j]"
+        with emitter.loops(across), along_strip():
+            for store in spec.stores:
+                emitter.store(store, spec.combine)
     work = specs.work_per_point(spec, (*outer, last)) * strip // _MIN_STRIP
-    return sizes.product(extents) * sizes.ge(specs.volume(across), 1), work
+    return function(emitter, sizes.product(extents) * sizes.ge(specs.volume(across), 1) * spec.active, work)
 
 
 def _pieces(spec: LoopSpec, inner: Shape) -> Iterator[tuple[Shape, Sequence[Store]]]:
@@ -241,37 +245,23 @@ def _pieces(spec: LoopSpec, inner: Shape) -> Iterator[tuple[Shape, Sequence[Stor
         )
 
 
-def _in_rows(spec: LoopSpec, emitter: CpuEmitter) -> tuple[Size, Size]:
+def loop(spec: LoopSpec) -> Implementation:
+    emitter = CpuEmitter()
+    if reductions := _strip_reductions(spec):
+        return _in_strips(spec, reductions, emitter)
     outer, inner = tasks_and_inner(spec)
-    task = sizes.index("task", specs.volume(outer))
-    at = sizes.unflatten(task, list(map(specs.extent, outer)))
-    body = spec.rewritten(rewrite.Rewriter(rewrite.binding(outer, at)))
-    independent = not spec.serial and not any(node.op in ("checked", "reduce") for node in scalars.walk(*body.roots()))
+    independent = not spec.serial and not any(node.op in ("checked", "reduce") for node in scalars.walk(*spec.roots()))
     if independent and not inner:
         emitter.line("#pragma GCC ivdep")
-    with emitter.scope(_EACH_TASK):
-        emitter.define(task, "task")
+    with emitter.each_task(list(map(specs.extent, outer))) as at:
+        body = spec.rewritten(rewrite.Rewriter(rewrite.binding(outer, at)))
         emitter.hoist(body.roots(), (*inner, *spec.serial))
         for variables, stores in _pieces(body, inner):
             with emitter.loops((*spec.serial, *variables), "" if spec.serial else "#pragma GCC ivdep"):
                 for store in stores:
                     emitter.store(store, spec.combine)
-    return specs.volume(outer) * sizes.ge(specs.volume((*inner, *spec.serial)), 1), specs.work_per_point(spec, outer)
-
-
-def loop(spec: LoopSpec) -> Implementation:
-    emitter = CpuEmitter()
-    watches = any(store.slot.watched or must_be_finite(store.value) for store in spec.stores)
-    if watches:
-        emitter.line("i32 overflowed = 0;")
-    if reductions := _strip_reductions(spec):
-        with emitter.scope(_EACH_TASK):
-            tasks, work = _in_strips(spec, reductions, emitter)
-    else:
-        tasks, work = _in_rows(spec, emitter)
-    if watches:
-        emitter.line("if (overflowed) flag[1] = 1;")
-    return function(emitter, [(repr(slot), slot) for slot in emitter.slots.values()], tasks * spec.active, work)
+    tasks = specs.volume(outer) * sizes.ge(specs.volume((*inner, *spec.serial)), 1) * spec.active
+    return function(emitter, tasks, specs.work_per_point(spec, outer))
 
 
 def portable(kernel: PortableKernel) -> Implementation:
@@ -279,5 +269,4 @@ def portable(kernel: PortableKernel) -> Implementation:
     emitter.parameters = {(name, size): name for name, size in kernel.parameters.items()}
     with emitter.scope("for (i64 task = begin, lane = 0; task < end; ++task)"):
         emitter.line(kernel.c)
-    made = function(emitter, list(kernel.arrays.items()), kernel.tasks, _PORTABLE_WORK)
-    return replace(made, scratch=kernel.scratch)
+    return function(emitter, kernel.tasks, _PORTABLE_WORK, kernel.arrays)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable
-from dataclasses import replace
 
 from tactica.backends import specs
 from tactica.backends.c_emitter import by_varying_factor
@@ -135,8 +134,7 @@ def _function(body: str, slots: Iterable[Slot], parameters: Shape, tasks: Size, 
 def loop(spec: LoopSpec) -> Implementation:
     writer, (outer, inner) = _Writer(), tasks_and_inner(spec)
     task, looped = sizes.index("task", specs.volume(outer)), (*inner, *spec.serial)
-    at = sizes.unflatten(task, list(map(specs.extent, outer)))
-    body = spec.rewritten(rewrite.Rewriter(rewrite.binding(outer, at)))
+    body = spec.rewritten(rewrite.Rewriter(specs.point_at(outer, task)))
     variables = [*map(writer.variable, reversed(looped)), writer.variable(task, "begin, end")]
     for node in scalars.walk(*body.roots()):
         writer.names[node] = writer.let(writer.scalar(node))
@@ -157,5 +155,4 @@ def portable(kernel: PortableKernel) -> Implementation:
     head = [f"{name} = b[{slot.index}]" for name, slot in kernel.arrays.items()]
     head += [f"{name} = p[{at}]" for at, name in enumerate(kernel.parameters)]
     body, parameters = "\n".join([*head, kernel.numpy]), tuple(kernel.parameters.values())
-    made = _function(body, kernel.arrays.values(), parameters, sizes.ge(kernel.tasks, 1), 1)
-    return replace(made, scratch=kernel.scratch)
+    return _function(body, kernel.arrays.values(), parameters, sizes.ge(kernel.tasks, 1), 1)

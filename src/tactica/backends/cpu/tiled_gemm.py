@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tactica.backends import specs
 from tactica.backends.library_gemm import nonempty
@@ -145,28 +144,18 @@ def _point_at_columns(spec: GemmSpec, emitter: CpuEmitter, batch: Sequence[Size]
     emitter.line(f"const float *b = {emitter.buffer(b.slot)} + {emitter.size(b.offset)} + first_column * stride;")
 
 
-def _finished(spec: GemmSpec, emitter: CpuEmitter, tasks: Size, work: Size) -> Implementation:
-    emitter.line("if (overflowed) flag[1] = 1;")
-    made = function(emitter, [(repr(slot), slot) for slot in emitter.slots.values()], tasks, work)
-    return replace(made, guard=nonempty(spec))
-
-
 def render_gemv(spec: GemmSpec) -> Implementation:
     """A task is every row against a few columns, which are read from memory once and are not packed."""
     a, emitter = spec.a, CpuEmitter()
     extents = [*map(specs.extent, spec.batch), sizes.ceildiv(spec.columns, _GEMV_COLUMNS)]
-    task = sizes.index("task", sizes.product(extents))
-    *batch, column_block = sizes.unflatten(task, extents)
     emitter.line(f"float results[1][{_GEMV_COLUMNS}];")
-    emitter.line("i32 overflowed = 0;")
-    with emitter.scope("for (i64 task = begin; task < end; ++task)"):
-        emitter.define(task, "task")
+    with emitter.each_task(extents) as (*batch, column_block):
         _point_at_columns(spec, emitter, batch, column_block, _GEMV_COLUMNS)
         with emitter.loops(specs.moving([spec.row])):
             row = f"{emitter.buffer(a.slot)} + {emitter.size(a.offset + spec.row * a.strides[0])}"
             emitter.line(f"multiply_row(results[0], {row}, b, stride, width, {emitter.size(spec.k_extent)});")
             _store(spec, emitter, (emitter.size(spec.row), "first_column"), ("1", "width"))
-    return _finished(spec, emitter, sizes.product(extents), spec.rows * spec.k_extent * _GEMV_COLUMNS)
+    return function(emitter, sizes.product(extents), spec.rows * spec.k_extent * _GEMV_COLUMNS).guarded(*nonempty(spec))
 
 
 def _prefetch_epilogue(spec: GemmSpec, emitter: CpuEmitter, height: int) -> None:
@@ -206,8 +195,6 @@ def render(spec: GemmSpec, panel: int, point: Values) -> Implementation:
     row_blocks = sizes.maximum(sizes.ceildiv(tiles, _MAX_BLOCK_TILES), 1)
     block_tiles, column_blocks = sizes.ceildiv(tiles, row_blocks), sizes.ceildiv(spec.columns, block)
     extents: list[Size] = [*map(specs.extent, spec.batch), row_blocks, column_blocks, block_tiles]
-    task = sizes.index("task", sizes.product(extents))
-    *batch, row_block, column_block, tile = sizes.unflatten(task, extents)
 
     emitter.line(f'_Static_assert(PANEL == {panel}, "the compiler has other vectors than its flags say");')
     if _reads_in_place(spec):
@@ -217,9 +204,7 @@ def render(spec: GemmSpec, panel: int, point: Values) -> Implementation:
     emitter.line(f"float panels[{block * max_k}] __attribute__((aligned(64))), results[{height}][PANEL];")
     emitter.line(f"const float *rows[{runs}][{height}], *packed = 0;")
     emitter.line("i64 packed_width = 0;")
-    emitter.line("i32 overflowed = 0;")
-    with emitter.scope("for (i64 task = begin; task < end; ++task)"):
-        emitter.define(task, "task")
+    with emitter.each_task(extents) as (*batch, row_block, column_block, tile):
         emitter.line(f"const i64 first_row = {emitter.size((row_block * block_tiles + tile) * height)};")
         rows, turn, k_extent, k_step = map(emitter.size, (spec.rows, tile, spec.k_extent, k_stride))
         emitter.line(f"if (first_row >= {rows}) continue;")
@@ -240,4 +225,4 @@ def render(spec: GemmSpec, panel: int, point: Values) -> Implementation:
             emitter.line(f"const char *ahead = {ahead};")
             _prefetch_epilogue(spec, emitter, height)
             _multiply(spec, emitter, height, panel)
-    return _finished(spec, emitter, sizes.product(extents), spec.k_extent * (height * block // 4))
+    return function(emitter, sizes.product(extents), spec.k_extent * (height * block // 4)).guarded(*nonempty(spec))

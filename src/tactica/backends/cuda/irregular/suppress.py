@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator
 from functools import partial
 
-from tactica.backends import box_iou
+from tactica.backends import box_iou, portable
 from tactica.backends import c_operations as c
 from tactica.backends.cuda.families import CUDA, Request
 from tactica.backends.specs import PrimitiveSpec, Scratch, Slot
@@ -26,13 +26,11 @@ _FEW_KEPT = 512
 
 
 def _render(spec: PrimitiveSpec, nms: Suppress, group: int, most_masked: int, request: Request) -> Implementation:
-    names = ("kept", "kept_counts", "boxes", "order", "counts", "limit", "threshold")
-    given: dict[str, Slot | Size] = dict(zip(names, (*spec.outputs, *spec.inputs), strict=True))
     # With far more tasks than it was made for, they fill the card without a mask, which would only grow.
     fits = sizes.le(nms.tasks * most_masked**2, 4 * _MASK_BITS)
     masked, scratch = sizes.minimum(sizes.ceildiv(nms.ranked, group) * group, most_masked) * fits, Scratch(spec)
-    given |= {"mask": scratch.take(U32, nms.tasks * (masked // 32) * masked), "masked": masked}
-    given |= {"length": nms.length, "ranked": nms.ranked, "classes": nms.classes, "most": nms.most}
+    generic, mask = portable.kernel(spec), scratch.take(U32, nms.tasks * (masked // 32) * masked)
+    given: dict[str, Slot | Size] = {**generic.arrays, "mask": mask, "masked": masked, **generic.parameters}
     before = header(
         "suppress", Position=c.storage_type(spec.outputs[0].dtype), MOST_MASKED=most_masked, FIELDS=nms.fields,
         IS_ROTATED=nms.geometry == "rotated", OVERLAPS=" ".join(box_iou.IN_C[nms.geometry].split()),

@@ -29,11 +29,13 @@ def _is_dense(shape: Shape, strides: Shape) -> bool:
     return all(extent == 1 or got == wanted for extent, got, wanted in zip(shape, strides, _dense(shape), strict=True))
 
 
-def _whole(spec: GemmSpec) -> tuple[Strided, Strided] | None:
-    """The images and filters of all the groups."""
+def _operands(spec: GemmSpec) -> tuple[Strided, Strided] | None:
+    """The images and filters of all the groups, if cuDNN can take them."""
     a, b, groups = spec.a, spec.b, specs.volume(spec.batch)
+    if a.slot.dtype is F16 and spec.store.slot.dtype is not F16:
+        return None  # cuDNN stores float16, which would lose the range and the digits that the output is wide for.
     forms = sizes.linear(a.offset, spec.batch), sizes.linear(b.offset, spec.batch)
-    if forms[0] is None or forms[1] is None:
+    if forms[0] is None or forms[1] is None or len(spec.space) not in (2, 3) or a.slot.dtype not in (F16, BF16, F32):
         return None
     steps = (a.strides[1], b.strides[0])
     if spec.batch:
@@ -41,20 +43,12 @@ def _whole(spec: GemmSpec) -> tuple[Strided, Strided] | None:
     x = Strided(
         a.slot, forms[0][0], (a.shape[0], a.shape[1] * groups, *a.shape[2:]), (a.strides[0], steps[0], *a.strides[2:])
     )
-    return x, Strided(b.slot, forms[1][0], (b.shape[0] * groups, *b.shape[1:]), (steps[1], *b.strides[1:]))
+    w = Strided(b.slot, forms[1][0], (b.shape[0] * groups, *b.shape[1:]), (steps[1], *b.strides[1:]))
+    return (x, w) if x.strides[1] == 1 and _is_dense(w.shape, w.strides) else None
 
 
-def _applies(spec: GemmSpec) -> bool:
-    if spec.a.slot.dtype is F16 and spec.store.slot.dtype is not F16:
-        return False  # cuDNN stores float16, which would lose the range and the digits that the output is wide for.
-    whole = _whole(spec) if len(spec.space) in (2, 3) and spec.a.slot.dtype in (F16, BF16, F32) else None
-    return whole is not None and whole[0].strides[1] == 1 and _is_dense(whole[1].shape, whole[1].strides)
-
-
-def _convolution(spec: GemmSpec, rank: int, guard: Shape, request: Request) -> Implementation:
-    whole, window, dtype = _whole(spec), spec.window, spec.a.slot.dtype
-    assert whole is not None
-    x, w = whole
+def _convolution(spec: GemmSpec, x: Strided, w: Strided, rank: int, guard: Shape, request: Request) -> Implementation:
+    window, dtype = spec.window, x.slot.dtype
     stages = library_gemm.Stages(
         spec, library_gemm.Library(request.loop, lambda *_: Implementation(()), lambda *_: False, dtype, dtype)
     )
@@ -75,7 +69,7 @@ def _convolution(spec: GemmSpec, rank: int, guard: Shape, request: Request) -> I
         algorithm=rank,
         workspace=Workspace(stages.scratch.take(U8, _WORKSPACE).index, _WORKSPACE),
     )
-    aligned = tuple(sizes.eq(one.offset * dtype.itemsize % 16, 0) for one in whole)
+    aligned = tuple(sizes.eq(one.offset * dtype.itemsize % 16, 0) for one in (x, w))
     stages.parts.append(
         Implementation((PendingLaunch(launch),), (*guard, *aligned, *(sizes.ge(pad, 0) for pad in window.pads)))
     )
@@ -84,6 +78,8 @@ def _convolution(spec: GemmSpec, rank: int, guard: Shape, request: Request) -> I
 
 @CUDNN.offers(GemmSpec)
 def _convolutions(spec: GemmSpec, request: Request) -> Iterator[Candidate]:
+    if (operands := _operands(spec)) is None:
+        return
     point, count = request.options.point, request.count(AS_RUNNER_UP if request.is_won() else AS_LIBRARY)
     if is_depthwise(spec, request):
         count = int(request.options.effort > 3)
@@ -92,6 +88,6 @@ def _convolutions(spec: GemmSpec, request: Request) -> Iterator[Candidate]:
     if any(family.tensor_cores for family in request.families):
         only_here = tuple(sizes.eq(n, point(n)) for n in spec.a.shape if not isinstance(n, int))
     where = f" at {'x'.join(map(str, point.all(spec.a.shape)))}" if only_here else ""
-    for rank in range(count if _applies(spec) else 0):
-        render = partial(_convolution, spec, rank, only_here, request)
+    for rank in range(count):
+        render = partial(_convolution, spec, *operands, rank, only_here, request)
         yield Candidate("cudnn", f"{rank}{where}", render, is_library=True)
