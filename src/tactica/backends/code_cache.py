@@ -26,7 +26,5 @@ def find(key: object) -> Compiled | None:
 
 def keep(key: object, compiled: Compiled) -> None:
     if compiled.error is None:
-        head = json.dumps({} if compiled.shared is None else {"shared": compiled.shared, "threads": compiled.threads})
-        cache.write_entry(
-            cache.entry_path("kernels", repr(key)), [zlib.compress(head.encode() + b"\n" + compiled.blob, 1)]
-        )
+        head = json.dumps({"shared": compiled.shared, "threads": compiled.threads}).encode()
+        cache.write_entry(cache.entry_path("kernels", repr(key)), [zlib.compress(head + b"\n" + compiled.blob, 1)])

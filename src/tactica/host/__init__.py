@@ -1,4 +1,4 @@
-"""Steps that run as Python. `runtime/host.py` finds each function, and gives it its settings as keywords."""
+"""Steps that run as Python. `runtime/loading.py` finds each function, and gives it its settings as keywords."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from tactica.ir import dtypes
 from tactica.plugins import registry
-from tactica.runtime.host import HostFunction
+from tactica.runtime.loading import HostFunction
 
 
 def _attribute(stored: Any) -> Any:

@@ -223,7 +223,7 @@ class While(Control):
 class HostCall(Control):
     """Call a Python function with NumPy arrays or objects. Output dims that are new symbols take its results' sizes.
 
-    `function` names an entry of `runtime.host`, and `payload` is its JSON-serializable description of the work.
+    `function` names a module of `tactica.host`, and `payload` is its JSON-serializable description of the work.
     """
 
     function: str

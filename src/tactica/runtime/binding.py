@@ -16,7 +16,7 @@ from tactica.plan.launches import Launch, evaluated
 from tactica.plan.plan import Plan, Segment, Step, Tactic
 
 from . import memory, nvtx, staging
-from .device import Array, Device, PreparedLaunch, Program, Queue, Unsupported
+from .device import Array, PreparedLaunch, Program, Queue, Unsupported
 
 
 class Unmet(Exception):
@@ -97,18 +97,9 @@ def prepared_copies(launch: Launch[Size], plan: Plan, values: Values, queue: Que
         yield first.clone() or queue.prepare(sized, plan.blobs)
 
 
-class Site(NamedTuple):
-    """Where a binding's launches find their memory, and run."""
-
-    constants: Mapping[int, Array]
-    arena: int
-    device: Device
-    queue: Queue
-
-
 class Binding:
-    def __init__(self, layout: Layout, site: Site) -> None:
-        plan, segment, (constants, arena, device, queue) = layout.plan, layout.segment, site
+    def __init__(self, layout: Layout, constants: Mapping[int, Array], arena: int, queue: Queue) -> None:
+        plan, segment, device = layout.plan, layout.segment, queue.device
         self.values = values = layout.values
         self.result_shapes = [values.all(plan.buffers[buffer].shape) for buffer in segment.results]
         offsets = (arena + offset for offset in layout.offsets)

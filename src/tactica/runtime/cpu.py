@@ -125,8 +125,8 @@ class _Gemm(PreparedLaunch):
 
 
 class _CpuQueue(Queue):
-    def __init__(self) -> None:
-        self.flag = np.zeros(2, np.int32)
+    def __init__(self, device: Device) -> None:
+        self.device, self.flag = device, np.zeros(2, np.int32)
 
     def upload(self, address: int, array: np.ndarray[Any, Any]) -> None:
         ctypes.memmove(address, array.ctypes.data, array.nbytes)
@@ -158,7 +158,7 @@ class CpuDevice(Device):
         return _HostMemory(nbytes)
 
     def queue(self) -> Queue:
-        return _CpuQueue()
+        return _CpuQueue(self)
 
 
 @functools.cache

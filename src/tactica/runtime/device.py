@@ -121,6 +121,7 @@ class Fence:
 class Queue(ABC):
     """An ordered stream of work, used by one thread at a time. Work is enqueued between `begin` and `end`."""
 
+    device: Device
     fence = Fence()
     flag: np.ndarray
     """Two int32s. A kernel leaves in the first 1 + the number of the node whose index was out of range, and makes the

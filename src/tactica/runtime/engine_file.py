@@ -92,8 +92,7 @@ def write(target: str | os.PathLike[str], contents: Contents) -> None:
     try:
         remove_abandoned(target)
         with replacing(target, contents.sources) as file:
-            for piece in pieces(contents):
-                file.write(piece)
+            file.writelines(pieces(contents))
             file.flush()
             if os.path.isfile(file.name):
                 os.fsync(file.fileno())

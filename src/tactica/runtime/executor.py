@@ -18,8 +18,7 @@ from tactica.ir.sizes import Expr, Size
 from tactica.ir.values import Values
 from tactica.plan.plan import GENERIC, Block, Branch, Buffer, HostStep, ReadCounts, ReadSizes, Repeat, Segment
 
-from . import host
-from .binding import Binding, Layout, Refused, Site, Unmet
+from .binding import Binding, Layout, Refused, Unmet
 from .device import Array, Device, Memory, Queue, Unsupported
 from .faults import Overflowed
 from .loading import Loaded
@@ -161,9 +160,6 @@ class Executor:
             raise DeviceError("a new shape cannot be set up during stream capture. Run it once before capturing.")
         return self._keep(key, self._new_binding(loaded, segment, Values(dict(symbols))))
 
-    def _site(self, loaded: Loaded) -> Site:
-        return Site(loaded.constants, self._arena.address, self.device, self.queue)
-
     def _keep(self, key: BindingKey, binding: Binding) -> Binding:
         self._bindings[key] = binding
         self._bound_steps += len(binding.steps)
@@ -196,7 +192,7 @@ class Executor:
             if capturing or (self._is_lent and layout.arena_bytes > self._arena.nbytes):
                 return None
             self._make_room(layout.arena_bytes)
-            return self._keep(key, ResizableBinding(layout, self._site(loaded)))
+            return self._keep(key, ResizableBinding(layout, loaded.constants, self._arena.address, self.queue))
         except (Unmet, Unsupported, DeviceError) as reason:  # Its own binding has other tactics, and needs less memory.
             log.debug("This shape cannot share a binding: %s", reason)
             return None
@@ -221,7 +217,7 @@ class Executor:
             layout = Layout(plan, segment, values, refused)
             self._make_room(layout.arena_bytes)
             try:
-                binding = Binding(layout, self._site(loaded))
+                binding = Binding(layout, loaded.constants, self._arena.address, self.queue)
             except Refused as refusal:
                 if refusal.tactic is refusal.step.tactics[-1]:
                     nbytes = max(plan.buffers[buffer].nbytes(values) for buffer in refusal.step.buffers)
@@ -323,13 +319,10 @@ class Executor:
         run.adopt(loop.outputs, [*carried, *(stack.finish(run) for stack in stacks)])
 
     def _host_step(self, step: HostStep, run: Run) -> None:
-        functions = run.loaded.host_functions
-        if id(step) not in functions:
-            work, function = repr((step.function, step.payload)), host.resolve(step.function, step.payload)
-            functions[id(step)] = run.loaded.prepared.setdefault(work, function)
+        function = run.loaded.host_function(step)
         arguments = [self.to_host(run.array(buffer)) for buffer in step.arguments]
         try:
-            results = functions[id(step)](*arguments)
+            results = function(*arguments)
         except Error:
             raise
         except Exception as error:

@@ -2,24 +2,37 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import importlib
 import json
 import math
-from collections.abc import Container, Mapping, MutableMapping
+from collections.abc import Callable, Container, Mapping, MutableMapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tactica.ir import sizes
 from tactica.ir.dtypes import OBJECT, DType
 from tactica.ir.values import Values
-from tactica.plan.plan import Buffer, Plan, Segment, lifetimes_in
+from tactica.plan.plan import Buffer, HostStep, Plan, Segment, lifetimes_in
 
-from . import host, memory
-from .binding import Binding, Layout, Site
+from . import memory
+from .binding import Binding, Layout
 from .device import Array, Device
 from .faults import Faults, Overflowed
+
+HostFunction: TypeAlias = Callable[..., Sequence[Any]]
+
+
+def _resolve(name: str, payload: Any) -> HostFunction:
+    """The payload names a function of `tactica.host.<name>` and its settings, unless that has its own `prepare`."""
+    module = importlib.import_module(f"tactica.host.{name}")
+    if hasattr(module, "prepare"):
+        return module.prepare(payload)
+    function = functools.partial(getattr(module, payload["function"]), **payload["settings"])
+    return lambda *arguments: result if isinstance(result := function(*arguments), tuple) else (result,)
 
 
 @dataclass(eq=False)
@@ -30,11 +43,17 @@ class Loaded:
     constants: dict[int, Array]
     made_for: object = None
     """The call that it was compiled for, if it is a general plan."""
-    host_functions: dict[int, host.HostFunction] = field(default_factory=dict)
-    prepared: dict[str, host.HostFunction] = field(default_factory=dict)
+    host_functions: dict[int, HostFunction] = field(default_factory=dict)
+    prepared: dict[str, HostFunction] = field(default_factory=dict)
     """The host functions of all the engine's plans, by their work. A seed's sequence goes on from plan to plan."""
     overflowed: bool = False
     """Whether float16 could not hold one of its constants, so that it must not run."""
+
+    def host_function(self, step: HostStep) -> HostFunction:
+        if id(step) not in self.host_functions:
+            work = step.function, step.payload
+            self.host_functions[id(step)] = self.prepared.setdefault(repr(work), _resolve(*work))
+        return self.host_functions[id(step)]
 
 
 def raw_value(buffer: Buffer, plan: Plan, weights: Mapping[str, np.ndarray]) -> np.ndarray:
@@ -112,7 +131,7 @@ def load(plan: Plan, weights: Mapping[str, np.ndarray], device: Device, shared: 
         for number, value in raw.items():
             if number in described:
                 queue.upload(arrays[number].address, value)
-        binding = Binding(layout, Site(arrays, arena.address, device, queue))
+        binding = Binding(layout, arrays, arena.address, queue)
         binding.point_at([arrays[buffer].address for buffer in setup.results])
         binding.program.run()
         device.preload(plan, queue)

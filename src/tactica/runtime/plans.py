@@ -16,8 +16,7 @@ from . import loading, profiles
 from .binding import Unmet
 from .device import Array, Device
 from .engine_file import Contents
-from .host import HostFunction
-from .loading import Loaded
+from .loading import HostFunction, Loaded
 from .targets import Planned
 
 Compile: TypeAlias = Callable[[Contents, Profile, Example, str | None], Plan]

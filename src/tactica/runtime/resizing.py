@@ -19,8 +19,8 @@ from tactica.plan.launches import CudaKernel, Launch
 from tactica.plan.plan import Plan, Segment
 from tactica.plan.symbols import expressions_in
 
-from .binding import Binding, Layout, Site, choose, prepared_copies
-from .device import PreparedLaunch, Queue
+from .binding import Binding, Layout, choose, prepared_copies
+from .device import Array, PreparedLaunch, Queue
 
 _RECENT_SHAPES, _FREQUENT = 256, 32
 """A shape gets a binding of its own if it is the first, comes twice in a row, or comes this often while recent."""
@@ -129,9 +129,9 @@ class _Group:
 
 
 class ResizableBinding(Binding):
-    def __init__(self, layout: Layout, site: Site) -> None:
+    def __init__(self, layout: Layout, constants: Mapping[int, Array], arena: int, queue: Queue) -> None:
         self._by_launch: dict[int, _Group] = {}
-        super().__init__(layout, site)
+        super().__init__(layout, constants, arena, queue)
         self._groups = [group for group in self._by_launch.values() if group.sizes]
         self._rooms = [(factors, room) for factors, room in layout.rooms.items() if expressions_in(factors)]
         self._results = [layout.plan.buffers[buffer].shape for buffer in layout.segment.results]

@@ -14,7 +14,7 @@ from tactica.ir.constraints import format_shape
 from tactica.ir.dtypes import OBJECT, DType
 from tactica.ir.interface import TensorSpec
 
-from . import host, tensors
+from . import tensors
 from .device import VECTOR_BYTES, Array
 from .dlpack import DeviceArray
 from .executor import Executor
@@ -43,8 +43,9 @@ class Inputs:
 
     def values_of(self, array: Array) -> tuple[int, ...]:
         """What a plan may need of an input that decides shapes."""
-        if array.dtype is OBJECT:
-            return (host.ranks_present(array.owner),)
+        if array.dtype is OBJECT:  # Of a sequence or an optional, that is a bit for each rank among its tensors.
+            held = array.owner if isinstance(array.owner, (list, tuple)) else [array.owner]
+            return (sum({1 << np.ndim(tensor) for tensor in held}) if array.owner is not None else 0,)
         return tensors.as_integers(array.owner if array.on_host else self._executor.to_host(array))
 
     def place(self, array: Array, name: str, decides_shapes: bool) -> Array:

@@ -8,7 +8,7 @@ import threading
 from typing import Any
 
 from tactica.errors import DeviceError
-from tactica.plan.launches import CudaKernel, Launch
+from tactica.plan.launches import CudaKernel
 from tactica.runtime.device import Device, Memory
 
 from .driver import check, cu
@@ -73,8 +73,6 @@ class Gpu(Device):
         self.is_exclusive = self.attribute("COMPUTE_MODE") == int(cu.CUcomputemode.CU_COMPUTEMODE_EXCLUSIVE_PROCESS)
         self._functions: dict[tuple[bytes, str], tuple[Any, int]] = {}
         self._loading = threading.Lock()
-        self.preloaded: set[Launch[int]] = set()
-        """The library calls that have been made ready."""
         self.libraries: dict[str, Any] = {}
         """What all of its queues share, by library."""
 

@@ -43,6 +43,7 @@ class _EventFence(Fence):
 class Stream(Queue):
     """The caller may destroy a stream once a call has returned, so after that only the fence stands for its work."""
 
+    device: Gpu
     fence: _EventFence
 
     def __init__(self, device: Gpu) -> None:
