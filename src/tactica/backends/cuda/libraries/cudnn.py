@@ -32,10 +32,12 @@ def _is_dense(shape: Shape, strides: Shape) -> bool:
 def _operands(spec: GemmSpec) -> tuple[Strided, Strided] | None:
     """The images and filters of all the groups, if cuDNN can take them."""
     a, b, groups = spec.a, spec.b, specs.volume(spec.batch)
+    if len(spec.space) not in (2, 3) or a.slot.dtype not in (F16, BF16, F32):
+        return None
     if a.slot.dtype is F16 and spec.store.slot.dtype is not F16:
         return None  # cuDNN stores float16, which would lose the range and the digits that the output is wide for.
     forms = sizes.linear(a.offset, spec.batch), sizes.linear(b.offset, spec.batch)
-    if forms[0] is None or forms[1] is None or len(spec.space) not in (2, 3) or a.slot.dtype not in (F16, BF16, F32):
+    if forms[0] is None or forms[1] is None:
         return None
     steps = (a.strides[1], b.strides[0])
     if spec.batch:
