@@ -9,6 +9,8 @@ VIEWS = {
     "cropped shuffle": ((7, 3), lambda i, c: ((i + 1) % 2 * 3 + c, (i + 1) // 2), (6, 5)),
     "slice": ((2, 3), lambda i, j: (i + 1, 2, j), (4, 3, 5)),
     "roll": ((5, 2), lambda i, j: (j, (i + 3) % 5), (2, 5)),
+    "windows of a roll": ((12,), lambda i: ((i + 9) % 12 // 4, (i + 9) % 12 % 4), (3, 4)),
+    "roll of windows": ((4, 3), lambda i, j: ((i + 4 * j + 2) % 12,), (12,)),
     "cropped windows": ((20,), lambda i: (i // 10 * 2 + i % 5 // 3, i // 5 % 2 * 3 + i % 5 % 3), (4, 6)),
     "cropped rows": ((12,), lambda i: (i // 4, (i % 4 + 1) // 3, (i % 4 + 1) % 3), (3, 2, 3)),
     "gaps": ((3, 2), lambda i, j: (4 * i + j,), (12,)),

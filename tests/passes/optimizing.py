@@ -16,6 +16,11 @@ ON_CARD = {"simulate": "sm_90", "precision": "fp16", "tolerance": 1e-2}
 """The same for `support.check`."""
 
 
+def half_precision(device):
+    """What `support.check` takes to run in fp16 on a GPU, or as one would."""
+    return ON_CARD if device == "cpu" else {"device": device, "precision": "fp16", "tolerance": 1e-2}
+
+
 def optimized(made, is_for_gpu=False, **settings):
     imported = convert(reader.read(made), Profile(), is_for_gpu=is_for_gpu)
     optimize(imported.graph, Context(Values(imported.symbols.hints), **settings))

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from optimizing import CARD, ON_CARD, kinds, optimized
+from optimizing import CARD, half_precision, kinds, ops, optimized
 from support import check, model, noise
 
 WEIGHTS = {
@@ -29,8 +29,8 @@ def normed(norm, tail="p = MatMul(n, w) y = Add(p, c)", **weights):
     return model(f"(float[N,5,32] t) => (float[N,5,32] y) {{ x = MatMul(t, u) {norm} {tail} }}", WEIGHTS | weights)
 
 
-def hold(made, device):
-    check(made, *INPUTS, **(ON_CARD if device == "cpu" else {"device": device, "precision": "fp16", "tolerance": 1e-2}))
+def hold(made, device, *inputs):
+    check(made, *(inputs or INPUTS), **half_precision(device))
 
 
 @pytest.mark.parametrize("name", NORMS)
@@ -83,5 +83,24 @@ def test_what_cannot_be_folded_stays_a_step(norm, tail, device):
     ],
 )
 def test_a_norm_is_folded_only_where_that_pays(name, rows, columns, folds):
-    text = f"(float[{rows},32] t) => (y) {{ x = MatMul(t, u) {NORMS[name]} y = MatMul(n, w) }}"
-    assert kinds(optimized(model(text, WEIGHTS | {"w": noise(32, columns)}), **CARD)).count("LoopNest") == 2 - folds
+    """The GEMM before it has more columns, and so leaves no sums."""
+    text = f"(float[{rows},32] t) => (y, k) {{ z = MatMul(t, wide) x, k = Split<axis=1, num_outputs=2>(z) "
+    text += f"{NORMS[name]} y = MatMul(n, w) }}"
+    graph = optimized(model(text, WEIGHTS | {"w": noise(32, columns)}), **CARD)
+    assert any(body.reduces for op in ops(graph) for body in op.bodies()) != folds
+
+
+@pytest.mark.parametrize("name", NORMS)
+@pytest.mark.parametrize("tail", ["y = MatMul(n, w)", "p = MatMul(n, w) a = Relu(p) o = MatMul(a, u) y = Add(o, n)"])
+def test_with_many_rows_the_gemm_before_leaves_the_sums(name, tail, device):
+    made = model(f"(float[3,50,32] t) => (float[3,50,32] y) {{ x = MatMul(t, u) {NORMS[name]} {tail} }}", WEIGHTS)
+    _, before, after, *rest = ops(optimized(made, **CARD))
+    assert before.second.is_moments
+    assert after.moments is before.outputs[1]
+    assert len(rest) == tail.count("MatMul") - 1
+    hold(made, device, {"t": noise(3, 50, 32)}, {"t": noise(3, 50, 32) + 3}, {"t": np.zeros((3, 50, 32), "f")})
+
+
+def test_rows_of_one_value_give_the_bias(device):
+    text = "(float[70,32] t) => (float[70,32] y) { x = MatMul(t, u) n = LayerNormalization(x, g, b) y = MatMul(n, w) }"
+    hold(model(text, WEIGHTS | {"u": np.full((32, 32), 1 / 31, "f")}), device, {"t": noise(70, 32) + 1})

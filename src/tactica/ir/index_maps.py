@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from tactica.ir import rewrite, sizes
+from tactica.ir import reshape, rewrite, sizes
 from tactica.ir.sizes import Atom, Shape, Size
 
 
@@ -29,8 +29,33 @@ def _divisions(size: Size) -> Iterator[Atom]:
                 yield atom
 
 
-def _next_split(found: Split, exact: bool) -> tuple[Size, Shape, dict[Atom, Size]] | None:
-    """A variable, those that take its place, and the substitution."""
+_Step: TypeAlias = tuple[Shape, Shape, dict[Atom, Size]]
+"""Some variables, those that take their place, and the substitution."""
+
+
+def _next_roll(found: Split) -> _Step | None:
+    """For (x + shift) % period, where some variables count x through the period. It may be cut into runs."""
+    remainders = (atom for index in found.indices for atom in _divisions(index) if atom.kind == "mod")
+    for atom in sorted(remainders, key=lambda atom: -sizes.depth(atom.args[0])):  # One cut into runs tells more.
+        (whole, runs), run = atom.args, 1
+        inner = next((one for one in sizes.atoms(whole) if isinstance(whole - sizes.of_atom(one), int)), None)
+        if inner and inner.kind == "div":
+            run = inner.args[1]
+            whole = inner.args[0] + (whole - sizes.of_atom(inner)) * run
+        old = tuple(variable for variable in found.variables if sizes.free(variable) <= atom.free)
+        extents, form = list(map(sizes.extent_of, old)), sizes.linear(whole, old)
+        if not old or form is None or not isinstance(shift := form[0], int) or sizes.product(extents) != runs * run:
+            continue
+        high, low = sizes.index(f"{old[0]!r}r", runs), sizes.index(f"{old[0]!r}s", run)
+        values = reshape.inverse(old, extents, whole - shift, (high * run + low - shift) % (runs * run))
+        if values is not None:
+            known = ((whole % run, low), (whole % (runs * run), high * run + low))
+            within = {size.atom: value for size, value in known if not isinstance(size, int) and size.atom}
+            return old, (high,) if run == 1 else (high, low), rewrite.binding(old, values) | within | {atom: high}
+    return None
+
+
+def _next_split(found: Split, exact: bool) -> _Step | None:
     # The largest divisor comes first, so that equal indices split alike, and into the fewest variables.
     divisions = (atom for index in found.indices for atom in _divisions(index))
     for atom in sorted(divisions, key=lambda atom: -sizes.hi(atom.args[1])):
@@ -39,13 +64,10 @@ def _next_split(found: Split, exact: bool) -> tuple[Size, Shape, dict[Atom, Size
             shift, extent, name = dividend - variable, sizes.extent_of(variable), repr(variable)
             if not isinstance(shift, int) or (exact and (shift or extent % divisor != 0)):
                 continue
-            if atom.kind == "mod" and divisor == extent:  # A roll.
-                rolled = sizes.index(f"{name}r", extent)
-                return variable, (rolled,), {atom: rolled, sizes.atom_of(variable): (rolled - shift) % extent}
             count = extent // divisor if not shift and extent % divisor == 0 else sizes.ceildiv(extent + shift, divisor)
             if shift >= 0 and sizes.hi(count) > 1:
                 high, low = sizes.index(f"{name}h", count), sizes.index(f"{name}l", divisor)
-                return variable, (high, low), {sizes.atom_of(variable): high * divisor + low - shift}
+                return (variable,), (high, low), {sizes.atom_of(variable): high * divisor + low - shift}
     return None
 
 
@@ -56,12 +78,14 @@ def split_variables(variables: Sequence[Size], indices: Sequence[Size], exact: b
     """
     found = Split(tuple(v for v in variables if not isinstance(v, int)), tuple(variables), tuple(indices))
     for _ in range(sizes.MAX_DEPTH):
-        if (step := _next_split(found, exact)) is None:
+        if (step := (None if exact else _next_roll(found)) or _next_split(found, exact)) is None:
             break
         old, new, substitution = step
         rewriter = rewrite.Rewriter(substitution)
-        kept = tuple(part for variable in found.variables for part in (new if variable == old else (variable,)))
-        replaced = tuple((rewriter.size(value), n) for value, n in (*found.replaced, (old, sizes.extent_of(old))))
+        successors = dict.fromkeys(old, Shape()) | {old[0]: new}
+        kept = tuple(part for variable in found.variables for part in successors.get(variable, (variable,)))
+        bounds = (*found.replaced, *((variable, sizes.extent_of(variable)) for variable in old))
+        replaced = tuple((rewriter.size(value), extent) for value, extent in bounds)
         found = Split(kept, rewriter.sizes(found.values), rewriter.sizes(found.indices), replaced)
     return found
 

@@ -36,6 +36,7 @@ from .operands import prepare_operands
 from .precision import choose_storage
 from .recurrent_weights import prepare_recurrent_weights
 from .rolls import recognize_rolls
+from .row_permutations import move_row_permutations
 from .scales import fold_scales
 from .simplify import compose_views, remove_dead
 from .slice_pushdown import push_down_slices
@@ -48,12 +49,12 @@ Observer: TypeAlias = Callable[[str, Graph], None]
 
 ALGEBRA: list[Pass] = [
     resolve_affine_indices,
-    recognize_rolls,
     fold_uniform_masks,
     recognize_attention,
     shape_channels,
     push_down_slices,
     fuse_horizontally,
+    move_row_permutations,
     multiply_in_eight_bits,
     fold_upsampling,  # After eight bits, whose weights cannot be summed.
     unroll_small_gemms,
@@ -85,6 +86,7 @@ MEMORY: list[Pass] = [
 ]
 """These decide what is stored, and how. Their copies are deliberate, so views are no longer composed."""
 _FUSING = {
+    move_row_permutations,
     fold_norms,
     fuse_gates,
     fold_upsampling,
@@ -123,6 +125,7 @@ def _optimize_block(graph: Graph, context: Context, outermost: bool, after_pass:
         if verify_each_pass:
             verify(graph, outermost, after=name)
 
+    recognize_rolls(graph)  # Its slices are hard to tell once other views have been composed into them.
     finish("simplify", changed=True, compose=True)
     for run in (*ALGEBRA, *MEMORY):
         if context.fuse or run not in _FUSING:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-from tactica.ir import scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.graph import Graph
 from tactica.ir.ops import LoopNest
 from tactica.ir.scalars import Scalar
-
-from .context import Context
 
 
 def _unguarded(value: Scalar) -> Scalar:
@@ -20,7 +18,7 @@ def _as_view(op: LoopNest) -> Scalar | None:
     if not op.concat or len(op.concat[0]) != 2 or op.body.op != "select":
         return None
     (head, _), axis = op.concat
-    first, second = map(_unguarded, op.body.args[1:])
+    first, second = (_unguarded(loops.expand(piece, lambda loop: loop.is_view)) for piece in op.body.args[1:])
     if first.op != "load" or second.op != "load" or first.detail.source is not second.detail.source or first.children:
         return None
     at, boundary, source = op.variables[axis], head.shape[axis], first.detail.source
@@ -34,7 +32,7 @@ def _as_view(op: LoopNest) -> Scalar | None:
     return scalars.load(source, indices)
 
 
-def recognize_rolls(graph: Graph, context: Context) -> None:
+def recognize_rolls(graph: Graph) -> None:
     """A shifted window's roll then costs no kernel: it joins the norm before it, or the GEMM's epilogue."""
     for op in graph.ops:
         if isinstance(op, LoopNest) and (view := _as_view(op)) is not None:
