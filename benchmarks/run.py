@@ -22,6 +22,7 @@ def parse_arguments() -> argparse.Namespace:
         "--peers", nargs="*", choices=RUNNERS, default=RUNNERS, help="what to time beside tactica (default: all)"
     )
     parser.add_argument("--no-tactica", action="store_true", help="time only the peers")
+    parser.add_argument("--brief", action="store_true", help="leave out host time, loading and refitting")
     parser.add_argument("--precision", choices=["fp16", "tf32"], help="in place of each workload's own")
     parser.add_argument(
         "--variants", nargs="*", choices=list(VARIANTS), default=[], help="further engines to time, where they apply"
@@ -51,6 +52,7 @@ def main() -> int:
         for name, work in workloads.items()
     }
     for name, job in jobs.items():
+        job["brief"] = args.brief
         job["variants"] = [variant for variant in args.variants if name in VARIANTS[variant].workloads]
     args.out.mkdir(parents=True, exist_ok=True)
     machine: turns.Record = {}

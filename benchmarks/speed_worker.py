@@ -126,6 +126,12 @@ class SpeedWorker(Worker):
         result["first_call_ms"] = measure.host_milliseconds(runner.call)
         self.check("tactica", runner)
         self.time_runners()
+        with self.attempt("profiling tactica", result, "profile_failure"):
+            result["profile"] = [dataclasses.asdict(step) for step in context.profile(runner.inputs)]
+        if self.job["variants"]:
+            self.measure_variants(path, build)
+        if self.job["brief"]:
+            return
 
         with self.attempt("timing tactica's host side", result, "host_failure"):
             result["host_us"] = measure.host_microseconds([runner.call], self.device)
@@ -140,12 +146,8 @@ class SpeedWorker(Worker):
                 latest: dict[str, Any] = {}  # as in a caller's loop, which holds one result while it asks for the next
                 calls = [lambda given=other.inputs: latest.update(context.run(given)) for other in others]
                 result["host_us_inputs_only"] = measure.host_microseconds(calls, self.device)
-        with self.attempt("profiling tactica", result, "profile_failure"):
-            result["profile"] = [dataclasses.asdict(step) for step in context.profile(runner.inputs)]
         with self.attempt("building again, and loading", result, "load_failure"):
             result |= measure_in_new_process(path, engine, self.model, self.shape, self.precision, self.job)
-        if self.job["variants"]:
-            self.measure_variants(path, build)
         with self.attempt("refitting", result, "refit_failure"):
             began = time.perf_counter()
             engine.refit(path)

@@ -108,11 +108,12 @@ def serve(job: Job, pipe: Connection) -> None:
         pipe.send(job.record)
 
 
-def run_stage(stage: str, pipes: dict[str, Connection], records: dict[str, Record], jobs: int, seconds: float) -> None:
-    """Take each workload that has not failed through a stage, `jobs` at a time. Give up on the rest after `seconds`."""
+def run_stage(stage: str, pipes: dict[str, Connection], records: dict[str, Record], args: argparse.Namespace) -> None:
+    """Take each workload that has not failed through a stage, and save the records as each ends."""
+    jobs = 1 if stage in ALONE else cores()
     waiting = [name for name in pipes if "failure" not in records[name]]
     running: dict[Connection, str] = {}
-    deadline = time.time() + seconds
+    deadline = time.time() + args.stage_seconds
     while (waiting or running) and time.time() < deadline:
         while waiting and len(running) < jobs:
             running[pipes[waiting[0]]] = waiting[0]
@@ -123,6 +124,7 @@ def run_stage(stage: str, pipes: dict[str, Connection], records: dict[str, Recor
                 records[name] = pipe.recv()
             except EOFError:
                 records[name]["failure"] = f"{stage}: its process died"
+            write_json(args.out, list(records.values()))
     for name in (*waiting, *running.values()):
         records[name]["failure"] = f"{stage}: out of time"
     for process in multiprocessing.active_children():
@@ -193,7 +195,7 @@ def main() -> int:
                 theirs.close()
             # Stages do not overlap, so that nothing else is on the card while a tuner or this sweep times.
             for stage in ("export", "tune_pytorch", "compile_pytorch", "build", "time"):
-                run_stage(stage, pipes, records, 1 if stage in ALONE else cores(), args.stage_seconds)
+                run_stage(stage, pipes, records, args)
                 write_json(args.out, list(records.values()))
                 print(f"[{time.time() - began:.0f} s] {stage} is done", flush=True)
         finally:
