@@ -12,7 +12,7 @@ from typing import Any
 from tactica.ir.dtypes import DType
 from tactica.ir.sizes import Shape, Size
 from tactica.ir.values import Values
-from tactica.plan.launches import Launch
+from tactica.plan.launches import Integer, Launch
 
 from .specs import Spec
 
@@ -44,6 +44,11 @@ class Compiled:
     shared: int | None = None
     """The bytes of dynamic shared memory, where it is the compiler that decides them. So too `threads`."""
     threads: int | None = None
+
+
+@dataclass(frozen=True)
+class Direction(Integer[Size]):
+    """An argument that may be 1, for a kernel to take its tiles from last to first. See `compiler.directions`."""
 
 
 @dataclass(frozen=True)

@@ -52,6 +52,7 @@ from tactica.runtime.targets import AbsentDevice
 from .assembly import Assembler, step_nodes, traffic
 from .collector import collecting_rarely
 from .device_sizes import SegmentJoiner
+from .directions import alternate_directions
 from .dump import Dump
 from .faint_inputs import check_on_device, narrowed_inputs
 from .options import Options
@@ -163,6 +164,7 @@ class Pipeline:
         tactics, blobs, sources = self._choose(backend, kernel_options, imported, points, described, in_tf32)
         # State is written in place after its last reader, which is an order that its tensors do not show.
         overlapping = arrange_waves(graph, points.opt) if is_gpu and fuse and not kept else set()
+        tactics = alternate_directions(graph, tactics, overlapping) if is_gpu else tactics
         assembler = Assembler(self.recipe.weights, described, tactics, [one.memory for one in kept], overlapping)
         body = assembler.block(graph)
         setup = assembler.setup()

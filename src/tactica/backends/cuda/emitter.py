@@ -10,10 +10,11 @@ from functools import partial
 from typing import TypeVar
 
 from tactica.backends import c_operations as c
+from tactica.backends import specs
 from tactica.backends.c_emitter import Emitter
 from tactica.backends.overflow import infinity_means_overflow
-from tactica.backends.specs import TRUE, Slot, Store
-from tactica.backends.tactics import KernelOptions, Source
+from tactica.backends.specs import TRUE, AttentionSpec, GemmSpec, LoopSpec, Slot, Store
+from tactica.backends.tactics import Direction, KernelOptions, Source
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BF16, E4M3FN, F16, F32, I8, DType
 from tactica.ir.scalars import Scalar
@@ -23,6 +24,8 @@ from tactica.plan.launches import Argument, Divisor, FaultFlag, Integer, Pointer
 _T = TypeVar("_T")
 _LIMIT = 2**31 - 1
 _VECTOR_BYTES = 16
+_LONG_BYTES = 12 << 20
+"""A kernel that moves as much may not leave it all in L2."""
 _ERF_AS_TANH = (1.12837917, 1), (0.1009, 3)
 """The factors and powers of a polynomial whose tanh is erf, within the rounding of 16 bits."""
 
@@ -59,6 +62,11 @@ def kernel_arguments(slots: Iterable[Slot], parameters: Iterable[tuple[str, Size
     arguments: list[Argument[Size]] = [Pointer(slot.index) for slot in slots]
     arguments += [Divisor(size) if kind == "magic" else Integer(size, int(kind[1:])) for kind, size in parameters]
     return arguments
+
+
+def moved_bytes(slots: Iterable[Slot], options: KernelOptions) -> int:
+    """Without the weights."""
+    return sum(options.point(slot.count) * slot.dtype.itemsize for slot in slots if not slot.fixed)
 
 
 def allows_fast_math(options: KernelOptions, output: DType) -> bool:
@@ -173,6 +181,22 @@ class CudaEmitter(Emitter):
         """While it is a list, loads are assigned to members of a struct, listed here as (type, name, first load)."""
         self.keeps_largest = self.has_largest = False
         """Whether `watch` may leave its test to the template, through the variable `largest`, and whether it has."""
+        self._is_long = self._has_direction = False
+
+    @classmethod
+    def of(cls, spec: LoopSpec | GemmSpec | AttentionSpec, options: KernelOptions) -> CudaEmitter:
+        """For a kernel that does all of a spec, in any order."""
+        second = specs.second_output(spec)
+        stores = [*spec.stores] if isinstance(spec, LoopSpec) else [spec.store]
+        stores += [second.store] if second and not second.is_moments else []
+        emitter = cls(options, *(store.slot.dtype for store in stores))
+        emitter._is_long = moved_bytes(specs.slots_of(spec), options) >= _LONG_BYTES
+        return emitter
+
+    def directed(self, position: str, count: Size) -> str:
+        """The position, or its mirror image if the kernel is a long one and is told to go backward."""
+        self._has_direction |= self._is_long
+        return f"(is_backward ? {self.size(count)} - 1 - {position} : {position})" if self._is_long else position
 
     def values(self, roots: Sequence[Scalar]) -> list[str]:
         while self.exchange_bytes and (ready := self._ready_exchanges(roots)):
@@ -338,7 +362,9 @@ class CudaEmitter(Emitter):
         slots = [self.slots[index] for index in sorted(self.slots)]
         declared = [(f"{c.storage_type(slot.dtype)} *", repr(slot)) for slot in slots]
         declared += [("u64 " if kind == "magic" else f"{kind} ", name) for (kind, _), name in self.parameters.items()]
-        arguments = kernel_arguments(slots, self.parameters) + [FaultFlag()] * self.reports
+        declared += [("i32 ", "is_backward")] * self._has_direction
+        arguments = kernel_arguments(slots, self.parameters) + [Direction(0, 32)] * self._has_direction
+        arguments += [FaultFlag()] * self.reports
         return declared + [("i32 *", "flag")] * self.reports, arguments
 
     @property

@@ -14,7 +14,7 @@ from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 from tactica.plan.launches import CudaKernel
 
-from .emitter import CudaEmitter, PlainSource
+from .emitter import CudaEmitter, PlainSource, moved_bytes
 from .target import Target
 
 _MAX_HELD = 32
@@ -106,8 +106,7 @@ def kernel(
 ) -> Implementation:
     declared, arguments = emitter.signature()
     head = f'extern "C" __global__ __launch_bounds__({threads}) void {NAME}({", ".join(map("".join, declared))}) {{'
-    moved = sum(options.point(slot.count) * slot.dtype.itemsize for slot in emitter.slots.values() if not slot.fixed)
-    streams = moved >= _STREAM_BYTES
+    streams = moved_bytes(emitter.slots.values(), options) >= _STREAM_BYTES
     source = PlainSource("cuda", label + "_stream" * streams, "\n".join([head, emitter.take_text(), "}\n"]))
     launch = CudaKernel((grid,), threads, tuple(arguments), dependent_launch=target.overlaps, prefers_l1=streams)
     return Implementation((PendingLaunch(launch, source),), emitter.guard)
@@ -124,7 +123,8 @@ def begin(emitter: CudaEmitter, stores: Sequence[Store], early: bool = True) -> 
 
 def thread_index(count: Size, threads: int, emitter: CudaEmitter) -> Size:
     thread, kind = sizes.index("thread", count), emitter.index_type(count + threads)
-    emitter.line(f"const {kind} thread = ({kind})blockIdx.x * {threads} + threadIdx.x;")
+    block = emitter.directed("blockIdx.x", sizes.ceildiv(count, threads))
+    emitter.line(f"const {kind} thread = ({kind}){block} * {threads} + threadIdx.x;")
     emitter.line(f"if (thread >= {emitter.size(count)}) return;")
     emitter.define(thread, "thread")
     return thread
@@ -189,8 +189,9 @@ def _cooperative(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Si
     emitter.exchange_bytes = max(8 * schedule.threads, _EXCHANGE_BYTES if lanes > 1 else 0)
     emitter.threads = schedule.threads
     emitter.line(f"__shared__ __align__(16) u8 shared[{emitter.exchange_bytes}];")
+    block = emitter.directed("blockIdx.x", sizes.ceildiv(count, groups))
     emitter.line(
-        f"const {kind} wanted = ({kind})blockIdx.x * {groups} + threadIdx.x {own}, member = threadIdx.x {member};"
+        f"const {kind} wanted = ({kind}){block} * {groups} + threadIdx.x {own}, member = threadIdx.x {member};"
     )
     # Groups past the end repeat the last row, since every thread must reach the barriers.
     emitter.line(f"const {kind} row = wanted < {emitter.size(count)} ? wanted : {emitter.size(count)} - 1;")
@@ -210,7 +211,7 @@ def _cooperative(spec: LoopSpec, schedule: Schedule, emitter: CudaEmitter) -> Si
 
 
 def render(spec: LoopSpec, schedule: Schedule, target: Target, options: KernelOptions) -> Implementation:
-    emitter = CudaEmitter(options, *(store.slot.dtype for store in spec.stores))
+    emitter = CudaEmitter.of(spec, options)
     write = _cooperative if schedule.group_size > 1 else _pointwise if schedule.axis is None else _tiled
     blocks = write(spec, schedule, emitter)
     grid = blocks * spec.active * sizes.ge(specs.volume((*spec.variables, *spec.serial)), 1)

@@ -12,7 +12,7 @@ from tactica.backends import c_operations as c
 from tactica.backends import specs
 from tactica.backends.cuda.emitter import CudaEmitter, without_last_rounding
 from tactica.backends.specs import AttentionSpec, GemmSpec, NormedGemmSpec, Store
-from tactica.backends.tactics import KernelOptions, Source
+from tactica.backends.tactics import Source
 from tactica.ir import rewrite, scalars, sizes
 from tactica.ir.contractions import MEAN, MOMENT_BLOCK, QUERY_GROUP, ROW_STATISTICS, SCORE_BLOCK, VARIANCE
 from tactica.ir.dtypes import F32, I32
@@ -65,11 +65,6 @@ def clamped(emitter: CudaEmitter, text: str, extent: Size, may_exceed: bool) -> 
 
 def _result_shape(spec: GemmSpec | AttentionSpec) -> tuple[Size, Size]:
     return (spec.rows, spec.columns) if isinstance(spec, GemmSpec) else (spec.q.shape[0], spec.v.shape[1])
-
-
-def gemm_emitter(spec: GemmSpec, options: KernelOptions) -> CudaEmitter:
-    second = [spec.second.store] if spec.second and not spec.second.is_moments else []
-    return CudaEmitter(options, *(store.slot.dtype for store in (spec.store, *second)))
 
 
 def fused_second(spec: GemmSpec, lanes: int) -> specs.SecondOutput | None:
@@ -272,7 +267,9 @@ def write_locate(
     grid = (specs.volume(spec.batch), *map(sizes.ceildiv, _result_shape(spec), (rows, columns)))
     position = sizes.index("position", sizes.product(grid))
     emitter.line("struct Tile { int batch, row, column; };")
-    with function(emitter, "Tile locate(int position", {"position": position}):
+    with function(emitter, "Tile locate(int position", {}):
+        is_ordered = isinstance(spec, AttentionSpec) and spec.is_causal
+        emitter.define(position, "position" if is_ordered else emitter.directed("position", sizes.product(grid)))
         place = list(sizes.unflatten(position, grid))
         if alternating:
             place[1] = sizes.choose(place[1] % 2, place[1] // 2, grid[1] - 1 - place[1] // 2)

@@ -110,7 +110,7 @@ def _unrolled(reduction: Scalar, variables: Shape) -> Scalar:
 
 
 def render(spec: LoopSpec, strip: Strip, target: Target, options: KernelOptions) -> Implementation:
-    emitter, found = CudaEmitter(options, *(store.slot.dtype for store in spec.stores)), _stencil(spec, options)
+    emitter, found = CudaEmitter.of(spec, options), _stencil(spec, options)
     assert found is not None
     taps, window = found.reduction.detail.variables, specs.volume(found.reduction.detail.variables)
     is_small = isinstance(window, int) and window * strip.lanes * strip.length <= _MAX_UNROLLED_TERMS

@@ -109,7 +109,7 @@ def tilings(spec: AttentionSpec, target: Target, options: KernelOptions) -> list
 
 
 def render(spec: AttentionSpec, tiling: Tiling, target: Target, options: KernelOptions) -> Implementation:
-    emitter, found, dtype = CudaEmitter(options, spec.store.slot.dtype), _maps(spec), spec.q.slot.dtype
+    emitter, found, dtype = CudaEmitter.of(spec, options), _maps(spec), spec.q.slot.dtype
     flat, unbatched = specs.flat_batch(spec.batch)
     head_dim, tile_rows = sizes.hi(spec.q.shape[1]), 64 * tiling.warpgroups
     (head_bytes, head_atoms), (width_bytes, width_atoms) = _atoms(head_dim), _atoms(sizes.hi(spec.v.shape[1]))

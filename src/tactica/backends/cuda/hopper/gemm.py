@@ -64,7 +64,7 @@ def _write_copies(emitter: CudaEmitter, found: Operands, tiling: Tiling) -> None
 
 def render(found: Operands, tiling: Tiling, target: Target, options: KernelOptions) -> Implementation:
     spec, lanes = found.spec, found.lanes
-    emitter, second = parts.gemm_emitter(spec, options), parts.fused_second(spec, lanes)
+    emitter, second = CudaEmitter.of(spec, options), parts.fused_second(spec, lanes)
     band = tiling.rows * tiling.multicast
     down, across = sizes.ceildiv(found.rows, band), sizes.ceildiv(spec.columns, tiling.columns)
     batches = specs.volume(spec.batch)
@@ -76,7 +76,8 @@ def render(found: Operands, tiling: Tiling, target: Target, options: KernelOptio
     else:
         batch, column, row = sizes.unflatten(position, (batches, across, down))
     emitter.line("struct Tile { int batch, row, column; };")
-    with parts.function(emitter, "Tile locate(int position, int half", {"position": position}):
+    with parts.function(emitter, "Tile locate(int position, int half", {}):
+        emitter.define(position, emitter.directed("position", tiles))
         at = [f"(i32){emitter.size(size)}" for size in (batch, row * band, column * tiling.columns)]
         emitter.line(f"return {{{at[0]}, {at[1]} + half * {tiling.rows}, {at[2]}}};")
     _write_copies(emitter, found, tiling)

@@ -187,11 +187,12 @@ def _write_operands(emitter: CudaEmitter, layer: _Layer) -> None:
 
 
 def _render(spec: GemmSpec, tiling: _Tiling, target: Target, options: KernelOptions) -> Implementation:
-    emitter, layer, dtype = parts.gemm_emitter(spec, options), tiling.layer, spec.a.slot.dtype
+    emitter, layer, dtype = CudaEmitter.of(spec, options), tiling.layer, spec.a.slot.dtype
     grid = (spec.a.shape[0], *map(sizes.ceildiv, spec.space, tiling.shape))
     position = sizes.index("position", tiles := sizes.product(grid))
     emitter.line("struct Tile { int image, y, x; };")
-    with parts.function(emitter, "Tile locate(int position", {"position": position}):
+    with parts.function(emitter, "Tile locate(int position", {}):
+        emitter.define(position, emitter.directed("position", tiles))
         corner = zip(sizes.unflatten(position, grid), (1, *tiling.shape), strict=True)
         emitter.line(f"return {{{', '.join(f'(i32){emitter.size(at * each)}' for at, each in corner)}}};")
     _write_operands(emitter, layer)

@@ -158,7 +158,7 @@ def _bands(
 
 
 def gemm(spec: GemmSpec, tiling: Tiling, target: Target, options: KernelOptions) -> Implementation:
-    emitter, dtype = parts.gemm_emitter(spec, options), spec.a.slot.dtype
+    emitter, dtype = CudaEmitter.of(spec, options), spec.a.slot.dtype
     each = _CHUNK_BYTES // dtype.itemsize
     extents = (*spec.taps, sizes.ceildiv(spec.b.shape[1], each))
     chunks = sizes.product(extents)
@@ -236,7 +236,7 @@ def write_attention_origins(
 
 
 def attention(spec: AttentionSpec, tiling: AttentionTiling, target: Target, options: KernelOptions) -> Implementation:
-    emitter, (head_dim, width) = CudaEmitter(options, spec.store.slot.dtype), head_chunks(spec)
+    emitter, (head_dim, width) = CudaEmitter.of(spec, options), head_chunks(spec)
     rows = 16 * tiling.warps
     tiles = parts.write_locate(emitter, spec, rows, 8 * width)
     write_attention_origins(emitter, spec, rows, tiling.keys, spec.q.load)
