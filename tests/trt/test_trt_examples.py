@@ -8,8 +8,6 @@ import onnx
 import pytest
 from support import assert_close, model, noise, reference
 
-import tactica
-
 EXAMPLES = Path(__file__).parents[2] / "examples" / "migrating"
 
 
@@ -23,8 +21,6 @@ def test_the_example_runs_a_model_with_table_transformer_s_signature(script, tmp
     onnx.save(made, tmp_path / "model.onnx")
     np.save(tmp_path / "image.npy", noise(3, 81, 90))
     command = [sys.executable, EXAMPLES / script, "model.onnx", "image.npy", "outputs.npz"]
-    subprocess.run(
-        command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(Path(*tactica.__path__).parent)}, check=True
-    )
+    subprocess.run(command, cwd=tmp_path, env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, check=True)
     with np.load(tmp_path / "outputs.npz") as outputs:
         assert_close(dict(outputs), reference(made, {"samples": noise(3, 81, 90)}))

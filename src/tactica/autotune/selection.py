@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -18,16 +19,16 @@ from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import DType
 from tactica.ir.sizes import Size
 from tactica.ir.values import Values
-from tactica.plan.launches import LibraryCall, evaluated
+from tactica.plan.launches import CudaKernel, LibraryCall, evaluated
 from tactica.plan.plan import GENERIC, Tactic
 from tactica.plan.symbols import symbols_in
 from tactica.report import BuildReport, Cause, Progress, counter
 from tactica.runtime.device import Device
 
-from . import seeded_inputs, tuner
+from . import last_round, seeded_inputs, tuner
 from .kernels import Kernels, NotCompiled
 from .points import Points
-from .timing_cache import TimingCache
+from .timing_cache import Times, TimingCache
 from .trials import Problem, SizedTactic
 
 _FEW_JOBS = 20
@@ -60,12 +61,18 @@ class _Tuning:
     key: str | None = None
     """Its entry in the timing cache. None if it is not timed."""
     times: dict[str, float | None] = field(default_factory=dict)
+    winner: str | None = None
+    """The pick that the last round has left."""
 
 
 @functools.cache
 def _templates_hash() -> str:
     files = sorted(path for path in Path(backends.__file__).parent.rglob("*") if path.suffix in (".py", ".h", ".cuh"))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def _hash(facts: object) -> str:
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
 def _output_kinds(spec: Spec) -> list[tuple[DType, bool]]:
@@ -86,6 +93,12 @@ def _calls_library(made: Implementation) -> bool:
     return any(isinstance(one.launch, LibraryCall) for one in made.launches)
 
 
+def _overlaps(made: Implementation | None) -> bool:
+    return made is not None and all(
+        isinstance(one.launch, CudaKernel) and one.launch.dependent_launch for one in made.launches
+    )
+
+
 @dataclass
 class Selector:
     backend: Backend
@@ -102,8 +115,11 @@ class Selector:
     def __post_init__(self) -> None:
         self.kernels = Kernels(self.backend, self.progress)
         self._tuner = tuner.Tuner(self.device, self.kernels.blobs)
+        self._comparisons: dict[tuple[DType, bool], Implementation] = {}
 
-    def select(self, jobs: Sequence[Job]) -> dict[Spec, tuple[Tactic, ...]]:
+    def select(self, steps: Sequence[Job]) -> dict[Spec, tuple[Tactic, ...]]:
+        """`steps` has the job of each step, in the order of a run."""
+        jobs = list(dict.fromkeys(steps))
         try:
             thorough = sum(job.each_run for job in jobs) <= _FEW_JOBS
             for job in jobs:
@@ -112,6 +128,7 @@ class Selector:
                 )
                 job.tunings = list(self._tunings(job, thorough))
             self._time([(job, tuning) for job in jobs for tuning in job.tunings if tuning.key])
+            self._run_last_round(steps)
         finally:
             self._tuner.close()
             if self.cache:
@@ -144,7 +161,7 @@ class Selector:
             if self.cache and timed and tuning.candidates and point(job.work):
                 calls = [(one.source and one.source.name, evaluated(one.launch, point)) for one in generic.launches]
                 facts = (self.device.description, self.backend.toolchain, _templates_hash(), options.tf32, calls)
-                tuning.key = hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+                tuning.key = _hash(facts)
                 tuning.times = self.cache.times(tuning.key)
             yield tuning
 
@@ -203,12 +220,7 @@ class Selector:
         try:
             self._tuner.start()
             missing = [(job, c, [name for name in names if self._usable(job, c, name)]) for job, c, names in missing]
-            outputs = {kind for job, _, _ in missing for kind in _output_kinds(job.spec)}
-            length = replace(self.options, point=Values({tuner.LENGTH: 1}), wide=True)
-            self._comparisons = {kind: self.backend.generic(tuner.comparison(*kind), length) for kind in outputs}
-            wanted = [(job, name) for job, _, names in missing for name in (GENERIC, *names)]
-            self._compile(wanted, list(self._comparisons.values()))
-            self._tuner.open()
+            self._prepare([(job, name) for job, _, names in missing for name in (GENERIC, *names)])
         except WorkerLost as lost:
             self.report.fall_back(f"The tuner cannot run ({lost}), so tactics were picked untimed.", Cause.UNTUNED)
             return
@@ -223,6 +235,15 @@ class Selector:
                     Cause.UNTUNED,
                     job.node,
                 )
+
+    def _prepare(self, wanted: Sequence[tuple[Job, str]]) -> bool:
+        """Readies the tuner for these tactics, and tells whether all compile."""
+        length = replace(self.options, point=Values({tuner.LENGTH: 1}), wide=True)
+        for kind in {kind for job, _ in wanted for kind in _output_kinds(job.spec)} - self._comparisons.keys():
+            self._comparisons[kind] = self.backend.generic(tuner.comparison(*kind), length)
+        compiles = self._compile(wanted, list(self._comparisons.values()))
+        self._tuner.open()
+        return compiles
 
     def _sized(self, made: Implementation, point: Values) -> SizedTactic:
         launches = tuple(evaluated(launch, point) for launch in self.kernels.launches(made))
@@ -262,6 +283,11 @@ class Selector:
                 elif name != GENERIC:
                     self._fail(job, name, outcome.fault)
             advance()
+        self._record(job, tuning.key, times)
+
+    def _record(self, job: Job, key: str, times: Times) -> None:
+        """The best two are first checked at a ragged shape."""
+        assert self.cache
         proved = 0
         ragged, small = self.points.ragged, None
         for name in sorted(times, key=lambda name: times[name] or math.inf):
@@ -272,7 +298,38 @@ class Selector:
                     self._fail(job, name, f"at another shape {fault}")
                     continue
                 proved += 1
-            self.cache.record(tuning.key, name, times[name])
+            self.cache.record(key, name, times[name])
+
+    def _run_last_round(self, steps: Sequence[Job]) -> None:
+        at_opt = {job: one for job in steps for one in job.tunings if one.point is self.points.opt and one.key}
+        entrants = {}
+        for job, tuning in at_opt.items():
+            times = {name: time for name in self._names(job, tuning) if (time := tuning.times.get(name))}
+            pick = next(iter(self._picks(job, tuning)), GENERIC)
+            if pick in times and _overlaps(job.implementations[pick]):
+                entrants[job] = last_round.Entrant(tuning.key or "", times, pick)
+        try:
+            last_round.run([job for job in steps if job in entrants], entrants, functools.partial(self._race, at_opt))
+        except WorkerLost as lost:
+            self.report.fall_back(f"Tactics could not be timed beside their neighbours ({lost}).", Cause.UNTUNED)
+        for job, entrant in entrants.items():
+            at_opt[job].winner = entrant.pick
+
+    def _race(self, tunings: Mapping[Job, _Tuning], race: last_round.Race[Job]) -> Times:
+        assert self.cache
+        job, key, opt = race.job, _hash(race.facts), self.points.opt
+        if known := self.cache.times(key):
+            return known
+        names = [name for name in race.finalists if _overlaps(self._usable(job, tunings[job], name))]
+        sequences = [race.sequence(name) for name in names]
+        if len(names) > 1 and self._prepare([*itertools.chain(*sequences), *((one, GENERIC) for one in race.window)]):
+            problems = [self._problem(member, opt) for member in race.window]
+            made = ([member.implementations[name] for member, name in sequence] for sequence in sequences)
+            sized = [[self._sized(one, opt) for one in own if one] for own in made]
+            with tuner.turn_on(self.device):
+                self._record(job, key, dict(zip(names, self._tuner.race(problems, sized, race.guess), strict=True)))
+            self.report.timed += len(names)
+        return self.cache.times(key)
 
     # The result
 
@@ -284,6 +341,8 @@ class Selector:
 
         def cost(name: str) -> float:
             candidate = tuning.candidates.get(name)
+            if name == tuning.winner:
+                return 0
             return timed[name] * (_LIBRARY_HANDICAP if candidate and candidate.is_library else 1)
 
         picks: list[str] = []

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import statistics
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,11 +24,14 @@ _BAND = 4096
 """The bytes of the guard band on each side of a buffer."""
 _PATTERN_ELEMENTS = 65521
 _MAX_REPEATS = 12
+_SAMPLES = 7
 _SAMPLE_MILLISECONDS = 0.25
 _MAX_WEIGHT_COPY_BYTES = 128 << 20
 _HOPELESS = 1.3
 """A candidate that is this many times slower than the best so far gets no more samples."""
 _OVERRUN = "it writes outside its output"
+_Turns = list[list[int]]
+"""The addresses of a problem's slots, with each copy of its weights in turn."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,10 @@ class Problem:
     patterns: dict[int, np.ndarray] = field(default_factory=dict)
     """By slot, the elements that an input repeats, where it is not to hold noise."""
 
+    @property
+    def nbytes(self) -> list[int]:
+        return [dtype.itemsize * count for dtype, count, _ in self.slots]
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -58,6 +67,8 @@ class Outcome:
     timer_fault: str | None = None
     is_harmless: bool = True
     """False if it crashed or wrote out of bounds, after which the process cannot be trusted."""
+    times: tuple[float, ...] = ()
+    """Those of a race."""
 
 
 class Trials:
@@ -105,10 +116,9 @@ class Trials:
             self._queue.copy(address + done, address, min(done, nbytes - done))
             done *= 2
 
-    def set_problem(self, problem: Problem) -> None:
-        self._problem, self._best = problem, float("inf")
-        self._bytes = [dtype.itemsize * count for dtype, count, _ in problem.slots]
-        weights = sum(nbytes for nbytes, slot in zip(self._bytes, problem.slots, strict=True) if slot[2])
+    def _lay_out(self, problems: Sequence[Problem], spare: Sequence[int] = ()) -> tuple[list[_Turns], list[int]]:
+        """Seeds each problem's inputs. Gives their addresses, and those of further buffers of the `spare` sizes."""
+        weights = sum(n for one in problems for n, slot in zip(one.nbytes, one.slots, strict=True) if slot[2])
         copies = min(max(_MAX_WEIGHT_COPY_BYTES // max(weights, 1), 1), _MAX_REPEATS)
         end = _BAND
 
@@ -117,10 +127,10 @@ class Trials:
             start, end = end, end + aligned(nbytes) + _BAND
             return start
 
-        outputs = len(problem.comparisons)
-        wanted, sums = list(map(carve, self._bytes[:outputs])), carve(8 * PARTS)
+        spare = list(map(carve, spare))
         places = [
-            [carve(n) for _ in range(copies if s[2] else 1)] for n, s in zip(self._bytes, problem.slots, strict=True)
+            [[carve(n) for _ in range(copies if s[2] else 1)] for n, s in zip(one.nbytes, one.slots, strict=True)]
+            for one in problems
         ]
         self._queue.synchronize()
         if end > self._memory.nbytes:
@@ -128,17 +138,27 @@ class Trials:
             self._memory = self._device.allocate(end)
         base = self._memory.address
         self._fill(base, end, None)
-        wanted, self._sums = [base + place for place in wanted], base + sums
-        self._addresses = [[base + own[turn % len(own)] for own in places] for turn in range(copies)]
-        for index, own in list(enumerate(places))[outputs:]:
-            if index in problem.patterns:
-                pattern = problem.patterns[index][: problem.slots[index][1]]
-                self._queue.upload(base + own[0], pattern)
-                self._repeat(base + own[0], pattern.nbytes, self._bytes[index])
-            else:
-                self._fill(base + own[0], self._bytes[index], problem.slots[index][0], index)
-            for place in own[1:]:
-                self._queue.copy(base + place, base + own[0], self._bytes[index])
+        for problem, slots in zip(problems, places, strict=True):
+            for index in range(len(problem.comparisons), len(slots)):
+                self._seed(problem, index, [base + place for place in slots[index]])
+        turns = [[[base + own[turn % len(own)] for own in slots] for turn in range(copies)] for slots in places]
+        return turns, [base + place for place in spare]
+
+    def _seed(self, problem: Problem, index: int, copies: list[int]) -> None:
+        (dtype, count, _), nbytes = problem.slots[index], problem.nbytes[index]
+        if index in problem.patterns:
+            pattern = problem.patterns[index][:count]
+            self._queue.upload(copies[0], pattern)
+            self._repeat(copies[0], pattern.nbytes, nbytes)
+        else:
+            self._fill(copies[0], nbytes, dtype, index)
+        for copy in copies[1:]:
+            self._queue.copy(copy, copies[0], nbytes)
+
+    def set_problem(self, problem: Problem) -> None:
+        self._problem, self._best, self._bytes = problem, float("inf"), problem.nbytes
+        outputs = len(problem.comparisons)
+        (self._addresses,), (*wanted, self._sums) = self._lay_out([problem], [*self._bytes[:outputs], 8 * PARTS])
         self._run_once(problem.reference, [*wanted, *self._addresses[0][outputs:]])
         self._comparisons = [
             self._launches(comparison, [self._sums, got, right])
@@ -146,13 +166,16 @@ class Trials:
         ]
         self._queue.synchronize()
 
-    def _launches(self, tactic: SizedTactic, addresses: list[int]) -> list[PreparedLaunch]:
+    def _place_scratch(self, tactic: SizedTactic) -> list[int]:
         offsets, needed = packed(tactic.scratch)
         if needed > self._scratch.nbytes:
             self._queue.synchronize()
             self._scratch = self._device.allocate(0)
             self._scratch = self._device.allocate(needed)
-        starts = [self._scratch.address + offset for offset in offsets]
+        return [self._scratch.address + offset for offset in offsets]
+
+    def _launches(self, tactic: SizedTactic, addresses: list[int]) -> list[PreparedLaunch]:
+        starts = self._place_scratch(tactic)
         launches = [self._queue.prepare(launch, self._blobs) for launch in tactic.launches]
         for launch in launches:
             launch.point_at([*addresses, *starts])
@@ -185,22 +208,39 @@ class Trials:
         worst = float(np.sqrt(np.max(errors / np.maximum(np.maximum(sizes, typical), 1e-30))))
         return None if worst <= self._problem.tolerance else f"it answers wrongly, with a relative error of {worst:.1e}"
 
-    def _time(self, tactic: SizedTactic) -> float:
-        queue = self._queue
-        first = self._launches(tactic, self._addresses[0])
-        guess = self._best if self._best < float("inf") else queue.elapsed(queue.program(first).run)
+    def _sampler(self, steps: Sequence[tuple[SizedTactic, _Turns]], guess: float) -> Callable[[], float]:
+        """What times the steps in a row. In a model each meets its weights cold, so each repeat has its own copy."""
         repeats = int(min(max(_SAMPLE_MILLISECONDS / max(guess, 1e-6), 2), _MAX_REPEATS))
-        # In a model each step meets its weights cold, so each repeat gets a copy of its own.
-        turns = (self._addresses[turn % len(self._addresses)] for turn in range(1, repeats))
-        program = queue.program([*first, *(launch for turn in turns for launch in self._launches(tactic, turn))])
+        each = (self._launches(tactic, turns[at % len(turns)]) for at in range(repeats) for tactic, turns in steps)
+        program = self._queue.program([launch for launches in each for launch in launches])
         program.settle()
+
+        def sample() -> float:
+            self._queue.evict()
+            return self._queue.elapsed(program.run) / repeats
+
+        return sample
+
+    def _time(self, tactic: SizedTactic) -> float:
+        queue, guess = self._queue, self._best
+        if guess == float("inf"):
+            guess = queue.elapsed(queue.program(self._launches(tactic, self._addresses[0])).run)
+        sample = self._sampler([(tactic, self._addresses)], guess)
         samples: list[float] = []
-        while len(samples) < 7 and (len(samples) < 2 or min(samples) < self._best * _HOPELESS):
-            queue.evict()
-            samples.append(queue.elapsed(program.run) / repeats)
+        while len(samples) < _SAMPLES and (len(samples) < 2 or min(samples) < self._best * _HOPELESS):
+            samples.append(sample())
         result = statistics.median_low(samples)
         self._best = min(self._best, result)
         return result
+
+    def race(self, problems: list[Problem], sequences: list[list[SizedTactic]], guess: float) -> Outcome:
+        """Times sequences that have a tactic for each problem. They take turns, so that drift falls on all alike."""
+        turns, _ = self._lay_out(problems)
+        for tactic in itertools.chain(*sequences):  # The scratch must not move once a launch points at it.
+            self._place_scratch(tactic)
+        samplers = [self._sampler(list(zip(tactics, turns, strict=True)), guess) for tactics in sequences]
+        rounds = [[sample() for sample in samplers] for _ in range(_SAMPLES)]
+        return Outcome(times=tuple(map(statistics.median_low, zip(*rounds, strict=True))))
 
     def measure(self, tactic: SizedTactic, timed: bool) -> Outcome:
         try:

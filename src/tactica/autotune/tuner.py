@@ -160,6 +160,12 @@ class Tuner:
                 self.close()
         return outcome
 
+    def race(self, problems: list[Problem], sequences: list[list[SizedTactic]], guess: float) -> tuple[float, ...]:
+        self.open()
+        self._problem_set = None
+        tactics = tuple(tactic for sequence in sequences for tactic in sequence)
+        return self._ask("race", tactics, _time_limit(), problems, sequences, guess).times
+
     def close(self) -> None:
         worker, self._worker, self._sent, self._problem_set = self._worker, None, None, None
         if worker:

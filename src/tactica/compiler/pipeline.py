@@ -295,7 +295,7 @@ class Pipeline:
                 job.each_run |= op.output.phase is Phase.RUN
             own, workspace = replace(kernel_options, tf32=tf32), self.options.workspace
             selector = Selector(backend, self.device, own, points, known, workspace, cache, self.report, self.progress)
-            selected = selector.select(list(jobs.values()))
+            selected = selector.select([jobs[described[op].spec] for op in ops])
             kernels = selector.kernels
             if kernel_options.effort and self.device.shares_host_memory:
                 kernels = Kernels(backend, self.progress)

@@ -9,6 +9,7 @@
 //   SHUFFLES        B's rows are copied as they lie, and four threads trade results until each has whole units.
 //   MOMENT_BLOCKS   The statistics of a norm that was folded in come from so many stored sums for each row.
 //   SCANS_ROWS      The consumers find them instead by reading A, while wgmma does.
+//   AHEAD           The epilogue loads for so many units ahead. For the first EARLY, it does before the main loop.
 constexpr int SHARING = PING_PONG ? 1 : WARPGROUPS, CLUSTER = SPLIT_K * MULTICAST;
 constexpr int TILE_ROWS = 64 * BLOCKS * SHARING, A_BYTES = (TILE_ROWS + (REACH + 7) / 8 * 8) * ROW_BYTES;
 constexpr int TAP_BYTES = TILE_COLUMNS * ROW_BYTES, B_BYTES = SLIDE * TAP_BYTES, GAP = SLIDE > 1 ? REACH / (SLIDE - 1) : 0;
@@ -137,16 +138,16 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
       auto row_of = [&](int own) { return top + unit_of(own) % OWN_ROWS / 2 * 64 + unit_of(own) % 2 * 8; };
       auto column_of = [&](int own) { return left + unit_of(own) / OWN_ROWS * 4; };
       Epilogue epilogues[OWN_UNITS];
-      auto load_ahead = [&] {
+      auto load_units = [&](int begin, int end) {
 #pragma unroll
-        for (int own = 0; own < AHEAD && own < OWN_UNITS; ++own)
-          epilogues[own].load(tile.batch, row_of(own), column_of(own), ARGUMENTS);
+        for (int own = 0; own < OWN_UNITS; ++own)
+          if (begin <= own && own < end) epilogues[own].load(tile.batch, row_of(own), column_of(own), ARGUMENTS);
       };
-      if (!LOADS_LATE) load_ahead();
 #if MOMENT_BLOCKS
-      float statistics[OWN_ROWS][3];
-      gather_statistics(statistics, row_of, ARGUMENTS);
+      BlockMoments<OWN_ROWS, HOLDS_MOMENTS> moments;
+      moments.load(row_of, ARGUMENTS);
 #endif
+      load_units(0, EARLY);
 
       if (RESIDENT_STEPS && at == own_tile) wait_barrier(kept, 0);
       if (PING_PONG && at != first_tile) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory");
@@ -208,12 +209,15 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
         release(previous);
         start = end;
       } while (PROMOTED_STEPS && start < last);
-      if (LOADS_LATE) load_ahead();
-#if SCANS_ROWS
+#if MOMENT_BLOCKS
+      float statistics[OWN_ROWS][3];
+      moments.finish(statistics);
+#elif SCANS_ROWS
       float statistics[OWN_ROWS][3];
 #pragma unroll
       for (int own = 0; own < OWN_ROWS; ++own) moments[own].finish(statistics[own]);
 #endif
+      load_units(EARLY, AHEAD);
 
 #pragma unroll
       for (int unit = 0; unit < UNITS; ++unit)

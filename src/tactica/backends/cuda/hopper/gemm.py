@@ -89,7 +89,11 @@ def render(found: Operands, tiling: Tiling, target: Target, options: KernelOptio
     slots: Size = target.processors * tiling.blocks_per_sm // tiling.multicast
     if tiling.resident_weights:
         slots = sizes.maximum(slots // across, 1) * across
-    groups_ahead = max(found.epilogue_room(tiling) // max(found.epilogue_registers(tiling), 1), 1)
+    held, room = found.held_moments(tiling), found.epilogue_room(tiling)
+
+    def units_in(registers: int) -> int:
+        return 2 * tiling.blocks * min(max(registers // max(found.epilogue_registers(tiling), 1), 1), tiling.columns)
+
     constants: dict[str, object] = {
         "Accumulator": "float" if dtype.is_float else "int",
         "BLOCKS": tiling.blocks,
@@ -110,8 +114,9 @@ def render(found: Operands, tiling: Tiling, target: Target, options: KernelOptio
         "PROMOTED_STEPS": found.promoted_steps,
         "LANES": lanes,
         "SHUFFLES": found.shuffles,
-        "AHEAD": 2 * tiling.blocks * min(groups_ahead, tiling.columns),
-        "LOADS_LATE": found.loads_late(tiling),
+        "AHEAD": units_in(room),
+        "EARLY": 0 if found.loads_late(tiling) else units_in(room - held),
+        "HOLDS_MOMENTS": held > 0,
         "B_IS_FIXED": spec.b.slot.fixed,
         "STEPS": f"(i32){emitter.size(found.steps)}",
         "TILES": f"(i32){emitter.size(tiles)}",

@@ -8,6 +8,7 @@ from tactica.backends.cuda import parts
 from tactica.backends.specs import GemmSpec, NormedGemmSpec, Strided
 from tactica.backends.tactics import KernelOptions
 from tactica.ir import scalars, sizes
+from tactica.ir.contractions import MOMENT_BLOCK
 from tactica.ir.dtypes import F32
 from tactica.ir.sizes import Shape, Size
 
@@ -144,6 +145,13 @@ class Operands:
     def epilogue_room(self, tiling: Tiling) -> int:
         """Late loads get half of what the partial accumulators held. With all of it, the compiler spills."""
         return self.spare_registers(tiling) + self.loads_late(tiling) * tiling.blocks * tiling.columns // 4
+
+    def held_moments(self, tiling: Tiling) -> int:
+        """The further registers that keep a folded norm's sums apart through the main loop. 0 if there is no room."""
+        if not self.is_normed or self.scans_rows:
+            return 0
+        needed = 4 * tiling.blocks * (-(-sizes.hi(self.spec.k_extent) // (4 * MOMENT_BLOCK)) - 1)
+        return needed if needed + self.epilogue_registers(tiling) <= self.spare_registers(tiling) else 0
 
     def resident_steps(self, tiling: Tiling) -> int:
         return -(-sizes.hi(self.steps) // tiling.split_k) if tiling.resident_weights else 0

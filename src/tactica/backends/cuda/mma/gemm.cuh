@@ -80,8 +80,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
   const int first = tile.row + top + lane / 4;
 #if MOMENT_BLOCKS
   // A large tile has no registers to spare until its last MMA.
-  float statistics[WARP_ROWS / 8][3];
-  auto gather = [&] { gather_statistics(statistics, [&](int m) { return first + 8 * m; }, ARGUMENTS); };
+  BlockMoments<WARP_ROWS / 8, false> moments;
+  auto gather = [&] { moments.load([&](int m) { return first + 8 * m; }, ARGUMENTS); };
   if (WARP_ROWS <= 32) gather();
 #endif
   wait_copies<STAGES - 2>();
@@ -121,6 +121,8 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
 
 #if MOMENT_BLOCKS
   if (WARP_ROWS > 32) gather();
+  float statistics[WARP_ROWS / 8][3];
+  moments.finish(statistics);
 #endif
   u32 largest = 0;
 #pragma unroll
