@@ -35,6 +35,8 @@ _FEW_JOBS = 20
 """With no more jobs than this, as in a transformer, there is time to tune at more shapes."""
 _LIBRARY_HANDICAP = 1.03
 """A library must be loaded, and plans each new shape anew, so it has to win clearly."""
+_LIBRARY_FLOOR_MILLISECONDS = 0.008
+"""A library is slow to try, and with its separate epilogue seldom beats a kernel that takes less than this."""
 
 
 @dataclass(eq=False)
@@ -219,6 +221,7 @@ class Selector:
             return
         try:
             self._tuner.start()
+            self.backend.expect(sum(len(names) for _, _, names in missing))
             missing = [(job, c, [name for name in names if self._usable(job, c, name)]) for job, c, names in missing]
             self._prepare([(job, name) for job, _, names in missing for name in (GENERIC, *names)])
         except WorkerLost as lost:
@@ -273,7 +276,10 @@ class Selector:
         problem = self._problem(job, tuning.point)
         times: dict[str, float | None] = {}
         for name in names:
-            if made := job.implementations[name]:
+            best = min(filter(None, [*tuning.times.values(), *times.values()]), default=math.inf)
+            if name != GENERIC and tuning.candidates[name].is_library and best < _LIBRARY_FLOOR_MILLISECONDS:
+                times[name] = None
+            elif made := job.implementations[name]:
                 outcome = self._tuner.measure(problem, self._sized(made, tuning.point))
                 self.report.timed += 1
                 if outcome.timer_fault:

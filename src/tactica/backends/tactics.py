@@ -132,6 +132,9 @@ class Backend(ABC):
     def candidates(self, spec: Spec, options: KernelOptions) -> list[Candidate]:
         """Faster ways, the most promising first."""
 
+    def expect(self, count: int) -> None:  # noqa: B027
+        """About so many kernels are being generated, so it may start its compilers meanwhile."""
+
     @abstractmethod
     def compile(self, sources: Sequence[Source], advance: Callable[[], None]) -> list[Compiled]:
         """Calls `advance` for each that is done. One that fails does not stop the others."""

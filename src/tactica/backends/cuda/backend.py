@@ -67,6 +67,9 @@ class CudaBackend(Backend):
     def candidates(self, spec: Spec, options: KernelOptions) -> list[Candidate]:
         return families.candidates(spec, Request(self.target, options, self._families))
 
+    def expect(self, count: int) -> None:
+        self._compiler.expect(count)
+
     def compile(self, sources: Sequence[Source], advance: Callable[[], None]) -> list[Compiled]:
         return self._compiler.compile(sources, advance)
 

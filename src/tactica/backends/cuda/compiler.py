@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import queue
 from collections.abc import Callable, Sequence
 from concurrent.futures import as_completed
@@ -34,6 +35,12 @@ class Compiler:
             return nvrtc.choose(self._target.capability).version, compile_child.prelude()
         assemblers = {name: one.version for name, one in ptxas.chosen().items()}
         return toolkit.version("triton"), assemblers, self._target.as_ptx and discovery.driver_version()
+
+    def expect(self, count: int) -> None:
+        with contextlib.suppress(WorkerLost):  # `_in_child` will meet that too.
+            while count > _MAX_IN_PROCESS and len(self._started) < min(thread_count(), _MAX_WORKERS, count):
+                self._started.append(worker := Worker(compile_child.__name__))
+                self._idle.put(worker)
 
     def _in_child(self, source: Source) -> Compiled:
         try:
