@@ -168,6 +168,23 @@ def test_every_family_watches_its_stores(family, monkeypatch):
     assert len(narrow_operands(engine)) == 1
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("grows", ["w", "v"])
+def test_the_gemms_around_a_folded_norm_watch_their_stores(grows):
+    """The first has the norm's statistics in its epilogue, and the second has the norm as its residual."""
+    layers = "t = MatMul(x, u)  n = LayerNormalization(t, g, g)  p = MatMul(n, w)  o = MatMul(p, v)  s = Add(o, n)"
+    weights = {name: np.eye(64, dtype=np.float32) for name in "uwv"} | {"z": noise(64, 64), "g": 100 + noise(64)}
+    weights[grows][0, 0] = 100
+    made = model(f"(float[70,64] x) => (float[70,64] y) {{ {layers}  y = MatMul(s, z) }}", weights)
+    engine, x = build(made, "cuda"), noise(70, 64)
+    engine.run({"x": x})
+    assert [step.kind for step in engine._plans[0].steps()][-5:-1] == ["matmul"] * 4
+    assert len(narrow_operands(engine)) == 4
+    x[69, 0] = 1000  # The norm makes nearly 900 of it.
+    assert_close(engine.run({"x": x}), reference(made, {"x": x}), 1e-2)
+    assert len(narrow_operands(engine)) < 4
+
+
 def normalizing():
     text = "(float[N,32] x, float[?] unread) => (float[N,32] y) "
     text += "{ a = MatMul(x, w) r = Relu(a) b = MatMul(r, w) n = LpNormalization(b) y = MatMul(n, w) }"

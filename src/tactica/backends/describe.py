@@ -91,7 +91,7 @@ class _Describer:
         if whole not in self.slots:
             fixed = whole.phase is Phase.WEIGHTS and self._op.output.phase is not Phase.WEIGHTS
             watched = tensor in self._op.outputs and may_overflow(self._op, tensor)
-            self.slots[whole] = Slot(len(self.slots), whole.stored_as, whole.numel, fixed, watched)
+            self.slots[whole] = Slot(len(self.slots), whole.stored_as, whole.numel, fixed, watched, whole.is_finite)
         return self.slots[whole]
 
     def _flattened(self, load: Scalar) -> Scalar:

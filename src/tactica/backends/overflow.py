@@ -7,6 +7,7 @@ import math
 from tactica.ir import scalars
 from tactica.ir.contractions import Attention
 from tactica.ir.dtypes import F16, F32
+from tactica.ir.infinities import may_make_infinity
 from tactica.ir.ops import LoopNest, Op
 from tactica.ir.scalars import Scalar
 from tactica.ir.tensors import Tensor
@@ -14,7 +15,6 @@ from tactica.ir.tensors import Tensor
 _BOUNDED = {"sigmoid", "tanh", "erf", "sin", "cos"}
 _NO_LARGER = {"cast", "neg", "abs", "max", "min", "finite"}
 _KEEPS_FINITE = {*_BOUNDED, *_NO_LARGER, "add", "sub", "mul", "select"}
-_UNBOUNDED = {"div", "pow", "exp", "expm1", "log", "log1p", "tan", "sinh", "cosh", "atanh"}
 
 
 def _fits(value: Scalar, operand_fits: bool) -> bool:
@@ -54,11 +54,10 @@ def infinity_means_overflow(value: Scalar) -> bool:
     nodes = scalars.walk(value, into=lambda node: node.op != "load")
 
     def may_be_infinite(node: Scalar) -> bool:
-        if node.op == "load":
-            return node.dtype.is_float and node.dtype is not F16 and not node.detail.source.fixed
-        if node.op == "const":
-            return not math.isfinite(node.number)
-        return node.op in _UNBOUNDED and not (node.op == "div" and node.args[1].number)
+        if node.op != "load":
+            return may_make_infinity(node)
+        slot = node.detail.source
+        return node.dtype.is_float and node.dtype is not F16 and not slot.fixed and not slot.finite
 
     return any(node.op == "operand" for node in nodes) and not any(map(may_be_infinite, nodes))
 

@@ -29,6 +29,8 @@ class Slot:
     """Whether it holds weights, which nothing writes once the engine is loaded."""
     watched: bool = False
     """Whether the step stores float32 values here as float16, and must report a finite one that becomes infinite."""
+    finite: bool = False
+    """As `Tensor.is_finite`."""
 
     def __repr__(self) -> str:
         return f"b{self.index}"

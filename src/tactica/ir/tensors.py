@@ -77,6 +77,8 @@ class Tensor:
     """Whether something needs it in memory, so that it cannot be fused away."""
     is_plain: bool = field(default=False, init=False)
     """Whether it must be in memory, row-major and in its own type, as the host and primitives expect."""
+    is_finite: bool = field(default=False, init=False)
+    """Whether it is known to hold no infinity while the model's inputs hold none."""
 
     def __post_init__(self) -> None:
         if self.data is not None:

@@ -15,6 +15,7 @@ from tactica.ir import loops, numerics, rewrite, scalars, sizes
 from tactica.ir.contractions import MEAN, MEAN_SQUARE, MOMENT_BLOCK, VARIANCE, Contraction, MatMul, View
 from tactica.ir.dtypes import BF16, F16, F32
 from tactica.ir.graph import Graph
+from tactica.ir.infinities import may_make_infinity
 from tactica.ir.ops import LoopNest, Op
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
@@ -194,14 +195,16 @@ def _fold(op: MatMul, norm: _Norm) -> list[Op]:
     shifts, replacements = [term for term in others if not term.row.varying], {}
     for odd, name in list(enumerate(("result", "odd")))[:step]:
         result, column = scalars.operand(name, op.result.dtype), op.variables[1] // step * step + odd
-        value = scalars.fold("add", [result.to(F32) * (main.row * gain), *(row * each[column] for row, each in sums)])
         whole, bias = _bias(op, result) if shifts else (result, _ONE)
 
         def shift(n: Size) -> Scalar:
             own = rewrite.substitute(bias, op.variables[1:], [n * step])  # noqa: B023
             return scalars.fold("add", [own, *(term.row * column_sum(term, n * step + odd) for term in shifts)])  # noqa: B023
 
-        value = value + added.loop((columns // step,), shift)[op.variables[1] // step] if shifts else value
+        # Starting from the shift, each product is one fused multiply-add.
+        terms = [added.loop((columns // step,), shift)[op.variables[1] // step]] if shifts else []
+        terms += [*(row * each[column] for row, each in sums), result.to(F32) * (main.row * gain)]
+        value = scalars.fold("add", terms)
         replacements[whole] = (
             value.to(whole.dtype) if whole.dtype is F32 else scalars.node("cast", whole.dtype, (value,))
         )
@@ -223,9 +226,15 @@ def _recomputed(op: MatMul, norm: _Norm, source: Tensor) -> Callable[[Scalar], S
         return None
     factors = {term.row: Tensor(F32, view.shape[:1]) for term in norm.terms if term.row.varying}
     op.row_outputs, op.outputs = tuple(factors), [op.output, *factors.values()]
+    for row, tensor in factors.items():
+        tensor.is_finite = not any(map(may_make_infinity, scalars.walk(row)))
     rows = {row: tensor[view.variables[0]] for row, tensor in factors.items()}
-    terms = (rows.get(term.row, term.row) * (norm.x.to(F32) if term.has_x else 1) * term.column for term in norm.terms)
-    value = rewrite.substitute(scalars.fold("add", terms), view.variables, point).to(source.dtype)
+    by_column: dict[Scalar, list[Scalar]] = {}  # As (x * r + s) * g + b, it takes two fused multiply-adds.
+    for term in norm.terms:
+        row = rows.get(term.row, term.row)
+        by_column.setdefault(term.column, []).append(row * norm.x.to(F32) if term.has_x else row)
+    value = scalars.fold("add", (scalars.fold("add", parts) * column for column, parts in by_column.items()))
+    value = rewrite.substitute(value, view.variables, point).to(source.dtype)
 
     def replaced(load: Scalar) -> Scalar:
         found, indices, mask = load.detail

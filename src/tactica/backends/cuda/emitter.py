@@ -256,6 +256,8 @@ class CudaEmitter(Emitter):
             # A quotient that becomes an index must be exact, so only those of data are taken this way.
             if self._fast and node.op == "div" and node not in self.exact:
                 divisor = node.args[1].number
+                if node.args[1].op == "sqrt":  # The exact root has a branch, which would split an epilogue.
+                    return f"{args[0]} * rsqrtf({self.value(node.args[1].args[0])})"
                 if divisor is None or 1e-30 < abs(divisor) < 1e30:
                     return f"{args[0]} * {c.literal(1 / divisor, F32) if divisor else f'fast_reciprocal({args[1]})'}"
         return super().operation(node, args)

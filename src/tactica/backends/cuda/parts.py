@@ -107,19 +107,14 @@ def write_epilogue(
     result = F32 if spec.operands[0].slot.dtype.is_float else I32
     width = lanes if sizes.divisible(columns, lanes) else 1
     units = [sizes.index(f"unit{part}", columns // width) for part in range(lanes // width)]
-    given_with = {
-        scalars.operand(name, F32): scalars.operand(f"result[{lanes + at}]", F32)
-        for at, name in enumerate(ROW_STATISTICS)
-    }
-    statistics = rewrite.Rewriter(replace=given_with)
-    of_rows = [one.rewritten(statistics) for one in spec.row_outputs] if isinstance(spec, NormedGemmSpec) else []
+    of_rows = spec.row_outputs if isinstance(spec, NormedGemmSpec) else ()
 
     def store_of(store: Store, part: int, lane: int) -> Store:
         here = store.rewritten(unbatched).rewritten(
             rewrite.Rewriter(rewrite.binding([spec.column], [units[part] * width + lane]))
         )
         results = (scalars.operand(f"result[{part * width + lane + odd}]", result) for odd in range(step))
-        return here.with_result(*results).rewritten(statistics)
+        return here.with_result(*results)
 
     step = 2 if isinstance(spec, GemmSpec) and spec.is_paired else 1
     wanted = [spec.store, second.store] if second and not second.is_moments else [spec.store]
@@ -146,6 +141,8 @@ def write_epilogue(
             emitter.define(unit, clamped(emitter, position, columns // width, ragged_columns))
 
     def finish() -> None:
+        for at, name in enumerate(ROW_STATISTICS if isinstance(spec, NormedGemmSpec) else ()):
+            emitter.line(f"const float {name} = result[{lanes + at}];")
         for part, position in zip(stores, positions, strict=True):
             tests = [f"row < {emitter.size(counted)}"] if ragged_rows else []
             tests += [emitter.size(sizes.lt(pixel, pixels))] if surplus else []
