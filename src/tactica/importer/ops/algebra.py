@@ -76,8 +76,7 @@ def grouped_matmul(
     groups, width = weights.shape[0], weights.shape[1 if transB else 2]
     k_extent = g.same(x.shape[1], weights.shape[2 if transB else 1], "the inner sizes of its operands")
     rows = g.same(x.shape[0], chosen.shape[0], "the row counts of its input and its indices")
-    if bias is not None:
-        check_shape(g, bias, "bias", groups, width)
+    check_shape(g, bias, "bias", groups, width)
 
     def element(row: Size, selection: Size, n: Size) -> Scalar:
         group = strict_index(g, chosen[row, selection], groups)

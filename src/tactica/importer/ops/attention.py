@@ -144,8 +144,7 @@ def attention(
         q, k, v = split_heads(g, q, q_num_heads), split_heads(g, k, kv_num_heads), split_heads(g, v, kv_num_heads)
     k, v = after_past(g, past_k, k), after_past(g, past_v, v)
     masked = _mask(g, mask, (*q.shape[:3], k.shape[2])) if mask else None
-    if lengths is not None:
-        check_shape(g, lengths, "nonpad_kv_seqlen", q.shape[0])
+    check_shape(g, lengths, "nonpad_kv_seqlen", q.shape[0])
     ahead = 0 if is_causal else right_window_size
 
     def adjust(score: Scalar, n: Size, h: Size, i: Size, j: Size) -> Scalar:

@@ -30,7 +30,9 @@ def check_rank(x: Tensor, what: str, *ranks: int) -> None:
         raise ValueError(f"its {what} must have rank {' or '.join(map(str, ranks))}, not {x.rank}")
 
 
-def check_shape(g: Builder, x: Tensor, what: str, *shape: Size) -> None:
+def check_shape(g: Builder, x: Tensor | None, what: str, *shape: Size) -> None:
+    if x is None:  # An optional input that was left out.
+        return
     check_rank(x, what, len(shape))
     for axis, (extent, needed) in enumerate(zip(x.shape, shape, strict=True)):
         g.same(extent, needed, f"the size of its {what} on axis {axis} and the one that its other inputs imply")

@@ -182,8 +182,7 @@ def tensor_scatter(
     room, length = cache.shape[axis], update.shape[axis]
     check_shape(g, update, "update", *replaced(cache.shape, axis, length))
     g.require(sizes.le(length, room), "its update of {} positions to fit in its cache of {}", length, room)
-    if starts is not None:
-        check_shape(g, starts, "write_indices", cache.shape[0])
+    check_shape(g, starts, "write_indices", cache.shape[0])
 
     def write(*i: Size) -> tuple[Shape, Scalar, Size]:
         if starts is None:

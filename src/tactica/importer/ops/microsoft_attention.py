@@ -306,8 +306,7 @@ def grouped_attention(
 def _with_sinks(g: Builder, attended: Attended, sinks: Tensor | None) -> Tensor:
     """Each head has one more key, with a fixed score and no value, which takes its share of the weight."""
     y, scores = attended.result, g.cast(attended.adjusted, attended.result.dtype.compute)
-    if sinks is not None:
-        check_shape(g, sinks, "head_sink", y.shape[1])
+    check_shape(g, sinks, "head_sink", y.shape[1])
 
     def kept(n: Size, h: Size, i: Size) -> Scalar:
         sink = sinks[h].to(scores.dtype) if sinks else 0

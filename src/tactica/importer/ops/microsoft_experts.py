@@ -67,8 +67,7 @@ def through_experts(
     def projected(layer: Layer, k_extent: Size, source: Callable[[Size, Size, Size], Scalar]) -> Tensor:
         g.same(layer.shape[0], experts, "the numbers of experts of its layers")
         g.same(layer.shape[2], k_extent, "the inner sizes of its experts")
-        if layer.bias is not None:
-            check_shape(g, layer.bias, "bias", *layer.shape[:2])
+        check_shape(g, layer.bias, "bias", *layer.shape[:2])
 
         def element(token: Size, pick: Size, n: Size) -> Scalar:
             own = expert(token, pick)
@@ -168,8 +167,7 @@ def quantized_mixture(
         k_extent = w.shape[2] * (8 // bits)
         size = evenly(g, k_extent, scales.shape[2], "inputs") if scales.rank == 3 else None
         check_shape(g, scales, "scales", *w.shape[:2], *scales.shape[2:3])
-        if zeros is not None:
-            check_shape(g, zeros, "zero points", *scales.shape[:-1], sizes.ceildiv(scales.shape[-1] * bits, 8))
+        check_shape(g, zeros, "zero points", *scales.shape[:-1], sizes.ceildiv(scales.shape[-1] * bits, 8))
 
         def weight(expert: Size, n: Size, j: Size) -> Scalar:
             block = (expert, n) if size is None else (expert, n, j // size)

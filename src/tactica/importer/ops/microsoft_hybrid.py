@@ -55,12 +55,10 @@ def causal_conv(
     reach = (w.shape[2] - 1) * dilation
     if channels_last:
         g.same(sizes.product(x.shape[2:]), w.shape[0], "the channels of its input and its weights")
+        check_shape(g, past, "past_state", x.shape[0], reach, *x.shape[2:])
     else:
         check_rank(x, "input", 3)
-    if past is not None:
-        check_shape(
-            g, past, "past_state", x.shape[0], *((reach, *x.shape[2:]) if channels_last else (x.shape[1], reach))
-        )
+        check_shape(g, past, "past_state", *x.shape[:2], reach)
     new = by_channel(x)
     old = by_channel(past) if past else g.loop((*new.shape[:2], reach), lambda *_: scalars.const(0, x.dtype))
     both = concat(g, old, new, axis=2)
@@ -106,8 +104,7 @@ def linear_attention(
         check_among(g.static(decay.shape[2]), "number of decays", (kv_num_heads, kv_num_heads * g.static(key_dim)))
     if beta is not None:
         check_among(g.static(beta.shape[2]), "number of betas", (1, kv_num_heads))
-    if past is not None:
-        check_shape(g, past, "past_state", *shape)
+    check_shape(g, past, "past_state", *shape)
     factor = scalars.const(scale, F32) if scale else 1 / apply("sqrt", scalars.of_size(key_dim, F32))
 
     def step(trip: Scalar, carried: list[Tensor]) -> list[Tensor]:

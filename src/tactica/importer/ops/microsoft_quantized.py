@@ -50,35 +50,31 @@ def quantized_pair(g: Builder, *inputs: Any) -> Tensor:
     return _stored_like(g, y, inputs[6], (*inputs, None)[7], inputs[0])
 
 
-def _quantized_form(op_type: str) -> Callable[[Callable[..., Tensor]], None]:
-    """Register `function(g, x, **attributes)`, on floats, for an operator whose input and result are quantized."""
-
-    def register(function: Callable[..., Tensor]) -> None:
-        @lowering(op_type, domain=MICROSOFT)
-        def lower(g: Builder, x: Tensor, *ranges: Any, channels_last: int = 0, **attributes: Any) -> Tensor:
-            x_scale, x_zero, scale = ranges[:3]
-            real = dequantize(g, x, x_scale, x_zero)
-            y = channels_first(g, real, channels_last, lambda t: function(g, t, **attributes))
-            return _stored_like(g, y, scale, (*ranges, None)[3], x)
-
-    return register
-
-
-_quantized_form("QLinearSigmoid")(lambda g, x: g.map(ACTIVATIONS["Sigmoid"], x))
-_quantized_form("QLinearLeakyRelu")(lambda g, x, alpha=0.01: g.map(lambda v: ACTIVATIONS["LeakyRelu"](v, alpha), x))
-_quantized_form("QLinearGlobalAveragePool")(global_average_pool)
-_quantized_form("QLinearAveragePool")(average_pool)
-
-
-@_quantized_form("QLinearSoftmax")
 def _softmax(g: Builder, x: Tensor, *, opset: int, **axis: int) -> Tensor:
     return (softmax_on_axis if opset >= 13 else softmax_flattened)(g, x, **axis)
 
 
-@_quantized_form("QLinearReduceMean")
 def _mean(g: Builder, x: Tensor, *, axes: Sequence[int], keepdims: int) -> Tensor:
     y = mean(g, x, sorted(axis_of(axis, x.rank) for axis in axes))
     return y if keepdims else squeeze(g, y, axes)
+
+
+_ON_FLOATS: dict[str, Callable[..., Tensor]] = {
+    "QLinearSigmoid": lambda g, x: g.map(ACTIVATIONS["Sigmoid"], x),
+    "QLinearLeakyRelu": lambda g, x, alpha=0.01: g.map(lambda v: ACTIVATIONS["LeakyRelu"](v, alpha), x),
+    "QLinearGlobalAveragePool": global_average_pool,
+    "QLinearAveragePool": average_pool,
+    "QLinearSoftmax": _softmax,
+    "QLinearReduceMean": _mean,
+}
+
+
+@lowering(*_ON_FLOATS, domain=MICROSOFT)
+def quantized_unary(g: Builder, x: Tensor, *ranges: Any, channels_last: int = 0, **attributes: Any) -> Tensor:
+    x_scale, x_zero, scale = ranges[:3]
+    real = dequantize(g, x, x_scale, x_zero)
+    y = channels_first(g, real, channels_last, lambda t: _ON_FLOATS[g.node.op_type](g, t, **attributes))
+    return _stored_like(g, y, scale, (*ranges, None)[3], x)
 
 
 @lowering("QLinearConcat", domain=MICROSOFT)
@@ -135,8 +131,7 @@ def gather_quantized(
     check_rank(scales, "scales", data.rank)
     g.require(sizes.either(sizes.ge(extent, 1), sizes.eq(indices.numel, 0)), "a table that is not empty")
     scale_at = reader(g, scales, "scales", blocks)
-    if zeros is not None:
-        check_shape(g, zeros, "zero points", *blocks[:-1], sizes.ceildiv(blocks[-1], each))
+    check_shape(g, zeros, "zero points", *blocks[:-1], sizes.ceildiv(blocks[-1], each))
 
     def level(x: Tensor, at: Sequence[Size]) -> Scalar:
         return (packed_field(x, at, bits) if each > 1 else x[at]).to(F32)

@@ -96,10 +96,10 @@ class _Layer:
         self._ways, self.hidden = 1 + (direction == "bidirectional"), hidden_size or r.shape[2]
         self._width = gates * self.hidden
         self.shape = (self._ways, self._batch, self.hidden)
-        self.expect(w, "W", (self._ways, self._width, x.shape[2]))
-        self.expect(r, "R", (self._ways, self._width, self.hidden))
-        self.expect(bias, "B", (self._ways, 2 * self._width))
-        self.expect(lengths, "sequence_lens", (self._batch,))
+        check_shape(g, w, "W", self._ways, self._width, x.shape[2])
+        check_shape(g, r, "R", self._ways, self._width, self.hidden)
+        check_shape(g, bias, "B", self._ways, 2 * self._width)
+        check_shape(g, lengths, "sequence_lens", self._batch)
         self._lengths = lengths and g.loop(
             lengths.shape, lambda b: scalars.of_size(strict_index(g, lengths[b], self._steps + 1))
         )
@@ -112,15 +112,11 @@ class _Layer:
         self._per_way = len(defaults)
         self.first_h = self.initial(first_h, "initial_h")
 
-    def expect(self, given: Tensor | None, name: str, shape: Sequence[Size]) -> None:
-        if given is not None:
-            check_shape(self.g, given, name, *shape)
-
     def initial(self, given: Tensor | None, name: str) -> Tensor:
         if given is None:
             return self.g.loop(self.shape, lambda *_: scalars.const(0, self.dtype))
         state = moved(self.g, given, 1, 0) if self._layout else given
-        self.expect(state, name, self.shape)
+        check_shape(self.g, state, name, *self.shape)
         return self.g.loop(self.shape, lambda *i: state[i])
 
     def activate(self, which: int, at: _Cell, value: Scalar, clipped: bool = True) -> Scalar:
@@ -274,7 +270,7 @@ def lstm(g: Builder, *inputs: Any, input_forget: int = 0, **attributes: Any) -> 
     layer = _Layer(g, 4, ["Sigmoid", "Tanh", "Tanh"], *inputs[:6], **attributes)
     first_c, peepholes = (*inputs[6:], None, None)[:2]
     n = layer.hidden
-    layer.expect(peepholes, "P", (layer.shape[0], 3 * n))
+    check_shape(g, peepholes, "P", layer.shape[0], 3 * n)
 
     def gate(k: int, at: _Cell) -> Scalar:
         """In the order of the weights: input, output, forget, and then the candidate."""

@@ -194,8 +194,7 @@ def deformable_conv(
     per_offset, count = evenly(g, channels, offset_group, "channels"), sizes.product(taps)
     window, space, _ = slide(g, x.shape[2:], taps, **geometry)
     check_shape(g, offsets, "offsets", batch, offset_group * count * rank, *space)
-    if mask is not None:
-        check_shape(g, mask, "mask", batch, offset_group * count, *space)
+    check_shape(g, mask, "mask", batch, offset_group * count, *space)
     require_samples(g, old, offsets.numel)
     wide = x.dtype.compute
 
