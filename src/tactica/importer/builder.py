@@ -125,7 +125,8 @@ class Builder:
         op.output.producer = op
         if is_small(shape) and all(map(self._folds_freely, op.inputs())):
             with contextlib.suppress(NotOnHost):
-                return self.from_elements(shape, self._evaluator(self._known.get).elements(op.output), op.output.dtype)
+                elements = HostEvaluator(self._known.get, self._in_range).elements(op.output)
+                return self.from_elements(shape, elements, op.output.dtype)
         vars(op).update(tags)
         return self.add(op).output
 
@@ -192,9 +193,6 @@ class Builder:
 
     # Values on the host
 
-    def _evaluator(self, known: Callable[[Tensor], Sequence[Scalar] | None]) -> HostEvaluator:
-        return HostEvaluator(known, self._in_range)
-
     def _known_or_input(self, tensor: Tensor) -> Sequence[Scalar] | None:
         is_readable = is_small(tensor.shape) and not tensor.dtype.is_complex
         if tensor not in self._known and tensor in self._top.inputs and is_readable:
@@ -206,22 +204,19 @@ class Builder:
         """The elements of a tensor as the host sees them. If it cannot compute them, it waits for the device."""
         if tensor in self._known:
             return self._known[tensor]
-        self._check_length(tensor)
+        shape = [self.static(extent) for extent in tensor.shape]
+        if (count := math.prod(shape)) > MAX_HOST_VALUES:
+            raise ValueError(
+                f"it takes {count:,} values as sizes or axes, and there can be at most {MAX_HOST_VALUES:,}"
+            )
         if tensor.data is not None:
             return [scalars.const(x, tensor.dtype) for x in tensor.data.flat]
-        shape = [self.static(extent) for extent in tensor.shape]
         if is_small(shape):
             with contextlib.suppress(NotOnHost):
                 fixed = loops.loop(shape, lambda *i: tensor[i])
                 fixed.output.producer = fixed
-                return self._evaluator(self._known_or_input).elements(fixed.output)
+                return HostEvaluator(self._known_or_input, self._in_range).elements(fixed.output)
         return self._read(tensor)
-
-    def _check_length(self, tensor: Tensor) -> None:
-        if (count := math.prod(map(self.static, tensor.shape))) > MAX_HOST_VALUES:
-            raise ValueError(
-                f"it takes {count:,} values as sizes or axes, and there can be at most {MAX_HOST_VALUES:,}"
-            )
 
     def _read(self, tensor: Tensor) -> Sequence[Scalar]:
         dtype = tensor.dtype

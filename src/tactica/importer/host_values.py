@@ -50,14 +50,8 @@ class HostEvaluator:
 
     def _scalar(self, body: Scalar, depth: int) -> Scalar:
         while body.varying:
-            node = next(
-                (
-                    n
-                    for n in scalars.walk(body, into=lambda n: n.op != "reduce")
-                    if n.op in ("load", "reduce", "checked")
-                ),
-                None,
-            )
+            outside_reductions = scalars.walk(body, into=lambda n: n.op != "reduce")
+            node = next((n for n in outside_reductions if n.op in ("load", "reduce", "checked")), None)
             if node is None:
                 raise NotOnHost
             body = rewrite.Rewriter(replace={node: self._resolve(node, depth)}).scalar(body)
