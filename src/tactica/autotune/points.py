@@ -12,7 +12,6 @@ from tactica.ir import constraints, sizes
 from tactica.ir.constraints import Constraint
 from tactica.ir.contractions import Contraction
 from tactica.ir.graph import Graph
-from tactica.ir.ops import Require
 from tactica.ir.values import Values
 from tactica.report import BuildReport, Cause
 
@@ -42,11 +41,7 @@ class Points:
 class _Finder:
     def __init__(self, graph: Graph, symbols: Symbols) -> None:
         self.symbols = symbols
-        self.needs: list[Constraint] = [
-            op.constraint
-            for op in graph.ops
-            if isinstance(op, Require) and symbols.from_inputs(op.constraint.condition)
-        ]
+        self.needs = symbols.needs_of(graph)
         self._results = [
             op.output.numel for op in graph.ops if isinstance(op, Contraction) and symbols.from_inputs(op.output.numel)
         ]

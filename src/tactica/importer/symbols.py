@@ -8,7 +8,9 @@ from dataclasses import dataclass, field
 
 from tactica.ir import rewrite, sizes
 from tactica.ir.constraints import Constraint, Origin
+from tactica.ir.graph import Graph
 from tactica.ir.interface import UNLIMITED, Example, Profile, TensorSpec
+from tactica.ir.ops import Require
 from tactica.ir.sizes import Atom, Shape, Size
 from tactica.ir.state import StateSpec
 from tactica.ir.values import Values
@@ -60,6 +62,11 @@ class Symbols:
         """Whether the size is known before anything has run."""
         return all(atom.args[0] in self.origins for atom in sizes.free(size))
 
+    def needs_of(self, graph: Graph) -> list[Constraint]:
+        """The constraints that every run must meet, and that its inputs alone decide."""
+        found = (op.constraint for op in graph.ops if isinstance(op, Require))
+        return [need for need in found if self.from_inputs(need.condition)]
+
     def fresh(self, low: int = 0, high: int = _MAX_DIM, hint: int = _GUESS_FOUND_AT_RUN_TIME) -> Size:
         """A size that is found at run time."""
         name = f"v{len(self.hints)}"
@@ -67,9 +74,13 @@ class Symbols:
         self.guessed.add(name)
         return sizes.symbol(name, low, high)
 
-    def _of_input(self, origin: Origin, low: int, hint: int, high: int, guessed: bool) -> Size:
+    def _of_input(self, origin: Origin, low: int, hint: int, high: int, guessed: bool = False) -> Size:
+        """An example's own value takes the place of the hint, and is no guess."""
         if low == high:
             return low
+        if self.example:
+            seen = self.example.values if origin.is_value else self.example.shapes
+            hint, guessed = seen[origin.input][origin.position], False
         name = self._names.setdefault(origin, f"s{len(self._names)}")
         self.origins[name], self.hints[name], self.ranges[name] = origin, hint, (low, high)
         if guessed:
@@ -79,12 +90,8 @@ class Symbols:
     def input_shape(self, spec: TensorSpec) -> tuple[Shape, list[Constraint]]:
         """One symbol for each dynamic dim, whatever the file names it, and what is assumed of those."""
         if spec.name in self.profile.shapes:
-            points = zip(*self.profile.shapes[spec.name], strict=True)
-            seen = self.example.shapes[spec.name] if self.example else None
-            return tuple(
-                self._of_input(Origin(spec.name, axis), low, best if seen is None else seen[axis], high, False)
-                for axis, (low, best, high) in enumerate(points)
-            ), []
+            ranges = zip(*self.profile.shapes[spec.name], strict=True)
+            return tuple(self._of_input(Origin(spec.name, axis), *three) for axis, three in enumerate(ranges)), []
         declared = spec.shape
         if self.example and declared is None:
             declared = (None,) * len(self.example.shapes[spec.name])
@@ -97,15 +104,13 @@ class Symbols:
             if fixed is not None:
                 shape.append(fixed)
             elif given and (three := given[axis]):
-                low, best, high = three
-                hint = self.example.shapes[spec.name][axis] if self.example else best
-                shape.append(self._of_input(origin, low, hint, high, high == UNLIMITED and not self.example))
+                shape.append(self._of_input(origin, *three, guessed=three[2] == UNLIMITED))
             elif self.example:
-                shape.append(self._of_input(origin, 0, self.example.shapes[spec.name][axis], _MAX_DIM, False))
+                shape.append(self._of_input(origin, 0, 0, _MAX_DIM))
             else:
                 guess = 1 if axis == 0 and len(declared) > 1 else _GUESS_BY_RANK.get(len(declared), 32)
                 guess = max(usual[axis], 1) if (usual := self.profile.usual.get(spec.name)) else guess
-                shape.append(self._of_input(origin, 1, guess, UNLIMITED, True))
+                shape.append(self._of_input(origin, 1, guess, UNLIMITED, guessed=True))
                 anything = sizes.symbol(self._names[origin])
                 holds = sizes.inside(anything - 1, UNLIMITED)
                 assumed.append(Constraint(holds, f"input {spec.name!r}", "a size of {} not to be 0", (anything,), True))
@@ -128,9 +133,7 @@ class Symbols:
         if (axis := spec.axis) is not None:
             three = self.profile.by_axis()[spec.leader][axis]
             assert three is not None
-            low, best, high = three
-            hint = self.example.shapes[spec.leader][axis] if self.example else best
-            shape[axis] = self._of_input(Origin(spec.leader, axis), low, hint, high, False)
+            shape[axis] = self._of_input(Origin(spec.leader, axis), *three)
         return tuple(shape)
 
     def input_values(self, name: str, shape: Shape) -> Shape:
@@ -142,9 +145,7 @@ class Symbols:
         result = []
         for position in range(count):
             low, hint, high = (point[position] for point in given) if given else (-sizes.UNBOUNDED, 1, sizes.UNBOUNDED)
-            if self.example:
-                hint = self.example.values[name][position]
-            result.append(self._of_input(Origin(name, position, True), low, hint, high, not (given or self.example)))
+            result.append(self._of_input(Origin(name, position, True), low, hint, high, guessed=not given))
         return tuple(result)
 
     def resolved(self, size: Size) -> Size:
@@ -165,8 +166,7 @@ class Symbols:
         """Given that a == b, an input dim that can be written in terms of the others."""
         options = []
         for dim, value in ((a, b), (b, a)):
-            atom = None if isinstance(dim, int) else dim.atom
-            if atom is None or atom.kind != "symbol" or atom in sizes.free(value) or sizes.lo(value) < 0:
+            if (atom := sizes.as_symbol(dim)) is None or atom in sizes.free(value) or sizes.lo(value) < 0:
                 continue
             names = [part.args[0] for part in (atom, *sizes.free(value))]
             if all(name in self.origins and not self.origins[name].is_value for name in names):

@@ -19,7 +19,7 @@ from tactica.onnx_model.signature import dynamic_dims
 from tactica.onnx_model.states import DEFAULT_CAPACITY
 
 from ..sizing.relations import Relations
-from ..sizing.space import Point, Space, example_of, needs_of
+from ..sizing.space import Point, Space, example_of, point_of
 
 _POINTS = ("min", "opt", "max")
 
@@ -45,7 +45,7 @@ class Verdict:
 def completed(space: Space, given: Example, dims: Mapping[Origin, int] | None = None) -> tuple[Point, Example]:
     """The symbols and the whole call, with what `given` and `dims` leave out chosen to be valid if it can be."""
     pinned = {name: dims[origin] for name, origin in space.origins.items() if dims and origin in dims}
-    pinned |= space.point_of(given.shapes, given.values)
+    pinned |= point_of(space.origins, given)
     point = space.near({}, pinned) or {**space.usual, **pinned}
     call = space.call_at(point)
     values = {name: given.values.get(name, found) for name, found in call.values.items()}
@@ -70,7 +70,7 @@ def _fault(space: Space, call: Example) -> str | None:
     except ModelError as error:
         return str(error)
     point = Values(imported.symbols.hints)
-    need = next((need for need in needs_of(imported) if not point(need.condition)), None)
+    need = next((need for need in imported.symbols.needs_of(imported.graph) if not point(need.condition)), None)
     return constraints.explain(need, point, imported.symbols.origins, call.shapes) if need else None
 
 

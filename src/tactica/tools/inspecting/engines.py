@@ -29,7 +29,7 @@ from tactica.runtime.discovery import driver_version, open_device
 
 from .. import samples
 from ..checking.profiles import at_point, completed, dims_at
-from ..sizing.space import Space
+from ..sizing.space import Space, point_of
 
 _CONTRACTIONS = ("matmul", "conv", "attention")
 _SHORT_TYPES = {"float64": "fp64", "float32": "fp32", "float16": "fp16", "bfloat16": "bf16", "float8_e4m3fn": "fp8"}
@@ -113,8 +113,7 @@ class _Walk:
 
     def __init__(self, compiled: Plan, call: Example, tf32: bool) -> None:
         self._plan, self._call, self._tf32 = compiled, call, tf32
-        given = ((s, o, (call.values if o.is_value else call.shapes).get(o.input)) for s, o in compiled.origins.items())
-        self._values = Values({s: found[o.position] for s, o, found in given if found and o.position < len(found)})
+        self._values = Values(point_of(compiled.origins, call))
         self._writers: defaultdict[int, list[int]] = defaultdict(list)
         self._steps: list[Step] = []
         self._block(compiled.body, "")

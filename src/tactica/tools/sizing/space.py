@@ -8,12 +8,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tactica.importer.convert import Imported, convert
+from tactica.importer.convert import convert
 from tactica.importer.symbols import NeedsExample
 from tactica.ir import numerics, sizes
-from tactica.ir.constraints import Constraint
+from tactica.ir.constraints import Constraint, Origin
 from tactica.ir.interface import MAX_VALUES, Example, Profile, TensorSpec
-from tactica.ir.ops import Require
 from tactica.ir.sizes import Atom, Size
 from tactica.onnx_model import signature
 from tactica.onnx_model.reader import Recipe
@@ -100,10 +99,10 @@ def symbols_of(size: Size) -> set[str]:
     return {atom.args[0] for atom in sizes.free(size)}
 
 
-def needs_of(imported: Imported) -> list[Constraint]:
-    """The constraints that every run must meet, and that its inputs alone decide."""
-    found = (op.constraint for op in imported.graph.ops if isinstance(op, Require))
-    return [need for need in found if imported.symbols.from_inputs(need.condition)]
+def point_of(origins: Mapping[str, Origin], call: Example) -> Point:
+    """The symbols, free or not, that a call gives a value."""
+    known = ((name, o, (call.values if o.is_value else call.shapes).get(o.input, ())) for name, o in origins.items())
+    return {name: numbers[origin.position] for name, origin, numbers in known if origin.position < len(numbers)}
 
 
 class Space:
@@ -123,7 +122,7 @@ class Space:
             self.imported = convert(recipe, Profile(), example_of(self.specs, shapes or {}, values))
             self.caveat = str(reason)
         self.origins = self.imported.symbols.origins
-        self.needs = needs_of(self.imported)
+        self.needs = self.imported.symbols.needs_of(self.imported.graph)
         self.tied = dict(self.imported.symbols.aliases)
         for need in self.needs:
             self._tie(need.condition)
@@ -156,13 +155,6 @@ class Space:
 
     def at(self, given: Mapping[str, Any]) -> Points:
         return Points(given, self.tied)
-
-    def point_of(self, shapes: Shapes, values: Shapes | None = None) -> Point:
-        """The symbols, free or not, that these inputs give a value."""
-        known = (
-            (name, o, (values or {} if o.is_value else shapes).get(o.input, ())) for name, o in self.origins.items()
-        )
-        return {name: numbers[origin.position] for name, origin, numbers in known if origin.position < len(numbers)}
 
     def call_at(self, point: Point) -> Example:
         points = self.at(point)
