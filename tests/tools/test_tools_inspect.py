@@ -12,7 +12,7 @@ import tactica
 from tactica import tools
 from tactica.backends.cpu.backend import CpuBackend
 from tactica.runtime import engine_file
-from tactica.runtime.cpu import CpuDevice
+from tactica.runtime.cpu import _CpuQueue
 
 MARKUP = "</script><img src=x onerror=\"document.title='ran'\"><!-- {{data}} \u2028"
 PROFILE = {"x": ((1, 64), (32, 64), (64, 64))}
@@ -79,7 +79,7 @@ def test_a_files_code_runs_only_when_timing_is_asked_for(cli, tmp_path, monkeypa
     engine.save(path := tmp_path / "m.engine")
     np.save(tmp_path / "x.npy", noise(32, 64))
     assert "from a run on cpu" in cli("inspect", path, "--input", tmp_path / "x.npy").out
-    monkeypatch.setattr(CpuDevice, "module", None)
+    monkeypatch.setattr(_CpuQueue, "prepare", None)
     for view in (tools.inspect(path), tools.inspect(engine.to_bytes()), tools.inspect(engine, measure=False)):
         (plan,) = view.targets[0].plans
         assert (plan.times_from, plan.steps[0].ms, plan.steps[0].name, view.notes) == (None, None, "fc", [])
