@@ -245,7 +245,7 @@ def test_a_name_can_neither_forge_a_verdict_nor_leave_the_folder(execute):
     ],
 )
 def test_commands_are_read_as_people_paste_them(arguments):
-    assert flags.parse(arguments).values == {"onnx": "a b.onnx", "fp16": ""}
+    assert flags.parse(arguments) == {"onnx": "a b.onnx", "fp16": ""}
 
 
 @pytest.mark.parametrize(

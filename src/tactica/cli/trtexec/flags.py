@@ -7,7 +7,6 @@ import math
 import re
 import textwrap
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
 
 from tactica.cli.errors import UsageError
 from tactica.cli.shapes import unquoted
@@ -133,24 +132,18 @@ _OPPOSITES = {"includeDataTransfers": "noDataTransfers"}
 _LINE_BREAKS = ("", "\\", "^", "`")
 
 
-@dataclass
-class Flags:
-    values: dict[str, str] = field(default_factory=dict)
-    profiles: list[dict[str, str]] = field(default_factory=lambda: [{}])
-    """The shape specs of each profile, by flag."""
-    off: set[str] = field(default_factory=set)
-    """The switches that were given as false."""
-    plugins: list[str] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-
-    def __contains__(self, name: str) -> bool:
-        return name in self.values
-
-    def get(self, name: str) -> str | None:
-        return self.values.get(name)
+class Flags(dict[str, str]):
+    def __init__(self, **values: str) -> None:
+        super().__init__(values)
+        self.profiles: list[dict[str, str]] = [{}]
+        """The shape specs of each profile, by flag."""
+        self.off: set[str] = set()
+        """The switches that were given as false."""
+        self.plugins: list[str] = []
+        self.notes: list[str] = []
 
     def number(self, name: str, default: float, least: float = 0, most: float = 1e9) -> float:
-        text = self.values.get(name)
+        text = self.get(name)
         try:
             found = default if text is None else float(text)
         except ValueError:
@@ -162,13 +155,13 @@ class Flags:
     def count(self, name: str, default: int, least: int = 0, most: float = 1e9) -> int:
         found = self.number(name, default, least, most)
         if found != int(found):
-            raise UsageError(f"--{name} is a whole number, not {self.values[name]!r}.")
+            raise UsageError(f"--{name} is a whole number, not {self[name]!r}.")
         return int(found)
 
     def choice(self, name: str, choices: Collection[str], default: str) -> str:
-        found = self.values.get(name, default).lower()
+        found = self.get(name, default).lower()
         if found not in choices:
-            raise UsageError(f"--{name} is one of {', '.join(choices)}, not {self.values[name]!r}.")
+            raise UsageError(f"--{name} is one of {', '.join(choices)}, not {self[name]!r}.")
         return found
 
 
@@ -209,7 +202,7 @@ def _unquoted_whole(text: str) -> str:
 def _turn_off(flags: Flags, name: str) -> None:
     flags.off.add(name)
     if name in _OPPOSITES:
-        flags.values[_OPPOSITES[name]] = ""
+        flags[_OPPOSITES[name]] = ""
     if name in _ALWAYS_ON:
         flags.notes.append(f"--{name} cannot be turned off: it is always so.")
 
@@ -242,15 +235,15 @@ def parse(arguments: Sequence[str]) -> Flags:
         if name == "layerDeviceTypes" and re.search(r":\s*DLA\s*(,|$)", value, re.IGNORECASE):
             raise UsageError(f"--layerDeviceTypes is refused: {_REASONS['useDLACore']}.")
         if name == "profile":
-            profile = Flags({name: value}).count(name, 0, most=1000)
+            profile = Flags(profile=value).count(name, 0, most=1000)
             flags.profiles += [{} for _ in range(profile + 1 - len(flags.profiles))]
             continue
-        held = flags.profiles[profile] if name in _PER_PROFILE else flags.values
+        held = flags.profiles[profile] if name in _PER_PROFILE else flags
         if held.setdefault(name, value) != value:
             raise UsageError(f"--{name} is given twice, as {held[name]!r} and as {value!r}. Give it once.")
         if name in _NOTES:
             flags.notes.append(f"--{name} has no effect: {_NOTES[name]}.")
-    if both := sorted(flags.off.intersection(flags.values)):
+    if both := sorted(flags.off.intersection(flags)):
         raise UsageError(f"--{both[0]} is given twice, as on and as off. Give it once.")
     return flags
 

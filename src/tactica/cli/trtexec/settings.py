@@ -31,7 +31,7 @@ _FOR_RUNS = "loadInputs dumpOutput dumpProfile dumpRawBindingsToFile exportTimes
 class Settings:
     def __init__(self, flags: Flags) -> None:
         self.flags, self.notes = flags, list(flags.notes)
-        self.paths = {name: os.path.expanduser(flags.values[name]) for name in (*_READ, *_WRITTEN) if name in flags}
+        self.paths = {name: os.path.expanduser(flags[name]) for name in (*_READ, *_WRITTEN) if name in flags}
         self.builds = "loadEngine" not in flags
         self.runs = not any(name in flags for name in ("skipInference", "timeDeserialize", "timeRefit"))
         self.device = flags.count("device", 0, most=9999)
@@ -68,7 +68,7 @@ class Settings:
         self.transfers = "noDataTransfers" not in flags
         self.averaged = flags.count("avgRuns", 10, 1)
         listed = (flags.get("percentile") or "90,95,99").split(",")
-        self.percentiles = [Flags({"percentile": text}).number("percentile", 0, 0, 100) for text in listed]
+        self.percentiles = [Flags(percentile=text).number("percentile", 0, 0, 100) for text in listed]
         self._check()
 
     def _check(self) -> None:
