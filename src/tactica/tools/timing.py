@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import math
 import threading
 import time
@@ -9,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import tactica
 from tactica.errors import log
@@ -39,19 +40,25 @@ class Schedule:
     """Between rounds."""
 
 
-class Lane(Protocol):
+class Lane(abc.ABC):
     """One context, and its buffers."""
 
-    depth: int
+    depth = 1
     """How many queries may be under way at once."""
 
     def begin(self, origin: float) -> None:
         """Times count from this reading of `time.perf_counter`."""
+        self._origin = origin
 
+    def _now(self) -> float:
+        return (time.perf_counter() - self._origin) * 1e3
+
+    @abc.abstractmethod
     def start(self) -> Any:
         """Enqueue a query, and give what `finish` needs to wait for it."""
 
-    def finish(self, started: Any) -> Query: ...
+    def finish(self, started: Any) -> Query:
+        return started
 
 
 def wall_ms(work: Callable[[], object]) -> float:
@@ -79,25 +86,17 @@ class BufferedRun:
             log.warning("The outputs' shapes change from run to run, so the times include allocating them.")
 
 
-class BlockingLane:
+class BlockingLane(Lane):
     """Makes one call at a time. `clock` makes a call, and gives its milliseconds."""
 
-    depth = 1
-
     def __init__(self, work: Callable[[], object], clock: Callable[[Callable[[], object]], float] = wall_ms) -> None:
-        self._work, self._clock, self._origin = work, clock, 0.0
+        self._work, self._clock = work, clock
         work()
 
-    def begin(self, origin: float) -> None:
-        self._origin = origin
-
     def start(self) -> Query:
-        start = (time.perf_counter() - self._origin) * 1e3
+        start = self._now()
         end = start + self._clock(self._work)
         return Query((start, end), (start, start), (start, end), (end, end))
-
-    def finish(self, started: Query) -> Query:
-        return started
 
 
 def _drive(lanes: Sequence[Lane], schedule: Schedule, origin: float, stop: threading.Event) -> tuple[list[Query], int]:

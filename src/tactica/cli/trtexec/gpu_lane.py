@@ -16,7 +16,7 @@ from tactica.errors import log
 from tactica.runtime.cuda.device import CudaDevice
 from tactica.runtime.cuda.driver import check, cu, describe
 from tactica.runtime.device import TimerError
-from tactica.tools.timing import BufferedRun, Query, Span
+from tactica.tools.timing import BufferedRun, Lane, Query, Span
 from tactica.trt import _native
 
 _PROBE_SECONDS = 0.002
@@ -29,7 +29,7 @@ class _Buffer(NamedTuple):
     nbytes: int
 
 
-class GpuLane:
+class GpuLane(Lane):
     def __init__(
         self,
         engine: tactica.Engine,
@@ -55,7 +55,6 @@ class GpuLane:
         self._context.synchronize()
 
         self.depth = 2 if overlaps else 1
-        self._origin = self._origin_ms = 0.0
         self._has_events = True
         try:
             self._zero = self._event()
@@ -109,11 +108,8 @@ class GpuLane:
             log.warning("Event timing is broken (%s), so times come from the host's clock, with no overlap.", reason)
         self._has_events, self.depth = False, 1
 
-    def _now(self) -> float:
-        return (time.perf_counter() - self._origin) * 1e3
-
     def begin(self, origin: float) -> None:
-        self._origin = origin
+        super().begin(origin)
         if self._has_events:
             check(cu.cuEventRecord(self._zero, self._streams[1]))
             check(cu.cuEventSynchronize(self._zero))
