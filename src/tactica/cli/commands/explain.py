@@ -26,14 +26,7 @@ def explain(
     sure = "" if found.confidence == "none" else f" ({found.confidence} confidence)"
     output.section(f"Likely cause: {found.cause}{sure}", [found.explanation])
     output.section("Evidence", (f"line {one.line}: {one.text}" for one in found.evidence))
-    nodes = [
-        (
-            node.name,
-            node.operator,
-            f"{', '.join(t.form for t in node.inputs)} -> {', '.join(t.form for t in node.outputs)}",
-        )
-        for node in found.nodes
-    ]
+    nodes = list(map(output.node_row, found.nodes))
     if len(nodes) > _MOST_NODES:
         half = _MOST_NODES // 2
         nodes[half:-half] = [("...", "", f"{len(nodes) - _MOST_NODES} more; --json lists all")]

@@ -36,11 +36,7 @@ def _show_model(view: ModelView, everything: bool) -> None:
     weights = view.weights if everything else view.weights[:_MOST_WEIGHTS]
     cells = ((w.name, w.dtype, format_dims(w.shape), format_bytes(w.bytes)) for w in weights)
     output.titled_table("Weights" if len(weights) == len(view.weights) else "The largest weights", cells, right=[3])
-    nodes = (
-        (node.name, node.operator, " -> ".join(", ".join(t.form for t in side) for side in (node.inputs, node.outputs)))
-        for node in view.nodes
-    )
-    output.titled_table("Nodes", nodes if everything else ())
+    output.titled_table("Nodes", map(output.node_row, view.nodes) if everything else ())
 
 
 def _show_plan(title: str, plan: PlanView, everything: bool) -> None:
