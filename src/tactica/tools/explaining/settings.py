@@ -22,7 +22,7 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d*)?(?:e\+\d\d)?) ?([BKMG]?)", re.IGNORECASE
 _VERSION = re.compile(r"TensorRT v(\d{4,6})\]|TensorRT version: (\d[\d.]*)")
 _DEEPSTREAM_ENGINE = re.compile(r"([^\s:]+?)_b(\d{1,6})_(?:gpu(\d{1,3})|dla\d+)_(fp32|fp16|int8|best)\.engine")
 _PARSER_INPUT = re.compile(r"Input filename: +(.+)")
-_SAME_MEANING = {"Model": "onnx", "Save engine": "saveEngine", "Load engine": "loadEngine", "Device": "device"}
+_SAME_MEANING = {"Model": "onnx", "Save engine": "saveEngine", "Device": "device"}
 _NOT_CARRIED = {
     "plugins": "TensorRT's plugin libraries do not load in tactica.",
     "useDLACore": "tactica does not use the DLA, so the command builds for the GPU.",
@@ -107,7 +107,6 @@ class Settings:
         if label in _SAME_MEANING and value:
             self.flags.setdefault(_SAME_MEANING[label], value)
         elif label == "Workspace" and self.workspace is None:
-            self.flags["defaultWorkspace"] = value
             self.workspace = None if self._has_command or value.startswith("16 ") else _bytes(value)
         elif self._has_command:  # The command says the rest, and says it better.
             return
@@ -115,8 +114,8 @@ class Settings:
             self._read_pools(value)
         elif label == "Precision":
             self.flags.update(dict.fromkeys(re.findall(r"fp16|bf16|int8|fp8", value.lower()), ""))
-        elif label in ("BuilderOptimizationLevel", "timingCacheFile") and value not in ("", "-1"):
-            self.flags[label[0].lower() + label[1:]] = value
+        elif label == "BuilderOptimizationLevel" and value not in ("", "-1"):
+            self.flags["builderOptimizationLevel"] = value
         elif label.startswith("Input build shape"):
             number = re.search(r"\d{1,9}", label)
             if found := re.fullmatch(rf"(.+)=({_DIMS})\+({_DIMS})\+({_DIMS})", value):

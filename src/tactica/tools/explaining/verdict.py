@@ -42,7 +42,6 @@ class Sighting:
     kind: str
     """"error", "tactic" for a reason to pass one over, or "warning"."""
     evidence: list[Evidence] = field(default_factory=list)
-    count: int = 0
 
 
 @dataclass
@@ -120,7 +119,6 @@ def _note(attempt: Attempt, record: Record, text: str, matches: _Matches) -> Non
     else:
         kind = "error" if record.level in ("E", "") else "warning"
     seen = attempt.sightings.setdefault((id(rule), kind), Sighting(rule, kind))
-    seen.count += 1
     if kind != "error":  # The last reasons matter most, and the first errors.
         del seen.evidence[: 1 - _MOST_KEPT]
     if len(seen.evidence) < _MOST_KEPT:
