@@ -15,14 +15,15 @@ from typing import BinaryIO
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx import external_data_helper, numpy_helper
+from onnx import numpy_helper
+from onnx.external_data_helper import set_external_data, uses_external_data
 
 from tactica.errors import Error, ModelError, os_errors
 from tactica.runtime.files import AnyPath, is_among, replacing, sources_of, write_file
 
 from . import reader
 from .graphs import Source, all_nodes, nested
-from .stored_tensors import TensorReader, is_external
+from .stored_tensors import TensorReader
 
 LARGEST_INLINE = 2**31 - 2**26
 """The most bytes of weights that fit in one protobuf message, with room for the graph."""
@@ -87,7 +88,7 @@ def _location(tensor: onnx.TensorProto) -> str:
 def weight_files(path: AnyPath) -> list[Path]:
     """The external data files that a model names. None if the file is no model."""
     model = reader.skim(path)
-    locations = dict.fromkeys(map(_location, filter(is_external, tensors(model)))) if model else {}
+    locations = dict.fromkeys(map(_location, filter(uses_external_data, tensors(model)))) if model else {}
     folders = dict.fromkeys((Path(path).parent, Path(os.path.realpath(path)).parent))
     return [folder / location for location in locations for folder in folders]
 
@@ -97,16 +98,10 @@ def owner_of(path: AnyPath, besides: AnyPath | None = None) -> Path | None:
     if not os.path.isfile(path):
         return None
     folder = Path(os.path.abspath(path)).parent
-    nearby = (model for place in dict.fromkeys((folder, folder.parent)) for model in _models_in(place))
-    others = (model for model in nearby if besides is None or not is_among(model, [besides]))
+    nearby = (file for place in dict.fromkeys((folder, folder.parent)) for file in sorted(place.glob("*")))
+    models = (file for file in nearby if ".onnx" in map(str.lower, file.suffixes))
+    others = (model for model in models if besides is None or not is_among(model, [besides]))
     return next((model for model in others if is_among(path, weight_files(model))), None)
-
-
-def _models_in(folder: Path) -> list[Path]:
-    try:
-        return sorted(path for path in folder.iterdir() if ".onnx" in map(str.lower, path.suffixes))
-    except OSError:
-        return []
 
 
 def load(source: Source, weights_folder: str | os.PathLike[str] | None = None, weights: bool = True) -> Loaded:
@@ -118,7 +113,7 @@ def load(source: Source, weights_folder: str | os.PathLike[str] | None = None, w
     if weights_folder is not None:
         origin = Path(weights_folder, origin.name if origin else "model.onnx")
     stored = TensorReader(origin)
-    for tensor in filter(is_external, tensors(model)):
+    for tensor in filter(uses_external_data, tensors(model)):
         files += [origin.parent / _location(tensor)] if origin else []
         if weights:
             tensor.CopyFrom(numpy_helper.from_array(stored.dense(tensor, tensor.name), tensor.name))
@@ -178,7 +173,7 @@ def save(
                 opened[target] = stack.enter_context(replacing(target, sources))
             file = opened[target]
             file.write(bytes(-file.tell() % _PAGE if len(raw) >= 256 * _PAGE else -file.tell() % 64))
-            external_data_helper.set_external_data(tensor, location, file.tell(), len(raw))
+            set_external_data(tensor, location, file.tell(), len(raw))
             file.write(raw)
             tensor.ClearField("raw_data")
         main.write(bare.SerializeToString())

@@ -14,12 +14,13 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 from onnx import numpy_helper
+from onnx.external_data_helper import uses_external_data
 
 from tactica.errors import ModelError
 from tactica.runtime.files import Source, sources_of
 
 from . import file_kinds, graphs, wire
-from .stored_tensors import TensorReader, is_external
+from .stored_tensors import TensorReader
 
 _MAX_INLINE_ELEMENTS = 256
 _Raw = Sequence[memoryview | None]
@@ -140,7 +141,7 @@ def _copy(items: Iterable[Any], target: Any) -> None:
 
 
 def _is_weight(tensor: onnx.TensorProto) -> bool:
-    return is_external(tensor) or math.prod(tensor.dims) > _MAX_INLINE_ELEMENTS
+    return uses_external_data(tensor) or math.prod(tensor.dims) > _MAX_INLINE_ELEMENTS
 
 
 def _constant_weight(node: onnx.NodeProto) -> onnx.AttributeProto | None:
@@ -219,7 +220,7 @@ class _Separator:
             block.node.insert(0, onnx.helper.make_node("Identity", [self._outer_name(name, array)], [name]))
 
     def _embed(self, tensor: onnx.TensorProto, name: str) -> None:
-        if is_external(tensor):
+        if uses_external_data(tensor):
             tensor.CopyFrom(numpy_helper.from_array(self._tensors.dense(tensor, name), _text(tensor.name)))
 
     def _embed_attributes(self, attributes: Iterable[onnx.AttributeProto], owner: str) -> None:

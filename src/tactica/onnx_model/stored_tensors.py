@@ -11,6 +11,7 @@ from typing import BinaryIO
 import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
+from onnx.external_data_helper import uses_external_data
 
 from tactica.errors import ModelError, os_errors
 from tactica.ir.dtypes import DType
@@ -20,10 +21,6 @@ from .signature import element_type
 
 MAX_SPARSE_BYTES = 1 << 30
 _OPEN_FLAGS = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
-
-
-def is_external(tensor: TensorProto) -> bool:
-    return tensor.data_location == TensorProto.EXTERNAL
 
 
 def _stored_bytes(tensor: TensorProto, dtype: DType) -> int:
@@ -57,7 +54,7 @@ class TensorReader:
             if dtype.kind == "object":
                 texts = [text.decode(errors="surrogateescape") for text in tensor.string_data]
                 return np.array(texts, object).reshape(tuple(tensor.dims))
-            if is_external(tensor):
+            if uses_external_data(tensor):
                 return _from_bytes(tensor, dtype, self._external(tensor, name, _stored_bytes(tensor, dtype)))
             if raw:
                 return _from_bytes(tensor, dtype, np.frombuffer(raw, np.uint8).copy())

@@ -7,10 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 
-def qualified(domain: str, op_type: str) -> str:
-    return op_type if domain in ("", "ai.onnx") else f"{domain}::{op_type}"
-
-
 @dataclass
 class Plugin:
     domain: str
@@ -23,4 +19,4 @@ class Plugin:
 
     @property
     def name(self) -> str:
-        return qualified(self.domain, self.op_type)
+        return f"{self.domain}::{self.op_type}" if self.domain else self.op_type

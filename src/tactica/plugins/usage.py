@@ -6,7 +6,6 @@ import onnx
 
 from tactica.onnx_model import graphs, structure
 
-from .definition import qualified
 from .registry import PLUGINS, load_entry_points
 
 
@@ -18,7 +17,7 @@ def used_by(model: onnx.ModelProto) -> dict[str, str]:
     while pending:
         for node in graphs.walk([pending.pop()]):
             if (key := structure.call_key(node)) not in functions:
-                names.add(qualified(node.domain, node.op_type))
+                names.add(graphs.operator(node))
             elif key not in called:
                 called.add(key)
                 pending += functions[key].node
