@@ -82,13 +82,13 @@ def holds(profile: Profile, shapes: Mapping[str, _Dims]) -> bool:
 
 def complete_inputs(
     specs: Sequence[TensorSpec],
-    profiles: Sequence[Profile] = (),
-    shapes: Mapping[str, _Dims] | None = None,
+    profiles: Sequence[Profile],
+    shapes: Mapping[str, _Dims],
     given: Mapping[str, Any] | None = None,
     seed: int = 0,
 ) -> dict[str, Any]:
     """`given`, with a random array for each input that it lacks: of its shape in `shapes`, or else at opt."""
-    shapes, given = dict(shapes or {}), given or {}
+    shapes, given = dict(shapes), given or {}
     check_names(shapes, specs, "the shape")
     for name, array in given.items():
         if shapes.setdefault(name, np.shape(array)) != np.shape(array):
@@ -96,11 +96,11 @@ def complete_inputs(
                 f"input {name!r} is {format_dims(np.shape(array))} in its file, but was asked for at "
                 f"{format_dims(shapes[name])}. Leave the shape out, or give another file."
             )
-    profile = next((p for p in profiles if holds(p, shapes)), profiles[0] if profiles else None)
-    valued = profile.values if profile else {}
-    shapes = {name: three[1] for name, three in (profile.shapes if profile else {}).items()} | shapes
+    profile = next((p for p in profiles if holds(p, shapes)), profiles[0])
+    valued = profile.values
+    shapes = {name: three[1] for name, three in profile.shapes.items()} | shapes
     for spec in specs:
-        if profile and spec.name in profile.dims and spec.name not in shapes:
+        if spec.name in profile.dims and spec.name not in shapes:
             pairs = zip(profile.dims[spec.name], guess_shape(spec), strict=True)
             shapes[spec.name] = tuple(three[1] if three else usual for three, usual in pairs)
     shapes |= guess_shapes([spec for spec in specs if spec.name not in valued], shapes)

@@ -53,9 +53,6 @@ class _Bench:
         with quiet():
             return Job(self.recipe, Engine).engine(replace(self.options, effort=0, **changes), self.device)
 
-    def in_fp32(self) -> Engine:
-        return self.build(precision="fp32", pins=(), ranges={}, simulate=None)
-
     def outcome(self, engine: Engine, call: _Call) -> Outcome:
         try:
             got = engine.run(call.inputs)
@@ -167,7 +164,8 @@ def check_engine(
     report.reference = "its model in fp32" if expected is None else "the saved outputs"
     report.inputs = list(map(TensorInfo.of, engine.inputs))
     report.outputs = list(map(TensorInfo.of, engine.outputs))
-    version, exact = plans_of(engine).version, bench.in_fp32() if expected is None else None
+    version = plans_of(engine).version
+    exact = bench.build(precision="fp32", pins=(), ranges={}, simulate=None) if expected is None else None
     departing, made_up = list[_Call](), set[str]()
     for given, saved in itertools.zip_longest(inputs, expected or ()):
         if given is None or (saved is None and expected is not None):

@@ -79,7 +79,7 @@ def record_shapes(graph: onnx.GraphProto, facts: Facts, meanings: Meanings) -> N
     def dim_of(size: Size) -> int | str | None:
         if isinstance(size, int):
             return size
-        origin = facts.origins.get(sizes.atom_of(size).args[0]) if size.atom and size.atom.kind == "symbol" else None
+        origin = facts.origins.get(symbol.args[0]) if (symbol := sizes.as_symbol(size)) else None
         return declared[origin.input][origin.position] if origin and not origin.is_value else None
 
     def described(name: str) -> onnx.ValueInfoProto:

@@ -161,20 +161,17 @@ class Relations:
                 roots = listed(sorted(str(space.origins[root]) for root in space.roots(space.tied[key])) or [""])
                 value = f"the size that the model works out from {roots}" if formula == "?" else formula
                 text = f"`{space.origins[key].input}` must be {value} on {_axes(own)}"
+                tests = [sizes.eq(sizes.symbol(key), space.tied[key])]
             else:
                 other, ratio = [space.origins[root].position for _, root in pairs], key[2]
                 verb = "match" if ratio == 1 else f"be {ratio} of" if ratio < 1 else f"be {ratio} times"
                 text = f"`{key[0]}` must {verb} `{key[1]}` on {_axes(own)}"
                 if own != other:
                     text = f"{_axes(own)} of `{key[0]}` must {verb} {_axes(other)} of `{key[1]}`"
+                above, below = ratio.as_integer_ratio()
+                tests = [sizes.eq(sizes.symbol(name) * below, sizes.symbol(root) * above) for name, root in pairs]
             involved = [*names, *(root for name in names for root in space.roots(space.tied[name]))]
-            tests = [self._holds(name, root, key) for name, root in pairs]
             yield self._relation(text, involved, self._tying(names[0])), tests
-
-    def _holds(self, name: str, root: str, key: tuple[str, str, Fraction] | str) -> Size:
-        if isinstance(key, str):
-            return sizes.eq(sizes.symbol(name), self.space.tied[name])
-        return sizes.eq(sizes.symbol(name) * key[2].denominator, sizes.symbol(root) * key[2].numerator)
 
     def _tying(self, name: str) -> Constraint:
         space = self.space
