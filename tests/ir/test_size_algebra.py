@@ -7,7 +7,7 @@ import operator
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from tactica.ir import reshape, rewrite, sizes
+from tactica.ir import index_maps, rewrite, sizes
 from tactica.ir.values import Values
 
 RANGES = {"a": (0, 9), "b": (1, 12), "c": (-6, 7), "flag": (0, 1), "n": (1, sizes.UNBOUNDED), "h": (2, 5)}
@@ -100,7 +100,7 @@ def test_reshapes_keep_the_position_of_each_element(factors, rng):
     at = [sizes.index(f"x{axis}", extent) for axis, extent in enumerate(shapes[0])]
     moved = at
     for before, after in itertools.pairwise(shapes):
-        moved = reshape.reshaped_indices(moved, before, after)
+        moved = index_maps.reshaped_indices(moved, before, after)
     for point in points(rng, 8):
         first, last = (Values(point).all(shape) for shape in (shapes[0], shapes[-1]))
         start = [rng.randrange(extent) for extent in first]

@@ -19,9 +19,8 @@ from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import DType
 from tactica.ir.sizes import Size
 from tactica.ir.values import Values
-from tactica.plan.launches import CudaKernel, LibraryCall, evaluated
+from tactica.plan.launches import CudaKernel, LibraryCall, evaluated, symbols_in
 from tactica.plan.plan import GENERIC, Tactic
-from tactica.plan.symbols import symbols_in
 from tactica.report import BuildReport, Cause, Progress, counter
 from tactica.runtime.device import Device
 

@@ -17,8 +17,8 @@ from tactica.ir.ops import Control, HostCall, If, Op, Read, Require, While
 from tactica.ir.tensors import Phase, Tensor
 from tactica.ir.weights import unnoticed
 from tactica.plan import plan
+from tactica.plan.launches import symbols_in
 from tactica.plan.plan import Block, Buffer, Item, Segment, Step, Tactic
-from tactica.plan.symbols import symbols_in
 from tactica.runtime.engine_file import text_bytes
 
 

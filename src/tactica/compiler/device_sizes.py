@@ -22,7 +22,7 @@ from tactica.ir import rewrite, sizes
 from tactica.ir.constraints import Constraint
 from tactica.ir.dtypes import I64
 from tactica.ir.sizes import Atom, Size
-from tactica.plan.launches import CudaKernel
+from tactica.plan.launches import CudaKernel, expressions_in
 from tactica.plan.plan import (
     GENERIC,
     MAX_REPORTED_SUBJECTS,
@@ -40,7 +40,6 @@ from tactica.plan.plan import (
     Tactic,
     nested,
 )
-from tactica.plan.symbols import expressions_in
 
 from .assembly import segment_of
 

@@ -33,10 +33,9 @@ from tactica.ir.weights import Weight
 from tactica.onnx_model.decoders import cache_pairs, token_input
 from tactica.onnx_model.reader import Recipe
 from tactica.onnx_model.signature import input_specs
-from tactica.passes.context import Context
+from tactica.passes.context import Context, Policy
 from tactica.passes.eight_bit import listed
 from tactica.passes.pipeline import optimize
-from tactica.passes.precision_policy import Policy
 from tactica.passes.state import Kept, narrow_caches, place_state, store_state
 from tactica.plan import plan as plans
 from tactica.plan.launches import Kernel

@@ -1,4 +1,4 @@
-"""Makes the indices of a view linear by splitting its loop variables, and inverts such views."""
+"""The index maps of views: reshapes, the splitting of loop variables that makes indices linear, and inverses."""
 
 from __future__ import annotations
 
@@ -6,8 +6,46 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from tactica.ir import reshape, rewrite, sizes
+from tactica.ir import rewrite, sizes
 from tactica.ir.sizes import Atom, Shape, Size
+
+
+def reshaped_indices(indices: Sequence[Size], shape: Sequence[Size], target: Sequence[Size]) -> Shape:
+    """Where the element at `indices` of `shape` lies in `target`.
+
+    Runs of axes with equal products are mapped apart, so that an axis which is left alone keeps its index.
+    """
+    result: list[Size] = []
+    i = j = 0
+    while j < len(target):
+        ends = (
+            (a, b)
+            for b in range(j + 1, len(target))
+            for a in range(i, len(shape) + 1)
+            if sizes.product(shape[i:a]) == sizes.product(target[j:b])
+        )
+        a, b = next(ends, (len(shape), len(target)))
+        result.extend(sizes.unflatten(sizes.flatten(indices[i:a], shape[i:a]), target[j:b]))
+        i, j = a, b
+    return tuple(result)
+
+
+def solve_position(variables: Sequence[Size], shape: Sequence[Size], position: Size, at: Size) -> Shape | None:
+    """Solve `position(variables) == at`, if `position` takes each value below the shape's product just once."""
+    form = sizes.linear(position, variables)
+    if form is None or form[0] != 0:
+        return None
+    remaining = {axis: stride for axis, stride in enumerate(form[1]) if shape[axis] != 1}
+    order: list[int] = []
+    while remaining:
+        expected = sizes.product(shape[axis] for axis in order)
+        axis = next((axis for axis, stride in remaining.items() if stride == expected), None)
+        if axis is None:
+            return None
+        order.insert(0, axis)
+        del remaining[axis]
+    solved = dict(zip(order, sizes.unflatten(at, [shape[axis] for axis in order]), strict=True))
+    return tuple(solved.get(axis, 0) for axis in range(len(shape)))
 
 
 class Split(NamedTuple):
@@ -47,7 +85,7 @@ def _next_roll(found: Split) -> _Step | None:
         if not old or form is None or not isinstance(shift := form[0], int) or sizes.product(extents) != runs * run:
             continue
         high, low = sizes.index(f"{old[0]!r}r", runs), sizes.index(f"{old[0]!r}s", run)
-        values = reshape.inverse(old, extents, whole - shift, (high * run + low - shift) % (runs * run))
+        values = solve_position(old, extents, whole - shift, (high * run + low - shift) % (runs * run))
         if values is not None:
             known = ((whole % run, low), (whole % (runs * run), high * run + low))
             within = {size.atom: value for size, value in known if not isinstance(size, int) and size.atom}

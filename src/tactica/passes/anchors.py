@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Sequence
 
-from tactica.ir import index_maps, reshape, scalars, sizes
+from tactica.ir import index_maps, scalars, sizes
 from tactica.ir.contractions import Contraction
 from tactica.ir.graph import Graph
 from tactica.ir.ops import LoopNest, Op
@@ -31,8 +31,8 @@ def loop_point(loop: LoopNest, load: Scalar, at: Sequence[Size]) -> Shape | None
     for order in orders:
         permuted = [source.shape[axis] for axis in order]
         position = sizes.flatten([indices[axis] for axis in order], permuted)
-        point = reshape.inverse(loop.variables, shape, position, sizes.flatten([at[axis] for axis in order], permuted))
-        if point is not None:
+        wanted = sizes.flatten([at[axis] for axis in order], permuted)
+        if (point := index_maps.solve_position(loop.variables, shape, position, wanted)) is not None:
             return point
     inverse = index_maps.invert(loop.variables, indices, at)
     return inverse and inverse[0]

@@ -1,4 +1,4 @@
-"""Gives GEMMs, convolutions and attention operands that their kernels can address."""
+"""Gives GEMMs, convolutions, attention and recurrent layers operands that their kernels can address."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from tactica.ir import sizes
 from tactica.ir.contractions import Contraction, Conv, MatMul, View
 from tactica.ir.graph import Graph
 from tactica.ir.ops import Op
+from tactica.ir.recurrence import RecurrentLayer
 from tactica.ir.tensors import Phase, Tensor
 
 from .context import Context
@@ -46,4 +47,15 @@ def prepare_operands(graph: Graph, context: Context) -> None:
             op.views[name] = View(operand.shape, variables, load.detail.indices)
             load.detail.source.is_stored = True
             setattr(op, name, load.detail.source)
+    graph.insert_before(additions)
+
+
+def prepare_recurrent_weights(graph: Graph, context: Context) -> None:
+    """Give each layer a row-major copy of its own, in the type in which it multiplies. Constants are copied at load."""
+    additions: dict[Op, list[Op]] = {}
+    for op in graph.ops:
+        if isinstance(op, RecurrentLayer):
+            additions[op] = [copy_of(op.weights)]
+            op.weights = weights = additions[op][0].output
+            weights.storage, weights.inner_axis, weights.is_stored = op.operand_storage, weights.rank - 1, True
     graph.insert_before(additions)

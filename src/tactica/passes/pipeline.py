@@ -32,9 +32,8 @@ from .loop_grouping import group_loops
 from .multi_output_fusion import fuse_multi_output
 from .norm_folding import fold_norms
 from .operand_swapping import swap_operands
-from .operands import prepare_operands
+from .operands import prepare_operands, prepare_recurrent_weights
 from .precision import choose_storage
-from .recurrent_weights import prepare_recurrent_weights
 from .rolls import recognize_rolls
 from .row_permutations import move_row_permutations
 from .scales import fold_scales

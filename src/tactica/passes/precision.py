@@ -16,9 +16,8 @@ from tactica.ir.scalars import Scalar
 from tactica.ir.tensors import Phase, Tensor
 
 from . import magnitudes
-from .context import Context
+from .context import Context, Policy
 from .magnitudes import Kind, Magnitude
-from .precision_policy import Policy
 from .simplify import behind
 
 _FAR_SMALLER = 16

@@ -216,3 +216,22 @@ def substituted(launch: Launch[Size], change: Callable[[Size], Size]) -> Launch[
 def evaluated(launch: Launch[Size], values: Values) -> Launch[int]:
     found: Launch[int] = _evaluated(launch, values)
     return found
+
+
+def expressions_in(root: Any) -> list[Expr]:
+    """The sizes that are no constants, once each. Looks through lists, tuples and launches."""
+    found: dict[Expr, None] = {}
+    pending = [root]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, Expr):
+            found[item] = None
+        elif isinstance(item, (tuple, list)):
+            pending.extend(item)
+        elif isinstance(item, Sized):
+            pending.extend(vars(item).values())
+    return list(found)
+
+
+def symbols_in(root: Any) -> set[str]:
+    return {atom.args[0] for size in expressions_in(root) for atom in size.free if atom.kind == "symbol"}

@@ -15,9 +15,8 @@ from typing import Any
 from tactica.ir import sizes
 from tactica.ir.sizes import Shape, Size
 from tactica.ir.values import Evaluator, Values
-from tactica.plan.launches import CudaKernel, Launch
+from tactica.plan.launches import CudaKernel, Launch, expressions_in
 from tactica.plan.plan import Plan, Segment
-from tactica.plan.symbols import expressions_in
 
 from .binding import Binding, Layout, choose, prepared_copies
 from .device import Array, PreparedLaunch, Queue

@@ -10,7 +10,7 @@ from tactica.importer.branching import conditional
 from tactica.importer.builder import Builder, Ints, axis_of, replaced
 from tactica.importer.registry import lowering
 from tactica.ir import scalars, sizes
-from tactica.ir.reshape import reshaped_indices
+from tactica.ir.index_maps import reshaped_indices
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 from tactica.ir.tensors import Tensor

@@ -10,8 +10,7 @@ from typing import Any
 
 from tactica.ir.sizes import Size
 from tactica.ir.values import Values
-from tactica.plan.launches import CudaKernel, Divisor, Integer, Pointer, TmaDescriptor
-from tactica.plan.symbols import expressions_in
+from tactica.plan.launches import CudaKernel, Divisor, Integer, Pointer, TmaDescriptor, expressions_in
 from tactica.runtime.device import PreparedLaunch, Unsupported
 
 from . import tensor_map as tensor_maps
