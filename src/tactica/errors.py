@@ -2,7 +2,7 @@
 
 import contextlib
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 log = logging.getLogger("tactica")
 
@@ -29,6 +29,10 @@ class EngineFileError(Error):
 
 class PluginError(Error):
     """A plugin is missing, cannot be loaded, or is wrongly defined."""
+
+
+def listed(names: Sequence[str], most: int = 5) -> str:
+    return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 @contextlib.contextmanager

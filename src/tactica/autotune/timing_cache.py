@@ -29,12 +29,8 @@ def locked(path: Path) -> FileLock:
     return FileLock(path.with_name(path.name + ".lock"))
 
 
-def read(path: Path) -> dict[str, Times]:
-    """Raises ValueError if the file is something else, and OSError if it cannot be read."""
-    try:
-        content = path.read_bytes()
-    except FileNotFoundError:
-        return {}
+def parse(content: bytes) -> dict[str, Times]:
+    """Raises ValueError if it is something else."""
     try:
         document = json.loads(content) if content.strip() else {"times": {}}
     except RecursionError:
@@ -43,6 +39,10 @@ def read(path: Path) -> dict[str, Times]:
     if not isinstance(entries, dict) or not all(isinstance(times, dict) for times in entries.values()):
         raise ValueError("it holds no times")
     return {key: {name: time for name, time in times.items() if _is_time(time)} for key, times in entries.items()}
+
+
+def read(path: Path) -> dict[str, Times]:
+    return parse(path.read_bytes()) if path.exists() else {}
 
 
 def _is_time(value: object) -> bool:

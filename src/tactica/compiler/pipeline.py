@@ -16,7 +16,7 @@ from tactica.autotune.timing_cache import TimingCache
 from tactica.backends import specs
 from tactica.backends.describe import Described, describe
 from tactica.backends.tactics import Backend, Implementation, KernelOptions, Source
-from tactica.errors import DeviceError
+from tactica.errors import DeviceError, listed
 from tactica.importer.convert import Imported, convert
 from tactica.importer.matching import parameters
 from tactica.ir import scalars
@@ -34,7 +34,6 @@ from tactica.onnx_model.decoders import cache_pairs, token_input
 from tactica.onnx_model.reader import Recipe
 from tactica.onnx_model.signature import input_specs
 from tactica.passes.context import Context, Policy
-from tactica.passes.eight_bit import listed
 from tactica.passes.pipeline import optimize
 from tactica.passes.state import Kept, narrow_caches, place_state, store_state
 from tactica.plan import plan as plans

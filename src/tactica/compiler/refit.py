@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tactica.errors import EngineFileError, ModelError, log
+from tactica.errors import EngineFileError, ModelError, listed, log
 from tactica.importer import matching
 from tactica.ir.constraints import format_shape
 from tactica.ir.dtypes import F16, F32
@@ -68,9 +68,9 @@ def new_weights(contents: Contents, source: Any, frozen: Collection[str]) -> Wei
                 f"{array.dtype} {format_shape(array.shape)}. Convert it, or build a new engine."
             )
     if refused := [name for name in new if name in frozen and not same_values(old[name], new[name])]:
-        listed = graphs.listed(refused, 8)
+        names = listed(refused, 8)
         raise ModelError(
-            f"the values of {listed} were compiled into the engine, so a refit cannot change them. Build a new engine."
+            f"the values of {names} were compiled into the engine, so a refit cannot change them. Build a new engine."
         )
     return {name: array for name, array in new.items() if name not in frozen}
 
@@ -107,14 +107,14 @@ def options_for_rebuild(contents: Contents, options: Options, new: Weights) -> O
     changed = {name: array for name, array in new.items() if not same_values(contents.weights[name], array)}
     if outgrown := _outgrowing_float16(contents.weights, changed):
         _refuse_if_pinned(recipe_of(contents), options, {name: changed[name] for name in outgrown})
-        log.warning("Compiling again, since float16 may not suit the new values of %s.", graphs.listed(outgrown))
+        log.warning("Compiling again, since float16 may not suit the new values of %s.", listed(outgrown))
     old = options.quantization
     quantization = without_stale_ranges(old, recipe_of(contents), changed) if old.ranges else old
     if stale := [name for name in quantization.unquantized if name not in old.unquantized]:
         log.warning(
             "The ranges of %s were measured with the old weights, so their layers are compiled again in 16 bits, "
             "which is slower. To keep them in %s, give the refit calibration data.",
-            graphs.listed(stale),
+            listed(stale),
             options.precision,
         )
     return options.quantized(quantization) if outgrown or stale else None

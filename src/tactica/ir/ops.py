@@ -129,6 +129,10 @@ class Scatter(Op):
     combine: str | None
     operand_names = ("base",)
 
+    @property
+    def variables(self) -> Shape:
+        return *self.parallel, *self.serial
+
     def bodies(self) -> list[Scalar]:
         return [self.value, self.mask, *self.targets]
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 from tactica.ir import scalars
 from tactica.ir.contractions import Attention, Contraction, Conv
 from tactica.ir.graph import Graph
-from tactica.ir.ops import If, LoopGroup, LoopNest, Op, Primitive, Read, Require, Scatter, While
-from tactica.ir.recurrence import RecurrentLayer
+from tactica.ir.ops import LoopGroup, LoopNest, Op
 from tactica.ir.scalars import Scalar
 from tactica.ir.tensors import Phase, Tensor
 
 _MAX_NESTING = 6
+_SHOWN_APART = ("outputs", "nodes", "main", "payload", "recurrence", "targets", "value", "mask")
 
 
 def _declare(tensor: Tensor) -> str:
@@ -64,26 +65,11 @@ def _work(op: Op) -> tuple[str, list[str]]:
         lines += _work(op.second.loop)[1] if op.second else []
         window = f" {op.window}, groups={op.groups}" if isinstance(op, Conv) else ""
         return f"{list(op.variables)} of {op.operands()}{window}", lines
-    if isinstance(op, Scatter):
-        parts = [*((f"target{axis}", at) for axis, at in enumerate(op.targets)), ("mask", op.mask), ("value", op.value)]
-        return f"{list(op.parallel)}{list(op.serial)} into {op.base!r} by {op.combine or 'replacing'}", _assignments(
-            parts
-        )
-    if isinstance(op, RecurrentLayer):
-        cell = op.recurrence
-        parts = [(f"first state{k}", value) for k, value in enumerate(cell.initial)]
-        parts += [(f"stage {n} state{k}", x) for n, one in enumerate(cell.stages) for k, x in enumerate(one.updates)]
-        parts += [("time", cell.time), *zip(map(repr, op.outputs), cell.results, strict=True)]
-        return f"{list(cell.variables)} of {op.weights!r}", _assignments(parts)
     if isinstance(op, LoopGroup):
         return "", [line for member in op.members for line in show_op(member).splitlines()]
-    if isinstance(op, Primitive):
-        return f" {op.operation} of {op.arguments}", []
-    if isinstance(op, (Require, If)):
-        return f" {op.condition if isinstance(op, If) else op.constraint.condition}", []
-    if isinstance(op, While):
-        return f"{op.initial} {op.counter} < {op.limit}, first if {op.going_first}, again if {op.going_next}", []
-    return f" {list(op.symbols)} from {op.source!r}" if isinstance(op, Read) else str(op.operands()), []
+    own = (field.name for field in dataclasses.fields(op) if field.name not in _SHOWN_APART)
+    settings = ", ".join(f"{name}={value!r}" for name in own if not isinstance(value := getattr(op, name), Graph))
+    return f"({settings})", _assignments([(f"body{at}", body) for at, body in enumerate(op.bodies())])
 
 
 def show_op(op: Op, indent: str = "") -> str:

@@ -46,13 +46,11 @@ def verify(graph: Graph, outermost: bool = True, after: str = "a pass") -> None:
 
 
 def _variables(op: Op) -> Sequence[Size]:
-    if isinstance(op, Scatter):
-        return (*op.parallel, *op.serial)
     if isinstance(op, RecurrentLayer):
         return op.recurrence.variables
     if isinstance(op, Attention):
         return (*op.variables, op.key)
-    return op.variables if isinstance(op, (LoopNest, Contraction)) else ()
+    return op.variables if isinstance(op, (LoopNest, Contraction, Scatter)) else ()
 
 
 def _body_faults(op: Op) -> Iterator[str]:

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import onnx
 
-from tactica.errors import ModelError
+from tactica.errors import ModelError, listed
 from tactica.ir.interface import TensorSpec
 
 Source: TypeAlias = str | os.PathLike[str] | bytes | onnx.ModelProto
@@ -41,10 +41,6 @@ def operator(node: onnx.NodeProto) -> str:
 
 def label(node: onnx.NodeProto) -> str:
     return node.name or f"{node.op_type} -> {next(iter(node.output), '')}"
-
-
-def listed(names: Sequence[str], most: int = 5) -> str:
-    return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def opsets_of(imports: Sequence[onnx.OperatorSetIdProto]) -> dict[str, int]:

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 import onnx
 
-from tactica.errors import ModelError
+from tactica.errors import ModelError, listed
 
 from . import graphs
 from .wire import MAX_NESTING
@@ -91,7 +91,7 @@ def check(model: onnx.ModelProto, is_known: Callable[[str, str, int], bool]) -> 
     if survey.unknown:
         raise ModelError(
             "the model uses operators that tactica does not know, in these nodes:\n"
-            + "\n".join(f"  {op}: {graphs.listed(names)}" for op, names in survey.unknown.items())
+            + "\n".join(f"  {op}: {listed(names)}" for op, names in survey.unknown.items())
             + "\nExport the model again with standard operators in their place, or define them as plugins "
             "(docs/plugins.md) and load those with --plugin."
         )

@@ -20,22 +20,7 @@ _MAX_NODES = 200
 _FAR_SMALLER, _MAX_SPREAD = 4, 3
 _MAX_GEMMS = 4
 """With relative positions, several MatMuls meet in a score. One is QK, and the others make its bias."""
-_CHEAP_IN_SCORES = {
-    "const",
-    "size",
-    "load",
-    "cast",
-    "select",
-    "and",
-    "or",
-    "not",
-    "lt",
-    "le",
-    "eq",
-    "add",
-    "sub",
-    "mul",
-}
+_CHEAP_IN_SCORES = {"const", "size", "cast", "select", "and", "or", "not", "lt", "le", "eq", "add", "sub", "mul"}
 
 
 class _Matcher:
@@ -160,7 +145,7 @@ class _Matcher:
                 # What stays in the kernel is the cheap work that has as many indices as the whole has.
                 for axes in ([query, key], [query, key, *(axis for axis in batch if _depend([axis], [whole]))]):
                     kept = {node for node in scalars.walk(whole) if all(_depend([axis], [node]) for axis in axes)}
-                    if all(node.op in _CHEAP_IN_SCORES and node.op != "load" for node in kept):
+                    if all(node.op in _CHEAP_IN_SCORES for node in kept):
                         replacements[part] = self._stored_narrowly(whole, kept, [*batch, query, key])
                         break
                 else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tactica.errors import listed
 from tactica.ir import loops, rewrite, scalars, sizes
 from tactica.ir.contractions import Conv, MatMul
 from tactica.ir.dtypes import E4M3FN, F32, I8, I32, U8
@@ -170,10 +171,6 @@ def _inline_dequantizers(graph: Graph) -> None:
             small = len(scalars.walk(op.body)) <= _MAX_DEQUANTIZER_NODES and not op.body.reduces
             if moving == [True] and small and op.body.op in ("mul", "cast") and op.output.dtype.bits >= 16:
                 dequantizers.add(op)
-
-
-def listed(names: Sequence[str]) -> str:
-    return ", ".join(map(repr, names[:5])) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 def multiply_in_eight_bits(graph: Graph, context: Context) -> None:

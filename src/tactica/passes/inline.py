@@ -174,19 +174,13 @@ class _Inliner:
         sources = (tensor for tensor in loop.inputs() if self._anchors.get(tensor) is anchor)
         return all(source.is_stored or not all(map(is_epilogue, source.users)) for source in sources)
 
-    @staticmethod
-    def _points(op: Op) -> tuple[Size, ...]:
-        assert isinstance(op, (LoopNest, Scatter))
-        return op.variables if isinstance(op, LoopNest) else (*op.parallel, *op.serial)
-
     def _in_reduction(self, op: Op, load: Scalar) -> bool:
-        own = sizes.free_in(self._points(op))
-        return any(atom.kind == "index" and atom not in own for atom in load.free)
+        assert isinstance(op, (LoopNest, Scatter))
+        return any(atom.kind == "index" for atom in load.free - sizes.free_in(op.variables))
 
-    def _evaluations(self, op: Op, load: Scalar) -> int:
-        used = {atom for atom in load.free if atom.kind == "index"}
-        if not self._in_reduction(op, load):
-            used.update(atom for variable in self._points(op) for atom in sizes.free(variable))
+    def _evaluations(self, op: LoopNest | Scatter, load: Scalar) -> int:
+        own = () if self._in_reduction(op, load) else sizes.free_in(op.variables)
+        used = {atom for atom in load.free if atom.kind == "index"}.union(own)
         return math.prod(self._hint(atom.args[1]) for atom in used)
 
     def _is_row_statistic(self, tensor: Tensor, op: Op, load: Scalar) -> bool:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import fields
 from typing import NamedTuple
 
+from tactica.errors import listed
 from tactica.ir import loops, rewrite, scalars, sizes
 from tactica.ir.contractions import MatMul, View
 from tactica.ir.dtypes import BF16, F16, F32, I32, U32, DType
@@ -17,7 +18,6 @@ from tactica.ir.sizes import Shape, Size
 from tactica.ir.tensors import Phase, Tensor
 
 from .context import Context
-from .eight_bit import listed
 from .gated_epilogues import suits_tensor_cores
 
 _FEW_ROWS = 32

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 
 from tactica.ir.constraints import Constraint
 
-from .plan import Block, Branch, HostStep, Item, Plan, ReadCounts, ReadSizes, Segment, Step
+from .plan import Block, Branch, HostStep, Item, Plan, Repeat, Segment, Step
 
 
 def _indented(lines: Iterable[str]) -> Iterator[str]:
@@ -43,21 +43,17 @@ def _item(item: Item) -> Iterator[str]:
     if isinstance(item, Segment):
         yield "segment"
         yield from _indented(_segment(item))
-    elif isinstance(item, ReadSizes):
-        yield f"read {list(item.symbols)} from @{item.source}"
-    elif isinstance(item, ReadCounts):
-        yield f"read counts {list(item.symbols)} from @{item.source}"
-        yield from _indented(_constraints(item.constraints))
-        yield from (f"  @{exact} = trim(@{whole})" for whole, exact in zip(item.padded, item.trimmed, strict=True))
     elif isinstance(item, HostStep):
         yield f"{_buffers(item.outputs)} = host {item.function}({_buffers(item.arguments)})"
     elif isinstance(item, Branch):
         yield f"{_buffers(item.outputs)} = if {item.condition}"
         yield from _indented((*_block("then", item.then), *_block("else", item.otherwise)))
-    else:
+    elif isinstance(item, Repeat):
         trips = f"{item.counter} < {item.limit}, first if {item.going_first}, again if {item.going_next}"
         yield f"{_buffers(item.outputs)} = repeat({_buffers(item.initial)}) while {trips}"
         yield from _indented(_block("body", item.body))
+    else:
+        yield repr(item)
 
 
 def _block(name: str, block: Block) -> Iterator[str]:

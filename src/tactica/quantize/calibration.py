@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from tactica.errors import Error, ShapeError
+from tactica.errors import Error, ShapeError, listed
 from tactica.ir.interface import Profile
 from tactica.onnx_model import graphs
 from tactica.onnx_model.reader import Recipe
@@ -215,6 +215,6 @@ class Calibrator:
         if kept:
             build.fall_back(
                 f"16 bits are kept for {len(kept)} of {len(self._layers)} layers, since the outputs would not hold "
-                f"in {self._precision}: {graphs.listed(report.kept_in_16_bits)}."
+                f"in {self._precision}: {listed(report.kept_in_16_bits)}."
             )
         return True

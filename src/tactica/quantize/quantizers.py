@@ -14,7 +14,7 @@ from typing import Any
 import onnx
 from onnx import helper
 
-from tactica.errors import Error
+from tactica.errors import Error, listed
 from tactica.importer.ops.quantized import INTERNAL
 from tactica.ir.dtypes import E4M3FN, I8, DType
 from tactica.onnx_model import graphs
@@ -144,7 +144,7 @@ def with_quantizers(
     unpinned = (layer for layer in find_layers(recipe) if not is_pinned(layer.label))
     layers = [layer for layer in unpinned if layer.activation not in quantization.unquantized]
     if unknown := [layer.label for layer in layers if not ranges.get(layer.activation)]:
-        names = graphs.listed(unknown)
+        names = listed(unknown)
         report.fall_back(f"These nodes are not quantized, since their input has no range, or 0: {names}.")
     ranged = [layer for layer in layers if ranges.get(layer.activation)]
     return _Inserter(recipe, quantization, dtype, switched=False).insert(ranged)

@@ -9,13 +9,12 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tactica.errors import Error, log
+from tactica.errors import Error, listed, log
 from tactica.inputs.arrays import read_arrays
 from tactica.inputs.folders import files_in
 from tactica.inputs.images import Images, is_image
 from tactica.ir import dtypes
 from tactica.ir.interface import Profile, TensorSpec
-from tactica.onnx_model.graphs import listed
 from tactica.report import Progress
 from tactica.runtime.tensors import is_on_gpu
 

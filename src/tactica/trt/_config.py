@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
+from tactica.autotune import timing_cache
 from tactica.compiler.options import MAX_EFFORT
 from tactica.errors import Error
 from tactica.ir.interface import Range
@@ -74,22 +75,18 @@ class ITimingCache(Sealed):
 
     def __init__(self, content: bytes = b"") -> None:
         """Raises ValueError if the content is something else."""
-        self._document: dict[str, Any] = json.loads(content) if content.strip() else {"version": 1, "times": {}}
-        times = self._document.get("times") if isinstance(self._document, dict) else None
-        if not isinstance(times, dict) or not all(isinstance(entry, dict) for entry in times.values()):
-            raise ValueError("it holds no times")
+        self._times = timing_cache.parse(content)
 
     def serialize(self) -> IHostMemory:
-        return IHostMemory(json.dumps(self._document, sort_keys=True).encode())
+        return IHostMemory(json.dumps({"version": 1, "times": self._times}, sort_keys=True).encode())
 
     def combine(self, input_cache: ITimingCache, ignore_mismatch: bool = False) -> bool:
-        own = self._document["times"]
-        for problem, times in required(input_cache, ITimingCache, "input_cache")._document["times"].items():
-            own[problem] = times | own.get(problem, {})
+        for problem, times in required(input_cache, ITimingCache, "input_cache")._times.items():
+            self._times[problem] = times | self._times.get(problem, {})
         return True
 
     def reset(self) -> bool:
-        self._document["times"] = {}
+        self._times = {}
         return True
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import onnx
 
 import tactica
-from tactica.errors import Error
+from tactica.errors import Error, listed
 from tactica.onnx_model import graphs
 
 from . import _native
@@ -95,7 +95,7 @@ class Precision:
         if unpinned:
             self._warn(
                 f"A layer can be held only to float32, float16 or bfloat16, so the types set for "
-                f"{graphs.listed(unpinned)} have no effect. Q/DQ nodes or calibration decide what has 8 bits."
+                f"{listed(unpinned)} have no effect. Q/DQ nodes or calibration decide what has 8 bits."
             )
         if pins and not any(map(self._config.get_flag, _CONSTRAINING)):
             self._warn("Layer precisions have no effect unless precision constraints are obeyed or preferred.")

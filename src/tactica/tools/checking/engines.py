@@ -16,7 +16,7 @@ from tactica.compiler.options import Options
 from tactica.compiler.pins import with_callers
 from tactica.compiler.refit import recipe_of
 from tactica.engine import Engine, plans_of, present_options
-from tactica.errors import Error
+from tactica.errors import Error, listed
 from tactica.ir import dtypes
 from tactica.onnx_model import graphs
 from tactica.onnx_model.graphs import TensorInfo
@@ -142,8 +142,8 @@ def _checked_outputs(saved: Mapping[str, Any], engine: Engine, made_up: set[str]
     if made_up:
         raise Error(f"expected outputs need the inputs that gave them. Input {min(made_up)!r} is missing.")
     if not saved or not saved.keys() <= set(names):
-        given = graphs.listed(list(saved)) or "empty"
-        raise Error(f"expected outputs need names among {graphs.listed(names)}. They are {given}.")
+        given = listed(list(saved)) or "empty"
+        raise Error(f"expected outputs need names among {listed(names)}. They are {given}.")
     return saved
 
 
@@ -182,7 +182,7 @@ def check_engine(
         if outcome.kind and len(departing) < _MOST_KEPT:
             departing.append(call)
     if made_up:
-        report.notes.append(f"The values of {graphs.listed(sorted(made_up))} are random, and real ones may fare worse.")
+        report.notes.append(f"The values of {listed(sorted(made_up))} are random, and real ones may fare worse.")
     if plans_of(engine).version != version:
         report.notes.append(
             "Float16 overflowed, and the engine rebuilt itself wider. A call that does not wait would raise instead. "
