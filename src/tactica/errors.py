@@ -31,6 +31,10 @@ class PluginError(Error):
     """A plugin is missing, cannot be loaded, or is wrongly defined."""
 
 
+class UsageError(Error):
+    """A command line is wrong, whatever its files hold. The exit status is 2."""
+
+
 def listed(names: Sequence[str], most: int = 5) -> str:
     return ", ".join(map(repr, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")
 

@@ -14,9 +14,9 @@ from support import model, noise, reference
 from trt_support import dense, filled, positions
 
 import tactica
-from tactica.cli.errors import UsageError
 from tactica.cli.trtexec import flags, reports, specs
 from tactica.cli.trtexec.settings import Settings
+from tactica.errors import UsageError
 
 MODEL = "model.onnx.poly.jetson"
 QUICK = "--duration=0 --warmUp=0"

@@ -9,9 +9,9 @@ from fractions import Fraction
 from typing import Annotated
 
 import tactica
+from tactica.errors import UsageError
 
 from .declaring import option, switch
-from .errors import UsageError
 from .shapes import parse_dims, unquoted
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 import tactica
+from tactica.errors import UsageError
 from tactica.inputs.arrays import Arrays, read_arrays
 from tactica.inputs.folders import files_in
 from tactica.inputs.images import is_image
@@ -17,7 +18,6 @@ from tactica.ir.interface import Range, TensorSpec
 from tactica.text import shell_words
 from tactica.tools.samples import check_names, listed_inputs
 
-from .errors import UsageError
 from .image_flags import ImageFlags
 from .shapes import cuts, unquoted
 

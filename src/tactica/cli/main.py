@@ -15,9 +15,9 @@ from typing import Annotated
 import typer
 
 import tactica
+from tactica.errors import UsageError
 
 from . import commands, output
-from .errors import UsageError
 
 _FIRST = ("build", "run", "bench")
 

@@ -12,7 +12,7 @@ import onnx
 import tactica
 from tactica import trt
 from tactica.compiler.batching import analyze_rows
-from tactica.errors import log
+from tactica.errors import UsageError, log
 from tactica.ir.interface import Profile
 from tactica.onnx_model import graphs, reader
 from tactica.runtime.files import Source
@@ -20,7 +20,6 @@ from tactica.text import format_dims
 from tactica.trt import _model
 
 from . import nvinfer_file
-from .errors import UsageError
 from .nvinfer_file import Config
 from .nvinfer_frames import frame_by_frame
 from .results import check_target, default_engine

@@ -12,13 +12,13 @@ import numpy as np
 
 import tactica
 from tactica.compiler.options import MAX_EFFORT, PRECISIONS
+from tactica.errors import UsageError
 from tactica.inputs.arrays import Arrays, read_arrays
 from tactica.runtime.engine_file import is_meant_as_engine
 from tactica.tools.samples import check_names, guess_shapes
 
 from . import output
 from .declaring import argument, option, switch
-from .errors import UsageError
 from .image_flags import ImageFlags
 from .inputs import load_inputs
 from .shapes import Dims, parse_profiles, parse_size, unquoted

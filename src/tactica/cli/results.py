@@ -12,11 +12,9 @@ from typing import Any
 import numpy as np
 
 import tactica
-from tactica.errors import log, os_errors
+from tactica.errors import UsageError, log, os_errors
 from tactica.runtime import engine_file
 from tactica.runtime.files import is_among, replacing
-
-from .errors import UsageError
 
 
 def check_target(path: str, sources: Iterable[str | None] = (), like_trtexec: bool = False) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from decimal import Decimal
 from typing import Any, TypeAlias
 
-from .errors import UsageError
+from tactica.errors import UsageError
 
 Dims: TypeAlias = tuple[int, ...]
 Ranges: TypeAlias = dict[str, tuple[Dims, Dims, Dims]]

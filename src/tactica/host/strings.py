@@ -92,12 +92,7 @@ def normalize(tensor: Array, *, case: str, case_sensitive: bool, stopwords: Sequ
 
 
 def count_ngrams(
-    tokens: Array,
-    *,
-    ngrams: Sequence[Sequence[Any]],
-    columns: Sequence[int],
-    lengths: Sequence[int],
-    most_skipped: int,
+    tokens: Array, *, ngrams: Sequence[Sequence[Any]], columns: Sequence[int], lengths: Sequence[int], most_skipped: int
 ) -> Array:
     """How often each n-gram occurs in each row, with every even gap between its tokens up to `most_skipped`."""
     column_of = dict(zip(map(tuple, ngrams), columns, strict=True))

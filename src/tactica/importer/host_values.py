@@ -34,9 +34,7 @@ class HostEvaluator:
     """Follows loops back, one element at a time, to constants and to tensors that are known on the host."""
 
     def __init__(
-        self,
-        known: Callable[[Tensor], Sequence[Scalar] | None],
-        in_range: Callable[[Size, Size], Size],
+        self, known: Callable[[Tensor], Sequence[Scalar] | None], in_range: Callable[[Size, Size], Size]
     ) -> None:
         self._known, self._in_range = known, in_range
         self._loads: dict[Scalar, Scalar] = {}

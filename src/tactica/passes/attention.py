@@ -52,8 +52,8 @@ class _Matcher:
             body = deeper
         return body
 
-    def _loop(self, shape: Shape, body: Callable[..., Scalar]) -> Tensor:
-        self.added.append(loops.loop(shape, body, tuple(self._nodes[-1:])))
+    def _tabled(self, value: Scalar, over: Sequence[Size], shape: Shape) -> Tensor:
+        self.added.append(loops.loop(shape, lambda *i: rewrite.substitute(value, over, i), tuple(self._nodes[-1:])))
         return self.added[-1].output
 
     def match(self, second: MatMul) -> Attention | None:
@@ -95,12 +95,10 @@ class _Matcher:
         for operand, length in ((first.a, second.shape[-2]), (first.b, sizes.extent_of(key))):
             point = loops.variables((length, heads[0]))
             value, scale = self._unscaled(operand[(*outer, *point)])
-            factor, variables = factor * scale, (*batch, *point)
-            shape = (*second.shape[:-2], length, heads[0])
-            operands.append(self._loop(shape, lambda *i: rewrite.substitute(value, variables, i)))  # noqa: B023
-        values = self._loop(
-            (*second.shape[:-2], sizes.extent_of(key), heads[1]), lambda *i: second.b[(*i[:-2], i[-1], i[-2])]
-        )
+            factor *= scale
+            operands.append(self._tabled(value, (*batch, *point), (*second.shape[:-2], length, heads[0])))
+        column, shape = second.variables[-1], (*second.shape[:-2], sizes.extent_of(key), heads[1])
+        values = self._tabled(second.b[(*batch, column, key)], (*batch, key, column), shape)
         if not operands[0].dtype is operands[1].dtype is values.dtype:
             return None
         nodes = tuple(dict.fromkeys((*first.nodes, *reversed(self._nodes), *softmax.nodes, *second.nodes)))
@@ -158,8 +156,7 @@ class _Matcher:
         for part in [arg for node in scalars.walk(whole) if node in kept for arg in node.args] if kept else [whole]:
             if part not in kept and part not in replacements and scalars.loads(part):
                 used = [variable for variable in variables if _depend([variable], [part])]
-                shape = tuple(map(sizes.extent_of, used))
-                replacements[part] = self._loop(shape, lambda *i: rewrite.substitute(part, used, i))[used]  # noqa: B023
+                replacements[part] = self._tabled(part, used, tuple(map(sizes.extent_of, used)))[used]
         return rewrite.Rewriter(replace=replacements).scalar(whole)
 
 

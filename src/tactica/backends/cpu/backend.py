@@ -34,10 +34,7 @@ def _blas(batch: Shape, a: Strided, b: Strided, c: Strided) -> Implementation:
         # An axis of one element has a stride of 0 here, which NumPy would not hand to BLAS.
         own = [stride if extent != 1 else 1 for extent, stride in zip(matrix.shape, matrix.strides, strict=True)]
         return View(
-            matrix.slot.index,
-            form[0],
-            (*map(specs.extent, batch), *matrix.shape[::order]),
-            (*form[1], *own[::order]),
+            matrix.slot.index, form[0], (*map(specs.extent, batch), *matrix.shape[::order]), (*form[1], *own[::order])
         )
 
     return Implementation((PendingLaunch(BlasGemm(c.slot.dtype, described(a), described(b, -1), described(c))),))

@@ -26,11 +26,7 @@ class Tool:
 
 TOOLS = {
     "triton": Tool(
-        "Triton",
-        "triton",
-        "triton",
-        (3, 6),
-        "one family of fused GEMMs and attention, the only one for exact float32",
+        "Triton", "triton", "triton", (3, 6), "one family of fused GEMMs and attention, the only one for exact float32"
     ),
     "cublaslt": Tool("cuBLASLt", "nvmath", "nvmath-python", (1, 0), "the library's GEMMs"),
     "cudnn": Tool("cuDNN", "cudnn", "nvidia-cudnn-frontend", (1, 18), "the library's convolutions"),

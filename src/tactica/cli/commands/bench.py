@@ -8,9 +8,9 @@ import numpy as np
 import tactica
 from tactica.cli import options, output
 from tactica.cli.declaring import argument, option, switch, with_flags
-from tactica.cli.errors import UsageError
 from tactica.cli.shapes import parse_shape_sets
 from tactica.cli.summary import device_line
+from tactica.errors import UsageError
 from tactica.inputs.arrays import Arrays
 from tactica.text import format_bytes, format_dims
 from tactica.tools import bench_decoders
@@ -130,8 +130,7 @@ def bench(
     flags: options.BuildFlags,
     path: Annotated[str, argument("FILE", "An engine, or an ONNX model to build first.")],
     shapes: Annotated[
-        options.Texts,
-        option("SHAPES", "Name an input again for another row.  [default: opt]", "--shape"),
+        options.Texts, option("SHAPES", "Name an input again for another row.  [default: opt]", "--shape")
     ] = None,
     files: options.Input = None,
     seed: options.Seed = 0,

@@ -7,10 +7,10 @@ from typing import Annotated, Any
 import tactica
 from tactica.cli import options, output
 from tactica.cli.declaring import argument, option, with_flags
-from tactica.cli.errors import UsageError
 from tactica.cli.results import check_target, default_engine
 from tactica.cli.summary import show_report
 from tactica.engine import note_sources
+from tactica.errors import UsageError
 from tactica.runtime.engine_file import is_engine
 from tactica.text import format_bytes
 

@@ -11,11 +11,11 @@ from tactica import tools
 from tactica.api import options_of
 from tactica.cli import options, output
 from tactica.cli.declaring import argument, option, switch, with_flags
-from tactica.cli.errors import UsageError
 from tactica.cli.inputs import array_files, each_file, input_files, input_sets
 from tactica.cli.results import check_target, save_arrays
 from tactica.cli.shapes import parse_shapes
 from tactica.compiler.refit import recipe_of
+from tactica.errors import UsageError
 from tactica.inputs.arrays import read_arrays
 from tactica.ir.interface import TensorSpec
 from tactica.onnx_model import model_files, reader, signature
@@ -94,8 +94,7 @@ def check(
     shapes: Annotated[options.Texts, option("SHAPES", "The shapes of one call to test, and to run.", "--shape")] = None,
     inputs: options.Input = None,
     expected: Annotated[
-        str | None,
-        option("PATH", "For an engine: its right outputs as a .npz file, or a folder of them."),
+        str | None, option("PATH", "For an engine: its right outputs as a .npz file, or a folder of them.")
     ] = None,
     run: Annotated[bool, switch("--run", about="Compare tactica's results with a reference's.")] = False,
     reduce: Annotated[

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from tactica.cli import options, output
 from tactica.cli.declaring import option
-from tactica.cli.errors import UsageError
+from tactica.errors import UsageError
 from tactica.export.project import Export
 from tactica.export.triton import add_to_repository
 

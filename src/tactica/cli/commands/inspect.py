@@ -9,9 +9,9 @@ import tactica
 from tactica import tools
 from tactica.cli import options, output
 from tactica.cli.declaring import argument, option, switch
-from tactica.cli.errors import UsageError
 from tactica.cli.inputs import input_files, load_inputs
 from tactica.cli.results import check_target
+from tactica.errors import UsageError
 from tactica.onnx_model import reader, signature
 from tactica.runtime import engine_file
 from tactica.text import format_bytes, format_dims

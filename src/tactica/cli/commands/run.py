@@ -11,11 +11,11 @@ import tactica
 from tactica.cli import options, output
 from tactica.cli.classes import read_labels, top_classes
 from tactica.cli.declaring import option, switch, with_flags
-from tactica.cli.errors import UsageError
 from tactica.cli.image_flags import ImageFlags
 from tactica.cli.inputs import input_files, input_sets
 from tactica.cli.results import check_target, flattened, save_arrays
 from tactica.cli.shapes import parse_shapes
+from tactica.errors import UsageError
 from tactica.text import format_dims, shell_words
 from tactica.tools.bench_decoders import call_after, is_decoder
 from tactica.tools.samples import complete_inputs

@@ -11,11 +11,10 @@ from typer.core import TyperCommand
 from tactica import tools
 from tactica.cli import options, output
 from tactica.cli.declaring import argument, option, switch
-from tactica.cli.errors import UsageError
 from tactica.cli.inputs import input_files, load_inputs
 from tactica.cli.results import check_target
 from tactica.cli.shapes import named_items, parse_dims, parse_size, unquoted
-from tactica.errors import log
+from tactica.errors import UsageError, log
 from tactica.onnx_model import graphs, model_files, signature
 from tactica.runtime.files import write_file
 from tactica.tools.sanitizing.pipeline import Sanitized
@@ -91,8 +90,7 @@ def sanitize(
     fp16: Annotated[bool, switch("--fp-to-fp16", about="Compute in float16 inside.")] = False,
     bounds: Annotated[options.Texts, option("[NAME:]N...", "Cap data-dependent sizes.", _BOUND)] = None,
     folder: Annotated[
-        str | None,
-        option("DIR", "Where the weights' files are.", "--external-data-dir", "--load-external-data"),
+        str | None, option("DIR", "Where the weights' files are.", "--external-data-dir", "--load-external-data")
     ] = None,
     beside: Annotated[
         str | None, option("[NAME]", "Write the weights beside the model.", "--save-external-data")

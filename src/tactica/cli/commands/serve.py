@@ -10,7 +10,7 @@ import typer
 
 from tactica.cli import output
 from tactica.cli.declaring import argument, option, switch
-from tactica.cli.errors import UsageError
+from tactica.errors import UsageError
 from tactica.runtime import engine_file
 from tactica.serving import server
 from tactica.serving.settings import Settings

@@ -6,8 +6,8 @@ from typing import Any
 
 import tactica
 from tactica import trt
-from tactica.cli.errors import UsageError
 from tactica.cli.shapes import Dims
+from tactica.errors import UsageError
 from tactica.runtime.files import read_if_present, write_file
 from tactica.text import format_dims
 from tactica.trt import _builder

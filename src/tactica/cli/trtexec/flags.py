@@ -8,8 +8,8 @@ import re
 import textwrap
 from collections.abc import Collection, Sequence
 
-from tactica.cli.errors import UsageError
 from tactica.cli.shapes import unquoted
+from tactica.errors import UsageError
 
 HONOURED: dict[str, dict[str, str]] = {
     "Model": {

@@ -13,9 +13,8 @@ import numpy as np
 
 import tactica
 from tactica import trt
-from tactica.cli.errors import UsageError
 from tactica.cli.output import printable
-from tactica.errors import os_errors
+from tactica.errors import UsageError, os_errors
 from tactica.inputs.arrays import Arrays, read_arrays
 from tactica.ir.interface import TensorSpec
 from tactica.runtime.discovery import open_device

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from tactica import trt
-from tactica.cli.errors import UsageError
 from tactica.cli.results import check_target
 from tactica.cli.shapes import cuts
 from tactica.compiler.options import MAX_EFFORT
+from tactica.errors import UsageError
 from tactica.text import format_dims
 from tactica.tools.timing import Schedule
 

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import tactica
 from tactica import trt
-from tactica.cli.errors import UsageError
 from tactica.cli.shapes import Dims, cuts, named_items, parse_dims, parse_size
+from tactica.errors import UsageError
 
 _Value = TypeVar("_Value")
 MIB = 1 << 20

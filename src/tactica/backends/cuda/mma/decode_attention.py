@@ -19,7 +19,6 @@ from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 
 from . import kernels
-from .family import MMA
 
 _TILE_ROWS = 16
 _FEW_KEYS = 64
@@ -161,7 +160,7 @@ def _render(original: AttentionSpec, grouped: _Grouped, tiling: _Tiling, request
     return joined([made, request.loop(_merging(grouped, tiling.splits, slot))], scratch.sizes) if slot else made
 
 
-@MMA.offers(AttentionSpec, order=5)
+@kernels.MMA.offers(AttentionSpec, order=5)
 def _attentions(spec: AttentionSpec, request: Request) -> Iterator[Candidate]:
     queries = request.options.point(spec.q.shape[0])
     if not 0 < queries <= _TILE_ROWS or sizes.hi(spec.k.shape[0]) <= _FEW_KEYS:

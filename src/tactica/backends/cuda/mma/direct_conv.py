@@ -18,7 +18,6 @@ from tactica.ir.contractions import MOMENT_BLOCK
 from tactica.ir.sizes import Shape
 
 from . import kernels
-from .family import MMA
 
 _CHUNK = 8
 _MAX_WEIGHT_REGISTERS = 81
@@ -230,7 +229,7 @@ def _render(spec: GemmSpec, tiling: _Tiling, target: Target, options: KernelOpti
 
 
 def _candidates(layer: _Layer, request: Request) -> list[Candidate]:
-    return MMA.candidates(_render, layer.spec, _tilings(layer, request)[: request.count(_TILINGS)], request)
+    return kernels.MMA.candidates(_render, layer.spec, _tilings(layer, request)[: request.count(_TILINGS)], request)
 
 
 def _is_favourite(layer: _Layer) -> bool:
@@ -239,13 +238,13 @@ def _is_favourite(layer: _Layer) -> bool:
     return is_reused and bool(layer.spec.batch) and layer.width < _MAX_DENSE_CHANNELS
 
 
-@MMA.offers(GemmSpec, order=-1)
+@kernels.MMA.offers(GemmSpec, order=-1)
 def _ahead_of_loops(spec: GemmSpec, request: Request) -> list[Candidate]:
     layer = _layer(spec, request)
     return _candidates(layer, request) if layer and _is_favourite(layer) else []
 
 
-@MMA.offers(GemmSpec, order=25)
+@kernels.MMA.offers(GemmSpec, order=25)
 def _after_implicit_gemms(spec: GemmSpec, request: Request) -> list[Candidate]:
     layer = _layer(spec, request)
     return _candidates(layer, request)[:2] if layer and not _is_favourite(layer) else []

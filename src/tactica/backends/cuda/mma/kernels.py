@@ -1,4 +1,4 @@
-"""GEMMs, convolutions and attention for any card with tensor cores: fills in this folder's templates."""
+"""The `mma` family, with its GEMMs, convolutions and attention: fills in this folder's templates."""
 
 from __future__ import annotations
 
@@ -10,16 +10,20 @@ from tactica.backends import library_gemm, specs
 from tactica.backends.c_emitter import by_varying_factor
 from tactica.backends.cuda import parts
 from tactica.backends.cuda.emitter import CudaEmitter
+from tactica.backends.cuda.families import AS_FAVOURITE, AS_RUNNER_UP, Family, Request
+from tactica.backends.cuda.loop_tactics import is_depthwise
 from tactica.backends.cuda.target import MAX_HEAD, Target
-from tactica.backends.specs import AttentionSpec, GemmSpec
-from tactica.backends.tactics import Implementation, KernelOptions, PendingLaunch
+from tactica.backends.specs import AttentionSpec, GemmSpec, NormedGemmSpec
+from tactica.backends.tactics import Candidate, Implementation, KernelOptions, PendingLaunch
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BF16, E4M3FN, F16, F32, I8, DType
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 from tactica.plan.launches import CudaKernel
 
+MMA = Family("mma", 20, lambda target: target.capability >= 75, tensor_cores=True)
 _CHUNK_BYTES = 16
+_WHOLE_ROW = 64
 # The warps down and across a block, and the rows and columns of each.
 _SHAPES = (
     (2, 4, 64, 64), (4, 2, 64, 64), (2, 2, 64, 64), (2, 2, 64, 32), (2, 2, 32, 64), (4, 1, 64, 64), (4, 1, 64, 32),
@@ -247,3 +251,23 @@ def attention(spec: AttentionSpec, tiling: AttentionTiling, target: Target, opti
     guard = (*library_gemm.nonempty(spec), *alignment(spec), *limits)
     launch = tiles, 32 * tiling.warps, _attention_bytes(spec, tiling)
     return rendered("attention", emitter, constants, launch, guard, target)
+
+
+@MMA.offers(GemmSpec, NormedGemmSpec)
+def _gemms(spec: GemmSpec, request: Request) -> list[Candidate]:
+    target, options, count = request.target, request.options, request.count(AS_FAVOURITE)
+    if isinstance(spec, NormedGemmSpec) and not spec.moments:
+        return []
+    if spec.space and request.has("mma"):  # The direct convolution suits it.
+        count = request.count(AS_RUNNER_UP)
+    elif request.has("hopper"):  # TMA moves a row at a time, so plain loads can win only where rows are short.
+        count = request.count(AS_RUNNER_UP) + 2 if options.point(spec.b.shape[1]) % _WHOLE_ROW else 0
+    found = [] if is_depthwise(spec, request) else gemm_tilings(spec, target, options)
+    return MMA.candidates(gemm, spec, found[:count], request)
+
+
+@MMA.offers(AttentionSpec)
+def _attentions(spec: AttentionSpec, request: Request) -> list[Candidate]:
+    count = 0 if request.has("hopper") else request.count(AS_FAVOURITE)
+    found = attention_tilings(spec, request.target, request.options)
+    return MMA.candidates(attention, spec, found[:count], request)

@@ -19,7 +19,6 @@ from tactica.ir.dtypes import BF16, F16
 from tactica.ir.packed_weights import SEGMENT_BYTES, TILE_COLUMNS, PackedWeights
 
 from . import kernels
-from .family import MMA
 
 _WARPS = 8
 _ROWS, _PACKED_ROWS = (1, 2, 4, 8, 16), (1, 2, 4, 8, 16, 32)
@@ -146,7 +145,7 @@ def _render(problem: _Problem, tiling: _Tiling, target: Target, options: KernelO
     return kernels.rendered("streaming_gemm", emitter, constants, launch, guard, target)
 
 
-@MMA.offers(GemmSpec, NormedGemmSpec, PackedGemmSpec, order=-5)
+@kernels.MMA.offers(GemmSpec, NormedGemmSpec, PackedGemmSpec, order=-5)
 def _gemms(spec: GemmSpec | PackedGemmSpec, request: Request) -> Iterator[Candidate]:
     problem = _Problem(spec.gemm, spec.weights) if isinstance(spec, PackedGemmSpec) else _Problem(spec, None)
     if not _applies(problem, request):

@@ -1,16 +1,20 @@
-"""Triton's GEMM, implicit-GEMM convolution and attention, each with its epilogue."""
+"""The `triton` family: a GEMM, implicit-GEMM convolution and attention, each with its epilogue."""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from tactica.backends import library_gemm, specs
 from tactica.backends.cuda.emitter import kernel_arguments
+from tactica.backends.cuda.families import AS_FAVOURITE, AS_RUNNER_UP, Family, Request, needing_tool
+from tactica.backends.cuda.loop_tactics import is_depthwise
 from tactica.backends.cuda.parts import MAX_FLOAT8_K
 from tactica.backends.cuda.target import MAX_HEAD, Target
 from tactica.backends.specs import AttentionSpec, GemmSpec
-from tactica.backends.tactics import NAME, Implementation, KernelOptions, PendingLaunch, Source
+from tactica.backends.tactics import NAME, Candidate, Implementation, KernelOptions, PendingLaunch, Source
 from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BF16, E4M3FN, F16, F32, I8, I32
 from tactica.ir.scalars import Scalar
@@ -19,6 +23,8 @@ from tactica.plan.launches import CudaKernel, FaultFlag
 
 from .emitter import TYPES, TritonEmitter, can_write, type_name
 
+# Triton has no code for the tensor cores of older cards.
+TRITON = Family("triton", 30, lambda target: target.capability >= 80, needing_tool("triton"), tensor_cores=True)
 _HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n\n\n@triton.jit\n"
 
 
@@ -206,3 +212,20 @@ def attention(spec: AttentionSpec, tiling: Tiling, target: Target, options: Kern
         emitter.line("acc = tl.where(totals[:, None] > 0, acc, 0.0)")
     emitter.store(spec.store.with_result(scalars.operand("acc", F32)), f"({height}, {width})", masks)
     return _rendered("attention", emitter, spec, sizes.ceildiv(rows, height), tiling, target)
+
+
+def _count(request: Request) -> int:
+    return request.count(AS_RUNNER_UP) if request.is_won() else max(request.count(AS_FAVOURITE) // 2, 2)
+
+
+@TRITON.offers(GemmSpec)
+def _gemms(spec: GemmSpec, request: Request) -> list[Candidate]:
+    found = [] if is_depthwise(spec, request) else gemm_tilings(spec, request.target, request.options)
+    return TRITON.candidates(gemm, spec, found[: _count(request)], request)
+
+
+@TRITON.offers(AttentionSpec)
+def _attentions(spec: AttentionSpec, request: Request) -> Iterator[Candidate]:
+    target, options = request.target, request.options
+    for tiling in attention_tilings(spec, target, options)[: _count(request)]:
+        yield Candidate("triton", f"attention {tiling}", partial(attention, spec, tiling, target, options))
