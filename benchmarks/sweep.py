@@ -29,7 +29,9 @@ from benchmarks.workloads import ERROR_LIMITS
 PEERS = ("pytorch", "torch.compile")
 LAUNCH_MS = 0.002  # what the least kernel takes when it is timed alone
 SLOWEST_SHOWN = 25
-ALONE = ("tune_pytorch", "time")
+STAGES = {"export": 0.2, "tune_pytorch": 0.3, "compile_pytorch": 0.55, "build": 0.92, "time": 1.0}
+"""Each with the share of --total-seconds by which it ends, so that whatever was built is timed."""
+AT_ONCE = {"tune_pytorch": 1, "build": max(cores() // 3, 1), "time": 1}
 
 
 class Job:
@@ -108,12 +110,11 @@ def serve(job: Job, pipe: Connection) -> None:
         pipe.send(job.record)
 
 
-def run_stage(stage: str, pipes: dict[str, Connection], records: dict[str, Record], args: argparse.Namespace) -> None:
+def run_stage(stage: str, pipes: dict[str, Connection], records: dict[str, Record], out: Path, deadline: float) -> None:
     """Take each workload that has not failed through a stage, and save the records as each ends."""
-    jobs = 1 if stage in ALONE else cores()
+    jobs = AT_ONCE.get(stage, cores())
     waiting = [name for name in pipes if "failure" not in records[name]]
     running: dict[Connection, str] = {}
-    deadline = time.time() + args.stage_seconds
     while (waiting or running) and time.time() < deadline:
         while waiting and len(running) < jobs:
             running[pipes[waiting[0]]] = waiting[0]
@@ -124,7 +125,7 @@ def run_stage(stage: str, pipes: dict[str, Connection], records: dict[str, Recor
                 records[name] = pipe.recv()
             except EOFError:
                 records[name]["failure"] = f"{stage}: its process died"
-            write_json(args.out, list(records.values()))
+            write_json(out, list(records.values()))
     for name in (*waiting, *running.values()):
         records[name]["failure"] = f"{stage}: out of time"
     for process in multiprocessing.active_children():
@@ -178,9 +179,7 @@ def main() -> int:
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=PEERS)
     parser.add_argument("--device", choices=["cuda", "cpu"], default="cuda", help="cpu is for testing this harness")
     parser.add_argument("--build-option", type=keyword_argument, action="append", default=[], metavar="KEY=VALUE")
-    parser.add_argument(
-        "--stage-seconds", type=float, default=1800, help="give up on what a stage has not done by then"
-    )
+    parser.add_argument("--total-seconds", type=float, default=7200, help="drop the workloads that would take longer")
     args = parser.parse_args()
     names = list(dict.fromkeys(name for given in args.workloads for name in zoo.SUITES.get(given, given).split()))
     records: dict[str, Record] = {name: {"workload": name, "runners": {}} for name in names}
@@ -194,8 +193,8 @@ def main() -> int:
                 forking.Process(target=serve, args=(Job(name, args, folder), theirs), name=name).start()
                 theirs.close()
             # Stages do not overlap, so that nothing else is on the card while a tuner or this sweep times.
-            for stage in ("export", "tune_pytorch", "compile_pytorch", "build", "time"):
-                run_stage(stage, pipes, records, args)
+            for stage, share in STAGES.items():
+                run_stage(stage, pipes, records, args.out, began + share * args.total_seconds)
                 write_json(args.out, list(records.values()))
                 print(f"[{time.time() - began:.0f} s] {stage} is done", flush=True)
         finally:
