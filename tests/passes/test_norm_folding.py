@@ -101,6 +101,13 @@ def test_with_many_rows_the_gemm_before_leaves_the_sums(name, tail, device):
     hold(made, device, {"t": noise(3, 50, 32)}, {"t": noise(3, 50, 32) + 3}, {"t": np.zeros((3, 50, 32), "f")})
 
 
+@pytest.mark.parametrize(("rows", "columns", "folds"), [(1 << 16, 128, True), (1 << 16, 256, False), (128, 256, True)])
+def test_a_layer_norm_stays_a_step_before_a_long_gemm_that_is_far_wider(rows, columns, folds):
+    text = f"(float[{rows},32] t) => (y) {{ x = MatMul(t, u) {NORMS['LayerNormalization']} y = MatMul(n, w) }}"
+    graph = optimized(model(text, WEIGHTS | {"w": noise(32, columns)}), **CARD)
+    assert (ops(graph)[-1].moments is not None) == folds
+
+
 def test_rows_of_one_value_give_the_bias(device):
     text = "(float[70,32] t) => (float[70,32] y) { x = MatMul(t, u) n = LayerNormalization(x, g, b) y = MatMul(n, w) }"
     hold(model(text, WEIGHTS | {"u": np.full((32, 32), 1 / 31, "f")}), device, {"t": noise(70, 32) + 1})

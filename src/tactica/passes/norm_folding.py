@@ -29,6 +29,7 @@ _MAX_TERMS = 4
 _K_MULTIPLE = 16
 _NARROW_COLUMNS = 1024
 _LARGE_NORM = 1 << 20
+_MAX_WIDENING, _MANY_RESULTS = 4, 1 << 22
 
 
 class _Term(NamedTuple):
@@ -266,17 +267,20 @@ def _moments(gemms: Mapping[MatMul, _Norm], context: Context) -> LoopNest | None
     return loops.loop((width // MOMENT_BLOCK, rows, 2), moment, x.producer.nodes[:1])
 
 
-def _pays(gemms: Mapping[MatMul, _Norm], context: Context) -> bool:
-    """Without moments, each tile of columns finds the statistics again.
+def _pays(gemms: Mapping[MatMul, _Norm], has_moments: bool, context: Context) -> bool:
+    """A folded norm costs a little for each result, and much more without moments: each tile then scans its rows.
 
-    A mean and a variance cost it twice what an RMS does. So a LayerNorm gains only before narrow GEMMs where its own
-    kernel would be long, or before those of a few rows.
+    A mean and a variance cost twice what an RMS does. So a LayerNorm stays a step before long GEMMs that are far wider
+    than it is. Without moments it is folded only before narrow ones, where its own kernel would be long.
     """
     rows, k = map(context.hint, next(iter(gemms)).views["a"].shape)
     factors = scalars.walk(*(term.row for norm in gemms.values() for term in norm.terms))
     if rows <= FEW_ROWS or not any(node.op == "operand" and node.detail in (MEAN, VARIANCE) for node in factors):
         return True
-    return rows * k >= _LARGE_NORM and sum(context.hint(gemm.shape[1]) for gemm in gemms) <= _NARROW_COLUMNS
+    columns = sum(context.hint(gemm.shape[1]) for gemm in gemms)
+    if has_moments:
+        return columns <= _MAX_WIDENING * k or rows * columns < _MANY_RESULTS
+    return rows * k >= _LARGE_NORM and columns <= _NARROW_COLUMNS
 
 
 def fold_norms(graph: Graph, context: Context) -> None:
@@ -297,7 +301,8 @@ def fold_norms(graph: Graph, context: Context) -> None:
         )
         if not isinstance(first, MatMul) or first not in gemms or first in others:
             continue
-        if not (moments := _moments(gemms, context)) and not _pays(gemms, context):
+        moments = _moments(gemms, context)
+        if not _pays(gemms, moments is not None, context):
             continue
         if any(
             user not in gemms and (not isinstance(user, Contraction) or source in user.operands()) for user in users
