@@ -72,3 +72,11 @@ def test_the_engine_takes_the_winners_and_a_second_build_finds_them_in_the_cache
     race[other] /= 100
     path.write_text(json.dumps(document))
     assert build() == ([cold[0], other], 0)
+
+    # Another winner of the first race changes the second one's window, which is then timed with it.
+    first = list(document["times"].values())[-2]
+    other = next(name for name in first if name != cold[0])
+    first[other] /= 100
+    path.write_text(json.dumps(document))
+    (picked, _), timed = build()
+    assert (picked, timed) == (other, len(race))

@@ -322,19 +322,21 @@ class Selector:
 
     def _race(self, tunings: Mapping[Job, _Tuning], race: last_round.Race[Job]) -> Times:
         assert self.cache
-        job, key, opt = race.job, _hash(race.facts), self.points.opt
-        if known := self.cache.times(key):
-            return known
-        names = [name for name in race.finalists if _overlaps(self._usable(job, tunings[job], name))]
-        sequences = [race.sequence(name) for name in names]
-        if len(names) > 1 and self._prepare([*itertools.chain(*sequences), *((one, GENERIC) for one in race.window)]):
-            problems = [self._problem(member, opt) for member in race.window]
-            made = ([member.implementations[name] for member, name in sequence] for sequence in sequences)
-            sized = [[self._sized(one, opt) for one in own if one] for own in made]
+        key, opt = _hash(race.facts), self.points.opt
+        known, sequences = self.cache.times(key), {}
+        for name in race.finalists:
+            made = [self._usable(job, tunings[job], own) for job, own in race.sequence(name)]
+            if all(map(_overlaps, made)):
+                sequences[name] = list(filter(None, made))
+        wanted = [*itertools.chain(*map(race.sequence, sequences)), *((job, GENERIC) for job in race.window)]
+        if not known and len(sequences) > 1 and self._prepare(wanted):
+            problems = [self._problem(job, opt) for job in race.window]
+            sized = [[self._sized(one, opt) for one in sequence] for sequence in sequences.values()]
             with tuner.turn_on(self.device):
-                self._record(job, key, dict(zip(names, self._tuner.race(problems, sized, race.guess), strict=True)))
-            self.report.timed += len(names)
-        return self.cache.times(key)
+                times = self._tuner.race(problems, sized, race.guess)
+                self._record(race.job, key, dict(zip(sequences, times, strict=True)))
+            self.report.timed += len(sequences)
+        return {name: known[name] for name in sequences if name in known}
 
     # The result
 
