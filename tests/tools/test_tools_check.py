@@ -110,7 +110,7 @@ def test_a_size_that_broadcasts_is_accepted():
         (model("(float[2] a) => (float[2] y) { y = org.Swirl(a) }", imports=', "org" : 1'), {}, "org::Swirl"),
         (model("(float[] a) => (float[] y) { y = Relu(a) }"), {}, "rank of input 'a'"),
         (model("(float[2] a) => (float[2] y) { b = Add(a, y)  y = Relu(b) }"), {"run": True}, "cycle"),
-        (layers(), {"shapes": {"q": (1, 4)}}, "'q' is not an input"),
+        (layers(), {"shapes": {"q": (1, 4)}}, "'q', which is not an input"),
         (layers(), {"shapes": {"x": (1, 5)}}, "must be 4"),
         (layers(), {"profiles": [{"x": ((2, 4), (1, 4), (3, 4))}]}, "in that order"),
     ],

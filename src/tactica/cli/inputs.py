@@ -14,9 +14,8 @@ from tactica.errors import UsageError
 from tactica.inputs.arrays import Arrays, read_arrays
 from tactica.inputs.folders import files_in
 from tactica.inputs.images import is_image
-from tactica.ir.interface import Range, TensorSpec
+from tactica.ir.interface import Range, TensorSpec, check_names, listed_inputs
 from tactica.text import shell_words
-from tactica.tools.samples import check_names, listed_inputs
 
 from .image_flags import ImageFlags
 from .shapes import cuts, unquoted

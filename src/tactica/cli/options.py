@@ -14,8 +14,9 @@ import tactica
 from tactica.compiler.options import MAX_EFFORT, PRECISIONS
 from tactica.errors import UsageError
 from tactica.inputs.arrays import Arrays, read_arrays
+from tactica.ir.interface import check_names
 from tactica.runtime.engine_file import is_meant_as_engine
-from tactica.tools.samples import check_names, guess_shapes
+from tactica.tools.samples import guess_shapes
 
 from . import output
 from .declaring import argument, option, switch

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
+from tactica.errors import ShapeError
 from tactica.ir.constraints import format_shape
 from tactica.ir.dtypes import DType
+from tactica.text import format_dims
 
 Range: TypeAlias = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 """The min, opt and max of a shape, or of a tensor's values."""
@@ -29,6 +32,17 @@ class TensorSpec:
     @property
     def dims(self) -> str:
         return "any shape" if self.shape is None else format_shape(["?" if n is None else n for n in self.shape])
+
+
+def check_names(names: Iterable[str], specs: Sequence[TensorSpec], source: str, more: str = "") -> None:
+    known = {spec.name for spec in specs}
+    if unknown := [name for name in names if name not in known]:
+        raise ShapeError(f"{source} names {unknown[0]!r}, which is not an input. {listed_inputs(specs)}{more}")
+
+
+def listed_inputs(specs: Sequence[TensorSpec]) -> str:
+    listed = ", ".join(f"{spec.name!r} ({spec.dtype} {format_dims(spec.shape)})" for spec in specs)
+    return f"The model's inputs are: {listed or 'none'}."
 
 
 @dataclass(frozen=True)

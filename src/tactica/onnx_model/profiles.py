@@ -12,7 +12,7 @@ import onnx
 
 from tactica.errors import ShapeError
 from tactica.ir.constraints import Origin
-from tactica.ir.interface import UNLIMITED, DimRange, Profile
+from tactica.ir.interface import UNLIMITED, DimRange, Profile, check_names
 from tactica.ir.state import State
 
 from . import decoders
@@ -64,10 +64,7 @@ def read(graph: onnx.GraphProto, given: Any, values: Mapping[str, Any] | None) -
             shapes.update(dict.fromkeys(matched, three))
         else:
             known = ", ".join(map(repr, dict.fromkeys(filter(None, dims.values()))))
-            raise ShapeError(
-                f"the profile names {key!r}, which is not an input of the model. Its inputs are: "
-                f"{', '.join(map(repr, names)) or 'none'}.{f' Its dims are named {known}.' if known else ''}"
-            )
+            check_names([key], specs, "the profile", f" Its dims are named {known}." if known else "")
     shapes |= {name: three for name, three in given.items() if name in names}
     open_ended = {name: (three[1],) * 3 for name, three in shapes.items() if _is_opt_alone(three)}
     usual = {name: three[1] for name, three in checked_profile(specs, open_ended, None).shapes.items()}

@@ -13,7 +13,7 @@ from tactica.errors import ModelError, ShapeError
 from tactica.ir import dtypes
 from tactica.ir.constraints import format_shape
 from tactica.ir.dtypes import DType
-from tactica.ir.interface import Profile, Range, TensorSpec
+from tactica.ir.interface import Profile, Range, TensorSpec, check_names
 
 
 def element_type(code: int) -> DType:
@@ -85,25 +85,18 @@ def _three(name: str, given: Any, what: str) -> Range:
     return low, best, high
 
 
-def _find(specs: Sequence[TensorSpec], name: str, what: str) -> TensorSpec:
-    for spec in specs:
-        if spec.name == name:
-            return spec
-    listed = ", ".join(repr(spec.name) for spec in specs) or "none"
-    raise ShapeError(f"the {what} names {name!r}, which is not an input of the model. Its inputs are: {listed}.")
-
-
 def checked_profile(
     specs: Sequence[TensorSpec], shapes: Mapping[str, Any], values: Mapping[str, Any] | None
 ) -> Profile:
     """A user's profile, once it is known to fit the model's inputs."""
-    ranges = {}
+    check_names(shapes, specs, "the profile")
+    check_names(values or {}, specs, "the value range")
+    ranges, by_name = {}, {spec.name: spec for spec in specs}
     for name, given in shapes.items():
-        spec = _find(specs, name, "profile")
         low, _, high = ranges[name] = _three(name, given, "profile")
         if min(low, default=0) < 0:
             raise ShapeError(f"the profile of input {name!r} has a negative size in its min, {format_shape(low)}.")
-        if spec.shape is None:
+        if (spec := by_name[name]).shape is None:
             continue
         if len(low) != len(spec.shape):
             raise ShapeError(
@@ -115,6 +108,4 @@ def checked_profile(
                     f"the profile of input {name!r} asks for {a} to {c} on axis {axis}, which the model fixes at "
                     f"{fixed}. Use {fixed}, or export the model again with that axis dynamic."
                 )
-    for name in values or {}:
-        _find(specs, name, "value range")
     return Profile(ranges, {name: _three(name, given, "value range") for name, given in (values or {}).items()})

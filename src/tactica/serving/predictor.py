@@ -11,6 +11,7 @@ import numpy as np
 import tactica
 from tactica import ShapeError
 from tactica.errors import log
+from tactica.ir.interface import check_names
 
 from .batching import holds_rows_like, row_range, rows_of
 from .tensors import Tensor, Tensors
@@ -33,8 +34,7 @@ class Predictor:
             engine = ray.get(engine)
         self._engine = tactica.load(engine, device)
         names = [spec.name for spec in self._engine.inputs]
-        if unknown := [name for name in columns or {} if name not in names]:
-            raise ShapeError(f"{unknown[0]!r} in `columns` is not an input of the model. Its inputs are {names}.")
+        check_names(columns or {}, self._engine.inputs, "`columns`")
         if rowless := [spec.name for spec in self._engine.inputs if spec.shape == ()]:
             raise ShapeError(f"input {rowless[0]!r} is a scalar, so it has no axis for rows. Make it a constant.")
         if not names:

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from tactica.errors import ShapeError, log
-from tactica.ir.interface import MAX_VALUES, Example, Profile, TensorSpec
+from tactica.ir.interface import MAX_VALUES, Example, Profile, TensorSpec, check_names
 from tactica.runtime.tensors import as_integers
 from tactica.text import format_dims
 
@@ -19,17 +19,6 @@ if TYPE_CHECKING:
 
 _Dims: TypeAlias = tuple[int, ...]
 _FEW = 8
-
-
-def check_names(names: Iterable[str], specs: Sequence[TensorSpec], source: str) -> None:
-    known = {spec.name for spec in specs}
-    if unknown := [name for name in names if name not in known]:
-        raise ShapeError(f"{source} names {unknown[0]!r}, which is not an input. {listed_inputs(specs)}")
-
-
-def listed_inputs(specs: Sequence[TensorSpec]) -> str:
-    listed = ", ".join(f"{spec.name!r} ({spec.dtype} {format_dims(spec.shape)})" for spec in specs)
-    return f"The model's inputs are: {listed or 'none'}."
 
 
 def random_array(spec: TensorSpec, shape: _Dims, seed: int = 0) -> np.ndarray:

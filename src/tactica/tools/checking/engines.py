@@ -18,6 +18,7 @@ from tactica.compiler.refit import recipe_of
 from tactica.engine import Engine, plans_of, present_options
 from tactica.errors import Error, listed
 from tactica.ir import dtypes
+from tactica.ir.interface import check_names
 from tactica.onnx_model import graphs
 from tactica.onnx_model.graphs import TensorInfo
 from tactica.onnx_model.reader import Recipe
@@ -170,7 +171,7 @@ def check_engine(
     for given, saved in itertools.zip_longest(inputs, expected or ()):
         if given is None or (saved is None and expected is not None):
             raise Error("there must be one set of expected outputs for each set of inputs.")
-        samples.check_names(given, engine.inputs, "a set of inputs")
+        check_names(given, engine.inputs, "a set of inputs")
         arrays = samples.complete_inputs(engine.inputs, engine.profiles, shapes, given, seed)
         made_up |= arrays.keys() - given.keys()
         with quiet():

@@ -13,7 +13,7 @@ import tactica
 from tactica.compiler.options import Options
 from tactica.errors import Error, ModelError, ShapeError
 from tactica.importer.symbols import NeedsExample
-from tactica.ir.interface import Example, Profile, TensorSpec
+from tactica.ir.interface import Example, Profile, TensorSpec, check_names
 from tactica.ir.tensors import Tensor
 from tactica.onnx_model import decoders, graphs, model_files, reader, signature, states
 from tactica.onnx_model.graphs import TensorInfo
@@ -214,8 +214,7 @@ def check(
         if state is not None:
             states.find(recipe.model.graph, state, capacity, ranges_of(listed[0]) if listed else {})
             report.notes.append("The state is tested as inputs and outputs, as the model has it.")
-        if unknown := [name for name in (*given.shapes, *inputs) if name not in {spec.name for spec in specs}]:
-            raise ShapeError(f"{unknown[0]!r} is not an input. They are: {', '.join(repr(p.name) for p in specs)}.")
+        check_names([*given.shapes, *inputs], specs, "the call")
         if reason := misfit([spec for spec in specs if spec.name in given.shapes], given):
             raise ShapeError(reason)
         first = given if given.shapes or not listed else profiling.at_point(listed[0], 1)
