@@ -119,7 +119,7 @@ def test_the_infinities_of_a_mask_are_no_overflow(mask, device, caplog):
     engine, inputs = build(made, device), {"x": noise(70, 64), "given": hidden}
     assert_close(engine.run(inputs), reference(made, inputs), 1e-2)
     assert len(narrow_operands(engine)) == 1
-    assert "in float32" not in caplog.text
+    assert "float32" not in "".join(line for line in caplog.messages if not line.startswith("Triton is not used"))
 
 
 @pytest.mark.parametrize("value", [np.inf, np.nan])
