@@ -1,6 +1,6 @@
-"""Has each long step go through its tensors in the opposite direction to the one before.
+"""Serpentine order: each long step takes its tiles in the opposite direction to the step before.
 
-It then starts on what that one touched last, which is still in L2. The same way, it would push all that out first.
+A step then starts on the data that was touched last, which is still in L2. Going the same way would evict it first.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""Watches the float32 inputs whose digits float16 would lose if they were small throughout.
+"""Watches for float16 underflow in float32 inputs: a faint input is so small throughout that it would lose digits.
 
 The host looks at its own arrays before a run, and a kernel at those that are on the GPU.
 """
