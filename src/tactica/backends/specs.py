@@ -295,6 +295,11 @@ def second_output(spec: Spec) -> SecondOutput | None:
     return spec.second if isinstance(spec, GemmSpec) else None
 
 
+def epilogue_stores(store: Store, second: SecondOutput | None) -> list[Store]:
+    """What an epilogue stores for each result. Moments are summed over several, and so are not among them."""
+    return [store, second.store] if second and not second.is_moments else [store]
+
+
 def stores_of(spec: LoopSpec | GemmSpec | PackedGemmSpec | AttentionSpec) -> tuple[Store, ...]:
     second = second_output(spec)
     return (*as_loop(spec).stores, *(second.loop.stores if second else ()))

@@ -128,7 +128,7 @@ def _formula(op: Op, output: Tensor) -> _Formula | None:
         reads = [_whole(op.q, (*batch, query)), _whole(op.k, batch), _whole(op.v, batch)]
         return _Formula(op.shape, op.variables, [*reads, op.score])
     if isinstance(op, Scatter):
-        moving = (*op.parallel, *op.serial)
+        moving = op.variables
         still = [scalars.of_size(extent) for extent in op.extents if sizes.hi(extent) <= 1]
         return _Formula(tuple(map(sizes.extent_of, moving)), moving, [*op.bodies(), *still])
     at = loops.variables(output.shape)

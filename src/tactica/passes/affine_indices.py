@@ -76,7 +76,7 @@ def _formula(check: Scalar) -> Scalar | None:
 def _simplified(op: Scatter, context: Context) -> LoopNest | None:
     """Where no two points have one target, they need no order. If they are many, each element may look for its own."""
     targets = [target for value in op.targets if (target := scalars.as_size(value)) is not None]
-    points, at = (*op.parallel, *op.serial), loops.variables(op.output.shape)
+    points, at = op.variables, loops.variables(op.output.shape)
     if len(targets) < len(op.targets) or any(atom.kind == "data" for target in targets for atom in sizes.atoms(target)):
         return None
     if (inverse := index_maps.invert(points, targets, at)) is None:

@@ -17,7 +17,7 @@ from .anchors import loop_point
 from .context import Context
 
 FEW_ROWS = 32
-"""The kernels that stream weights past so few rows have no second output."""
+"""The most that the weight-streaming GEMMs take. Those have no second output."""
 _MAX_NODES = 40
 """A longer function would hold the tensor cores up for more time than its own kernel takes."""
 

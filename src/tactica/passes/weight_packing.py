@@ -18,9 +18,9 @@ from tactica.ir.sizes import Shape, Size
 from tactica.ir.tensors import Phase, Tensor
 
 from .context import Context
+from .epilogue_outputs import FEW_ROWS
 from .gated_epilogues import suits_tensor_cores
 
-_FEW_ROWS = 32
 _LEAST_BLOCK = 16
 _MAX_STEPS = 400
 _NO_SHIFT, _UNIT = scalars.const(0, F32), scalars.const(1, F32)
@@ -171,7 +171,7 @@ def pack_weights(graph: Graph, context: Context) -> None:
         if (found := weights.factors) is None:
             continue
         is_blocked = bool(sizes.free(weights.k) & found.scale.free)
-        if not is_blocked and sizes.lo(op.shape[0]) > _FEW_ROWS:
+        if not is_blocked and sizes.lo(op.shape[0]) > FEW_ROWS:
             continue
         segment = Packing(columns, k_extent, found.bits, _LEAST_BLOCK).segment
         blocks = (segment >> halvings for halvings in range((segment // _LEAST_BLOCK).bit_length()))

@@ -187,8 +187,7 @@ class CudaEmitter(Emitter):
     def of(cls, spec: LoopSpec | GemmSpec | AttentionSpec, options: KernelOptions) -> CudaEmitter:
         """For a kernel that does all of a spec, in any order."""
         second = specs.second_output(spec)
-        stores = [*spec.stores] if isinstance(spec, LoopSpec) else [spec.store]
-        stores += [second.store] if second and not second.is_moments else []
+        stores = spec.stores if isinstance(spec, LoopSpec) else specs.epilogue_stores(spec.store, second)
         emitter = cls(options, *(store.slot.dtype for store in stores))
         emitter._is_long = moved_bytes(specs.slots_of(spec), options) >= _LONG_BYTES
         return emitter

@@ -117,7 +117,7 @@ def write_epilogue(
         return here.with_result(*results)
 
     step = 2 if isinstance(spec, GemmSpec) and spec.is_paired else 1
-    wanted = [spec.store, second.store] if second and not second.is_moments else [spec.store]
+    wanted = specs.epilogue_stores(spec.store, second)
     stores = [
         [store_of(one, part, lane) for one in wanted for lane in range(0, width, step)] for part in range(len(units))
     ]
@@ -182,9 +182,8 @@ def write_statistics(emitter: CudaEmitter, spec: GemmSpec, tile_rows: int) -> tu
             emitter.line(f"return *(const Words<2> *)({emitter.buffer(spec.moments)} + {address});")
         return {"MOMENT_BLOCKS": blocks, "K_EXTENT": spec.k_extent}, ["block_moments"]
     widen = "from_float16(x)" if spec.a.slot.dtype.name == "float16" else "float_of_bits((u32)(x) << 16)"
-    return {"SCANS_ROWS": True, "IS_CENTRED": is_centred(spec), "K_EXTENT": spec.k_extent, "WIDEN(x)": widen}, [
-        "moments"
-    ]
+    scan: dict[str, object] = {"SCANS_ROWS": True, "IS_CENTRED": is_centred(spec), "K_EXTENT": spec.k_extent}
+    return scan | {"WIDEN(x)": widen}, ["moments"]
 
 
 def _write_score(emitter: CudaEmitter, spec: AttentionSpec, tile_rows: int, tile_keys: int) -> None:

@@ -140,7 +140,7 @@ class _Tape:
             loop = op if isinstance(op, LoopNest) else _as_loop(op)
             self._spread(loop.body, seeds[loop.variables], loop.variables)
         elif isinstance(op, Scatter) and op.combine in (None, "add"):
-            point, at = (*op.parallel, *op.serial), tuple(map(scalars.as_index, op.targets, seeds.shape))
+            point, at = op.variables, tuple(map(scalars.as_index, op.targets, seeds.shape))
             inside = sizes.product(map(sizes.inside, at, seeds.shape))
             self._spread(op.value, select(op.mask, seeds.masked(at, inside), 0), point)
             if op.combine is None:

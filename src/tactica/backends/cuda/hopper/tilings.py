@@ -46,7 +46,7 @@ class _Ranker:
         self.rows, self.columns, self._steps = point.all((found.rows, spec.columns, found.steps))
         self._batches = point(specs.volume(spec.batch))
         self.is_empty = min(self.rows, self.columns, self._steps, self._batches) <= 0
-        stores = [spec.store, spec.second.store] if spec.second and not spec.second.is_moments else [spec.store]
+        stores = specs.epilogue_stores(spec.store, spec.second)
         values = [store.value for store in stores]
         self._operations = 3 + 3 * bool(spec.second) + sum(node.varying for node in scalars.walk(*values))
         slots = [*(store.slot for store in stores), *(load.detail.source for load in scalars.loads(*values))]
