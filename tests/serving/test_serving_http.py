@@ -16,6 +16,7 @@ import tactica
 from tactica.serving import front, tensors
 from tactica.serving.batching import Runner
 from tactica.serving.protocol import JSON_LENGTH
+from tactica.serving.settings import Settings
 
 LIMIT = 4096
 INFER = "/v2/models/m/infer"
@@ -55,7 +56,7 @@ def call(*arguments):
 
 
 def application(backend, queue=4, seconds=60):
-    return front.application("m", backend, front.Limits(LIMIT, queue, seconds))
+    return front.application(backend, Settings("m", max_request_mib=LIMIT / 2**20, max_queue=queue, timeout=seconds))
 
 
 def request(**changes):
@@ -172,7 +173,7 @@ def test_size_limit_holds_whether_declared_streamed_or_compressed(app):
 def echo(device, declared, *profiles):
     made = model(f"({declared} x) => ({declared} y) {{ y = Identity(x) }}")
     backend = Local(tactica.build(made, list(profiles) or None, device, effort=0))
-    return front.application("m", backend, front.Limits(64 << 20, 4, 60))
+    return front.application(backend, Settings("m", max_request_mib=64, max_queue=4, timeout=60))
 
 
 @pytest.mark.parametrize("item", [b"0,", b"[],", b'"ab",'])

@@ -6,7 +6,6 @@ import asyncio
 import json
 import time
 import zlib
-from dataclasses import dataclass
 from typing import Any, Protocol
 
 import prometheus_client as prometheus
@@ -22,6 +21,7 @@ from tactica.errors import log
 from . import protocol
 from .batching import Result
 from .budget import Budget, TooLarge
+from .settings import Settings
 from .tensors import Signature, Tensors
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
@@ -40,13 +40,6 @@ class Backend(Protocol):
     async def infer(self, inputs: Tensors, outputs: list[str]) -> Result: ...
 
     def is_ready(self) -> bool: ...
-
-
-@dataclass(frozen=True)
-class Limits:
-    request_bytes: int
-    queue: int
-    seconds: float
 
 
 def _json(content: Any, status: int = 200, headers: Any = None) -> Response:
@@ -80,10 +73,10 @@ class _Metrics:
 
 
 class _Front:
-    def __init__(self, name: str, backend: Backend, limits: Limits) -> None:
-        self._name, self._backend, self._limits = name, backend, limits
-        self._budget = Budget.of(backend.signature, limits.request_bytes)
-        self._metrics, self._queued = _Metrics(name), 0
+    def __init__(self, backend: Backend, settings: Settings) -> None:
+        self._name, self._backend, self._settings = settings.name, backend, settings
+        self._budget = Budget.of(backend.signature, int(settings.max_request_mib * 2**20))
+        self._metrics, self._queued = _Metrics(settings.name), 0
         self._metrics.queued.set_function(lambda: self._queued)
 
     async def server_metadata(self, request: Request) -> Response:
@@ -125,18 +118,18 @@ class _Front:
 
     async def _admitted(self, request: Request) -> Response:
         self._check_model(request)
-        limits = self._limits
+        places, seconds = self._settings.max_queue, self._settings.timeout
         # A place is taken before the body is read, so that the two limits bound the memory together.
-        if self._queued >= limits.queue:
-            message = f"the queue is full, with {limits.queue} requests. Try again, or serve with a larger --max-queue."
+        if self._queued >= places:
+            message = f"the queue is full, with {places} requests. Try again, or serve with a larger --max-queue."
             raise HTTPException(503, message, {"Retry-After": "1"})
         self._queued += 1
         try:
-            return await asyncio.wait_for(self._answer(request), limits.seconds)
+            return await asyncio.wait_for(self._answer(request), seconds)
         except HTTPException:
             raise
         except asyncio.TimeoutError:
-            message = f"there was no answer in {limits.seconds:g} s. Try again, or serve with a longer --timeout."
+            message = f"there was no answer in {seconds:g} s. Try again, or serve with a longer --timeout."
             raise HTTPException(504, message) from None
         except ClientDisconnect:
             raise HTTPException(400, "the client left before it had sent the request.") from None
@@ -193,8 +186,8 @@ async def _sized_call(size: int, function: Any, *arguments: Any) -> Any:
     return function(*arguments) if size <= _SMALL_BYTES else await asyncio.to_thread(function, *arguments)
 
 
-def application(name: str, backend: Backend, limits: Limits) -> Starlette:
-    front = _Front(name, backend, limits)
+def application(backend: Backend, settings: Settings) -> Starlette:
+    front = _Front(backend, settings)
     routes = []
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         routes += [

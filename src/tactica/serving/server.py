@@ -32,10 +32,9 @@ def listen(host: str, port: int) -> socket.socket:
 def http_server(backend: Any, settings: Settings) -> Any:
     import uvicorn
 
-    from .front import Limits, application
+    from .front import application
 
-    limits = Limits(settings.max_request_mib << 20, settings.max_queue, settings.timeout)
-    app = application(settings.name, backend, limits)
+    app = application(backend, settings)
     options: dict[str, Any] = {"log_config": None, "access_log": False, "lifespan": "off", "ws": "none"}
     return uvicorn.Server(uvicorn.Config(app, timeout_keep_alive=_KEEP_ALIVE_SECONDS, **options))
 
