@@ -328,7 +328,7 @@ def test_queries_are_timed_by_events_or_else_by_the_host(
     monkeypatch.setenv("TACTICA_TRT_DEVICE", "cpu")
     monkeypatch.setattr(gpu_lane, "cu", Driver(good_readings, bad_reading))
     monkeypatch.setattr(gpu_lane, "describe", str)
-    monkeypatch.setattr(session, "_host_lane", session._gpu_lane)
+    monkeypatch.setattr(session, "_lane", gpu_lane.GpuLane)
     for method in ("activate", "release"):
         monkeypatch.setattr(CpuDevice, method, lambda *_: None, raising=False)
     done = execute(f"--onnx={MODEL} {QUICK} --exportTimes=t {given}")

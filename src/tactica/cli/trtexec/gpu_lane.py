@@ -6,18 +6,21 @@ import ctypes
 import math
 import time
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple, cast
 
 import numpy as np
 
 import tactica
 from tactica.errors import log
+from tactica.inputs.arrays import Arrays
 from tactica.runtime.cuda.device import CudaDevice
 from tactica.runtime.cuda.driver import check, cu, describe
 from tactica.runtime.device import TimerError
 from tactica.tools.timing import BufferedRun, Lane, Query, Span
 from tactica.trt import _native
+
+from .settings import Settings
 
 _PROBE_SECONDS = 0.002
 
@@ -29,16 +32,15 @@ class _Buffer(NamedTuple):
     nbytes: int
 
 
+def _query(enqueued: list[Span], spans: list[Span]) -> Query:
+    """Both have a span for each stage: the host's, and the GPU's. Copies that are left out take no time."""
+    start, end = spans[0]
+    return Query(enqueued[1], *spans) if len(spans) > 1 else Query(enqueued[0], (start, start), spans[0], (end, end))
+
+
 class GpuLane(Lane):
-    def __init__(
-        self,
-        engine: tactica.Engine,
-        inputs: Mapping[str, Any],
-        outputs: Mapping[str, Any],
-        transfers: bool,
-        overlaps: bool,
-    ) -> None:
-        self._context, self._space, self._transfers = engine.context(), _native.Space(engine), transfers
+    def __init__(self, engine: tactica.Engine, inputs: Arrays, outputs: Arrays, settings: Settings) -> None:
+        self._context, self._space = engine.context(), _native.Space(engine)
         self._device = cast(CudaDevice, self._space.device)
         self._device.activate()
         flag = cu.CUstream_flags.CU_STREAM_NON_BLOCKING
@@ -54,11 +56,14 @@ class GpuLane(Lane):
             self._run()
         self._context.synchronize()
 
-        self.depth = 2 if overlaps else 1
+        works: tuple[Callable[[], None], ...] = self._copy_in, self._run, self._copy_out
+        stages = list(zip(self._streams, works, strict=True))
+        self._stages = stages if settings.transfers else [stages[1]]
+        self.depth = 1 if "exposeDMA" in settings.flags else 2
         self._has_events = True
         try:
             self._zero = self._event()
-            self._idle = [[self._event() for _ in range(6)] for _ in range(self.depth)]
+            self._idle = [[(self._event(), self._event()) for _ in self._stages] for _ in range(self.depth)]
             self._probe_timer()
         except (TimerError, tactica.DeviceError) as error:
             self._use_host_clock(error)
@@ -95,7 +100,7 @@ class GpuLane(Lane):
         return float(milliseconds)
 
     def _probe_timer(self) -> None:
-        first, second = self._idle[0][:2]
+        first, second = self._idle[0][0]
         for event in (first, second):
             check(cu.cuEventRecord(event, self._streams[1]))
             check(cu.cuEventSynchronize(event))
@@ -116,56 +121,43 @@ class GpuLane(Lane):
             self._origin_ms = self._now()
 
     def _by_host_clock(self) -> Query:
-        spans, enqueue = [], (0.0, 0.0)
-        stages: tuple[Callable[[], None], ...] = self._copy_in, self._run, self._copy_out
-        for stream, stage in zip(self._streams, stages, strict=True):
+        enqueued, spans = [], []
+        for stream, work in self._stages:
             start = self._now()
-            if stream is self._streams[1] or self._transfers:
-                stage()
-                enqueue = (start, self._now()) if stream is self._streams[1] else enqueue
-                check(cu.cuStreamSynchronize(stream), "a run")
-                spans.append((start, self._now()))
-            else:
-                spans.append((start, start))
-        return Query(enqueue, *spans)
+            work()
+            enqueued.append((start, self._now()))
+            check(cu.cuStreamSynchronize(stream), "a run")
+            spans.append((start, self._now()))
+        return _query(enqueued, spans)
 
-    def start(self) -> Query | tuple[Span, list[Any]]:
+    def start(self) -> Query | tuple[list[Span], list[Any]]:
         self._device.activate()
         if not self._has_events:
             return self._by_host_clock()
-        marks, (entry, compute, exit) = self._idle.pop(), self._streams
-        if self._transfers:
-            check(cu.cuEventRecord(marks[0], entry))
-            self._copy_in()
-            check(cu.cuEventRecord(marks[1], entry))
-            check(cu.cuStreamWaitEvent(compute, marks[1], 0))
-        check(cu.cuEventRecord(marks[2], compute))
-        began = self._now()
-        self._run()
-        enqueue = began, self._now()
-        check(cu.cuEventRecord(marks[3], compute))
-        if self._transfers:
-            check(cu.cuStreamWaitEvent(exit, marks[3], 0))
-            check(cu.cuEventRecord(marks[4], exit))
-            self._copy_out()
-            check(cu.cuEventRecord(marks[5], exit))
-        return enqueue, marks
+        enqueued, marks, previous = [], self._idle.pop(), None
+        for (stream, work), (before, after) in zip(self._stages, marks, strict=True):
+            if previous is not None:
+                check(cu.cuStreamWaitEvent(stream, previous, 0))
+            check(cu.cuEventRecord(before, stream))
+            start = self._now()
+            work()
+            enqueued.append((start, self._now()))
+            check(cu.cuEventRecord(after, stream))
+            previous = after
+        return enqueued, marks
 
     def _span(self, first: Any, second: Any) -> Span:
         start = self._origin_ms + self._between(self._zero, first)
         return start, start + self._between(first, second)
 
-    def finish(self, started: Query | tuple[Span, list[Any]]) -> Query:
+    def finish(self, started: Query | tuple[list[Span], list[Any]]) -> Query:
         if isinstance(started, Query):
             return started
-        enqueue, marks = started
-        check(cu.cuEventSynchronize(marks[5 if self._transfers else 3]), "a run")
+        enqueued, marks = started
+        check(cu.cuEventSynchronize(marks[-1][1]), "a run")
         self._idle.append(marks)
         try:
-            start, end = compute = self._span(*marks[2:4])
-            if not self._transfers:
-                return Query(enqueue, (start, start), compute, (end, end))
-            return Query(enqueue, self._span(*marks[:2]), compute, self._span(*marks[4:]))
+            return _query(enqueued, [self._span(*pair) for pair in marks])
         except TimerError as error:
             self._use_host_clock(error)
             return self._by_host_clock()

@@ -56,14 +56,12 @@ def _read_raw(path: str, tensor_spec: TensorSpec, shape: tuple[int, ...]) -> np.
     return content.view(dtype).reshape(shape)
 
 
-def _gpu_lane(engine: tactica.Engine, inputs: Arrays, outputs: Arrays, settings: Settings) -> timing.Lane:
+def _lane(engine: tactica.Engine, inputs: Arrays, outputs: Arrays, settings: Settings) -> timing.Lane:
+    if engine.device == "cpu":
+        return timing.BlockingLane(functools.partial(engine.context().run, inputs))
     from .gpu_lane import GpuLane
 
-    return GpuLane(engine, inputs, outputs, settings.transfers, overlaps="exposeDMA" not in settings.flags)
-
-
-def _host_lane(engine: tactica.Engine, inputs: Arrays, outputs: Arrays, settings: Settings) -> timing.Lane:
-    return timing.BlockingLane(functools.partial(engine.context().run, inputs))
+    return GpuLane(engine, inputs, outputs, settings)
 
 
 class _Session:
@@ -165,8 +163,7 @@ class _Session:
         for name, array in outputs.items():
             self._log.info(f"Output binding for {name} with dimensions {format_dims(array.shape)} is created.")
         self._log.info("Starting inference")
-        lane = _host_lane if engine.device == "cpu" else _gpu_lane
-        lanes = [lane(engine, inputs, outputs, self._settings) for _ in range(self._settings.streams)]
+        lanes = [_lane(engine, inputs, outputs, self._settings) for _ in range(self._settings.streams)]
         queries, warmed = timing.trace(lanes, self._settings.schedule, "threads" in flags)
         if not queries:
             raise tactica.Error("it was stopped before a query had been timed.")
