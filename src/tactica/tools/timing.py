@@ -100,20 +100,15 @@ class BlockingLane(Lane):
 
 
 def _drive(lanes: Sequence[Lane], schedule: Schedule, origin: float, stop: threading.Event) -> tuple[list[Query], int]:
+    warmed: list[Query] = []
     timed: list[Query] = []
-    warmed = rounds = 0
-    under_way: deque[tuple[Lane, Any, bool]] = deque()
-    first = None
+    under_way: deque[tuple[Lane, Any, list[Query]]] = deque()
+    first, rounds = None, 0
 
     def finish_all_but(count: int) -> None:
-        nonlocal warmed
         while len(under_way) > count:
-            lane, started, counts = under_way.popleft()
-            query = lane.finish(started)
-            if counts:
-                timed.append(query)
-            else:
-                warmed += 1
+            lane, started, queries = under_way.popleft()
+            queries.append(lane.finish(started))
 
     while rounds < schedule.most and not stop.is_set():
         now = time.perf_counter()
@@ -121,13 +116,13 @@ def _drive(lanes: Sequence[Lane], schedule: Schedule, origin: float, stop: threa
             first = now
         if first is not None and rounds >= max(schedule.least, 1) and now - first >= schedule.seconds:
             break
-        under_way.extend((lane, lane.start(), first is not None) for lane in lanes)
+        under_way.extend((lane, lane.start(), warmed if first is None else timed) for lane in lanes)
         rounds += first is not None
         finish_all_but(sum(lane.depth - 1 for lane in lanes))
         if schedule.idle:
             stop.wait(schedule.idle)
     finish_all_but(0)
-    return timed, warmed
+    return timed, len(warmed)
 
 
 def _in_threads(
