@@ -96,7 +96,7 @@ def _without_a_verdict(attempt: Attempt) -> str:
 
 def _from_log(attempt: Attempt, found: Verdict | None) -> Explanation:
     reasons = found.sighting.evidence if found else [attempt.first_error] if attempt.first_error else []
-    layer = next(filter(None, map(attempt.layers.get, (*rules.FAILURES.values(), None))), None)
+    layer = next(filter(None, map(attempt.layers.get, (*rules.FAILURES, None))), None)
     failed = attempt.failure or "TensorRT reported an error" if attempt.failed else None
     if failed == rules.NO_IMPLEMENTATION:
         failed = f"{failed} {layer or 'a layer'}"

@@ -6,7 +6,7 @@ import enum
 import itertools
 import re
 import string
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from typing import Any, TypeVar
@@ -46,30 +46,27 @@ NO_IMPLEMENTATION = "TensorRT found no tactic that works for"
 _NOT_PARSED, _NOT_BUILT = "TensorRT could not parse the model", "TensorRT could not build the engine"
 NO_ENGINE = (NO_IMPLEMENTATION, _NOT_PARSED, _NOT_BUILT)
 FAILURES = {
-    ("Could not find any implementation for node",): NO_IMPLEMENTATION,
-    ("Failed to parse onnx", "Parsing model failed", "While parsing node", "In node * (import", "Invalid Node",
-     "Failed to parse the ONNX", "Failure while parsing ONNX", "Could not parse * ONNX", "failed to load ONNX file",
-     "parsing model errors", "Parse onnx failed"): _NOT_PARSED,
-    ("deserialization failed", "Deserialize engine failed", "deserializeCudaEngine", "Code 1: Serialization",
-     "unable to create TensorRT engine", "Deserialize the cuda engine failed"): (
-        "TensorRT could not load the engine"
-    ),
-    ("setBindingDimensions", "setInputShape", "failed to match config params"): "The engine refused the input's shape",
-    ("enqueueV", "executeV", "enqueueInternal", "Error occurred during inference"): "The engine failed while it ran",
-    ("Building engine failed", "buildSerializedNetwork", "build engine file failed", "Engine could not be created",
-     "Failed to create TensorRT engine", "EP failed to create engine",
-     "Network validation failed", "export failure", "EP could not build", "Invalid Engine. Please",
-     "Building TensorRT engine failed", "Building serialized network failed", "engine build failed",
-     "Failed to build * engine", "NoneType object has no attribute serialize"): _NOT_BUILT,
-    ("FAILED TensorRT", "Engine set up failed", "Failed to create NvDsInferContext", "Segmentation fault",
-     "core dumped", "terminate called"): (
-        "The run failed"
-    ),
-    ("Traceback (most recent call last)", "Exception during initialization"): "The program raised an exception",
-}  # fmt: skip
-"""What failed, the most telling first."""
-SUCCESS = ("PASSED TensorRT", "Engine built in * sec", "serialize cuda engine to file * successfully", "Load new model")
-NEW_ATTEMPT = ("RUNNING TensorRT", "Trying to create engine from model files")
+    NO_IMPLEMENTATION: "Could not find any implementation for node",
+    _NOT_PARSED: """Failed to parse onnx | Parsing model failed | While parsing node | In node * (import |
+        Invalid Node | Failed to parse the ONNX | Failure while parsing ONNX | Could not parse * ONNX |
+        failed to load ONNX file | parsing model errors | Parse onnx failed""",
+    "TensorRT could not load the engine": """deserialization failed | Deserialize engine failed |
+        deserializeCudaEngine | Code 1: Serialization | unable to create TensorRT engine |
+        Deserialize the cuda engine failed""",
+    "The engine refused the input's shape": "setBindingDimensions | setInputShape | failed to match config params",
+    "The engine failed while it ran": "enqueueV | executeV | enqueueInternal | Error occurred during inference",
+    _NOT_BUILT: """Building engine failed | buildSerializedNetwork | build engine file failed |
+        Engine could not be created | Failed to create TensorRT engine | EP failed to create engine |
+        Network validation failed | export failure | EP could not build | Invalid Engine. Please |
+        Building TensorRT engine failed | Building serialized network failed | engine build failed |
+        Failed to build * engine | NoneType object has no attribute serialize""",
+    "The run failed": """FAILED TensorRT | Engine set up failed | Failed to create NvDsInferContext |
+        Segmentation fault | core dumped | terminate called""",
+    "The program raised an exception": "Traceback (most recent call last) | Exception during initialization",
+}
+"""What failed, the most telling first, with its phrases as rules.yaml writes them."""
+SUCCESS = "PASSED TensorRT | Engine built in * sec | serialize cuda engine to file * successfully | Load new model"
+NEW_ATTEMPT = "RUNNING TensorRT | Trying to create engine from model files"
 
 _KEPT = (string.ascii_lowercase + string.digits).encode()
 _DROPPED = bytes(code for code in range(256) if code not in _KEPT)
@@ -91,8 +88,9 @@ def squashed(text: str) -> str:
 class Phrases(list[tuple[_Key, str, Sequence[str]]]):
     """Finds the first entry that has one of its phrases in a squashed text."""
 
-    def __init__(self, entries: Sequence[tuple[_Key, Sequence[str]]]) -> None:
-        parted = ((key, list(map(squashed, phrase.split("*")))) for key, phrases in entries for phrase in phrases)
+    def __init__(self, entries: Mapping[_Key, str]) -> None:
+        phrases = ((key, phrase) for key, listed in entries.items() for phrase in listed.split("|"))
+        parted = ((key, list(map(squashed, phrase.split("*")))) for key, phrase in phrases)
         super().__init__((key, parts[0], parts[1:]) for key, parts in parted)
 
     def find(self, text: str) -> _Key | None:
@@ -108,7 +106,7 @@ class Phrases(list[tuple[_Key, str, Sequence[str]]]):
         return None
 
 
-_PHRASES = Phrases([(rule, rule.phrases.split("|")) for rule in RULES if rule.phrases])
+_PHRASES = Phrases({rule: rule.phrases for rule in RULES if rule.phrases})
 
 
 def rule_for(text: str) -> tuple[Rule | None, Rule | None]:

@@ -14,9 +14,8 @@ from .records import Record
 from .rules import Phrases, Rule, Strength, squashed
 from .settings import Settings
 
-_FAILURES = Phrases([(what, phrases) for phrases, what in rules.FAILURES.items()])
-_RANKS = {what: rank for rank, what in enumerate(rules.FAILURES.values())}
-_TURNS = Phrases([("success", rules.SUCCESS), ("attempt", rules.NEW_ATTEMPT)])
+_FAILURES = Phrases(rules.FAILURES)
+_TURNS = Phrases({"success": rules.SUCCESS, "attempt": rules.NEW_ATTEMPT})
 _VARYING = re.compile(r"\d(?:\d:\d\d:\d\d\]|\d/\d\d/|\d\d+(?![\dx])|(?<=\b0)x\w+)")
 """What no rule mentions. Without it most messages repeat, and are matched once."""
 _SAYS_ERROR = re.compile(
@@ -62,7 +61,7 @@ class Attempt:
 
     @property
     def failure(self) -> str | None:
-        return min(self.failures, key=_RANKS.__getitem__, default=None)
+        return next((what for what in rules.FAILURES if what in self.failures), None)
 
 
 class _Matches(NamedTuple):
