@@ -20,8 +20,7 @@ from tactica.errors import log
 if TYPE_CHECKING:
     from rich.console import Console
 
-    from tactica.tools.explaining.explanation import NodeInfo
-    from tactica.tools.inspecting.models import Node
+    from tactica.tools.sizing.typed import NodeInfo
 
 _CONTROL = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
 _UNBOUNDED_WIDTH = 10_000
@@ -90,7 +89,7 @@ def titled_table(title: str, rows: Iterable[Iterable[object]], right: Iterable[i
         table(None, indented, [at + 1 for at in right])
 
 
-def node_row(node: NodeInfo | Node) -> tuple[str, str, str]:
+def node_row(node: NodeInfo) -> tuple[str, str, str]:
     inputs, outputs = (", ".join(tensor.form for tensor in side) for side in (node.inputs, node.outputs))
     return node.name, node.operator, f"{inputs} -> {outputs}"
 

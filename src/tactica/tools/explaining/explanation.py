@@ -15,7 +15,6 @@ import onnx
 import tactica
 from tactica.errors import Error, ShapeError, os_errors
 from tactica.onnx_model import graphs, model_files, signature
-from tactica.onnx_model.graphs import TensorInfo
 
 from ..checking import profiles as profiling
 from ..sizing import typed
@@ -39,14 +38,6 @@ _IN_TACTICA = {
 }
 
 
-@dataclass(frozen=True)
-class NodeInfo:
-    name: str
-    operator: str
-    inputs: tuple[TensorInfo, ...]
-    outputs: tuple[TensorInfo, ...]
-
-
 @dataclass
 class Explanation:
     failed: str | None
@@ -61,7 +52,7 @@ class Explanation:
     layer: str | None = None
     tensorrt_version: str | None = None
     command: str = ""
-    nodes: list[NodeInfo] = field(default_factory=list)
+    nodes: list[typed.NodeInfo] = field(default_factory=list)
     relations: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
@@ -161,8 +152,8 @@ def _with_model(result: Explanation, source: graphs.Source, settings: Settings) 
     result.notes += filter(None, [doubt])
     shapes = typed.Described(model, {name: three[1] for name, three in profiles[0].items()} if profiles else None)
     for node in nodes:
-        inputs, outputs = (tuple(shapes.info(name) for name in names if name) for names in (node.input, node.output))
-        result.nodes.append(NodeInfo(graphs.label(node), graphs.operator(node), inputs, outputs))
+        inputs, outputs = shapes.infos(node.input), shapes.infos(node.output)
+        result.nodes.append(typed.NodeInfo(graphs.label(node), graphs.operator(node), inputs, outputs))
     if unknown := {graphs.operator(n) for n in filter(typed.is_unknown(model), graphs.walk(model.graph.node))}:
         result.notes.append(f"tactica has no {' or '.join(sorted(unknown))} either. Define it, and add --plugin.")
     if shapes.failure:

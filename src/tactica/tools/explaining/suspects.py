@@ -65,7 +65,7 @@ class Suspects:
 
     def _faults(self, node: onnx.NodeProto) -> Iterator[tuple[str, str]]:
         op, given = node.op_type, graphs.attributes(node)
-        inputs, outputs = ([self._shapes.info(name) for name in side if name] for side in (node.input, node.output))
+        inputs, outputs = self._shapes.infos(node.input), self._shapes.infos(node.output)
         if not (graphs.is_standard(node) and onnx.defs.has(op)):
             yield "unsupported-op", "is no standard operator, so TensorRT needs a plugin for it"
         elif op in _LACKED.split():

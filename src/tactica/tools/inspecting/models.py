@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,12 +28,9 @@ class Weight:
 
 
 @dataclass(frozen=True)
-class Node:
-    name: str
-    operator: str
-    inputs: tuple[TensorInfo, ...]
-    """With the tensors that its subgraphs read."""
-    outputs: tuple[TensorInfo, ...]
+class Node(typed.NodeInfo):
+    """Its inputs include the tensors that its subgraphs read."""
+
     attributes: dict[str, str]
 
 
@@ -97,11 +93,9 @@ def _weights(model: onnx.ModelProto) -> list[Weight]:
 
 def view(model: onnx.ModelProto) -> ModelView:
     shapes = typed.Described(model)
+    infos = shapes.infos
     everything = list(graphs.all_nodes(model))
     weights = _weights(model)
-
-    def infos(names: Iterable[str]) -> tuple[TensorInfo, ...]:
-        return tuple(shapes.info(name) for name in names if name)
 
     def node_of(node: onnx.NodeProto) -> Node:
         inputs = [*node.input, *(name for name in graphs.reads(node) if name not in node.input)]

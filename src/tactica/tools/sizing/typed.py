@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import TypeAlias
 
 import onnx
@@ -54,6 +55,14 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) is Tensor and tensor.dtype.kind != "object"
 
 
+@dataclass(frozen=True)
+class NodeInfo:
+    name: str
+    operator: str
+    inputs: tuple[TensorInfo, ...]
+    outputs: tuple[TensorInfo, ...]
+
+
 class Described:
     """Each tensor's type and shape: worked out where it can be, and otherwise as the file records it."""
 
@@ -78,3 +87,6 @@ class Described:
         if self.relations and tensor and is_plain(tensor):
             return TensorInfo(name, tensor.dtype.name, self.relations.formulas.shape(tensor.shape))
         return self._recorded.get(name, TensorInfo(name, "unknown", None))
+
+    def infos(self, names: Iterable[str]) -> tuple[TensorInfo, ...]:
+        return tuple(self.info(name) for name in names if name)
