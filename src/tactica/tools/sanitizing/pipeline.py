@@ -118,24 +118,16 @@ def _normalized(model: onnx.ModelProto, notes: list[str]) -> onnx.ModelProto:
     return model
 
 
-@dataclass
-class _Study:
-    """Calls that suit the model, and what its inputs' and outputs' dims mean."""
-
-    calls: list[Example] = field(default_factory=list)
-    meanings: dict[str, tuple[int | str, ...]] = field(default_factory=dict)
-
-
-def _study(model: onnx.ModelProto, given: Example) -> _Study:
-    """Raises `ModelError` if the model cannot be typed."""
+def _study(model: onnx.ModelProto, given: Example) -> tuple[list[Example], interface.Meanings]:
+    """Calls that suit it, and what its inputs' and outputs' dims mean. Raises `ModelError` if it cannot be typed."""
     known = typed.before(model, typed.is_unknown(model))
     if known is None:
-        return _Study()
+        return [], {}
     recipe = reader.read(known)
     try:
         space = Space(recipe, given.shapes, given.values)
     except NeedsExample:
-        return _Study()
+        return [], {}
     points = [space.scaled(1, 0.5), space.scaled(2, 0.3, 5), space.scaled(3, 0.2, 2)]
     calls = [space.call_at(point) for point in points if point is not None]
     if given.shapes or not calls:
@@ -143,13 +135,13 @@ def _study(model: onnx.ModelProto, given: Example) -> _Study:
     graph, formulas = space.imported.graph, Relations(space).formulas
     names = [value.name for value in (*recipe.model.graph.input, *recipe.model.graph.output)]
     meanings = {name: formulas.shape(t.shape) for name, t in zip(names, (*graph.inputs, *graph.outputs), strict=True)}
-    return _Study([call for at, call in enumerate(calls) if call not in calls[:at]], meanings)
+    return [call for at, call in enumerate(calls) if call not in calls[:at]], meanings
 
 
 @dataclass
 class _Job:
     original: onnx.ModelProto
-    study: _Study
+    examples: list[Example]
     infers: bool
     passes: int
     largest_fold: int
@@ -157,7 +149,7 @@ class _Job:
 
     def facts(self, model: onnx.ModelProto) -> Facts:
         try:
-            return prove(model, next(iter(self.study.calls), Example({}, {}))) if self.infers else Facts()
+            return prove(model, next(iter(self.examples), Example({}, {}))) if self.infers else Facts()
         except ModelError as error:
             self.notes.append(f"Shapes are left as they were, since tactica cannot work them out: {error}")
             self.infers = False
@@ -222,7 +214,7 @@ def sanitize(
     original = _normalized(loaded.model, notes)
     interface.override_inputs(original.graph, input_shapes or {})
     try:
-        study = _study(original, samples.call_of(inputs))
+        examples, meanings = _study(original, samples.call_of(inputs))
     except ModelError as error:
         if input_shapes:
             raise ShapeError(f"the model cannot take those input shapes: {error}") from None
@@ -230,18 +222,18 @@ def sanitize(
             raise ModelError(
                 f"{error} If the model is sound, turn shape inference off: --no-shape-inference."
             ) from None
-        study = _Study()
+        examples, meanings = [], {}
 
     verifier = None
     if verify:
         specs = signature.input_specs(original.graph)
         with contextlib.suppress(NeedsExample):
-            study.calls = study.calls or [Example(example_of(specs, samples.call_of(inputs).shapes).shapes, {})]
-        calls = [samples.inputs_for(original.graph, call, seed) for seed, call in enumerate(study.calls)]
+            examples = examples or [Example(example_of(specs, samples.call_of(inputs).shapes).shapes, {})]
+        calls = [samples.inputs_for(original.graph, call, seed) for seed, call in enumerate(examples)]
         calls = [call | inputs if at == 0 else call for at, call in enumerate(calls)]
         verifier = Verifier(original, calls, bool(inputs))
 
-    job = _Job(original, study, infer_shapes, passes or _MOST_PASSES, largest_fold, notes)
+    job = _Job(original, examples, infer_shapes, passes or _MOST_PASSES, largest_fold, notes)
     for absorb in (fold_constants, False):
         result, session = job.simplified(_rules(fold_constants, fold_constants and fold_shapes, absorb))
         if fp16:
@@ -260,7 +252,7 @@ def sanitize(
     if size_bounds:
         result = job.converted(result, session, conversions.bound_sizes, size_bounds)
     if job.infers:
-        interface.record_shapes(result.graph, session.facts, study.meanings)
+        interface.record_shapes(result.graph, session.facts, meanings)
     if untyped := [value.name for value in result.graph.output if not value.type.WhichOneof("value")]:
         raise Error(f"the type of {untyped[0]!r} cannot be worked out, so it cannot be made an output.")
 
