@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from typing import Any
 
 import onnx
@@ -15,7 +15,6 @@ from tactica.compiler.batching import analyze_rows
 from tactica.errors import UsageError, log
 from tactica.ir.interface import Profile
 from tactica.onnx_model import graphs, reader
-from tactica.runtime.files import Source
 from tactica.text import format_dims
 from tactica.trt import _model
 
@@ -28,16 +27,6 @@ from .trtexec.specs import MIB, TYPES
 _MODES = ("tf32", "int8", "fp16", "int8")
 """By network-mode. The last is "best"."""
 _OTHER_MODELS = ("tlt-encoded-model", "uff-file", "model-file", "proto-file", "custom-network-config")
-
-
-@dataclass(frozen=True)
-class Job:
-    model: onnx.ModelProto
-    target: str
-    device: str
-    keywords: dict[str, Any]
-    """For `tactica.build`."""
-    sources: tuple[Source, ...]
 
 
 class _Raising(trt.ILogger):
@@ -163,8 +152,10 @@ def _target(config: Config, model: str, given: str | None, precision: str) -> st
     return target
 
 
-def prepare(path: str, model: str | None, target: str | None, device: str, keywords: Mapping[str, Any]) -> Job:
-    """The other arguments are the command line's, and come before the config's."""
+def prepare(
+    path: str, model: str | None, target: str | None, device: str, keywords: Mapping[str, Any]
+) -> tuple[reader.Recipe, str, str, dict[str, Any]]:
+    """The model, target, device and keywords to build with. Those of the command line come before the config's."""
     config = nvinfer_file.read(path)
     if config.switch("enable-dla"):
         raise config.error("enable-dla", "but tactica cannot use the DLA. Set it to 0, to build for the GPU.")
@@ -191,4 +182,4 @@ def prepare(path: str, model: str | None, target: str | None, device: str, keywo
     log.warning(
         "nvinfer cannot load a tactica engine. DeepStream runs one through nvinferserver: see docs/migrating.md."
     )
-    return Job(made, target, device, found, recipe.sources)
+    return replace(reader.read(made), sources=recipe.sources), target, device, found

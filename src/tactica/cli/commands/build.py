@@ -9,7 +9,6 @@ from tactica.cli import options, output
 from tactica.cli.declaring import argument, option, with_flags
 from tactica.cli.results import check_target, default_engine
 from tactica.cli.summary import show_report
-from tactica.engine import note_sources
 from tactica.errors import UsageError
 from tactica.runtime.engine_file import is_engine
 from tactica.text import format_bytes
@@ -39,8 +38,7 @@ def build(
     if nvinfer is not None:
         from tactica.cli.nvinfer import prepare
 
-        job = prepare(nvinfer, model, path, device, keywords)
-        source, path, device, keywords = job.model, job.target, job.device, job.keywords
+        source, path, device, keywords = prepare(nvinfer, model, path, device, keywords)
     elif model is None:
         raise UsageError("name the ONNX model to build, or a DeepStream config with --nvinfer.")
     elif is_engine(model):
@@ -51,8 +49,6 @@ def build(
         check_target(path, [model, *flags.files(), *(plugins or ())])
     with output.progress(quiet) as progress:
         engine = tactica.build(source, device=device, progress=progress, dump=dump, **keywords)
-    if nvinfer is not None:
-        note_sources(engine, job.sources)
     engine.save(path)
     assert engine.report is not None
     size = os.path.getsize(path)
