@@ -5,6 +5,7 @@ The constraints are exact, but unreadable. So each is tested at thousands of siz
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -184,18 +185,16 @@ class Relations:
         if not len(valid) or valid[-1] <= SCANNED * 3 // 4:
             return int(valid[-1]) if len(valid) else None
         # A window that is longer than any period holds a valid size, unless it lies past the limit.
-        low, high = SCANNED - _LONGEST_PERIOD, _HIGHEST_LIMIT
+        starts = range(SCANNED - _LONGEST_PERIOD, _HIGHEST_LIMIT, _LONGEST_PERIOD)
 
         def last_from(start: int) -> int:
             window = np.arange(start, start + _LONGEST_PERIOD)
             return int(window[self.space.at({**base, name: window}).meets(self._own[name])].max(initial=0))
 
-        if last_from(high):
+        if last_from(_HIGHEST_LIMIT):
             return None
-        while high - low > _LONGEST_PERIOD:
-            middle = (low + high) // 2
-            low, high = (middle, high) if last_from(middle) else (low, middle)
-        return last_from(low)
+        past = bisect.bisect_left(starts, True, 1, key=lambda start: not last_from(start))
+        return last_from(starts[past - 1])
 
     def _patterns(self) -> Iterator[tuple[Relation, list[Size]]]:
         space = self.space
