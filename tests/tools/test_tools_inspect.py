@@ -97,6 +97,27 @@ def test_plans_for_other_machines_and_versions_are_shown(tmp_path):
     assert "another version" in found.notes[-1]
 
 
+@pytest.mark.parametrize(
+    ("damage", "cause"), [({"options": {}}, "its settings cannot be read"), ({"graph": b"\xff"}, "its graph cannot be")]
+)
+@pytest.mark.parametrize("more", [(), ("--input", "x.npy")])
+def test_an_engine_that_cannot_be_read_gets_one_message(cli, tmp_path, monkeypatch, damage, cause, more):
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", noise(1, 64))
+    contents = engine_file.read(tactica.build(network(), [PROFILE], "cpu").to_bytes())
+    engine_file.write("m.engine", replace(contents, **damage))
+    done = cli("inspect", "m.engine", *more)
+    assert done.status == 1 and f"the engine is damaged: {cause}" in done.err
+
+
+def test_a_plan_that_cannot_be_read_is_noted(tmp_path):
+    contents = engine_file.read(tactica.build(network(), [PROFILE], "cpu").to_bytes())
+    contents.targets[0]["plans"] = {}
+    engine_file.write(tmp_path / "m.engine", contents)
+    found = tools.inspect(tmp_path / "m.engine")
+    assert not found.targets[0].plans and "cannot be read" in found.notes[-1]
+
+
 def test_steps_in_loops_and_of_unknown_size_are_listed():
     made = model("""(float[4] x, int64 n) => (int64[1,?] z) {
         y = Loop<body = b (int64 i, bool go, float[4] v) => (bool more, float[4] next) {

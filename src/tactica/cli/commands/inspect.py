@@ -11,8 +11,9 @@ from tactica.cli import options, output
 from tactica.cli.declaring import argument, option, switch
 from tactica.cli.inputs import input_files, load_inputs
 from tactica.cli.results import check_target
+from tactica.compiler.refit import recipe_of
 from tactica.errors import UsageError
-from tactica.onnx_model import reader, signature
+from tactica.onnx_model import signature
 from tactica.runtime import engine_file
 from tactica.text import format_bytes, format_dims
 from tactica.tools.inspecting.engines import PlanView
@@ -85,7 +86,7 @@ def inspect(
     if inputs:
         if not engine_file.is_engine(path) or measure is False:
             raise UsageError("--input is for timing an engine's steps. Leave it out.")
-        specs = signature.input_specs(reader.from_parts(engine_file.read(path).graph, {}).model.graph)
+        specs = signature.input_specs(recipe_of(engine_file.read(path)).model.graph)
     html = path + ".html" if html == "" else html
     if html is not None and os.path.exists(path):
         if engine_file.is_engine(html) or html.lower().endswith(".onnx"):

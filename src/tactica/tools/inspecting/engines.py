@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tactica import api
-from tactica.compiler.options import Options
+from tactica.compiler.refit import recipe_of
 from tactica.engine import Engine
 from tactica.errors import Error
 from tactica.importer.symbols import NeedsExample
@@ -239,7 +239,7 @@ def _device_for(architecture: str, device: str) -> str | None:
 
 def view(source: str | os.PathLike[str] | bytes, measure: bool, inputs: Mapping[str, Any], device: str) -> EngineView:
     contents = engine_file.read(source)
-    options, recipe = Options.from_json(contents.options), reader.from_parts(contents.graph, contents.weights)
+    options, recipe = api.options_of(contents), recipe_of(contents)
     graph, state = recipe.model.graph, options.state or State(())
     specs = signature.input_specs(graph), signature.declared_outputs(graph)
     calls = list(_calls(recipe, specs[0], options.profiles))
@@ -257,7 +257,11 @@ def view(source: str | os.PathLike[str] | bytes, measure: bool, inputs: Mapping[
         if entry["format"] != PLAN_FORMAT:
             notes.append(f"The plan for {name} is of another version of tactica. Loading the engine builds a new one.")
             continue
-        specs, plans = codec.decode(entry["plans"], contents.blobs)
+        try:
+            specs, plans = codec.decode(entry["plans"], contents.blobs)
+        except Exception:  # A plan is only a cache of the recipe.
+            notes.append(f"The plan for {name} cannot be read. Loading the engine builds a new one.")
+            continue
         tf32 = options.uses_tf32 and name.startswith("sm_") and name != "sm_75"
         target.plans = [_Walk(one, calls[at], tf32).view(at) for at, one in enumerate(plans) if one]
         if len(target.plans) < len(plans):
