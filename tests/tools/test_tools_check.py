@@ -201,3 +201,9 @@ def test_inputs_that_no_reference_takes_are_not_a_pass():
 )
 def test_what_counts_as_the_same_result(got, wanted, agrees):
     assert comparing.difference("y", np.array(got), np.array(wanted), 1e-4).agrees == agrees
+
+
+def test_a_run_reaches_each_end_of_a_range_that_is_given_for_one_dim(device):
+    made = model("(float[batch,n] x) => (float[batch,n] y) { y = Relu(x) }")
+    found = tools.check(made, [{"batch": (1, 3, 8)}], run=True, device=device)
+    assert found.ok and [run.shapes["x"][0] for run in found.runs][:3] == [3, 1, 8]

@@ -34,6 +34,9 @@ from .narrowing import Narrowing
 from .results import SIMULATED_CARD, Check, Reduced, Run
 from .trials import Case, Trials
 
+_RUN_ORDER = (1, 0, 2)
+"""A profile's opt, and then its min and max."""
+
 
 def _objection(model: onnx.ModelProto) -> Iterator[str]:
     try:
@@ -103,12 +106,13 @@ def _calls(
 ) -> Iterator[Any]:
     """Each call to try, with the profile to build for."""
     for profile in listed or [Profile()]:
-        points = [given] if given.shapes else [profiling.at_point(profile, at) for at in (1, 0, 2)]
+        points = [given] if given.shapes else [profiling.at_point(profile, at) for at in _RUN_ORDER]
         if space is None:
             whole = (example_of(specs, point.shapes) for point in points)
             yield from ((Example(call.shapes, {}), profile) for call in whole)
             continue
-        yield from ((profiling.completed(space, point)[1], profile) for point in points)
+        dims = [{}] if given.shapes else [profiling.dims_at(profile, at) for at in _RUN_ORDER]
+        yield from ((profiling.completed(space, *point)[1], profile) for point in zip(points, dims, strict=True))
         if not given.shapes and not profile.shapes and (ragged := space.scaled(2, 0.3, 5)):
             yield space.call_at(ragged), profile
 
