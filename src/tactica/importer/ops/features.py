@@ -17,7 +17,7 @@ from tactica.ir.sizes import Size
 from tactica.ir.tensors import Tensor
 
 from .attributes import check_among, check_rank, one_of
-from .indexing import stored_index, strict_index
+from .indexing import gathered, strict_index
 from .reductions import reduced
 from .views import concat, reshaped
 
@@ -38,7 +38,7 @@ def table(g: Builder, attributes: dict[str, Any], prefix: str) -> Tensor:
 def looked_up(g: Builder, values: Tensor, places: Tensor) -> Tensor:
     if is_text(values):
         return on_host(g, "strings.decode", [values, g.cast(places, I64)], Tensor(OBJECT, places.shape))[0]
-    return g.loop(places.shape, lambda *i: values[stored_index(places[i], values.numel)])
+    return gathered(g, values, places)
 
 
 def as_rows(g: Builder, x: Tensor) -> Tensor:
@@ -110,8 +110,7 @@ def array_feature_extractor(g: Builder, x: Tensor, indices: Tensor) -> Tensor:
 
     def take(data: Tensor) -> Tensor:
         rows = as_rows(g, data) if data.rank < 2 else data
-        shape = (*rows.shape[:-1], chosen.numel)
-        return g.loop(shape, lambda *i: rows[(*i[:-1], strict_index(g, chosen[i[-1]], rows.shape[-1]))])
+        return gathered(g, rows, chosen, rows.rank - 1, lambda value, extent: strict_index(g, value, extent))
 
     return rearranged(g, x, take)
 

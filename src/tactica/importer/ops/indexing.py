@@ -32,6 +32,17 @@ def strict_index(g: Builder, value: Scalar, extent: Size) -> Size:
     return g.index(scalars.select(value < 0, extent, value.to(I64)), extent)
 
 
+def gathered(
+    g: Builder, data: Tensor, positions: Tensor, axis: int = 0, index: Callable[[Scalar, Size], Size] = stored_index
+) -> Tensor:
+    """The slices of `data` at positions along an axis. `index` decides what a position out of range means."""
+    end = axis + positions.rank
+    return g.loop(
+        replaced(data.shape, axis, *positions.shape),
+        lambda *i: data[(*i[:axis], index(positions[i[axis:end]], data.shape[axis]), *i[end:])],
+    )
+
+
 def _require_something_to_index(g: Builder, extent: Size, count: Size) -> None:
     need = "no indices into an empty axis, but has {}"
     if extent == 0:
@@ -53,12 +64,8 @@ def _require_within(g: Builder, indices: Tensor, data: Tensor, axis: int) -> Non
 @lowering("Gather")
 def gather(g: Builder, data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = axis_of(axis, data.rank)
-    end = axis + indices.rank
     _require_something_to_index(g, data.shape[axis], indices.numel)
-    return g.loop(
-        replaced(data.shape, axis, *indices.shape),
-        lambda *i: data[(*i[:axis], g.index(indices[i[axis:end]], data.shape[axis]), *i[end:])],
-    )
+    return gathered(g, data, indices, axis, g.index)
 
 
 @lowering("GatherElements")

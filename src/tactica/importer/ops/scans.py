@@ -14,7 +14,7 @@ from tactica.ir.scalars import Scalar, select
 from tactica.ir.sizes import Size
 from tactica.ir.tensors import Tensor
 
-from .indexing import stored_index
+from .indexing import gathered, stored_index
 from .views import reshaped
 
 _ALWAYS_LOOPED = 16
@@ -114,10 +114,6 @@ def compress(g: Builder, x: Tensor, condition: Tensor, *, axis: int | None = Non
     if condition.rank != 1 or condition.dtype is not BOOL:
         raise ValueError("its condition must be one row of bools")
     data, along = (reshaped(g, x, [x.numel]), 0) if axis is None else (x, axis_of(axis, x.rank))
-    extent = data.shape[along]
-    length = sizes.minimum(extent, condition.numel)
+    length = sizes.minimum(data.shape[along], condition.numel)
     found = set_positions(g, condition if length == condition.numel else g.loop([length], lambda k: condition[k]))
-    return g.loop(
-        replaced(data.shape, along, found.numel),
-        lambda *i: data[replaced(i, along, stored_index(found[i[along]], extent))],
-    )
+    return gathered(g, data, found, along)

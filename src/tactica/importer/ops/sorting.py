@@ -11,7 +11,7 @@ from tactica.ir.scalars import Scalar, equal, select
 from tactica.ir.sizes import Size
 from tactica.ir.tensors import Tensor
 
-from .indexing import scattered, stored_index
+from .indexing import gathered, scattered, stored_index
 from .scans import index_type, running, set_positions
 from .views import moved, reshaped
 
@@ -109,7 +109,4 @@ def unique(g: Builder, x: Tensor, *, axis: int | None = None, sorted: int = 1) -
         arrival = argsort(g, g.map(sort_key, first), count)
         first, lengths = _taken(g, first, arrival), _taken(g, lengths, arrival)
         inverse = _taken(g, _placed(g, g.loop([count], scalars.of_size), arrival), inverse)
-    values = g.loop(
-        replaced(data.shape, along, count), lambda *i: data[replaced(i, along, stored_index(first[i[along]], n))]
-    )
-    return [values, first, inverse, lengths]
+    return [gathered(g, data, first, along), first, inverse, lengths]
