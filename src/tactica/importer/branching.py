@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import TypeAlias
 
 import numpy as np
@@ -69,6 +70,12 @@ def _constrain_where(g: Builder, taken: Size, needs: Iterable[Constraint]) -> No
         g.constrain(replace(need, condition=sizes.either(1 - taken, need.condition)))
 
 
+def _switch(g: Builder, size: Size, cases: Mapping[int, Branch]) -> list[Tensor]:
+    """What the case for a size's value gives. The last one takes any other value too."""
+    (value, body), *rest = cases.items()
+    return conditional(g, sizes.eq(size, value), body, lambda: _switch(g, size, dict(rest))) if rest else list(body())
+
+
 def for_each_value(g: Builder, undecided: Undecided, lower: Branch) -> list[Tensor]:
     """Compile a node for each small value that one of its axes or ranks may turn out to have."""
     size, working = undecided.size, []
@@ -94,13 +101,7 @@ def for_each_value(g: Builder, undecided: Undecided, lower: Branch) -> list[Tens
         raise ValueError(str(undecided))
     is_known = sizes.total(sizes.eq(size, value) for value in working)
     g.require(is_known, f"an axis or a rank that it computes from data to be among {working}, not {{}}", size)
-
-    def among(value: int, *others: int) -> Sequence[Tensor]:
-        if not others:
-            return given(value)
-        return conditional(g, sizes.eq(size, value), lambda: given(value), lambda: among(*others))
-
-    return list(among(*working))
+    return _switch(g, size, {value: partial(given, value) for value in working})
 
 
 def boxed(g: Builder, value: Tensor) -> Container:
@@ -121,13 +122,10 @@ def unboxed(g: Builder, box: Tensor) -> Tensor:
         raise ValueError("it takes a tensor from a sequence or an optional that is always empty")
     rank = objects.found_size(g, "containers.rank", [box]) if len(shapes) > 1 else 0
 
-    def among(dims: objects.Dims = (None,), *others: objects.Dims) -> list[Tensor]:
-        def take() -> list[Tensor]:
-            return objects.on_host(g, "containers.content", [box], objects.unknown(g, dtype, dims))
+    def take(dims: objects.Dims) -> list[Tensor]:
+        return objects.on_host(g, "containers.content", [box], objects.unknown(g, dtype, dims))
 
-        return conditional(g, sizes.eq(rank, len(dims)), take, lambda: among(*others)) if others else take()
-
-    return among(*shapes)[0]
+    return _switch(g, rank, {len(dims): partial(take, dims) for dims in shapes or [(None,)]})[0]
 
 
 def deliverable(g: Builder, value: Tensor) -> Tensor:
