@@ -22,7 +22,7 @@ from tactica.onnx_model import graphs
 
 from .attributes import only
 from .indexing import stored_index
-from .views import moved
+from .views import moved, narrowed
 
 _NO_LIMIT = 2**62
 _MAX_COPIES = 4
@@ -256,13 +256,10 @@ def batched_scan(
         length = steps if lengths is None else g.dim(g.size(_row(g, lengths, 0, item)), "a sequence")
         g.require(sizes.le(length, steps), "a sequence length, {}, to be at most {}", length, steps)
 
-        def cut(x: Tensor) -> Tensor:
-            return g.loop((length, *x.shape[1:]), lambda *i: x[i])
-
         def padded(x: Tensor) -> Tensor:
             return g.loop((steps, *x.shape[1:]), lambda *i: x.masked(i, sizes.lt(i[0], length)))
 
-        own = [*(_row(g, x, 0, item) for x in states), *(cut(_row(g, x, 0, item)) for x in scanned)]
+        own = [_row(g, x, 0, item) for x in states] + [narrowed(g, _row(g, x, 0, item), 0, 0, length) for x in scanned]
         results = scan(g, *own, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions)
         return [*results[: len(states)], *map(padded, results[len(states) :])]
 

@@ -101,10 +101,8 @@ def nonzero(g: Builder, x: Tensor) -> Tensor:
     found = g.nonzeros[x]
 
     def element(axis: Size, k: Size) -> Scalar:
-        result = scalars.const(0, I64)
-        for candidate, position in enumerate(sizes.unflatten(stored_index(found[k], x.numel), x.shape)):
-            result = select(sizes.eq(axis, candidate), scalars.of_size(position), result)
-        return result
+        point = sizes.unflatten(stored_index(found[k], x.numel), x.shape) if x.rank else [0]
+        return scalars.pick(list(map(scalars.of_size, point)), axis)
 
     return g.loop([x.rank, found.numel], element)
 

@@ -101,7 +101,6 @@ def selected(
         slot = stored_index(slots[k], tasks * most)
         task = slot // most
         box = kept[task, slot % most].to(I64)
-        place = select(sizes.eq(field, 0), scalars.of_size(task // classes), task % classes)
-        return select(sizes.eq(field, 2), box, place)
+        return scalars.pick([scalars.of_size(task // classes), scalars.of_size(task % classes), box], field)
 
     return g.loop([count, 3], element)
