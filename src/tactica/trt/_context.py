@@ -72,8 +72,11 @@ class IExecutionContext(Sealed):
             raise InvalidCall(str(error)) from None
         if profile_index != self._profile:
             self._profile, self._ready, self._found = profile_index, None, {}
-            held = {name: shape for name, shape in self._shapes.items() if not self._misfit(name, shape)}
-            self._shapes = self._fixed_shapes() | held
+            given, self._shapes = self._shapes, self._fixed_shapes()
+            for name, shape in given.items():
+                with contextlib.suppress(ShapeError):
+                    self._check_fit(name, shape)
+                    self._shapes[name] = shape
         return True
 
     @property
@@ -84,28 +87,23 @@ class IExecutionContext(Sealed):
     def active_optimization_profile(self, profile_index: int) -> None:
         self.set_optimization_profile_async(profile_index, 0)
 
-    def _misfit(self, name: str, shape: tuple[int, ...], values: tuple[int, ...] | None = None) -> str | None:
-        """Why the active profile does not hold an input, if it does not."""
+    def _check_fit(self, name: str, shape: tuple[int, ...], values: tuple[int, ...] | None = None) -> None:
+        """Raises ShapeError unless the active profile holds an input."""
         owner = self._owner
         if min(shape, default=0) < 0:
-            return f"input {name!r} cannot be {shape}. Put a real size in place of each -1."
+            raise ShapeError(f"input {name!r} cannot be {shape}. Put a real size in place of each -1.")
         shape_range, value_range = owner._shape_range(name, self._profile), owner._value_range(name, self._profile)
         profile = Profile(
             {name: shape_range} if shape_range else {}, {name: value_range} if value_range and values else {}
         )
-        try:
-            profiles.matching([owner._inputs[name]], [profile], Example({name: shape}, {name: values or ()}))
-        except ShapeError as error:
-            return str(error)
-        return None
+        profiles.matching([owner._inputs[name]], [profile], Example({name: shape}, {name: values or ()}))
 
     # Shapes
 
     @reported(False)
     def set_input_shape(self, name: str, shape: Iterable[int]) -> bool:
         if (shape := extents(shape)) != self._shapes.get(name):
-            if reason := self._misfit(self._owner._input(name).name, shape):
-                raise ShapeError(reason)
+            self._check_fit(self._owner._input(name).name, shape)
             self._shapes[name], self._ready, self._found = shape, None, {}
         return True
 
@@ -128,9 +126,7 @@ class IExecutionContext(Sealed):
         """The inputs that still lack a shape or values."""
         if not (unset := self._unset()):
             try:
-                self._infer(self._read(self._owner._on_host, 0))
-            except ValuesNeeded:
-                pass
+                self._known_shapes()
             except Error as error:
                 raise InvalidCall(str(error)) from None
         return unset
@@ -151,8 +147,7 @@ class IExecutionContext(Sealed):
         key = (self._profile, *self._shapes.items(), *values.items())
         if key not in self._inferred:
             for name, given in values.items():
-                if reason := self._misfit(name, self._shapes[name], given):
-                    raise ShapeError(reason)
+                self._check_fit(name, self._shapes[name], given)
             if len(self._inferred) >= _MAX_INFERRED:
                 self._inferred.clear()
             self._inferred[key] = infer_shapes(plans_of(self._engine), self._shapes, values)
@@ -413,8 +408,7 @@ class IExecutionContext(Sealed):
         own = self._shapes.get(name, (len(values),))
         if math.prod(own) != len(values):
             raise ShapeError(f"input {name!r} holds {math.prod(own)} values, not {len(values)}.")
-        if reason := self._misfit(name, own, values):
-            raise ShapeError(reason)
+        self._check_fit(name, own, values)
         self._shapes[name], self._values[name] = own, np.array(values, self._types[name]).reshape(own)
         self._ready, self._found = None, {}
         return True
