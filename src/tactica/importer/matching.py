@@ -97,13 +97,11 @@ class _Matcher:
     """Walks both graphs back from their outputs, side by side."""
 
     def __init__(self, old: Recipe, new: Recipe) -> None:
-        self._top = _Scope(old.model.graph, weights=old.weights)
-        self._pending: list[tuple[_Scope, str, _Scope, str, str]] = []
+        theirs = _Scope(new.model.graph, weights=new.weights)
+        self._top = _Scope(old.model.graph, weights=old.weights, counterpart=theirs)
+        self._pending = [(self._top, v.name, theirs, v.name, f"output {v.name!r}") for v in old.model.graph.output]
         self._done: set[tuple[Any, ...]] = set()
         self.found: dict[str, Array] = {}
-        theirs = _Scope(new.model.graph, weights=new.weights)
-        self._top.counterpart = theirs
-        self._pending += [(self._top, v.name, theirs, v.name, f"output {v.name!r}") for v in old.model.graph.output]
 
     def run(self) -> dict[str, Array]:
         while self._pending:
