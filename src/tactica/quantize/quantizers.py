@@ -39,7 +39,7 @@ def _smoothing(name: str, readers: list[Layer], quantization: Quantization) -> d
     return {"smoothing": [limits.get(channel, limits[OTHER_CHANNELS]) / peak for channel in channels]}
 
 
-class _Inserter:
+class Inserter:
     """Edits a copy of a model. With `switched`, each activation's quantizers obey a new boolean input."""
 
     def __init__(self, recipe: Recipe, quantization: Quantization, dtype: DType, switched: bool) -> None:
@@ -53,6 +53,7 @@ class _Inserter:
         self._before: dict[int, list[onnx.NodeProto]] = {}
         self._weights: dict[tuple[str, int, str | None], str] = {}
         self.switches: dict[str, str] = {}
+        """Each activation's boolean input, by which any set of layers can be quantized at run time."""
 
     def _fresh(self, name: str) -> str:
         while name in self._taken:
@@ -116,14 +117,6 @@ class _Inserter:
         return dataclasses.replace(self._recipe, model=self._model)
 
 
-def with_switches(
-    recipe: Recipe, layers: list[Layer], quantization: Quantization, dtype: DType
-) -> tuple[Recipe, dict[str, str]]:
-    """A model in which any set of layers can be quantized at run time, and each activation's boolean input."""
-    inserter = _Inserter(recipe, quantization, dtype, switched=True)
-    return inserter.insert(layers), inserter.switches
-
-
 def with_quantizers(
     recipe: Recipe,
     precision: str,
@@ -147,4 +140,4 @@ def with_quantizers(
         names = listed(unknown)
         report.fall_back(f"These nodes are not quantized, since their input has no range, or 0: {names}.")
     ranged = [layer for layer in layers if ranges.get(layer.activation)]
-    return _Inserter(recipe, quantization, dtype, switched=False).insert(ranged)
+    return Inserter(recipe, quantization, dtype, switched=False).insert(ranged)

@@ -22,7 +22,7 @@ from tactica.report import Progress, counter
 
 from .comparison import Distance, Reference, Runner, largest_error, worst
 from .layers import Layer
-from .quantizers import with_switches
+from .quantizers import Inserter
 from .settings import Quantization
 
 _SAMPLES_FOR_HARM = 2
@@ -52,8 +52,9 @@ class Search:
         flops: Mapping[str, float],
         progress: Progress | None,
     ) -> None:
-        switched, self._switches = with_switches(recipe, layers, quantization, dtype)
-        self._recipe = _for_comparison(switched, references[0])
+        inserter = Inserter(recipe, quantization, dtype, switched=True)
+        self._recipe = _for_comparison(inserter.insert(layers), references[0])
+        self._switches = inserter.switches
         self._references, self._flops, self._progress = list(references), flops, progress
         self._engine: Runner | None = None
         self._trials: dict[tuple[frozenset[str], Reference], dict[str, Distance]] = {}
