@@ -39,6 +39,14 @@ def test_describes_a_model(cli, tmp_path):
     assert "softmax" in cli("inspect", path, "--all").out
 
 
+@pytest.mark.parametrize("code", sorted(set(helper.get_all_tensor_dtypes()) - {onnx.TensorProto.STRING}))
+def test_a_weight_counts_the_bytes_that_the_file_holds(code):
+    made = model(
+        "(float[2] x) => (float[2] y) { y = Relu(x) }", {"w": np.ones(9, helper.tensor_dtype_to_np_dtype(code))}
+    )
+    assert tools.inspect(made).weight_bytes == len(made.graph.initializer[0].raw_data)
+
+
 def test_describes_a_model_that_cannot_be_built():
     made = model("(float[n] x) => (float[n] y) { a = Relu(x)  y = org.Swirl(a) }", imports=', "org" : 1')
     found = tools.inspect(made)

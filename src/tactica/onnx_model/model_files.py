@@ -23,7 +23,8 @@ from tactica.runtime.files import AnyPath, is_among, replacing, sources_of, writ
 
 from . import reader
 from .graphs import Source, all_nodes, nested
-from .stored_tensors import TensorReader
+from .signature import element_type
+from .stored_tensors import TensorReader, stored_bytes
 
 LARGEST_INLINE = 2**31 - 2**26
 """The most bytes of weights that fit in one protobuf message, with room for the graph."""
@@ -60,10 +61,10 @@ def tensor_bytes(tensor: onnx.TensorProto) -> int:
     """In the file, where the narrowest types are packed."""
     if tensor.data_type == onnx.TensorProto.STRING:
         return sum(map(len, tensor.string_data))
-    known = tensor.data_type in onnx.helper.get_all_tensor_dtypes()
-    dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.data_type if known else onnx.TensorProto.UINT8)
-    packed = re.match(r"(?:u?int|float)([24])(?:_|$)", dtype.name)
-    return math.ceil(math.prod(tensor.dims) * (int(packed[1]) / 8 if packed else dtype.itemsize))
+    try:
+        return stored_bytes(tensor, element_type(tensor.data_type))
+    except ValueError:  # A type that is not known counts as a byte.
+        return math.prod(tensor.dims)
 
 
 def _parsed(source: Source) -> onnx.ModelProto:

@@ -23,13 +23,13 @@ MAX_SPARSE_BYTES = 1 << 30
 _OPEN_FLAGS = sum(getattr(os, name, 0) for name in ("O_NOFOLLOW", "O_NONBLOCK", "O_BINARY"))
 
 
-def _stored_bytes(tensor: TensorProto, dtype: DType) -> int:
+def stored_bytes(tensor: TensorProto, dtype: DType) -> int:
     return -(-math.prod(tensor.dims) * (8 if dtype.kind == "bool" else dtype.bits) // 8)
 
 
 def _from_bytes(tensor: TensorProto, dtype: DType, raw: np.ndarray) -> np.ndarray:
-    if len(raw) != _stored_bytes(tensor, dtype):
-        raise ValueError(f"it holds {len(raw):,} bytes, but its type and shape need {_stored_bytes(tensor, dtype):,}")
+    if len(raw) != stored_bytes(tensor, dtype):
+        raise ValueError(f"it holds {len(raw):,} bytes, but its type and shape need {stored_bytes(tensor, dtype):,}")
     if dtype.bits < 8 and dtype.kind != "bool":
         return numpy_helper.to_array(TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=raw.tobytes()))
     raw.flags.writeable = False
@@ -55,7 +55,7 @@ class TensorReader:
                 texts = [text.decode(errors="surrogateescape") for text in tensor.string_data]
                 return np.array(texts, object).reshape(tuple(tensor.dims))
             if uses_external_data(tensor):
-                return _from_bytes(tensor, dtype, self._external(tensor, name, _stored_bytes(tensor, dtype)))
+                return _from_bytes(tensor, dtype, self._external(tensor, name, stored_bytes(tensor, dtype)))
             if raw:
                 return _from_bytes(tensor, dtype, np.frombuffer(raw, np.uint8).copy())
             if content := tensor.raw_data:
