@@ -9,11 +9,16 @@ from support import assert_close, model, noise, reference
 
 import tactica
 from tactica.backends.cuda.backend import CudaBackend
+from tactica.backends.cuda.hopper import attention_tilings
+from tactica.backends.cuda.hopper.attention_tilings import Tiling
+from tactica.backends.cuda.mma import kernels
+from tactica.backends.cuda.mma.kernels import AttentionTiling
 from tactica.backends.cuda.target import Target
 from tactica.runtime.discovery import open_device
 
 pytestmark = pytest.mark.gpu
 TOLERANCES = {"fp32": 1e-4, "tf32": 3e-3, "fp16": 5e-3, "bf16": 3e-2}
+ATTENTION = ("attention-64", "attention-32-padded", "attention-window", "attention-stored-bias")
 SAMPLE = ("product-few-rows", "conv-strided", "attention-32-padded")
 
 
@@ -52,6 +57,36 @@ def test_other_precisions(name, precision):
 def test_each_family_stands_alone(name, disabled, monkeypatch):
     monkeypatch.setenv("TACTICA_DISABLE", disabled)
     assert not set(hold(name, "fp16").report.tactics) & set(disabled.split(","))
+
+
+@pytest.mark.parametrize(
+    "tiling",
+    [
+        Tiling(1, 64, 3, persistent=True),
+        Tiling(4, 48, 2, persistent=True),
+        Tiling(2, 208, 2, persistent=True),
+        Tiling(1, 64, 2, split_kv=4),
+        Tiling(3, 32, 2, split_kv=2),
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("name", ATTENTION)
+def test_attention_that_is_persistent_or_splits_its_keys(name, tiling, monkeypatch):
+    """With two SMs, each block takes many tiles. At the later shapes, some blocks of a cluster get no key."""
+    if open_device("cuda").capability != 90:
+        pytest.skip("it needs Hopper")
+    target = dataclasses.replace(Target.named("sm_90"), processors=2)
+    monkeypatch.setattr(CudaBackend, "for_device", lambda device: CudaBackend(target))
+    monkeypatch.setattr(attention_tilings, "ranked", lambda *_: [tiling])
+    assert hold(name, "fp16", effort=0).report.tactics["hopper"] == 1
+
+
+@pytest.mark.parametrize("tiling", [AttentionTiling(1, 32, 4), AttentionTiling(4, 48, 2)], ids=str)
+@pytest.mark.parametrize("name", ATTENTION)
+def test_mma_attention_that_splits_its_keys(name, tiling, monkeypatch):
+    monkeypatch.setenv("TACTICA_DISABLE", "hopper,triton")
+    monkeypatch.setattr(kernels, "attention_tilings", lambda *_: [tiling])
+    assert hold(name, "fp16", effort=0).report.tactics["mma"] == 1
 
 
 def test_mma_rounds_to_tf32_and_keeps_nan(monkeypatch):

@@ -29,6 +29,10 @@ SLICES = {
         f"{TACTICS}test_the_first_choices_are_right[{name}]" for name in ("conv-groups-of-24", "attention-stored-bias")
     ]
     + [f"{TACTICS}test_an_infinity_stays_in_its_group[1]"],
+    "sm_90,seed=4": [
+        f"{TACTICS}test_attention_that_is_persistent_or_splits_its_keys",
+        f"{TACTICS}test_mma_attention_that_splits_its_keys",
+    ],
     "sm_90": [f"tests/runtime/test_{name}.py" for name in ("cuda_guest", "session", "staging")],
 }
 

@@ -110,6 +110,34 @@ template <int COLUMNS> struct Softmax {
     for (int pair = 0; pair < KEYS / 4; ++pair) weights[pair] = PAIR(scores[2 * pair], scores[2 * pair + 1]);
   }
 
+  // For split-KV, a thread hands over all that it has found as PARTS vectors.
+  static constexpr int PARTS = COLUMNS / 8 + 1;
+  struct alignas(16) Part { float x[4]; };
+  INLINE Part part(int at) const {
+    if (at == 0) return {{peaks[0], peaks[1], totals[0], totals[1]}};
+    return {{output[4 * at - 4], output[4 * at - 3], output[4 * at - 2], output[4 * at - 1]}};
+  }
+
+  // Takes in what the same lane of another warp found among other keys. Its parts lie 32 apart.
+  INLINE void merge(const Part *parts) {
+    const Part sums = *parts;
+    float own[2], theirs[2];
+#pragma unroll
+    for (int row = 0; row < 2; ++row) {
+      // Equal peaks may both be -inf.
+      const float peak = fmaxf(peaks[row], sums.x[row]);
+      own[row] = choose(peaks[row] == peak, 1, fast_exp(peaks[row] - peak));
+      theirs[row] = choose(sums.x[row] == peak, 1, fast_exp(sums.x[row] - peak));
+      peaks[row] = peak, totals[row] = totals[row] * own[row] + sums.x[2 + row] * theirs[row];
+    }
+#pragma unroll
+    for (int at = 1; at < PARTS; ++at) {
+      const Part got = parts[32 * at];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) output[4 * at - 4 + i] = output[4 * at - 4 + i] * own[i / 2] + got.x[i] * theirs[i / 2];
+    }
+  }
+
   // Every shuffle comes before the first store, whose branch the compiler might otherwise copy them into.
   INLINE void store(PARAMETERS) {
     constexpr int GROUPS = COLUMNS / 32;

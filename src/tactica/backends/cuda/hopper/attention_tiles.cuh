@@ -3,20 +3,20 @@
 constexpr int TILE_ROWS = 64 * WARPGROUPS, COLUMNS = WIDTH_ATOMS * WIDTH_BYTES / 2;
 constexpr int Q_BYTES = TILE_ROWS * HEAD_ATOMS * HEAD_BYTES;
 constexpr int K_BYTES = KEYS * HEAD_ATOMS * HEAD_BYTES, V_BYTES = KEYS * WIDTH_ATOMS * WIDTH_BYTES;
-constexpr int V_START = Q_BYTES + STAGES * K_BYTES, BARRIERS = V_START + STAGES * V_BYTES;
+constexpr int K_START = Q_STAGES * Q_BYTES, V_START = K_START + STAGES * K_BYTES, BARRIERS = V_START + STAGES * V_BYTES;
 
 struct Tiles {
   u32 base;
 
-  INLINE void load_q(const TensorMap *map, u32 barrier, Tile tile, PARAMETERS) const {
+  INLINE void load_q(const TensorMap *map, u32 barrier, u32 stage, Tile tile, PARAMETERS) const {
 #pragma unroll
     for (int atom = 0; atom < HEAD_ATOMS; ++atom)
-      copy_q(map, base + atom * TILE_ROWS * HEAD_BYTES, barrier, tile.batch, tile.row, atom * HEAD_BYTES / 2, ARGUMENTS);
+      copy_q(map, base + stage * Q_BYTES + atom * TILE_ROWS * HEAD_BYTES, barrier, tile.batch, tile.row, atom * HEAD_BYTES / 2, ARGUMENTS);
   }
   INLINE void load_k(const TensorMap *map, u32 barrier, u32 stage, int batch, int start, PARAMETERS) const {
 #pragma unroll
     for (int atom = 0; atom < HEAD_ATOMS; ++atom)
-      copy_k(map, base + Q_BYTES + stage * K_BYTES + atom * KEYS * HEAD_BYTES, barrier, batch, start, atom * HEAD_BYTES / 2, ARGUMENTS);
+      copy_k(map, base + K_START + stage * K_BYTES + atom * KEYS * HEAD_BYTES, barrier, batch, start, atom * HEAD_BYTES / 2, ARGUMENTS);
   }
   INLINE void load_v(const TensorMap *map, u32 barrier, u32 stage, int batch, int start, PARAMETERS) const {
 #pragma unroll
@@ -25,9 +25,9 @@ struct Tiles {
   }
 
   // These start a GEMM, as one wgmma group.
-  INLINE void start_qk(float (&scores)[KEYS / 2], int warpgroup, u32 stage) const {
-    const u64 q = operand_at<HEAD_BYTES>(base + warpgroup * 64 * HEAD_BYTES);
-    const u64 k = operand_at<HEAD_BYTES>(base + Q_BYTES + stage * K_BYTES);
+  INLINE void start_qk(float (&scores)[KEYS / 2], int warpgroup, u32 q_stage, u32 stage) const {
+    const u64 q = operand_at<HEAD_BYTES>(base + q_stage * Q_BYTES + warpgroup * 64 * HEAD_BYTES);
+    const u64 k = operand_at<HEAD_BYTES>(base + K_START + stage * K_BYTES);
     wgmma_fence();
 #pragma unroll
     for (int step = 0; step < HEAD_STEPS; ++step) {

@@ -32,6 +32,11 @@ INLINE void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 
 INLINE void arrive_in_block(u32 barrier, u32 rank) {
   asm volatile("mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(in_block(barrier, rank)) : "memory");
 }
+// Stores 16 bytes in another block of the cluster, where they count toward a barrier.
+INLINE void send(u32 address, u32 barrier, float a, float b, float c, float d) {
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
+               ::"r"(address), "r"(barrier), "f"(a), "f"(b), "f"(c), "f"(d) : "memory");
+}
 INLINE void wait_barrier(u32 barrier, u32 parity) {
   asm volatile("{ .reg .pred p; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 p, [%0], %1; @!p bra AGAIN; }"
                ::"r"(barrier), "r"(parity) : "memory");

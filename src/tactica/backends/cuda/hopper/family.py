@@ -11,7 +11,7 @@ from tactica.backends.cuda.loop_tactics import is_depthwise
 from tactica.backends.specs import AttentionSpec, GemmSpec, NormedGemmSpec
 from tactica.backends.tactics import Candidate
 
-from . import attention, gemm, layouts, tilings
+from . import attention, attention_tilings, gemm, layouts, tilings
 
 _OLDEST_NVRTC = (12, 3)
 
@@ -36,5 +36,6 @@ def _gemms(spec: GemmSpec, request: Request) -> Iterator[Candidate]:
 
 @HOPPER.offers(AttentionSpec)
 def _attentions(spec: AttentionSpec, request: Request) -> list[Candidate]:
-    found = attention.tilings(spec, request.target, request.options)
+    applies = attention.applies(spec, request.options)
+    found = attention_tilings.ranked(spec, request.target, request.options.point) if applies else []
     return HOPPER.candidates(attention.render, spec, found[: request.count(AS_FAVOURITE)], request)

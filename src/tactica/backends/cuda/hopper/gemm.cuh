@@ -34,10 +34,6 @@ INLINE void trade_pairs(Accumulator (&acc)[BLOCKS][TILE_COLUMNS / 2], int unit, 
       }
 }
 
-INLINE void send(u32 address, u32 barrier, float a, float b, float c, float d) {
-  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%2, %3, %4, %5}, [%1];"
-               ::"r"(address), "r"(barrier), "f"(a), "f"(b), "f"(c), "f"(d) : "memory");
-}
 INLINE void send(u32 address, u32 barrier, int a, int b, int c, int d) {
   send(address, barrier, __int_as_float(a), __int_as_float(b), __int_as_float(c), __int_as_float(d));
 }

@@ -39,7 +39,7 @@ extern "C" __global__ __launch_bounds__(128 * WARPGROUPS + 128, 1) void KERNEL_N
           if (start == span.begin) {
             wait_barrier(free_q, q_parity ^ 1);
             expect_bytes(has_q, Q_BYTES);
-            tiles.load_q(&map_q, has_q, tile, ARGUMENTS);
+            tiles.load_q(&map_q, has_q, 0, tile, ARGUMENTS);
           }
           wait_barrier(free_v + 8 * ring.stage, ring.parity ^ 1);
           expect_bytes(has_v + 8 * ring.stage, V_BYTES);
@@ -67,7 +67,7 @@ extern "C" __global__ __launch_bounds__(128 * WARPGROUPS + 128, 1) void KERNEL_N
       wait_barrier(has_k + 8 * ring.stage, ring.parity);
       wait_barrier(has_q, q_parity);
       await_turn();
-      tiles.start_qk(scores, group, ring.stage);
+      tiles.start_qk(scores, group, 0, ring.stage);
       pass_turn();
       wgmma_wait<0>();
       pin(scores);
@@ -84,7 +84,7 @@ extern "C" __global__ __launch_bounds__(128 * WARPGROUPS + 128, 1) void KERNEL_N
         pin(weights);
         pin(softmax.output);
         await_turn();
-        tiles.start_qk(scores, group, ring.stage);
+        tiles.start_qk(scores, group, 0, ring.stage);
         tiles.start_pv(softmax.output, weights, before);
         pass_turn();
         wgmma_wait<1>();

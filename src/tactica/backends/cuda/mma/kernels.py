@@ -197,9 +197,10 @@ def gemm(spec: GemmSpec, tiling: Tiling, target: Target, options: KernelOptions)
 class AttentionTiling:
     warps: int
     keys: int
+    split_kv: int = 1
 
     def __str__(self) -> str:
-        return f"attention {16 * self.warps}x{self.keys}"
+        return f"attention {16 * self.warps}x{self.keys}" + f" split-kv{self.split_kv}" * (self.split_kv > 1)
 
 
 def head_chunks(spec: AttentionSpec) -> tuple[int, int]:
@@ -209,7 +210,8 @@ def head_chunks(spec: AttentionSpec) -> tuple[int, int]:
 
 def _attention_bytes(spec: AttentionSpec, tiling: AttentionTiling) -> int:
     head_dim, width = head_chunks(spec)
-    return (16 * tiling.warps * head_dim + tiling.keys * (head_dim + width)) * _CHUNK_BYTES
+    operands = 16 * tiling.warps * head_dim + tiling.split_kv * tiling.keys * (head_dim + width)
+    return max(operands, (tiling.split_kv - 1) * tiling.warps * 32 * (width + 1)) * _CHUNK_BYTES
 
 
 def attention_tilings(spec: AttentionSpec, target: Target, options: KernelOptions) -> list[AttentionTiling]:
@@ -221,10 +223,14 @@ def attention_tilings(spec: AttentionSpec, target: Target, options: KernelOption
     rows, length, batches = options.point.all((spec.q.shape[0], spec.k.shape[0], specs.volume(spec.batch)))
     few = batches * rows < 64 * target.processors
     shapes = [(2, 128), (4, 128), (4, 64), (2, 64)] if few else [(4, 64), (8, 64), (4, 128), (4, 32)]
+    ways = [AttentionTiling(*shape) for shape in (shapes if sizes.hi(heads[1]) <= 128 else [(4, 32), (2, 32)])]
+    if batches * rows < 128 * target.processors and length > 64:
+        splits = [AttentionTiling(*way) for way in ((2, 64, 4), (1, 64, 4), (4, 64, 2), (2, 64, 2), (4, 32, 4))]
+        ways = splits + ways if few else ways + splits
     found = []
-    for warps, most in shapes if sizes.hi(heads[1]) <= 128 else [(4, 32), (2, 32)]:
-        keys = max(math.ceil(length / max(math.ceil(length / most), 1) / 16), 1) * 16
-        found.append(AttentionTiling(warps, keys))
+    for way in ways:
+        shares = math.ceil(max(length, 1) / way.keys / way.split_kv) * way.split_kv
+        found.append(replace(way, keys=max(math.ceil(length / shares / 16), 1) * 16))
     return [tiling for tiling in dict.fromkeys(found) if _attention_bytes(spec, tiling) <= target.shared_bytes]
 
 
@@ -243,13 +249,13 @@ def attention(spec: AttentionSpec, tiling: AttentionTiling, target: Target, opti
     emitter, (head_dim, width) = CudaEmitter.of(spec, options), head_chunks(spec)
     rows = 16 * tiling.warps
     tiles = parts.write_locate(emitter, spec, rows, 8 * width)
-    write_attention_origins(emitter, spec, rows, tiling.keys, spec.q.load)
+    write_attention_origins(emitter, spec, rows, tiling.keys * tiling.split_kv, spec.q.load)
     constants = instruction(spec.q.slot.dtype, target)
     constants |= parts.write_softmax(emitter, spec, rows, tiling.keys, 8 * width)
-    constants |= {"WARPS": tiling.warps, "HEAD_CHUNKS": head_dim, "WIDTH_CHUNKS": width}
+    constants |= {"WARPS": tiling.warps, "SPLIT_KV": tiling.split_kv, "HEAD_CHUNKS": head_dim, "WIDTH_CHUNKS": width}
     limits = (sizes.lt(operand.shape[0], 2**30) for operand in (spec.q, spec.k))
     guard = (*library_gemm.nonempty(spec), *alignment(spec), *limits)
-    launch = tiles, 32 * tiling.warps, _attention_bytes(spec, tiling)
+    launch = tiles, 32 * tiling.warps * tiling.split_kv, _attention_bytes(spec, tiling)
     return rendered("attention", emitter, constants, launch, guard, target)
 
 
