@@ -34,6 +34,7 @@ from .norm_folding import fold_norms
 from .operand_swapping import swap_operands
 from .operands import prepare_operands, prepare_recurrent_weights
 from .precision import choose_storage
+from .projection_shortcuts import merge_projection_shortcuts
 from .rolls import recognize_rolls
 from .row_permutations import move_row_permutations
 from .scales import fold_scales
@@ -56,6 +57,7 @@ ALGEBRA: list[Pass] = [
     move_row_permutations,
     multiply_in_eight_bits,
     fold_upsampling,  # After eight bits, whose weights cannot be summed.
+    merge_projection_shortcuts,
     unroll_small_gemms,
     pad_k,  # After eight bits, which pad for themselves.
     find_key_ranges,  # After all that rewrites a score.
@@ -89,6 +91,7 @@ _FUSING = {
     fold_norms,
     fuse_gates,
     fold_upsampling,
+    merge_projection_shortcuts,
     push_down_slices,
     place_concats,
     fuse_epilogues,
