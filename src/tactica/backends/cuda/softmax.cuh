@@ -110,8 +110,8 @@ template <int COLUMNS> struct Softmax {
     for (int pair = 0; pair < KEYS / 4; ++pair) weights[pair] = PAIR(scores[2 * pair], scores[2 * pair + 1]);
   }
 
-  // For split-KV, a thread hands over all that it has found as PARTS vectors.
-  static constexpr int PARTS = COLUMNS / 8 + 1;
+  // For split-KV, a thread hands over all that it has found as PART_COUNT vectors.
+  static constexpr int PART_COUNT = COLUMNS / 8 + 1;
   struct alignas(16) Part { float x[4]; };
   INLINE Part part(int at) const {
     if (at == 0) return {{peaks[0], peaks[1], totals[0], totals[1]}};
@@ -131,7 +131,7 @@ template <int COLUMNS> struct Softmax {
       peaks[row] = peak, totals[row] = totals[row] * own[row] + sums.x[2 + row] * theirs[row];
     }
 #pragma unroll
-    for (int at = 1; at < PARTS; ++at) {
+    for (int at = 1; at < PART_COUNT; ++at) {
       const Part got = parts[32 * at];
 #pragma unroll
       for (int i = 0; i < 4; ++i) output[4 * at - 4 + i] = output[4 * at - 4 + i] * own[i / 2] + got.x[i] * theirs[i / 2];

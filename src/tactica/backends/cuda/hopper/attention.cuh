@@ -2,7 +2,7 @@
 // The last warp to finish with a stage refills it, and so none waits for another.
 //   PERSISTENT  A block takes many tiles of queries, and copies the next while it works. That suits few keys.
 //   SPLIT_KV    The blocks of a cluster each take part of the keys, and merge in distributed shared memory.
-constexpr int WARPS = 4 * WARPGROUPS, PARTS = Softmax<COLUMNS>::PARTS;
+constexpr int WARPS = 4 * WARPGROUPS, PART_COUNT = Softmax<COLUMNS>::PART_COUNT;
 using Part = Softmax<COLUMNS>::Part;
 
 // This block's part of the keys, which may be empty.
@@ -17,12 +17,12 @@ INLINE KeySpan own_span(Tile tile, int rank, PARAMETERS) {
 INLINE bool merge(Softmax<COLUMNS> &softmax, const u8 *memory, u32 barrier, int warp, int rank) {
   const int owner = warp % SPLIT_KV;
   auto from = [&](int other) {
-    return (const Part *)(memory + BARRIERS + BARRIER_BYTES) + (warp / SPLIT_KV * (SPLIT_KV - 1) + other) * PARTS * 32 + threadIdx.x % 32;
+    return (const Part *)(memory + BARRIERS + BARRIER_BYTES) + (warp / SPLIT_KV * (SPLIT_KV - 1) + other) * PART_COUNT * 32 + threadIdx.x % 32;
   };
   if (rank != owner) {
     const u32 target = in_block(shared_address(from((rank - owner + SPLIT_KV - 1) % SPLIT_KV)), owner);
 #pragma unroll
-    for (int at = 0; at < PARTS; ++at) {
+    for (int at = 0; at < PART_COUNT; ++at) {
       const Part part = softmax.part(at);
       send(target + 512 * at, in_block(barrier, owner), part.x[0], part.x[1], part.x[2], part.x[3]);
     }
@@ -52,7 +52,7 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(32 * WARPS, BLOCKS_PER_SM)
     prefetch_map(&map_v);
   } else if (SPLIT_KV > 1 && threadIdx.x == 64) {
     init_barrier(merged, 1);
-    expect_bytes(merged, WARPS / SPLIT_KV * (SPLIT_KV - 1) * PARTS * 512);
+    expect_bytes(merged, WARPS / SPLIT_KV * (SPLIT_KV - 1) * PART_COUNT * 512);
   }
   publish_barriers<(SPLIT_KV > 1)>();
 

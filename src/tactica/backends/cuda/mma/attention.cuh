@@ -52,10 +52,10 @@ extern "C" __global__ __launch_bounds__(THREADS) void KERNEL_NAME(PARAMETERS) {
   }
   if (SPLIT_KV > 1) {
     // The parts take the place of the operands.
-    auto parts_of = [&](int other) { return (Sums::Part *)memory + ((other - 1) * WARPS + warp) * Sums::PARTS * 32 + lane; };
+    auto parts_of = [&](int other) { return (Sums::Part *)memory + ((other - 1) * WARPS + warp) * Sums::PART_COUNT * 32 + lane; };
     __syncthreads();
 #pragma unroll
-    for (int at = 0; at < Sums::PARTS; ++at)
+    for (int at = 0; at < Sums::PART_COUNT; ++at)
       if (split) parts_of(split)[32 * at] = softmax.part(at);
     __syncthreads();
     if (split) return;
