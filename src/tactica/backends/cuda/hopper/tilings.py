@@ -19,13 +19,13 @@ from .layouts import Operands, Tiling
 
 _WIDTHS = (16, 32, 48, 64, 96, 128, 160, 192, 256)
 _MAX_STAGES = 12
-# In cycles, fitted by least squares to the times of some 3,900 kernels on an H100.
-_ROW_COPY = 0.02
+# In cycles, fitted by least squares to the times of some 5,300 kernels of 25 models on an H200.
+_ROW_COPY = 0.015
 """For each row, however short, and each SM at work."""
-_COPY_LATENCY = 830
-_LEAST_STEP = 170
-_OPERATIONS_PER_CYCLE = 100
-_MEMORY_BYTES_PER_CYCLE = 2400
+_COPY_LATENCY = 880
+_LEAST_STEP = 200
+_OPERATIONS_PER_CYCLE = 150
+_MEMORY_BYTES_PER_CYCLE = 3460
 _LAUNCH = 2500
 
 
@@ -97,17 +97,18 @@ class _Ranker:
         active, waves = min(blocks, self._processors), math.ceil(blocks / self._processors)
         together = min(tiling.blocks_per_sm, waves)
         tensor = slide * tiling.rows / 64 * row_bytes / 32 * max(tiling.columns / 2, 16 + tiling.columns / 4)
-        shared = 0 if tiling.resident_weights else 1 if tiling.multicast == 1 else 2 / 3
+        shared = 0 if tiling.resident_weights else 1 if tiling.multicast == 1 else 0.8
         copying = (tiling.rows + slide * tiling.columns * shared) * _ROW_COPY * max(active, 16)
         waiting = _COPY_LATENCY / (tiling.stages - 1) / together if steps * waves > tiling.stages else 0
         main = steps * sum(limit**4 for limit in (tensor, copying, waiting, _LEAST_STEP / together)) ** 0.25
         each = self._operations / _OPERATIONS_PER_CYCLE + self._output_bytes * active / _MEMORY_BYTES_PER_CYCLE
-        storing = 120 + tiling.rows * tiling.columns / tiling.split_k * each
-        overlap = min(main, storing) / 4 if tiling.ping_pong or together > 1 else 0
-        summing = 240 + tiling.rows * tiling.columns / 3.2 if tiling.split_k > 1 else 0
-        keeping = slide * steps * tiling.columns * row_bytes / 240 if tiling.resident_weights else 0
+        storing = 40 + tiling.rows * tiling.columns / tiling.split_k * each
+        overlap = 0.43 * min(main, storing) if tiling.ping_pong else 0
+        clustering = tiling.rows * tiling.columns / 2 if tiling.split_k > 1 else 300 * (tiling.multicast > 1)
+        # In a single wave, resident weights load while the kernel before still runs.
+        keeping = tiling.resident_weights * slide * steps * tiling.columns * row_bytes / (110 if waves > 1 else 240)
         crowds_next = self._found.shared_bytes(tiling) > machine.shared_budget(2) or tiling.reallocates
-        return _LAUNCH + waves * (main + storing) - (waves - 1) * overlap + summing + keeping + 100 * crowds_next
+        return _LAUNCH + waves * (main + storing) - (waves - 1) * overlap + clustering + keeping + 170 * crowds_next
 
 
 def ranked(ways: list[Operands], target: Target, point: Values, count: int) -> list[tuple[Operands, Tiling]]:

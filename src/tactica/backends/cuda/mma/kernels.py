@@ -30,6 +30,10 @@ _SHAPES = (
     (4, 1, 32, 48), (4, 1, 32, 32), (2, 2, 32, 32), (4, 1, 16, 32), (4, 1, 32, 16), (2, 2, 16, 32), (2, 2, 16, 16),
     (1, 4, 16, 16),
 )  # fmt: skip
+# For attention: the warps across queries, the most keys that a warp takes at a time, and the warps across keys.
+_FEW_QUERIES = (1, 64, 4), (2, 64, 2), (2, 128, 1), (2, 64, 4), (4, 128, 1), (4, 64, 1)
+_MANY_QUERIES = (4, 64, 1), (8, 64, 1), (4, 128, 1), (4, 32, 1)
+_WIDE_HEADS = (4, 32, 1), (2, 32, 1)
 
 
 @dataclass(frozen=True)
@@ -222,15 +226,12 @@ def attention_tilings(spec: AttentionSpec, target: Target, options: KernelOption
         return []
     rows, length, batches = options.point.all((spec.q.shape[0], spec.k.shape[0], specs.volume(spec.batch)))
     few = batches * rows < 64 * target.processors
-    shapes = [(2, 128), (4, 128), (4, 64), (2, 64)] if few else [(4, 64), (8, 64), (4, 128), (4, 32)]
-    ways = [AttentionTiling(*shape) for shape in (shapes if sizes.hi(heads[1]) <= 128 else [(4, 32), (2, 32)])]
-    if batches * rows < 128 * target.processors and length > 64:
-        splits = [AttentionTiling(*way) for way in ((2, 64, 4), (1, 64, 4), (4, 64, 2), (2, 64, 2), (4, 32, 4))]
-        ways = splits + ways if few else ways + splits
+    shapes = _FEW_QUERIES if few else _MANY_QUERIES
     found = []
-    for way in ways:
-        shares = math.ceil(max(length, 1) / way.keys / way.split_kv) * way.split_kv
-        found.append(replace(way, keys=max(math.ceil(length / shares / 16), 1) * 16))
+    for warps, most, splits in shapes if sizes.hi(heads[1]) <= 128 else _WIDE_HEADS:
+        shares = max(math.ceil(length / most / splits), 1) * splits
+        if splits == 1 or length > most:
+            found.append(AttentionTiling(warps, max(math.ceil(length / shares / 16), 1) * 16, splits))
     return [tiling for tiling in dict.fromkeys(found) if _attention_bytes(spec, tiling) <= target.shared_bytes]
 
 
