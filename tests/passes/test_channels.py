@@ -1,7 +1,9 @@
 import numpy as np
 import pytest
-from optimizing import CARD, ON_CARD, optimized
+from optimizing import CARD, ON_CARD, half_precision, kinds, optimized
 from support import check, model, noise
+
+from tactica.passes import channels as channels_pass
 
 
 def convolution(channels, filters, taps=3, stride=1):
@@ -49,3 +51,17 @@ def test_in_16_bits_a_stem_is_rebuilt_once_for_what_is_not_finite(value, precisi
     finite, x[0, 0, 6, 6] = {"x": x.copy()}, value
     check(convolution(3, 8, 3, 2), finite, {"x": x}, {"x": x}, precision=precision, tolerance=1e-2, **card)
     assert caplog.text.count("rebuilt without the fast paths") == 1
+
+
+@pytest.mark.parametrize(("height", "filters"), [(16, 128), (18, 64)], ids=["even", "odd"])
+def test_a_large_stem_makes_two_lines_at_once(height, filters, device, monkeypatch):
+    monkeypatch.setattr(channels_pass, "_LEAST_PAIRED_RESULTS", 1)
+    body = "c = Conv<strides=[2,2], pads=[3,3,3,3]>(x, w, b) r = Relu(c) y = MaxPool<kernel_shape=[2,2]>(r)"
+    weights = {"w": noise(64, 3, 7, 7) / 12, "b": noise(64)}
+    made = model(f"(float[N,3,{height},W] x) => (float[?,?,?,?] y) {{ {body} }}", weights)
+    graph = optimized(made, **CARD)
+    assert kinds(graph) == ["LoopNest", "Conv", "LoopNest"]
+    assert graph.contractions()[0].shape[1] == filters
+    x = noise(2, 3, height, 21)
+    finite, x[0, 0, 6, 6] = {"x": x.copy()}, np.inf
+    check(made, finite, {"x": x}, **half_precision(device))

@@ -19,18 +19,20 @@ _MULTIPLE = 8
 _CHUNK_BYTES = 16
 _FEW_CHANNELS = 8
 _MAX_FOLDED_CHANNELS = 128
+_PAIRED_FILTERS, _LEAST_PAIRED_TAPS, _LEAST_PAIRED_RESULTS = (32, 64), 4, 1 << 22
 
 
 def _rounded(count: int, multiple: int = _MULTIPLE) -> int:
     return -(-count // multiple) * multiple
 
 
-def _unfold_stem(op: Conv, added: loops.Helpers, itemsize: int, may_add_taps: bool) -> None:
+def _unfold_stem(op: Conv, added: loops.Helpers, itemsize: int, may_add_taps: bool) -> bool:
     """Space to depth: move each stride's pixels into channels, with the padding made real.
 
     Where the stride does not divide the window, that adds taps of zero weight, which turn an infinity beside the
     window into NaN. So only their common factor is moved, unless 16-bit pixels would then be mostly padding.
     Then the copy checks that each pixel is finite, and a run that finds otherwise has the engine rebuilt.
+    Tells whether it does so check.
     """
     x, w = op.a, op.b
     channels, *taps = map(sizes.hi, w.shape[1:])
@@ -71,6 +73,30 @@ def _unfold_stem(op: Conv, added: loops.Helpers, itemsize: int, may_add_taps: bo
         op.a = added.loop((x.shape[0], run, *space[:-1], op.shape[-1]), row(pixels, strides[-1]))
         op.b = added.loop((w.shape[0], run, *cells[:-1], 1), row(filters, 1))
         op.window = Window((*strides[:-1], 1), op.window.dilations, op.window.pads)
+    return adds_taps
+
+
+def _pays_to_pair(op: Conv, context: Context) -> bool:
+    if op.window.strides != (1, 1) or op.shape[1] not in _PAIRED_FILTERS or not sizes.divisible(op.shape[2], 2):
+        return False
+    return sizes.hi(op.b.shape[2]) >= _LEAST_PAIRED_TAPS and context.hint(op.output.numel) >= _LEAST_PAIRED_RESULTS
+
+
+def _pair_lines(op: Conv, added: loops.Helpers) -> list[Op]:
+    """Two lines of the result at once, which share most of their pixels. With few filters, reading those is the limit."""
+    filters, channels, lines, columns = op.b.shape
+
+    def weight(f: Size, c: Size, y: Size, x: Size) -> Scalar:
+        return op.b.masked((f % filters, c, y - f // filters, x), sizes.inside(y - f // filters, lines))
+
+    shape = (op.shape[0], 2 * filters, op.shape[2] // 2, op.shape[3])
+    weights, window = added.loop((2 * filters, channels, lines + 1, columns), weight), Window((2, 1), (1, 1), (0, 0))
+    pairs = Conv(
+        outputs=[Tensor(op.output.dtype, shape)], nodes=op.nodes, shape=shape, a=op.a, b=weights, window=window
+    )
+    view = loops.loop(op.shape, lambda n, f, y, x: pairs.output[n, y % 2 * filters + f, y // 2, x])
+    view.outputs = op.outputs
+    return [pairs, view]
 
 
 def _pad_filters(op: Conv, added: loops.Helpers, filters: int) -> list[Op]:
@@ -93,7 +119,11 @@ def _reshaped(op: Conv, context: Context) -> list[Op]:
     (filters, channels, *_), added = dims, loops.Helpers(op.nodes)
     if channels < _FEW_CHANNELS and set(op.window.dilations) == {1}:
         itemsize = min(op.a.dtype.itemsize, (context.narrow or op.a.dtype).itemsize)
-        _unfold_stem(op, added, itemsize, context.precision.assumes_finite and op.a.phase is Phase.RUN)
+        is_constant = op.b.data is not None  # Quantized weights have a scale for each filter.
+        is_finite = _unfold_stem(op, added, itemsize, context.precision.assumes_finite and op.a.phase is Phase.RUN)
+        if is_finite and is_constant and _pays_to_pair(op, context):
+            paired = _pair_lines(op, added)
+            return [*added, *paired]
     elif channels % _MULTIPLE:
         op.a, op.b = (added.padded(x, 1, _rounded(channels, 16)) for x in (op.a, op.b))
     last = _pad_filters(op, added, filters) if filters % _MULTIPLE else [op]
