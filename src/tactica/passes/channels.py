@@ -83,7 +83,7 @@ def _pays_to_pair(op: Conv, context: Context) -> bool:
 
 
 def _pair_lines(op: Conv, added: loops.Helpers) -> list[Op]:
-    """Two lines of the result at once, which share most of their pixels. With few filters, reading those is the limit."""
+    """Makes two lines of the result at once. They share most pixels, whose reading is the limit with few filters."""
     filters, channels, lines, columns = op.b.shape
 
     def weight(f: Size, c: Size, y: Size, x: Size) -> Scalar:
