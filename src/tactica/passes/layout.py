@@ -24,11 +24,11 @@ def contiguous_axis(op: Contraction, operand: Tensor) -> int:
     return operand.rank - 1
 
 
-def _steps_by_one(size: Size, variable: Size) -> bool:
+def steps_by_one(size: Size, variable: Size) -> bool:
     for monomial, coefficient in sizes.terms(size):
         if coefficient == 1 and len(monomial) == 1:
             (atom,) = monomial
-            if sizes.of_atom(atom) == variable or (atom.kind == "mod" and _steps_by_one(atom.args[0], variable)):
+            if sizes.of_atom(atom) == variable or (atom.kind == "mod" and steps_by_one(atom.args[0], variable)):
                 return True
     return False
 
@@ -65,7 +65,7 @@ def _inherited(loop: LoopNest, context: Context) -> int | None:
         further = _largest_load(source.producer.at(further.detail.indices), loop.variables, context)
     source, indices, _ = largest.detail
     address, axes = source.address(indices), list(enumerate(loop.variables))[::-1]
-    by_one = (axis for axis, variable in axes if _steps_by_one(address, variable))
+    by_one = (axis for axis, variable in axes if steps_by_one(address, variable))
     # A channel shuffle has no axis that steps by one, but still has one that stays within the contiguous run.
     within = (axis for axis, v in axes if v != 0 and sizes.free(v) <= sizes.free(indices[source.axis_order[-1]]))
     return next(by_one, None if source.inner_axis is None else next(within, None))
@@ -74,7 +74,7 @@ def _inherited(loop: LoopNest, context: Context) -> int | None:
 def _lay_along(load: Scalar, variable: Size) -> bool:
     """Make a load contiguous along a variable, if its source's layout is still open and can be so."""
     source, indices, _ = load.detail
-    axes = [axis for axis, index in enumerate(indices) if _steps_by_one(index, variable)]
+    axes = [axis for axis, index in enumerate(indices) if steps_by_one(index, variable)]
     if not axes or source.is_plain or source.inner_axis is not None:
         return False
     source.inner_axis = axes[-1]

@@ -38,6 +38,7 @@ from .projection_shortcuts import merge_projection_shortcuts
 from .rolls import recognize_rolls
 from .row_permutations import move_row_permutations
 from .scales import fold_scales
+from .scattered_stores import avoid_scattered_stores
 from .simplify import compose_views, remove_dead
 from .slice_pushdown import push_down_slices
 from .small_gemms import unroll_small_gemms
@@ -72,6 +73,7 @@ MEMORY: list[Pass] = [
     place_concats,  # After types and layouts, on which a piece and its whole must agree.
     prepare_operands,  # After all that decides addresses, since it copies what a kernel still cannot address.
     prepare_recurrent_weights,
+    avoid_scattered_stores,
     inline_loops,
     pack_index_tables,
     fuse_epilogues,
