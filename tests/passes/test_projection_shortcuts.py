@@ -85,3 +85,12 @@ def test_an_overflow_in_one_operand_gives_the_right_result(device, at_any_size):
     made = model(f"(float[2,8,9] x) => (float[2,48,7] y) {{ {body} }}", weights)
     assert depths(made)[-1] == 16
     check(made, {"x": 2000 * noise(2, 8, 9)}, **half_precision(device))
+
+
+@pytest.mark.parametrize(("links", "addend"), [(600, "z"), (40, "s{}")], ids=["long", "doubling"])
+def test_a_chain_of_sums_is_followed_only_so_far(links, addend, at_any_size):
+    chain = " ".join(f"s{n + 1} = Add(s{n}, {addend.format(n)})" for n in range(links))
+    body = f"t = Tanh(x) p = Conv(t, w) q = Conv(t, v) s0 = Add(p, q) {chain}"
+    weights = {"w": noise(48, 8, 1), "v": noise(48, 8, 1, seed=1)}
+    made = model(f"(float[2,8,9] x, float[2,48,9] z) => (float[2,48,9] s{links}) {{ {body} }}", weights)
+    check(made, {"x": noise(2, 8, 9), "z": noise(2, 48, 9)}, simulate="sm_90")

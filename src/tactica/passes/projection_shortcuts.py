@@ -20,17 +20,21 @@ from .context import Context
 _ALIGNMENT = 8
 _LEAST_SAVED = 1 << 19
 """With fewer elements, a shortcut does better to run beside the long branch."""
+_MAX_SUMS = 6
+"""How many sums within sums are opened. A chain may be thousands long, and double its terms at each link."""
 
 
-def _terms(value: Scalar, passed: list[Op]) -> list[Scalar]:
+def _terms(value: Scalar, passed: list[Op], sums: int = _MAX_SUMS) -> list[Scalar]:
     """What it adds up, through the sums that nothing else reads. Those go into `passed`."""
+    if not sums:
+        return [value]
     if value.op == "add":
-        return [term for part in value.args for term in _terms(part, passed)]
+        return [term for part in value.args for term in _terms(part, passed, sums - 1)]
     if value.op == "load" and value.detail.mask == 1:
         source, indices, _ = value.detail
         if isinstance(loop := source.producer, LoopNest) and loop.body.op == "add" and len(source.users) == 1:
             passed.append(loop)
-            return _terms(loop.at(indices), passed)
+            return _terms(loop.at(indices), passed, sums)
     return [value]
 
 
