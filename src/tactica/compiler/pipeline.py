@@ -40,7 +40,6 @@ from tactica.plan import plan as plans
 from tactica.plan.launches import Kernel
 from tactica.plan.plan import Plan, Tactic
 from tactica.plugins.launches import Launch
-from tactica.plugins.lowering import for_device
 from tactica.quantize.quantizers import with_quantizers
 from tactica.report import BuildReport, Cause, Progress, counter
 from tactica.runtime.binding import Layout, Unmet
@@ -116,9 +115,9 @@ class Pipeline:
         dump = None if self.dump is None else Dump(self.dump, self.options.simulate or self.device.architecture)
         learned, eight_bit = parameters(self.recipe), backend.eight_bit_types
         watched: dict[str, Any] = {name: Weight(array, name in learned) for name, array in self.recipe.weights.items()}
-        with for_device(is_gpu := not self.device.shares_host_memory):
-            recipe = replace(self._quantized(eight_bit), weights=watched)
-            imported = convert(recipe, profile, example, is_gpu, options.state)
+        is_gpu = not self.device.shares_host_memory
+        recipe = replace(self._quantized(eight_bit), weights=watched)
+        imported = convert(recipe, profile, example, is_gpu, options.state)
         graph, symbols = imported.graph, imported.symbols
         if dump:
             dump.graph("import", graph)
@@ -153,7 +152,7 @@ class Pipeline:
         if is_gpu:
             check_on_device(graph, narrowed)
         described = _describe_all(graph, points.opt)
-        if not self.device.shares_host_memory:
+        if is_gpu:
             self._report_complex_steps(described)
         advance()
 

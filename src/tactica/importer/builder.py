@@ -58,7 +58,7 @@ class Undecided(ValueError):
 class Builder:
     """Adds primitives to a graph. A lowering raises ValueError to say, in a clause, what is wrong with its node."""
 
-    def __init__(self, symbols: Symbols, is_for_gpu: bool = False) -> None:
+    def __init__(self, symbols: Symbols, is_for_gpu: bool | None = None) -> None:
         self.symbols, self.is_for_gpu = symbols, is_for_gpu
         self.graph = self._top = Graph()
         self.node = Node("", "", 0, ())

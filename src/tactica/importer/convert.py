@@ -96,10 +96,10 @@ def convert(
     recipe: Recipe,
     profile: Profile,
     example: Example | None = None,
-    is_for_gpu: bool = False,
+    is_for_gpu: bool | None = None,
     state: State | None = None,
 ) -> Imported:
-    """Raises `NeedsExample` if the graph cannot be typed without one."""
+    """Raises `NeedsExample` if the graph cannot be typed without one. With no device in view, `is_for_gpu` is None."""
     symbols = Symbols(profile, example)
     try:
         return _convert(recipe, symbols, is_for_gpu, state)
@@ -138,7 +138,7 @@ def _inputs(g: Builder, graph: onnx.GraphProto, state: State | None) -> dict[str
     return tensors
 
 
-def _convert(recipe: Recipe, symbols: Symbols, is_for_gpu: bool, state: State | None) -> Imported:
+def _convert(recipe: Recipe, symbols: Symbols, is_for_gpu: bool | None, state: State | None) -> Imported:
     model = recipe.model
     functions, opsets = structure.functions_of(model), graphs.opsets_of(model.opset_import)
     count = structure.check(model, registry.is_known)

@@ -24,8 +24,8 @@ from .launches import may_launch
 from .values import Value
 
 _T = TypeVar("_T")
-_preferred: ContextVar[tuple[str, ...]] = ContextVar("preferred", default=("ops", "numpy", "kernel"))
-"""With no device in view, any form serves to find types and shapes."""
+_PREFERRED_FORMS = {True: ("kernel", "ops", "numpy"), False: ("ops", "numpy"), None: ("ops", "numpy", "kernel")}
+"""By `Builder.is_for_gpu`. With no device in view, any form serves to find types and shapes."""
 _TENSORRT_ATTRIBUTES = ("plugin_version", "plugin_namespace")
 
 
@@ -36,11 +36,6 @@ def _setting(variable: ContextVar[_T], value: _T) -> Iterator[None]:
         yield
     finally:
         variable.reset(token)
-
-
-def for_device(is_gpu: bool) -> contextlib.AbstractContextManager[None]:
-    """Inside it, plugins take the form that suits the device."""
-    return _setting(_preferred, ("kernel", "ops", "numpy") if is_gpu else ("ops", "numpy"))
 
 
 def install(plugin: Plugin) -> None:
@@ -87,7 +82,7 @@ def _wanted(function: Callable[..., Any], attributes: dict[str, Any]) -> dict[st
 
 
 def _lower(plugin: Plugin, g: Builder, /, *inputs: Tensor | None, **attributes: Any) -> list[Tensor]:
-    form = next((form for form in _preferred.get() if form in plugin.forms), None)
+    form = next((form for form in _PREFERRED_FORMS[g.is_for_gpu] if form in plugin.forms), None)
     if form is None:
         raise PluginError(
             f"{g.node} needs the plugin {plugin.name}, which has only a GPU kernel. "

@@ -152,7 +152,7 @@ class _Layer:
         g, hidden = self.g, self.hidden
         fits = isinstance(hidden, int) and 0 < hidden <= recurrence.MAX_HIDDEN and self.dtype.compute is F32
         work = g.symbols.hint(sizes.product(self.shape) * self._width)
-        return g.is_for_gpu and fits and sizes.hi(self._steps) > _STEPS_PER_TRIP and work <= _MAX_PERSISTENT_WORK
+        return bool(g.is_for_gpu) and fits and sizes.hi(self._steps) > _STEPS_PER_TRIP and work <= _MAX_PERSISTENT_WORK
 
     def run(self, states: list[Tensor], *stages: _Stage) -> list[Tensor]:
         """The node's outputs. The stages may use states beyond those given, which last for one step."""
