@@ -22,6 +22,12 @@ def loop(shape: Sequence[Size], body: Callable[..., Scalar], nodes: tuple[str, .
     return LoopNest(outputs=[Tensor(value.dtype, tuple(shape))], nodes=nodes, variables=indices, body=value)
 
 
+def into(output: Tensor, body: Callable[..., Scalar], nodes: tuple[str, ...] = ()) -> LoopNest:
+    """A loop that computes a tensor which exists already, and so keeps its readers."""
+    indices = variables(output.shape)
+    return LoopNest(outputs=[output], nodes=nodes, variables=indices, body=body(*indices))
+
+
 class Helpers(list[Op]):
     """The loops that a pass puts before an operation, on behalf of some of the model's nodes."""
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tactica.ir import loops, scalars, sizes
 from tactica.ir.contractions import Conv, Window
@@ -91,12 +92,8 @@ def _pair_lines(op: Conv, added: loops.Helpers) -> list[Op]:
 
     shape = (op.shape[0], 2 * filters, op.shape[2] // 2, op.shape[3])
     weights, window = added.loop((2 * filters, channels, lines + 1, columns), weight), Window((2, 1), (1, 1), (0, 0))
-    pairs = Conv(
-        outputs=[Tensor(op.output.dtype, shape)], nodes=op.nodes, shape=shape, a=op.a, b=weights, window=window
-    )
-    view = loops.loop(op.shape, lambda n, f, y, x: pairs.output[n, y % 2 * filters + f, y // 2, x])
-    view.outputs = op.outputs
-    return [pairs, view]
+    pairs = replace(op, outputs=[Tensor(op.output.dtype, shape)], shape=shape, b=weights, window=window)
+    return [pairs, loops.into(op.output, lambda n, f, y, x: pairs.output[n, y % 2 * filters + f, y // 2, x])]
 
 
 def _pad_filters(op: Conv, added: loops.Helpers, filters: int) -> list[Op]:
@@ -104,12 +101,8 @@ def _pad_filters(op: Conv, added: loops.Helpers, filters: int) -> list[Op]:
     count = _rounded(filters, _MULTIPLE if filters < _FEW_CHANNELS else 16)
     shape = (op.shape[0], count, *op.shape[2:])
     weights = added.padded(op.b, 0, count)
-    wider = Conv(
-        outputs=[Tensor(op.output.dtype, shape)], nodes=op.nodes, shape=shape, a=op.a, b=weights, window=op.window
-    )
-    view = loops.loop(op.shape, lambda *i: wider.output[i])
-    view.outputs = op.outputs
-    return [wider, view]
+    wider = replace(op, outputs=[Tensor(op.output.dtype, shape)], shape=shape, b=weights)
+    return [wider, loops.into(op.output, lambda *i: wider.output[i])]
 
 
 def _reshaped(op: Conv, context: Context) -> list[Op]:

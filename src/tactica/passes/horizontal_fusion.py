@@ -74,8 +74,7 @@ def _merge(group: list[_Member]) -> dict[Op, list[Op]]:
     merged = loops.loop(shape, lambda m, n: gemm.output[m, n] + biases.output[n], nodes)
     replacements: dict[Op, list[Op]] = {first: [weights, biases, gemm, merged]}
     for member, start in zip(group, itertools.accumulate(widths, initial=0), strict=False):
-        view = loops.loop(member.op.shape, lambda m, n: merged.output[m, n + start])  # noqa: B023
-        view.outputs = member.op.outputs
+        view = loops.into(member.op.output, lambda m, n: merged.output[m, n + start])  # noqa: B023
         replacements.setdefault(member.op, []).append(view)
         if member.reader and member.load is not None:
             member.reader.body = member.load

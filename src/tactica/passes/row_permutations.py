@@ -8,7 +8,7 @@ from __future__ import annotations
 from tactica.ir import loops, rewrite, sizes
 from tactica.ir.contractions import MatMul
 from tactica.ir.graph import Graph
-from tactica.ir.ops import LoopNest, Op
+from tactica.ir.ops import Op
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
 from tactica.ir.tensors import Phase, Tensor
@@ -36,10 +36,8 @@ def _moved(op: MatMul) -> list[Op] | None:
         return source[(*where[:axis], k, *where[axis:])]
 
     a, result = added.loop(op.a.shape, in_order), Tensor(op.output.dtype, op.output.shape)
-    m, n = loops.variables(op.shape)
-    body = result[rewrite.Rewriter(rewrite.binding([row], [m])).size(position), n]
-    permuted = LoopNest(outputs=[op.output], nodes=op.nodes[:1], variables=(m, n), body=body)
-    if cropped_point(permuted, body, op.variables) is None:
+    permuted = loops.into(op.output, lambda m, n: rewrite.substitute(result[position, n], [row], [m]), op.nodes[:1])
+    if cropped_point(permuted, permuted.body, op.variables) is None:
         return None
     op.a, op.outputs = a, [result]
     return [*added, op, permuted]

@@ -59,8 +59,7 @@ def _write(memory: Tensor, value: Tensor, place: Callable[[Shape], Sequence[Size
 
 
 def _view(tensor: Tensor, memory: Tensor, nodes: tuple[str, ...] = ()) -> LoopNest:
-    point = loops.variables(tensor.shape)
-    return LoopNest(outputs=[tensor], nodes=nodes, variables=point, body=memory[point])
+    return loops.into(tensor, lambda *i: memory[i], nodes)
 
 
 def _appended(old: Tensor, new: Tensor, axis: int, room: int) -> tuple[Tensor, Callable[[Shape], Size]] | None:

@@ -70,9 +70,7 @@ def _folded(op: Conv, context: Context) -> list[Op]:
         channel = sizes.flatten((*map(sizes.mod, at, steps), f), (*steps, filters))
         return scalars.load(result, (n, channel, *map(sizes.floordiv, at, steps)))
 
-    view = loops.loop(op.shape, shuffled)
-    view.outputs = op.outputs
-    return [weights, conv, view]
+    return [weights, conv, loops.into(op.output, shuffled)]
 
 
 def fold_upsampling(graph: Graph, context: Context) -> None:
