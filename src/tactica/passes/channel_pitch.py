@@ -63,6 +63,4 @@ def _keep_padding(op: Conv) -> list[Op]:
 def keep_channel_pitch(graph: Graph, context: Context) -> None:
     """Store the added filters as zeros, so that each pixel starts on a whole chunk and its stores need no mask."""
     convs = [op for op in graph.ops if isinstance(op, Conv) and context.tensor_cores]
-    dropped = {loop for op in convs for loop in _keep_padding(op)}
-    if dropped:
-        graph.ops = [op for op in graph.ops if op not in dropped]
+    graph.replace({loop: [] for op in convs for loop in _keep_padding(op)})

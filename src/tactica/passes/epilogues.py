@@ -13,7 +13,7 @@ from .context import Context
 
 def fuse_epilogues(graph: Graph, context: Context) -> None:
     """Where one loop alone reads a contraction's result, no element twice, compute that loop before storing."""
-    taken: dict[Op, Contraction] = {}
+    replacements: dict[Op, list[Op]] = {}
     for op in reversed(depths(graph)):
         if not isinstance(op, Contraction) or op.output.is_plain or op.output.is_stored:
             continue
@@ -29,6 +29,5 @@ def fuse_epilogues(graph: Graph, context: Context) -> None:
             binding = rewrite.binding(loop.variables, point)
             op.epilogue = rewrite.Rewriter(binding, replace={load: op.epilogue}, mask=op.store_mask).scalar(loop.body)
             op.outputs, op.store_at, op.nodes = loop.outputs, point, (*op.nodes, *loop.nodes)
-            taken[loop] = op
-    moved: set[Op] = set(taken.values())
-    graph.ops = [taken.get(op, op) for op in graph.ops if op not in moved]
+            replacements[op], replacements[loop] = [], [op]
+    graph.replace(replacements)
