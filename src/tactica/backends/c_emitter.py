@@ -56,6 +56,13 @@ class Writer:
     def line(self, text: str) -> None:
         self.lines.append(self.indent * len(self._names.maps) + text)
 
+    @contextlib.contextmanager
+    def scope(self, header: str) -> Iterator[None]:
+        self.line(header)
+        self._names = self._names.new_child()
+        yield
+        self._names = self._names.parents
+
     def define(self, variable: Size, name: str) -> None:
         """Say which expression a loop variable is, until the present scope ends."""
         if not isinstance(variable, int):
@@ -90,10 +97,8 @@ class Emitter(Writer):
 
     @contextlib.contextmanager
     def scope(self, header: str = "") -> Iterator[None]:
-        self.line(f"{header} {{".lstrip())
-        self._names = self._names.new_child()
-        yield
-        self._names = self._names.parents
+        with super().scope(f"{header} {{".lstrip()):
+            yield
         self.line("}")
 
     def remember(self, scalar: Scalar, text: str) -> None:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
-from collections.abc import Iterator
 
 from tactica.backends.c_emitter import Writer, by_varying_factor
 from tactica.backends.cuda.emitter import Widths, allows_fast_math, exact_nodes
@@ -64,13 +62,6 @@ class TritonEmitter(Writer):
         name = f"t{len(self.lines)}"
         self.line(f"{name} = {text}")
         return name
-
-    @contextlib.contextmanager
-    def scope(self, header: str) -> Iterator[None]:
-        self.line(header)
-        self._names = self._names.new_child()
-        yield
-        self._names = self._names.parents
 
     def define_tile(self, variable: Size, start: str, length: int, axis: int, extent: Size) -> str | None:
         """Let a variable run along one axis of a tile. Gives the mask of its valid values, if any may not be."""
