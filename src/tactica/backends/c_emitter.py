@@ -234,6 +234,8 @@ class Emitter(Writer):
         return self.let(kind, text)
 
     def operation(self, node: Scalar, args: Sequence[str]) -> str:
+        if node.op in ("max", "min"):
+            return self.combined(node.op, node.dtype, *args)
         return c.operation(node.op, node.args[-1].dtype, args)
 
     def combined(self, kind: str, dtype: DType, a: str, b: str) -> str:

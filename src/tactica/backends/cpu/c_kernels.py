@@ -86,9 +86,6 @@ class CpuEmitter(Emitter):
             return self.let("float", f"float_of_i64({self.value(node.args[0])})")
         return super()._computed(node)
 
-    def operation(self, node: Scalar, args: Sequence[str]) -> str:
-        return self.combined(node.op, node.dtype, *args) if node.op in _EXTREMES else super().operation(node, args)
-
     def combined(self, kind: str, dtype: DType, a: str, b: str) -> str:
         if kind not in _EXTREMES or not dtype.is_float:
             return super().combined(kind, dtype, a, b)

@@ -245,15 +245,13 @@ class CudaEmitter(Emitter):
         return super().division(atom)
 
     def operation(self, node: Scalar, args: Sequence[str]) -> str:
-        if node.dtype.compute is F32:
-            if node.op in ("max", "min"):
-                return self.combined(node.op, F32, *args)
-            if self._fast and (folded := self._folded_activation(node)):
+        if self._fast and node.dtype.compute is F32:
+            if folded := self._folded_activation(node):
                 return folded
-            if self._fast and node.op in ("exp", "sigmoid", "tanh"):
+            if node.op in ("exp", "sigmoid", "tanh"):
                 return f"fast_{node.op}({args[0]})"
             # A quotient that becomes an index must be exact, so only those of data are taken this way.
-            if self._fast and node.op == "div" and node not in self.exact:
+            if node.op == "div" and node not in self.exact:
                 divisor = node.args[1].number
                 if node.args[1].op == "sqrt":  # The exact root has a branch, which would split an epilogue.
                     return f"{args[0]} * rsqrtf({self.value(node.args[1].args[0])})"
