@@ -177,8 +177,8 @@ class CudaEmitter(Emitter):
         """The arguments of `float_of_byte` for each int8 that was loaded as part of a word, by its own text."""
         self.threads = self.exchange_bytes = 0
         """The block's threads and the size of its array `shared`, in a kernel that reduces across threads."""
-        self.members: list[tuple[str, str, Scalar]] | None = None
-        """While it is a list, loads are assigned to members of a struct, listed here as (type, name, first load)."""
+        self.members: list[str] | None = None
+        """While it is a list, loads are assigned to members of a struct, whose declarations it gains."""
         self.keeps_largest = self.has_largest = False
         """Whether `watch` may leave its test to the template, through the variable `largest`, and whether it has."""
         self._is_long = self._has_direction = False
@@ -273,19 +273,16 @@ class CudaEmitter(Emitter):
                     return f"fmaf({scaled}, {self.value(squashed)}, {scaled})"
         return None
 
-    def keep_exact(self, roots: Sequence[Scalar]) -> None:
-        self.exact = exact_nodes(roots)
-
     def combined(self, kind: str, dtype: DType, a: str, b: str) -> str:
         if dtype.compute is F32 and kind in ("max", "min"):
             return f"nan_{kind}({a}, {b})"
         return super().combined(kind, dtype, a, b)
 
-    def _held(self, kind: str, text: str, load: Scalar) -> str:
+    def _held(self, kind: str, text: str) -> str:
         if self.members is None:
             return self.let(kind, text)
         name = self.fresh()
-        self.members.append((kind, name, load))
+        self.members.append(f"{kind} {name};")
         self.line(f"{name} = {text};")
         return name
 
@@ -298,7 +295,7 @@ class CudaEmitter(Emitter):
             for address, run in _runs(items, slot.dtype.itemsize):
                 kind = f"Words<{len(run) * slot.dtype.itemsize // 4}>" if run[1:] else c.storage_type(slot.dtype)
                 text = f"*(const {kind} *)({self.buffer(slot)} + {self.size(address)})"
-                name = self._held(kind, text if mask == 1 else f"{self.size(mask)} ? {text} : {kind}{{}}", run[0])
+                name = self._held(kind, text if mask == 1 else f"{self.size(mask)} ? {text} : {kind}{{}}")
                 for lane, load in enumerate(run):
                     self.remember(load, _lane(name, lane, slot.dtype) if run[1:] else c.decoded(slot.dtype, name))
                     if run[1:] and slot.dtype is I8:

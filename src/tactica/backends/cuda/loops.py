@@ -14,7 +14,7 @@ from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 from tactica.plan.launches import CudaKernel
 
-from .emitter import CudaEmitter, PlainSource, moved_bytes
+from .emitter import CudaEmitter, PlainSource, exact_nodes, moved_bytes
 from .target import Target
 
 _MAX_HELD = 32
@@ -114,7 +114,7 @@ def kernel(
 
 def begin(emitter: CudaEmitter, stores: Sequence[Store], early: bool = True) -> None:
     roots = [root for store in stores for root in store.roots()]
-    emitter.keep_exact(roots)
+    emitter.exact = exact_nodes(roots)
     if early:
         emitter.load_weights(roots)
     emitter.line("wait_for_previous();")

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tactica.backends import c_operations as c
 from tactica.backends import specs
-from tactica.backends.cuda.emitter import CudaEmitter, without_last_rounding
+from tactica.backends.cuda.emitter import CudaEmitter, exact_nodes, without_last_rounding
 from tactica.backends.specs import AttentionSpec, GemmSpec, NormedGemmSpec, Store
 from tactica.backends.tactics import Source
 from tactica.ir import rewrite, scalars, sizes
@@ -44,18 +44,17 @@ def two_step_struct(
     with emitter.scope(f"struct {name}"):
         with function(emitter, f"void load({where}", {}):
             place()
-            members: list[tuple[str, str, Scalar]] = []
-            emitter.members = members
+            emitter.members = []
             loads = [load for load in scalars.loads(*roots) if not load.children]
             held = dict(zip(loads, emitter.values(loads), strict=True))
-            emitter.members = None
+            members, emitter.members = emitter.members, None
         with function(emitter, f"void finish({values}, {where}", {}):
             place()
             for load, text in held.items():
                 emitter.remember(load, text)
             finish()
-        for kind, member, _ in members:
-            emitter.line(f"{kind} {member};")
+        for declaration in members:
+            emitter.line(declaration)
     emitter.line(";")
 
 
@@ -153,7 +152,7 @@ def write_epilogue(
         if of_rows:
             emitter.stores(of_rows, f"column == 0 && row < {emitter.size(counted)}")
 
-    emitter.keep_exact(roots)
+    emitter.exact = exact_nodes(roots)
     given_values = f"const {'float' if result.is_float else 'int'} *result" + ", u32 &largest" * watches_by_tile
     emitter.keeps_largest = watches_by_tile
     two_step_struct(emitter, "Epilogue", roots, place, given_values, finish)
@@ -219,7 +218,7 @@ def _write_score(emitter: CudaEmitter, spec: AttentionSpec, tile_rows: int, tile
         for at, value in enumerate(emitter.values(roots)):
             emitter.line(f"scores[{at}] = {value};")
 
-    emitter.keep_exact(roots)
+    emitter.exact = exact_nodes(roots)
     two_step_struct(emitter, "Score", roots, place, "float *scores", finish)
 
 
