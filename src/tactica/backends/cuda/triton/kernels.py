@@ -19,7 +19,7 @@ from tactica.ir import scalars, sizes
 from tactica.ir.dtypes import BF16, E4M3FN, F16, F32, I8, I32
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
-from tactica.plan.launches import CudaKernel, FaultFlag
+from tactica.plan.launches import CudaKernel, FaultFlag, Integer
 
 from .emitter import TYPES, TritonEmitter, can_write, type_name
 
@@ -123,9 +123,8 @@ def _rendered(
     signature += [("flag", "*i32")] * emitter.reports
     text = f"{_HEADER}def {NAME}({', '.join(name for name, _ in signature)}):\n" + "\n".join(emitter.lines) + "\n"
     source = Source("triton", label, text, (tuple(signature), tiling.warps, tiling.stages))
-    hidden = (("i64", 0), ("i64", 0))  # Triton's own scratch pointers, which these kernels do not use.
     arguments = kernel_arguments(slots, emitter.parameters) + [FaultFlag()] * emitter.reports
-    arguments += kernel_arguments([], hidden)
+    arguments += [Integer(0), Integer(0)]  # Triton's own scratch pointers, which these kernels do not use.
     grid = blocks * specs.volume(spec.batch)
     launch = CudaKernel((grid,), 32 * tiling.warps, tuple(arguments), dependent_launch=target.overlaps)
     limits = (sizes.lt(count, 2**30) for count in (grid, specs.extent(spec.row), specs.extent(spec.column)))
