@@ -154,8 +154,6 @@ def _convert(op: MatMul | Conv, a: _Operand, b: _Operand) -> list[Op]:
     scale = a.steady(a.factors.scale, row, added) * b.steady(b.factors.scale, column, added)
     real = total.to(op.output.dtype.compute) * scale.to(op.output.dtype.compute)
     op.epilogue, op.result = rewrite.Rewriter(replace={op.result: real}).scalar(op.epilogue), result
-    for loop in added:
-        loop.main = op.main
     return added
 
 
