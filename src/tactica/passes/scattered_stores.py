@@ -61,9 +61,11 @@ def avoid_scattered_stores(graph: Graph, context: Context) -> None:
             continue
         load = next(load for load in scalars.loads(loop.body) if anchors.get(load.detail.source) is anchor)
         before = None if load.detail.source.is_stored else links.get(load.detail.source)
+        if not before:
+            continue
         # Solved for plain variables, a step that moves nothing leaves the point as simple as it was.
         at = loops.variables(load.detail.source.shape)
-        if not before or not (found := cropped_point(loop, load, at)):
+        if not (found := cropped_point(loop, load, at)):
             continue
         tensor, point = loop.output, rewrite.Rewriter(rewrite.binding(at, before.point)).sizes(found[0])
         links[tensor] = _Link(point, tensor if _is_stored_well(anchor, tensor, point) else before.last_good)

@@ -21,14 +21,14 @@ _FEW_KEYS = 256
 _FEW_TRIPS = 8
 PIPELINED_REGISTERS = {1: (248, 248), 2: (40, 232), 3: (32, 160)}
 """The registers of the producer and of the consumers, by the number of consumer warpgroups."""
-# In nanoseconds, fitted to the times of some 500 kernels on an H200. Those for a key are for a head of 64.
+# In nanoseconds, fitted to some 500 kernels on an H200 and adjusted by hand. A key's are for a head size of 64.
 _KEY, _KEY_LATENCY, _LEAST_KEY, _PIPELINED_KEY = 3.3, 2.2, 5.0, 12.3
 _START, _STORE, _MERGE = 1000, 340, 550
 
 
 @dataclass(frozen=True)
 class Tiling:
-    """See attention.cuh for the last two, and pipelined_attention.cuh for `ping_pong`."""
+    """See attention.cuh for `persistent` and `split_kv`, and pipelined_attention.cuh for `ping_pong`."""
 
     warpgroups: int
     keys: int
@@ -104,21 +104,22 @@ class _Ranker:
             registers = max(_WORKING_REGISTERS + scores, self._held + tiling.keys * 0.375)
         return registers <= machine.register_budget(4 * tiling.warpgroups * tiling.blocks_per_sm)
 
-    def plain(self) -> Iterator[Tiling]:
-        for keys, groups in itertools.product(self._evenly(64, 112, 128, 256), range(1, 5)):
-            trips, tiles = self._trips(keys), self._tiles(groups)
-            ways = [Tiling(groups, keys, min(trips, 3 if keys <= 64 and trips > 4 else 2))]
-            if tiles <= 2 * self._processors:
-                ways += [Tiling(groups, keys, 2, split_kv=parts) for parts in (2, 4) if parts <= trips]
-            for way in ways if groups == 1 or self._rows > 64 * (groups - 1) else ():
-                yield from self._fullest(way)
-                for stages in (2, 3) if way.split_kv == 1 and trips <= _FEW_TRIPS else ():
-                    persistent = self._fullest(replace(way, stages=stages, persistent=True))
-                    yield from (one for one in persistent if tiles > self._processors * one.blocks_per_sm)
+    def _ways(self, groups: int, keys: int) -> Iterator[Tiling]:
+        trips = self._trips(keys)
+        yield Tiling(groups, keys, min(trips, 3 if keys <= 64 and trips > 4 else 2))
+        if trips <= _FEW_TRIPS:
+            yield from (Tiling(groups, keys, stages, persistent=True) for stages in (2, 3))
+        if self._tiles(groups) <= 2 * self._processors:
+            yield from (Tiling(groups, keys, 2, split_kv=parts) for parts in (2, 4) if parts <= trips)
 
-    def _fullest(self, tiling: Tiling) -> list[Tiling]:
-        """With as many blocks to an SM as fit, if any does."""
-        return [one for count in range(5, 0, -1) if self._fits(one := replace(tiling, blocks_per_sm=count))][:1]
+    def plain(self) -> Iterator[Tiling]:
+        """Each way, with as many blocks to an SM as fit. A persistent one needs more tiles than blocks."""
+        warpgroups = [count for count in range(1, 5) if count == 1 or self._rows > 64 * (count - 1)]
+        for keys, groups in itertools.product(self._evenly(64, 112, 128, 256), warpgroups):
+            for way in self._ways(groups, keys):
+                fullest = next(filter(self._fits, (replace(way, blocks_per_sm=n) for n in range(5, 0, -1))), None)
+                if fullest and (not way.persistent or self._tiles(groups) > self._processors * fullest.blocks_per_sm):
+                    yield fullest
 
     def pipelined(self) -> Iterator[Tiling]:
         # Under a mask, wider tiles would mostly add keys that are masked.
