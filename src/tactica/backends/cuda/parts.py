@@ -280,6 +280,10 @@ def template(name: str) -> str:
     return (Path(__file__).parent / f"{name}.cuh").read_text()
 
 
+def cluster_shape(blocks: int) -> str:
+    return f"__cluster_dims__({blocks}, 1, 1)" if blocks > 1 else ""
+
+
 def macros(**values: object) -> str:
     return "".join(f"#define {k} {int(v) if isinstance(v, bool) else v}\n" for k, v in values.items())
 

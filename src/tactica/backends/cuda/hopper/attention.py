@@ -61,7 +61,7 @@ def render(spec: AttentionSpec, tiling: Tiling, target: Target, options: KernelO
             "BLOCKS_PER_SM": tiling.blocks_per_sm,
             "PERSISTENT": tiling.persistent,
             "SPLIT_KV": tiling.split_kv,
-            "CLUSTER_SHAPE": machine.cluster_shape(tiling.split_kv),
+            "CLUSTER_SHAPE": parts.cluster_shape(tiling.split_kv),
             "IS_ONE_TRIP": is_one_trip(spec, tiling),
             "BARRIER_BYTES": machine.BARRIER_BYTES,
         }

@@ -107,7 +107,7 @@ def render(found: Operands, tiling: Tiling, target: Target, options: KernelOptio
         "RESIDENT_STEPS": found.resident_steps(tiling),
         "REALLOCATES": tiling.reallocates,
         "THREADS": 32 * tiling.warps,
-        "CLUSTER_SHAPE": machine.cluster_shape(cluster),
+        "CLUSTER_SHAPE": parts.cluster_shape(cluster),
         "ROW_BYTES": found.row_bytes,
         "SLIDE": found.slide,
         "REACH": found.reach,

@@ -21,10 +21,6 @@ def register_budget(warps: int) -> int:
     return min(512 // -(-warps // 4) // 8 * 8, 248)
 
 
-def cluster_shape(blocks: int) -> str:
-    return f"__cluster_dims__({blocks}, 1, 1)" if blocks > 1 else ""
-
-
 def _accumulators(count: int, code: str) -> tuple[str, str]:
     places = ", ".join(f"%{at}" for at in range(count))
     return f"{{{places}}}", ", ".join(f'"+{code}"(d[{at}])' for at in range(count))

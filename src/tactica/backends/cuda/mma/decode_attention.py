@@ -144,7 +144,7 @@ def _render(original: AttentionSpec, grouped: _Grouped, tiling: _Tiling, request
         "WARPS": tiling.warps,
         "SPLITS": tiling.splits,
         "IS_CLUSTER": tiling.is_cluster,
-        "CLUSTER_SHAPE": f"__cluster_dims__({tiling.splits}, 1, 1)" if tiling.is_cluster else "",
+        "CLUSTER_SHAPE": parts.cluster_shape(tiling.splits if tiling.is_cluster else 1),
         "HEAD_CHUNKS": head_dim,
         "WIDTH_CHUNKS": width,
         "MOST_ROWS": grouped.rows,

@@ -168,7 +168,7 @@ def _constants(partition: Partition, request: Request) -> dict[str, object]:
         "GATES": spec.operation.gates,
         "MAX_POLLS": 8 if partition.threads <= 256 else 4,
         "IN_CLUSTER": is_clustered,
-        "CLUSTER_SHAPE": f"__cluster_dims__({partition.blocks}, 1, 1)" if is_clustered else "",
+        "CLUSTER_SHAPE": parts.cluster_shape(partition.blocks if is_clustered else 1),
         "Weight": c.storage_type(spec.weights.dtype),
         "WIDEN(x)": c.decoded(spec.weights.dtype, "x"),
         "PAIR": f"pair_{spec.weights.dtype.name}",
