@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Sequence
 
 from tactica.ir import rewrite, scalars, sizes
@@ -26,6 +27,18 @@ def into(output: Tensor, body: Callable[..., Scalar], nodes: tuple[str, ...] = (
     """A loop that computes a tensor which exists already, and so keeps its readers."""
     indices = variables(output.shape)
     return LoopNest(outputs=[output], nodes=nodes, variables=indices, body=body(*indices))
+
+
+def concatenated(pieces: Sequence[Tensor], axis: int, point: Shape) -> Scalar:
+    """The element at a point of these tensors, joined along an axis."""
+    starts = list(itertools.accumulate((piece.shape[axis] for piece in pieces), initial=0))
+    result = None
+    for piece, start, end in reversed(list(zip(pieces, starts, starts[1:], strict=False))):
+        inside = sizes.ge(point[axis], start) * sizes.lt(point[axis], end)
+        value = piece.masked((*point[:axis], point[axis] - start, *point[axis + 1 :]), inside)
+        result = value if result is None else scalars.select(inside, value, result)
+    assert result is not None
+    return result
 
 
 class Helpers(list[Op]):

@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import itertools
 
-from tactica.ir import loops, scalars, sizes
+from tactica.ir import loops, sizes
 from tactica.ir.contractions import Conv, Window
 from tactica.ir.graph import Graph
 from tactica.ir.ops import LoopNest, Op
 from tactica.ir.scalars import Scalar
-from tactica.ir.sizes import Size
 from tactica.ir.tensors import Phase, Tensor
 
 from .context import Context
@@ -54,15 +53,8 @@ def _pointwise(term: Scalar, context: Context) -> Conv | None:
 
 
 def _side_by_side(first: Tensor, second: Tensor, nodes: tuple[str, ...]) -> LoopNest:
-    start = first.shape[1]
-
-    def element(n: Size, c: Size, *rest: Size) -> Scalar:
-        is_first = sizes.lt(c, start)
-        return scalars.select(
-            is_first, first.masked((n, c, *rest), is_first), second.masked((n, c - start, *rest), sizes.ge(c, start))
-        )
-
-    joined = loops.loop((first.shape[0], start + second.shape[1], *first.shape[2:]), element, nodes)
+    shape = (first.shape[0], first.shape[1] + second.shape[1], *first.shape[2:])
+    joined = loops.loop(shape, lambda *i: loops.concatenated((first, second), 1, i), nodes)
     joined.concat = (first, second), 1
     return joined
 

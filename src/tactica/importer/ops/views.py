@@ -9,7 +9,7 @@ from typing import Any
 from tactica.importer.branching import conditional
 from tactica.importer.builder import Builder, Ints, axis_of, replaced
 from tactica.importer.registry import lowering
-from tactica.ir import scalars, sizes
+from tactica.ir import loops, scalars, sizes
 from tactica.ir.index_maps import reshaped_indices
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Size
@@ -177,18 +177,7 @@ def concat(g: Builder, *pieces: Tensor, axis: int) -> Tensor:
     pieces = tuple(piece for piece in pieces if piece.shape[axis] != 0) or pieces[:1]
     if len(pieces) == 1:
         return pieces[0]
-    starts = list(itertools.accumulate((piece.shape[axis] for piece in pieces), initial=0))
-
-    def element(*i: Size) -> Scalar:
-        result = None
-        for piece, start, end in reversed(list(zip(pieces, starts, starts[1:], strict=False))):
-            inside = sizes.ge(i[axis], start) * sizes.lt(i[axis], end)
-            value = piece.masked(replaced(i, axis, i[axis] - start), inside)
-            result = value if result is None else scalars.select(inside, value, result)
-        assert result is not None
-        return result
-
-    return g.loop(shape, element, concat=(pieces, axis))
+    return g.loop(shape, lambda *i: loops.concatenated(pieces, axis, i), concat=(pieces, axis))
 
 
 def _padded_position(position: Size, extent: Size, mode: str) -> Size:
