@@ -33,7 +33,7 @@ def _unfold_stem(op: Conv, added: loops.Helpers, itemsize: int, may_add_taps: bo
     Where the stride does not divide the window, that adds taps of zero weight, which turn an infinity beside the
     window into NaN. So only their common factor is moved, unless 16-bit pixels would then be mostly padding.
     Then the copy checks that each pixel is finite, and a run that finds otherwise has the engine rebuilt.
-    Tells whether it does so check.
+    Returns whether the copy makes that check.
     """
     x, w = op.a, op.b
     channels, *taps = map(sizes.hi, w.shape[1:])
@@ -84,7 +84,7 @@ def _pays_to_pair(op: Conv, context: Context) -> bool:
 
 
 def _pair_lines(op: Conv, added: loops.Helpers) -> list[Op]:
-    """Makes two lines of the result at once. They share most pixels, whose reading is the limit with few filters."""
+    """Computes two output lines at once. With few filters, reading pixels is the limit, and the two share most."""
     filters, channels, lines, columns = op.b.shape
 
     def weight(f: Size, c: Size, y: Size, x: Size) -> Scalar:
