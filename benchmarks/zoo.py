@@ -17,9 +17,11 @@ SUITES = {
     "timm": """efficientnet_b0:8 mobilenetv2_100:32 regnety_016:8 resnext50_32x4d:8 densenet121:8 inception_v3:8
         swin_tiny_patch4_window7_224:8 mixer_b16_224:8 poolformer_s12:8 mobilevit_s:8 levit_192:8 pvt_v2_b1:8
         ghostnet_100:8 res2net50_26w_4s:8 vgg16:8 beit_base_patch16_224:8 convmixer_768_32:4 xcit_tiny_12_p16_224:8
-        resnetv2_50d_gn:8 edgenext_small:8 mvitv2_tiny:8 focalnet_tiny_srf:8 cait_xxs24_224:8 volo_d1_224:8""",
+        resnetv2_50d_gn:8 edgenext_small:8 mvitv2_tiny:8 focalnet_tiny_srf:8 cait_xxs24_224:8 volo_d1_224:8
+        maxvit_tiny_tf_224:8 swinv2_tiny_window8_256:8 eca_nfnet_l0:8 efficientvit_b1:8 eva02_small_patch14_224:8
+        resnest26d:8 inception_next_tiny:8 convnextv2_nano:8 hiera_tiny_224:8 davit_tiny:8""",
     "transformers": """distilbert:8 albert:8 mpnet:8 modernbert:4 gpt_neox:1 qwen3:1 whisper_encoder:1 wav2vec2:1
-        segformer:1 clip_vision:8 bloom:1 sam:1 hifigan:1""",
+        segformer:1 clip_vision:8 bloom:1 sam:1 hifigan:1 gemma2:1 conformer:1 convbert:8 swin2sr:1 encodec:1 xlnet:8""",
     "diffusers": "unet2d:2 dit:2 vae_encoder:1",
     "torchvision": "shufflenet:8 deeplab:1 r3d:2",
 }
@@ -203,6 +205,12 @@ MODELS: dict[str, tuple[Callable[[], nn.Module], int | tuple[int, ...]]] = {
         (3, 1024, 1024),
     ),
     "hifigan": (lambda: hf.SpeechT5HifiGan(hf.SpeechT5HifiGanConfig(initializer_range=0.03)), (400, 80)),
+    "gemma2": (lambda: decoder("gemma2", 1024, 8, num_key_value_heads=4, attn_implementation="eager"), 1024),
+    "conformer": (lambda: encoder("wav2vec2-conformer", num_hidden_layers=4), (160000,)),
+    "convbert": (lambda: encoder("convbert", num_hidden_layers=6), 256),
+    "swin2sr": (lambda: encoder("swin2sr", depths=[4, 4], num_heads=[6, 6]), (3, 128, 128)),
+    "encodec": (lambda: hf.EncodecModel(hf.EncodecConfig()).decoder, (128, 375)),
+    "xlnet": (lambda: encoder("xlnet", n_layer=4, use_mems_eval=False), 256),
     "unet2d": (lambda: diffusion("unet2d"), (3, 64, 64)),
     "dit": (lambda: diffusion("dit"), (4, 32, 32)),
     "vae_encoder": (lambda: diffusion("vae_encoder"), (3, 256, 256)),
