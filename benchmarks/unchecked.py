@@ -1,6 +1,7 @@
 """Time each workload's engine beside the same tactics without the checks for float16 overflow and for faint inputs."""
 
 import argparse
+import statistics
 import tempfile
 from contextlib import ExitStack
 from pathlib import Path
@@ -17,6 +18,8 @@ from tactica.plan.plan import GENERIC
 
 OVERFLOW, FAINT = "tactica.backends.describe.may_overflow", "tactica.compiler.pipeline.check_on_device"
 WITHOUT = {"neither": (OVERFLOW, FAINT), "no overflow check": (OVERFLOW,)}
+CONTEXTS = 4
+"""Each engine's time is the mean of so many contexts', since it also depends on where their memory lies."""
 
 
 def engines(work: Workload, path: Path, device: str) -> dict[str, Any]:
@@ -49,8 +52,13 @@ def row(work: Workload, folder: Path, device: str) -> list[str]:
     built = engines(work, export(model, net, folder), device)
     inputs = [x.to(device) for x in models.make_inputs(model, work.shape).values()]
     outputs = models.as_tuple(net.to(device)(*inputs))
-    calls = {name: EngineCall(engine.context(), model, inputs, outputs).call for name, engine in built.items()}
-    times = {name: time["ms"] for name, time in measure.time_together(calls, device, rounds=21).items()}
+    calls = {
+        f"{name} {at}": EngineCall(engine.context(), model, inputs, outputs).call
+        for at in range(CONTEXTS)
+        for name, engine in built.items()
+    }
+    timed = measure.time_together(calls, device, rounds=15)
+    times = {name: statistics.mean(timed[f"{name} {at}"]["ms"] for at in range(CONTEXTS)) for name in built}
     return [work.title, f"{times['both']:.4f}", *(f"{times['both'] / times[name] - 1:.1%}" for name in WITHOUT)]
 
 

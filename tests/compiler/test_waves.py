@@ -38,8 +38,9 @@ def segment_for(target):
 @needs_nvrtc
 @pytest.mark.parametrize("target", ["sm_75", "sm_90"])
 def test_branches_and_a_shortcut_share_waves(target):
-    overlaps = [step.overlaps for step in segment_for(target).steps if step.kind != "faintcheck"]
-    assert overlaps == [False, False, True, True, False, True, False, True, False, False]
+    steps = segment_for(target).steps
+    assert [step.overlaps for step in steps] == [False, False, True, True, True, False, True, False, True, False, False]
+    assert steps[4].kind == "faintcheck"
 
 
 @needs_nvrtc

@@ -32,7 +32,7 @@ def narrowed_inputs(graph: Graph, inputs: Sequence[TensorSpec], kept_wide: Conta
 
 
 def check_on_device(graph: Graph, positions: Sequence[int]) -> None:
-    """The check ends the first segment, where no kernel waits for it."""
+    """The check ends the first segment, where no kernel waits for it, unless `arrange_waves` finds it a wave."""
     signals = [x for x in map(graph.inputs.__getitem__, positions) if hi(x.numel) >= FaintCheck.LEAST_SIGNAL]
     checks = [
         Primitive(outputs=[Tensor(U8, ())], operation=FaintCheck(), arguments=signals[at : at + _INPUTS_A_KERNEL])

@@ -11,7 +11,8 @@ from collections.abc import Iterable, Sequence
 
 from tactica.ir.contractions import Contraction
 from tactica.ir.graph import Graph
-from tactica.ir.ops import Control, Join, LoopGroup, LoopNest, Op
+from tactica.ir.ops import Control, Join, LoopGroup, LoopNest, Op, Primitive
+from tactica.ir.primitives import FaintCheck
 from tactica.ir.tensors import Phase
 from tactica.ir.values import Values
 
@@ -35,6 +36,7 @@ def arrange_waves(graph: Graph, hint: Values) -> set[Op]:
     unwritten = {tensor for op in rest for tensor in op.outputs}
     inputs = {op: set(op.inputs()) for op in rest}
     sharing = {op for op in rest if _may_share(op, hint)}
+    checks = [op for op in rest if isinstance(op, Primitive) and isinstance(op.operation, FaintCheck)]
     order: list[Op] = []
     joining: set[Op] = set()
 
@@ -49,6 +51,8 @@ def arrange_waves(graph: Graph, hint: Values) -> set[Op]:
 
     while rest:
         wave = ready(op for op in rest[:_LOOK_AHEAD] if op in sharing)[:_MAX_WIDTH] if rest[0] in sharing else rest[:1]
+        if checks and 1 < len(wave) < _MAX_WIDTH:  # A check has no inputs to wait for, and here it adds no fork.
+            wave.append(checks.pop())
         take(wave)
         take(ready(op for op in rest[:_LOOK_AHEAD] if isinstance(op, Join)))
         joining.update(wave[1:])

@@ -126,6 +126,7 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
     if (PING_PONG && group) ring.skip(STEPS);
     wait_for_previous();
     let_next_start();  // Any sooner, and its blocks would pile up on the few SMs that have room.
+    u32 largest = 0;  // It is tested after the last tile, since ptxas would hold a tile's stores back for the test.
     for (int at = own_tile; at < TILES; at += tile_step * (PING_PONG ? 2 : 1)) {
       const Tile tile = locate(at, half, ARGUMENTS);
       const int top = tile.row + own_start + warp % 4 * 16 + lane / 4;
@@ -231,7 +232,6 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
           }
         wait_barrier(summed, 0);
       }
-      u32 largest = 0;
 #pragma unroll
       for (int own = 0; own < OWN_UNITS; ++own) {
         if (SHUFFLES && SPLIT_K == 1) trade_pairs(acc, own, lane % 4);
@@ -259,7 +259,7 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS, BLOCKS_PER_SM) vo
             epilogues[next].load(tile.batch, row_of(next), column_of(next), ARGUMENTS);
         }
       }
-      watch_tile(largest, ARGUMENTS);
     }
+    watch_tile(largest, ARGUMENTS);
   }
 }
