@@ -155,3 +155,15 @@ def test_products_that_store_eight_bits_are_tuned(precision, disabled, monkeypat
     assert engine.report.passed_over == []
     simulated = tactica.build(made, device="cpu", precision=precision, calibration=[inputs])
     assert_close(engine.run(inputs), simulated.run(inputs), 2e-2)
+
+
+@pytest.mark.parametrize("slope", [1, 1.702])
+def test_silu_keeps_its_tail(slope):
+    """A trained network may scale up a channel whose SiLU is always far below zero."""
+    text = """(float16[N] x) => (float16[N] y) {
+        f = Cast<to=1>(x) s = Mul(f, c) g = Sigmoid(s) p = Mul(f, g) y = Cast<to=10>(p) }"""
+    x = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    x = x[np.isfinite(x)]
+    got = tactica.build(model(text, {"c": np.float32(slope)}), None, "cuda", "fp16", effort=0).run({"x": x})["y"]
+    half = x.astype(np.float64) / 2
+    np.testing.assert_allclose(got, half + half * np.tanh(slope * half), rtol=1e-3, atol=1e-4)

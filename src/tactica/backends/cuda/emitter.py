@@ -260,13 +260,21 @@ class CudaEmitter(Emitter):
         return super().operation(node, args)
 
     def _folded_activation(self, node: Scalar) -> str | None:
-        """GELU with its constants folded takes six instructions, not nine, and it bounds a GEMM with a short K."""
+        """An activation bounds a GEMM with a short K.
+
+        GELU with its constants folded takes six instructions, not nine. SiLU as a tanh takes one special function, not
+        two. A gate on another value keeps its sigmoid, since a tanh loses the digits of a small one.
+        """
         if node.op == "erf":
             x, scale = _scaled(node.args[0])
             factors = (c.literal(factor * scale**power, F32) for factor, power in _ERF_AS_TANH)
             return "fast_tanh({0} * fmaf({0} * {0}, {2}, {1}))".format(self.value(x), *factors)
         product, scale = _scaled(node)
         for gate, x in itertools.permutations(product.args) if product.op == "mul" else ():
+            if gate.op == "sigmoid" and (found := _scaled(gate.args[0])) and x in (gate.args[0], found[0]):
+                inner = f"{self.value(x)} * {c.literal((1 if x is gate.args[0] else found[1]) / 2, F32)}"
+                half = f"{self.value(x)} * {c.literal(scale / 2, F32)}"
+                return f"fmaf({half}, fast_tanh({inner}), {half})"
             for squashed, one in itertools.permutations(gate.args) if gate.op == "add" else ():
                 if squashed.op in ("erf", "tanh") and one.number == 1:
                     scaled = f"{self.value(x)} * {c.literal(scale, F32)}"
