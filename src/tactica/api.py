@@ -13,6 +13,7 @@ from tactica.compiler.options import Options
 from tactica.compiler.pins import checked_pins
 from tactica.engine import Engine
 from tactica.errors import EngineFileError, Error, ShapeError, log
+from tactica.ir.interface import Profile
 from tactica.plugins import registry
 from tactica.report import Progress
 from tactica.runtime import cache, engine_file
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 def build(
     model: str | os.PathLike[str] | bytes | onnx.ModelProto | Recipe,
-    profiles: Sequence[Mapping[str, Any]] | None = None,
+    profiles: Sequence[Mapping[str, Any] | Profile] | None = None,
     device: str = "auto",
     precision: str = "tf32",
     workspace: int | None = None,

@@ -207,3 +207,11 @@ def test_a_run_reaches_each_end_of_a_range_that_is_given_for_one_dim(device):
     made = model("(float[batch,n] x) => (float[batch,n] y) { y = Relu(x) }")
     found = tools.check(made, [{"batch": (1, 3, 8)}], run=True, device=device)
     assert found.ok and [run.shapes["x"][0] for run in found.runs][:3] == [3, 1, 8]
+
+
+def test_a_run_is_built_for_the_profile_that_build_would_take(monkeypatch):
+    made = model("(float[batch,n] x, float[m] z) => (float[batch,n] y, float[m] w) { y = Relu(x) w = Relu(z) }")
+    profiles, build, built = [{"batch": (4, 6, 8), "z": (None, (7,), None)}], tactica.api.build, []
+    monkeypatch.setattr(tactica.api, "build", lambda *args, **named: built.append(build(*args, **named)) or built[-1])
+    assert tools.check(made, profiles, run=True, device="cpu", precision="fp32").ok
+    assert [engine.profiles for engine in built] == [build(made, profiles, "cpu").profiles]

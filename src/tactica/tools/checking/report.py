@@ -113,7 +113,8 @@ def _calls(
             continue
         dims = [{}] if given.shapes else [profiling.dims_at(profile, at) for at in _RUN_ORDER]
         yield from ((profiling.completed(space, *point)[1], profile) for point in zip(points, dims, strict=True))
-        if not given.shapes and not profile.shapes and (ragged := space.scaled(2, 0.3, 5)):
+        ragged = None if given.shapes or profile.shapes else space.scaled(2, 0.3, 5)
+        if ragged and samples.holds(profile, space.call_at(ragged).shapes):
             yield space.call_at(ragged), profile
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import fnmatch
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from typing import Any
 
 import onnx
@@ -34,7 +34,7 @@ class Case:
         def own(by_name: Mapping[str, Any]) -> dict[str, Any]:
             return {name: value for name, value in by_name.items() if name in names}
 
-        profile = Profile(own(self.profile.shapes), own(self.profile.values))
+        profile = Profile(*map(own, astuple(self.profile)))
         return Case(model, own({**self.inputs, **(more or {})}), profile)
 
 
@@ -96,8 +96,7 @@ class Trials:
     def _engine(self, case: Case, options: Mapping[str, Any]) -> Engine:
         if self._last is None or self._last[0].model is not case.model or self._last[0].profile != case.profile:
             self._last = None
-            profile = case.profile
-            self._last = case, api.build(case.model, [profile.shapes], value_ranges=profile.values, **options)
+            self._last = case, api.build(case.model, [case.profile], **options)
         return self._last[1]
 
     def _for_part(self, case: Case) -> dict[str, Any]:
