@@ -21,7 +21,8 @@ SUITES = {
         maxvit_tiny_tf_224:8 swinv2_tiny_window8_256:8 eca_nfnet_l0:8 efficientvit_b1:8 eva02_small_patch14_224:8
         resnest26d:8 inception_next_tiny:8 convnextv2_nano:8 hiera_tiny_224:8 davit_tiny:8""",
     "transformers": """distilbert:8 albert:8 mpnet:8 modernbert:4 gpt_neox:1 qwen3:1 whisper_encoder:1 wav2vec2:1
-        segformer:1 clip_vision:8 bloom:1 sam:1 hifigan:1 gemma2:1 conformer:1 convbert:8 swin2sr:1 encodec:1 xlnet:8""",
+        segformer:1 clip_vision:8 bloom:1 sam:1 hifigan:1 gemma2:1 conformer:1 convbert:8 swin2sr:1 encodec:1
+        xlnet:8""",
     "diffusers": "unet2d:2 dit:2 vae_encoder:1",
     "torchvision": "shufflenet:8 deeplab:1 r3d:2",
 }
