@@ -165,6 +165,11 @@ CASES = {
         -np.inf,
         mask="far = Sub(rows, columns) near = Less(far, span) both = And(seen, near) z = Where(both, s, hidden)",
     ),
+    "attention-softcap": causal(
+        [(1, 600, 600), (2, 3, 333)],
+        -np.inf,
+        mask="d = Div(s, rare) h = Tanh(d) e = Mul(h, rare) z = Where(seen, e, hidden)",
+    ),
     "attention-stored-bias": Case(
         """(float[B,3,83,32] q, float[B,3,197,32] k) => (float[B,3,83,32] y) {
             t = Transpose <perm=[0,1,3,2]> (k) p = MatMul(q, t) s = Mul(p, c) z = Add(s, m) a = Softmax(z)

@@ -145,9 +145,10 @@ def attention_of(head, heads=(6, 2), queries="Q", masked=False, attributes=""):
     return model(text, opset=25)
 
 
-def attended(q, k, v, bias):
+def attended(q, k, v, bias, softcap=0):
     k, v = (np.repeat(x.astype(np.float64), q.shape[1] // x.shape[1], 1) for x in (k, v))
-    scores = q.astype(np.float64) @ k.swapaxes(2, 3) / np.sqrt(q.shape[3]) + bias
+    scores = q.astype(np.float64) @ k.swapaxes(2, 3) / np.sqrt(q.shape[3])
+    scores = (softcap * np.tanh(scores / softcap) if softcap else scores) + bias
     weights = np.exp(scores - scores.max(3, keepdims=True, initial=-1e30))
     return (weights @ v / np.maximum(weights.sum(3, keepdims=True), 1e-30)).astype(np.float16)
 
@@ -168,15 +169,18 @@ def build_for(made, runs, effort):
     return engine
 
 
-@pytest.mark.parametrize(("head", "heads", "window"), [(64, (6, 2), -1), (128, (32, 1), 100), (40, (2, 2), -1)])
-def test_one_query_reads_no_key_past_its_length(head, heads, window):
-    made = attention_of(head, heads, 1, attributes=f"is_causal=1, left_window_size={window}")
+@pytest.mark.parametrize(
+    ("head", "heads", "window", "softcap"),
+    [(64, (6, 2), -1, 0.0), (128, (32, 1), 100, 0.0), (40, (2, 2), -1, 0.0), (64, (4, 2), -1, 1.5)],
+)
+def test_one_query_reads_no_key_past_its_length(head, heads, window, softcap):
+    made = attention_of(head, heads, 1, attributes=f"is_causal=1, left_window_size={window}, softcap={softcap}")
     runs = [attention_inputs(head, heads, len(n), 1, 700) | {"lengths": np.array(n)} for n in ([333], [700, 1, 0])]
     engine = build_for(made, runs, 0)
     for inputs in runs:
         behind = inputs["lengths"][:, None, None, None] - 1 - np.arange(700)
         bias = np.where((behind >= 0) & ((behind <= window) | (window < 0)), 0, -np.inf)
-        wanted = attended(inputs["q"], inputs["k"], inputs["v"], bias)
+        wanted = attended(inputs["q"], inputs["k"], inputs["v"], bias, softcap)
         stale = {name: np.where(behind.swapaxes(2, 3) < 0, np.float16("nan"), inputs[name]) for name in "kv"}
         assert_close(engine.run(inputs | stale), {"y": wanted}, 2e-3)
         assert "decode" in tactics_of(engine, inputs)[0]

@@ -72,6 +72,24 @@ def test_a_mask_that_comes_as_an_input_may_be_of_any_form(device):
     check(made, *(INPUTS | {"m": mask} for mask in MASKS.values()), **settings)
 
 
+CAPPED = "d = Div(s, cap) h = Tanh(d) e = Mul(h, cap)"
+
+
+@pytest.mark.parametrize(
+    ("scores", "scale", "softcap"),
+    [
+        (f"{CAPPED} z = Identity(e)", 2, 0.15),
+        (f"{CAPPED} z = Add(e, m)", 2, 0.15),
+        (f"{CAPPED} f = Tanh(e) z = Add(f, m)", None, None),
+        ("b = Add(s, m) h = Tanh(b) z = Mul(h, cap)", None, None),
+    ],
+)
+def test_a_softcap_before_the_mask_leaves_plain_keys_plain(scores, scale, softcap, device):
+    made = attention(scores, cap=np.float32(2), m=MASKS["causal"][0, 0])
+    assert (attention_of(made).scale, attention_of(made).softcap) == pytest.approx((scale, softcap))
+    check(made, INPUTS, **ON_CARD if device == "cpu" else {"device": device, "precision": "fp16", "tolerance": 3e-3})
+
+
 def test_hidden_keys_are_outside_the_ranges():
     made = attention("z = Add(s, m)", f", float[2,1,{KEYS},{KEYS}] m")
     engine = tactica.build(made, device="cpu", simulate="sm_90", precision="fp16")

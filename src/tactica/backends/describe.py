@@ -255,9 +255,8 @@ class _Describer:
         weight = scalars.apply("exp", scored - scalars.reduce("max", [key], scored))
         result = normalized(scalars.reduce("add", [key], weight * v.load(key, column)), weight, key, op.zero_nans)
         generic = self._generic(op, point, point, result)
-        return AttentionSpec(
-            specs.moving(batch), row, column, key, q, k, v, score, op.zero_nans, store, generic, op.scale, ranges
-        )
+        fields = specs.moving(batch), row, column, key, q, k, v, score, op.zero_nans, store, generic
+        return AttentionSpec(*fields, op.scale, ranges, op.softcap)
 
 
 def normalized(weighted: Scalar, weight: Scalar, key: Size, zero_nans: bool) -> Scalar:

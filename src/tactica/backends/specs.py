@@ -249,6 +249,7 @@ class AttentionSpec:
     generic: LoopSpec
     scale: float | None = None
     key_ranges: KeyRanges | None = None
+    softcap: float | None = None
 
     @property
     def operands(self) -> tuple[Strided, ...]:

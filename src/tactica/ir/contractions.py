@@ -147,6 +147,8 @@ class Attention(Contraction):
     """Whether a row with no finite score gives zeros, not NaN."""
     scale: float | None = None
     """The positive number that `score` is the product times: at every key, or with `key_ranges` at the plain ones."""
+    softcap: float | None = None
+    """If given, `scale` multiplies the tanh of the product times this, in the product's place."""
     key_ranges: KeyRanges | None = None
     """What `score` implies for a kernel that skips keys."""
     operand_names = ("q", "k", "v")

@@ -36,6 +36,12 @@ class _Form(NamedTuple):
     scale: float | None
     mask: Scalar
     kept: Scalar
+    softcap: float | None = None
+    """See `Attention`."""
+
+    @property
+    def is_unmasked(self) -> bool:
+        return self.mask.number == 0 and self.kept.number == 1
 
 
 def _form(score: Scalar, with_product: set[Scalar], is_bias: Callable[[Scalar], bool]) -> _Form:
@@ -44,19 +50,21 @@ def _form(score: Scalar, with_product: set[Scalar], is_bias: Callable[[Scalar], 
     if len(inner) != 1 or not (score.dtype.is_float and inner[0].dtype.is_float and score.dtype.bits >= 16):
         return plain
     found = _form(inner[0], with_product, is_bias)
+    if score.op == "tanh" and found.scale and found.is_unmasked and not found.softcap:
+        return found._replace(scale=1.0, softcap=found.scale)
     if len(score.args) == 1:
         return found if score.op == "cast" else plain
     other = score.args[-2 if score.args[-1] is inner[0] else -1]
     if score.op == "add" or (score.op == "sub" and inner[0] is score.args[0]):
         if is_bias(other):
-            return found._replace(scale=None)
+            return found._replace(scale=None, softcap=None)
         return found._replace(mask=scalars.apply(score.op, found.mask, other.to(F32)))
     if score.op == "select":
         chosen = score.args[0] if inner[0] is score.args[1] else ~score.args[0]
-        return _Form(found.scale, select(chosen, found.mask, other.to(F32)), found.kept & chosen)
+        return found._replace(mask=select(chosen, found.mask, other.to(F32)), kept=found.kept & chosen)
     if score.op in ("mul", "div") and inner[0] is score.args[0] and 1e-20 < (other.number or 0) < 1e20:
         factor = other.number if score.op == "mul" else 1 / other.number
-        return _Form(found.scale and found.scale * factor, found.mask * factor, found.kept)
+        return found._replace(scale=found.scale and found.scale * factor, mask=found.mask * factor)
     return plain
 
 
@@ -138,8 +146,8 @@ def find_key_ranges(graph: Graph, context: Context) -> None:
         if not isinstance(op, Attention):
             continue
         form = _form(op.score, scalars.fed_by_operands(op.score), partial(_is_bias, op))
-        if form.mask.number == 0 and form.kept.number == 1:
-            op.scale = form.scale
+        if form.is_unmasked:
+            op.scale, op.softcap = form.scale, form.softcap
             continue
         used, count = form.mask.free | form.kept.free, sizes.extent_of(op.key)
         if (context.narrow is None and op.q.dtype is F32) or not _is_worthwhile(op, used, context):
@@ -156,8 +164,9 @@ def find_key_ranges(graph: Graph, context: Context) -> None:
         score = select((key >= ranges.begin) & (key < ranges.end), op.score.to(F32), -math.inf)
         if form.scale:
             product = next(node for node in scalars.walk(op.score) if node.op == "operand")
+            product = scalars.apply("tanh", product * form.softcap) if form.softcap else product
             score = select((key >= ranges.plain_begin) & (key < ranges.plain_end), product * form.scale, score)
-        op.score, op.scale, op.key_ranges = score, form.scale, ranges
+        op.score, op.scale, op.softcap, op.key_ranges = score, form.scale, form.softcap, ranges
     graph.insert_before(additions)
 
 

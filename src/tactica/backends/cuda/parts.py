@@ -245,6 +245,7 @@ def write_softmax(emitter: CudaEmitter, spec: AttentionSpec, rows: int, keys: in
         "QUERY_GROUP": QUERY_GROUP,
         "HAS_SCALE": spec.scale is not None,
         "SCALE": c.literal(spec.scale or 1.0, F32),
+        "SOFTCAP": c.literal(spec.softcap or 0.0, F32),
         "KEYS": keys,
         "ZERO_NANS": spec.zero_nans,
         "PAIR": f"pair_{spec.q.slot.dtype.name}",

@@ -58,6 +58,9 @@ template <int COLUMNS> struct Softmax {
         if (HAS_SCALE) inputs[block].load(batch, band, (start >> 4) + block, ARGUMENTS);
         inputs[block].finish(scores + 8 * block, batch, band, (start >> 4) + block, ARGUMENTS);
       }
+    } else if (SOFTCAP > 0) {
+#pragma unroll
+      for (int i = 0; i < KEYS / 2; ++i) scores[i] = fast_tanh(scores[i] * SOFTCAP);
     }
     if (!HAS_SCALE && next < end) prefetch(next, ARGUMENTS);
     if (KEY_COUNT % KEYS && start + KEYS > KEY_COUNT) {

@@ -78,7 +78,8 @@ extern "C" __global__ CLUSTER_SHAPE __launch_bounds__(THREADS) void KERNEL_NAME(
   Softmax<WIDTH> softmax(batch, 0, ARGUMENTS);
   copy_rows<16, HEAD_CHUNKS>(q, [&](int row, int chunk) { return origin_q(batch, row, chunk, ARGUMENTS); });
   const int begin = HAS_RANGES ? softmax.ranges.begin : 0, end = HAS_RANGES ? min(softmax.ranges.end, KEY_COUNT) : KEY_COUNT;
-  if (HAS_RANGES && softmax.ranges.plain_end >= end) softmax.ranges.plain_end = KEY_COUNT;  // The last tile needs no mask.
+  // The last tile needs no mask, since its scores past the end are set to -inf. A softcap would make those finite.
+  if (HAS_RANGES && SOFTCAP == 0 && softmax.ranges.plain_end >= end) softmax.ranges.plain_end = KEY_COUNT;
   // Rows past the end may be stale, and a weight of 0 would not hide a NaN there.
   auto before_end = [&](int key, Origin origin) { return Origin{origin.pointer, origin.inside && key < end}; };
   auto copy_keys = [&](int start) {
