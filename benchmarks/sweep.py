@@ -100,6 +100,7 @@ class Job:
 def serve(job: Job, pipe: Connection) -> None:
     warnings.simplefilter("ignore")
     faulthandler.enable()
+    os.dup2(2, 1)  # A failed export prints its whole graph from C++, which would bury the tables.
     torch.set_num_threads(1)
     while stage := pipe.recv():
         try:
