@@ -44,6 +44,18 @@ def test_short_rows_that_come_from_either_of_two_tensors_are_right(width):
     check(made, *runs, tolerance=0)
 
 
+@pytest.mark.parametrize("width", [2, 3, 5, 8])
+def test_a_value_that_only_one_side_of_a_where_reads_is_right(width):
+    """Left to itself, GCC 12 moves its load into that side, and so makes a masked load of it."""
+    made = model(
+        f"(float[N,{width}] a, float[N,{width}] b) => (y, z) {{ p = Mul(scale, a) above = Less(bar, b) "
+        "w = Where(above, p, other) y = ReduceSum(w) below = Not(above) z = Where(below, a, other) }",
+        {"scale": noise(width, seed=2), "bar": noise(width, seed=3), "other": np.float32(-0.5)},
+    )
+    runs = [{"a": noise(count, width), "b": noise(count, width, seed=1)} for count in (64, 9, 1)]
+    check(made, *runs, profiles=dict.fromkeys("ab", ((1, width), (64, width), (64, width))))
+
+
 def test_a_clip_keeps_nan_and_bounds_infinities():
     made = model("(float[?] x) => (y) { y = Clip(x, low, high) }", {"low": np.float32(0), "high": np.float32(6)})
     x = np.tile(np.float32([np.nan, np.inf, -np.inf, -1, 0, 3, 6, 7, -np.nan]), 9)

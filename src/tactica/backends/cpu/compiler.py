@@ -29,7 +29,8 @@ _FLAGS = (
 )  # fmt: skip
 _POSIX_FLAGS = ("-fPIC", "-lm")
 """On Windows, clang refuses the first, and the second names no library."""
-_GCC_FLAGS = ("-fvect-cost-model=dynamic", "-fno-thread-jumps", "-s")
+_GCC_FLAGS = ("-fvect-cost-model=dynamic", "-fno-thread-jumps", "-fno-tree-sink", "-s")
+"""A load that sinks into one side of a Where becomes a masked load, which GCC 12 vectorizes wrongly."""
 # A new session would also get a share of the CPU of its own, whatever the build's priority.
 _OWN_GROUP: dict[str, Any] = {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
 _TIME_LIMIT = 600
