@@ -56,6 +56,16 @@ def test_a_value_that_only_one_side_of_a_where_reads_is_right(width):
     check(made, *runs, profiles=dict.fromkeys("ab", ((1, width), (64, width), (64, width))))
 
 
+@pytest.mark.parametrize("row", [(2,), (3,), (4,), (7,), (16, 3), (7, 7, 2)])
+@pytest.mark.parametrize("name", ["float", "double"])
+def test_a_sum_over_short_rows_that_are_read_backwards_counts_each_term_once(name, row):
+    made = model(
+        f"({name}[N,{','.join(map(str, row))}] x) => (y) {{ r = Slice(x, back, first, back, back) y = ReduceSum(r) }}",
+        {"back": np.int64([-1]), "first": np.int64([-99])},
+    )
+    check(made, *({"x": noise(rows, *row, dtype="f" if name == "float" else "d")} for rows in (130, 37, 1)))
+
+
 def test_a_clip_keeps_nan_and_bounds_infinities():
     made = model("(float[?] x) => (y) { y = Clip(x, low, high) }", {"low": np.float32(0), "high": np.float32(6)})
     x = np.tile(np.float32([np.nan, np.inf, -np.inf, -1, 0, 3, 6, 7, -np.nan]), 9)

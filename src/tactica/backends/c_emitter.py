@@ -15,7 +15,7 @@ from tactica.ir.sizes import Atom, Monomial, Shape, Size
 
 from . import c_operations as c
 from .overflow import must_be_finite
-from .specs import TRUE, Slot, Store
+from .specs import TRUE, Slot, Store, moving
 
 _MAX_UNROLLED_TRIPS = 7
 _MAX_UNROLLED_COPIES = 64
@@ -33,6 +33,22 @@ def by_varying_factor(size: Size) -> tuple[dict[Monomial, Size], int]:
         else:
             constant = coefficient
     return groups, constant
+
+
+def unrolled_tail(variables: Shape) -> Shape:
+    """The innermost variables, as far as their loops are all unrolled."""
+    tail: Shape = ()
+    for variable in reversed(moving(variables)):
+        if _trips(variable) == 1 or math.prod(map(_trips, (variable, *tail))) > _MAX_UNROLLED_COPIES:
+            break
+        tail = (variable, *tail)
+    return tail
+
+
+def _trips(variable: Size) -> int:
+    """1 for a loop that is too long to unroll."""
+    extent = sizes.extent_of(variable)
+    return extent if isinstance(extent, int) and extent <= _MAX_UNROLLED_TRIPS else 1
 
 
 def _integer(number: int) -> str:
@@ -105,16 +121,17 @@ class Emitter(Writer):
         self._names[scalar] = text
 
     @contextlib.contextmanager
-    def loops(self, variables: Shape, innermost_pragma: str = "") -> Iterator[None]:
-        moving = [variable for variable in variables if not isinstance(variable, int)]
+    def loops(self, variables: Shape, innermost_pragma: str = "", around: Shape = ()) -> Iterator[None]:
+        """`around` has the variables of loops that the body will open, whose copies count towards the limit."""
+        variables = moving(variables)
         with contextlib.ExitStack() as stack:
-            counts = [n if isinstance(n, int) and n <= _MAX_UNROLLED_TRIPS else 1 for n in map(sizes.extent_of, moving)]
-            for at, variable in enumerate(moving):
+            counts = list(map(_trips, (*variables, *around)))
+            for at, variable in enumerate(variables):
                 name, extent = self.fresh(), sizes.extent_of(variable)
                 kind, end = self.index_type(extent), self.size(extent)
                 if counts[at] > 1:
                     self.line(self.unroll_pragma(counts[at] if math.prod(counts[at:]) <= _MAX_UNROLLED_COPIES else 1))
-                elif variable is moving[-1] and innermost_pragma:
+                elif variable is variables[-1] and innermost_pragma:
                     self.line(innermost_pragma)
                 stack.enter_context(self.scope(f"for ({kind} {name} = 0; {name} < {end}; ++{name})"))
                 self.define(variable, name)
@@ -252,19 +269,23 @@ class Emitter(Writer):
         self.values(list(filter(is_ready, scalars.walk(*roots, into=lambda node: not is_ready(node)))))
 
     def _reductions(self, alike: list[Scalar]) -> None:
-        first, (kind, variables) = alike[0], alike[0].detail
+        first, variables = alike[0], alike[0].detail.variables
         self.hoist(first.args, variables)
         waiting = {node for node in alike if node not in self._names}
         group = [n for n in alike if n in waiting and waiting.isdisjoint(scalars.walk(*n.args, into=self._is_new))]
         bodies = [node.args[0] for node in group]
         self.hoist(bodies, variables)
-        totals = [self.fresh() for _ in group]
-        for total, node in zip(totals, group, strict=True):
-            start = c.literal(scalars.identity(kind, node.dtype).number, node.dtype)
-            self.line(f"{self.accumulator_type(node)} {total} = {start};")
+        totals = self.accumulators(group)
         self.accumulate(group, totals)
         for total, node in zip(totals, group, strict=True):
             self._names[node] = self.let(c.value_type(node.dtype), total)
+
+    def accumulators(self, group: list[Scalar]) -> list[str]:
+        totals = [self.fresh() for _ in group]
+        for total, node in zip(totals, group, strict=True):
+            start = c.literal(scalars.identity(node.detail.kind, node.dtype).number, node.dtype)
+            self.line(f"{self.accumulator_type(node)} {total} = {start};")
+        return totals
 
     def _is_new(self, node: Scalar) -> bool:
         return node not in self._names
@@ -273,10 +294,12 @@ class Emitter(Writer):
         return c.value_type(reduction.dtype)
 
     def accumulate(self, group: list[Scalar], totals: list[str], pragma: str = "") -> None:
-        kind, variables = group[0].detail
-        with self.loops(variables, pragma):
-            for total, node, term in zip(totals, group, self.values([node.args[0] for node in group]), strict=True):
-                self.line(f"{total} = {self.combined(kind, node.dtype, total, term)};")
+        with self.loops(group[0].detail.variables, pragma):
+            self.fold(group, totals, self.values([node.args[0] for node in group]))
+
+    def fold(self, group: list[Scalar], totals: list[str], terms: list[str]) -> None:
+        for total, node, term in zip(totals, group, terms, strict=True):
+            self.line(f"{total} = {self.combined(node.detail.kind, node.dtype, total, term)};")
 
     def report_overflow(self, condition: str) -> None:
         self.reports = True

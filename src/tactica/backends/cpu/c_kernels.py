@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from tactica.backends import c_operations as c
 from tactica.backends import specs
-from tactica.backends.c_emitter import Emitter
+from tactica.backends.c_emitter import Emitter, unrolled_tail
 from tactica.backends.portable import PortableKernel
 from tactica.backends.specs import LoopSpec, Slot, Store
 from tactica.backends.tactics import NAME, Implementation, PendingLaunch, Source
@@ -103,7 +103,15 @@ class CpuEmitter(Emitter):
 
     def accumulate(self, group: list[Scalar], totals: list[str], pragma: str = "") -> None:
         kind, variables = group[0].detail
-        if kind == "mul" or not all(node.dtype.is_float for node in group):
+        moving, row = specs.moving(variables), unrolled_tail(variables)
+        if 0 < len(row) < len(moving):
+            # GCC 12 counts terms twice when it vectorizes a loop that adds several to one total, out of memory's order.
+            with self.loops(moving[: -len(row)], around=row):
+                subtotals = self.accumulators(group)
+                with self.loops(row):
+                    self.fold(group, subtotals, self.values([node.args[0] for node in group]))
+                self.fold(group, totals, subtotals)
+        elif kind == "mul" or not all(node.dtype.is_float for node in group):
             super().accumulate(group, totals, pragma)
         elif kind == "add":
             super().accumulate(group, totals, f"#pragma omp simd reduction(+:{','.join(totals)})")
