@@ -1,5 +1,6 @@
 """Models whose form strains a code generator or the tuner."""
 
+import numpy as np
 import pytest
 from support import check, model, noise
 
@@ -39,3 +40,19 @@ def test_a_dim_with_no_profile_may_have_to_be_one(device, rest):
 def test_a_dim_with_no_profile_may_have_to_be_zero(device):
     made = model("(float[N,6] x) => (float[0,2,3] y) { y = Reshape<allowzero=1>(x, shape) }", {"shape": [0, 2, 3]})
     check(made, {"x": noise(0, 6)}, device=device)
+
+
+def test_a_dim_with_no_profile_may_have_to_be_zero_under_padding(device):
+    made = model("(float[N] x) => (float[2] y) { p = Pad(x, ends) y = Add(p, z) }", {"ends": [0, 2], "z": noise(2)})
+    check(made, {"x": noise(0)}, device=device)
+
+
+def test_a_dim_that_is_one_at_opt_may_broadcast_against_a_size_that_an_input_gives(device):
+    made = model(
+        """(float[2,4] x, int64[1] before, float[?,4] z, int64[?,1] at) => (y) {
+            ends = Concat<axis=0>(before, rest) p = Pad(x, ends) s = Add(p, z) y = GatherElements<axis=1>(s, at) }""",
+        {"rest": [0, 0, 0]},
+    )
+    profile = {"z": ((1, 4), (1, 4), (9, 4)), "at": ((1, 1), (3, 1), (9, 1))}
+    given = {"x": noise(2, 4), "before": np.int64([1]), "at": np.int64([[3], [0], [2]])}
+    check(made, *({**given, "z": noise(rows, 4, seed=1)} for rows in (1, 3)), device=device, profiles=profile)

@@ -106,11 +106,13 @@ def with_batches(points: Points, graph: Graph, symbols: Symbols, tokens: str) ->
 def _check_profile(finder: _Finder, report: BuildReport, has_valid_ends: bool) -> None:
     symbols = finder.symbols
     given = [name for name in symbols.origins if name not in symbols.guessed]
-    needs = [need for need in finder.needs if not symbols.is_guess(need.condition) and not need.assumed]
     for label, position in (("opt", 1), ("min", 0), ("max", 2))[: 3 if has_valid_ends else 1]:
         ends = {name: symbols.ranges[name][position // 2] for name in given} if label != "opt" else {}
         point = Values({**symbols.hints, **ends})
-        if need := next((need for need in needs if not point(need.condition)), None):
+        unmet = (need for need in finder.needs if not point(need.condition))
+        # Past an assumption that fails, the needs are another plan's to state.
+        need = next((need for need in unmet if need.assumed or not symbols.is_guess(need.condition)), None)
+        if need and not need.assumed:
             shapes = {name: three[position] for name, three in symbols.profile.shapes.items()}
             reason = constraints.explain(need, point, symbols.origins, shapes)
             if label == "opt":

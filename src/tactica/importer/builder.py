@@ -316,7 +316,7 @@ class Builder:
         return size if sizes.lo(size) >= 0 else sizes.make_atom("max", (size, 0), 0, sizes.hi(size), [size])
 
     def require_equal(self, a: Size, b: Size, need: str) -> None:
-        if 0 in (a, b) and sizes.eq(a, b) == 0 and self.symbols.from_inputs(a + b) and self.symbols.is_guess(a + b):
+        if sizes.eq(a, b) == 0 and self.symbols.would_vanish(a - b):
             raise NeedsExample(f"{self.node} needs an empty input, and dims with no profile are taken not to be 0")
         self.require(sizes.eq(a, b), need, a, b)
 

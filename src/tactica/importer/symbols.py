@@ -58,6 +58,10 @@ class Symbols:
     def is_guess(self, size: Size) -> bool:
         return any(atom.args[0] in self.guessed for atom in sizes.free(size))
 
+    def would_vanish(self, size: Size) -> bool:
+        """Whether a size that rests on guessed dims of the inputs is 0 where those are empty."""
+        return self.from_inputs(size) and self.is_guess(size) and Values(dict.fromkeys(self.hints, 0))(size) == 0
+
     def from_inputs(self, size: Size) -> bool:
         """Whether the size is known before anything has run."""
         return all(atom.args[0] in self.origins for atom in sizes.free(size))
