@@ -1,6 +1,7 @@
 import differential
 import mutations
 import pytest
+import short_rows
 from support import check, model, noise
 
 import tactica
@@ -11,6 +12,11 @@ from tactica.ir import sizes
 @pytest.mark.parametrize("seed", range(80))
 def test_a_random_graph_is_right_at_every_shape(seed, device):
     assert differential.check(seed, device) is None
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_random_formulas_over_short_rows_are_right(seed, device):
+    assert short_rows.wrong_outputs(seed, device) == []
 
 
 @pytest.mark.parametrize("seed", range(10))
