@@ -144,6 +144,20 @@ def test_find_package_finds_it_once_installed(built, tmp_path):
     assert subprocess.call([tmp_path / "build" / "main", weights]) == 0
 
 
+def test_an_optimized_build_sums_what_a_where_picks_from_short_rows(tmp_path):
+    """The sanitizers keep the other builds from being vectorized."""
+    needs("cmake", "cc")
+    made = model(
+        "(float[N,3] a, float[N,3] b) => (y) { above = Less(bar, b) w = Where(above, a, other) y = ReduceSum(w) }",
+        {"bar": noise(3, seed=2), "other": np.float32(-0.5)},
+    )
+    export(tactica.build(made, dict.fromkeys("ab", ((1, 3), (64, 3), (64, 3))), "cpu"), tmp_path / "picks")
+    build(tmp_path / "picks", tmp_path / "build", "-DCMAKE_BUILD_TYPE=Release")
+    call = {"a": noise(64, 3), "b": noise(64, 3, seed=1)}
+    (got,) = Runner([tmp_path / "build" / "run"]).results(tmp_path, [call], ["y"])
+    assert_close(got, reference(made, call), 1e-5)
+
+
 def test_it_runs_on_aarch64(tmp_path):
     compiler, qemu = needs("aarch64-linux-gnu-gcc", "qemu-aarch64")
     export(engine := mixed_engine((1, 200)), tmp_path / "mixed")
