@@ -44,16 +44,17 @@ def test_short_rows_that_come_from_either_of_two_tensors_are_right(width):
     check(made, *runs, tolerance=0)
 
 
-@pytest.mark.parametrize("width", [2, 3, 5, 8])
-def test_a_value_that_only_one_side_of_a_where_reads_is_right(width):
+@pytest.mark.parametrize("width", [2, 3, 5, 7])
+@pytest.mark.parametrize(("name", "dtype"), [("float", np.float32), ("int32", np.int32)])
+def test_a_value_that_only_one_side_of_a_where_reads_is_right(name, dtype, width):
     """Left to itself, GCC 12 moves its load into that side, and so makes a masked load of it."""
     made = model(
-        f"(float[N,{width}] a, float[N,{width}] b) => (y, z) {{ p = Mul(scale, a) above = Less(bar, b) "
-        "w = Where(above, p, other) y = ReduceSum(w) below = Not(above) z = Where(below, a, other) }",
-        {"scale": noise(width, seed=2), "bar": noise(width, seed=3), "other": np.float32(-0.5)},
+        f"({name}[N,{width}] a, {name}[N,{width}] b) => (y) {{ "
+        "above = Less(bar, b) w = Where(above, a, other) y = ReduceSum(w) }",
+        {"bar": dtype(9 * noise(width, seed=2)), "other": dtype(-2)},
     )
-    runs = [{"a": noise(count, width), "b": noise(count, width, seed=1)} for count in (64, 9, 1)]
-    check(made, *runs, profiles=dict.fromkeys("ab", ((1, width), (64, width), (64, width))))
+    runs = [{"a": dtype(9 * noise(n, width)), "b": dtype(9 * noise(n, width, seed=1))} for n in (64, 9, 1)]
+    check(made, *runs, profiles=dict.fromkeys("ab", ((1, width), (64, width), (64, width))), tolerance=1e-5)
 
 
 @pytest.mark.parametrize("row", [(2,), (3,), (4,), (7,), (16, 3), (7, 7, 2)])

@@ -148,14 +148,14 @@ def test_an_optimized_build_sums_what_a_where_picks_from_short_rows(tmp_path):
     """The sanitizers keep the other builds from being vectorized."""
     needs("cmake", "cc")
     made = model(
-        "(float[N,3] a, float[N,3] b) => (y) { above = Less(bar, b) w = Where(above, a, other) y = ReduceSum(w) }",
-        {"bar": noise(3, seed=2), "other": np.float32(-0.5)},
+        "(int32[N,3] a, int32[N,3] b) => (y) { above = Less(bar, b) w = Where(above, a, other) y = ReduceSum(w) }",
+        {"bar": np.int32([2, 1, -3]), "other": np.int32(-2)},
     )
     export(tactica.build(made, dict.fromkeys("ab", ((1, 3), (64, 3), (64, 3))), "cpu"), tmp_path / "picks")
     build(tmp_path / "picks", tmp_path / "build", "-DCMAKE_BUILD_TYPE=Release")
-    call = {"a": noise(64, 3), "b": noise(64, 3, seed=1)}
+    call = {"a": np.int32(9 * noise(64, 3)), "b": np.int32(9 * noise(64, 3, seed=1))}
     (got,) = Runner([tmp_path / "build" / "run"]).results(tmp_path, [call], ["y"])
-    assert_close(got, reference(made, call), 1e-5)
+    assert_close(got, reference(made, call), 0)
 
 
 def test_it_runs_on_aarch64(tmp_path):
