@@ -18,7 +18,7 @@ SLICES = {
         f"{OVERFLOW}test_a_faint_input_on_the_gpu_raises_and_is_right_when_repeated",
         f"{OVERFLOW}test_silence_and_one_loud_value_among_faint_ones_pass_on_the_gpu",
     ],
-    "sm_90,processors=16,seed=2": [f"{DECODING}test_one_query_reads_no_key_past_its_length[64-heads0--1]"],
+    "sm_90,processors=16,seed=2": [f"{DECODING}test_one_query_reads_no_key_past_its_length[64-heads0--1-0.0]"],
     "sm_86,seed=1": [*UNTIMED, f"{TACTICS}test_the_first_choices_are_right[layer-norm]"],
     "sm_90,processors=4,seed=1": [*UNTIMED, f"{TACTICS}test_every_tactic_is_right_in_fp16[product-odd-columns]"],
     "sm_90,seed=3": [
