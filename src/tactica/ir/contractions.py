@@ -148,7 +148,7 @@ class Attention(Contraction):
     scale: float | None = None
     """The positive number that `score` is the product times: at every key, or with `key_ranges` at the plain ones."""
     softcap: float | None = None
-    """If given, `scale` multiplies the tanh of the product times this, in the product's place."""
+    """If given, such a score is `scale * tanh(softcap * product)`. So this is the inner factor, and not the cap."""
     key_ranges: KeyRanges | None = None
     """What `score` implies for a kernel that skips keys."""
     operand_names = ("q", "k", "v")

@@ -48,9 +48,9 @@ def _is_opt_alone(three: Any) -> bool:
 
 def read(graph: onnx.GraphProto, given: Any, values: Mapping[str, Any] | None) -> Profile:
     """An input's own name counts first, then the last pattern that matches it, and then the names of its dims."""
-    specs = input_specs(graph)
     if isinstance(given, Profile):
         return given
+    specs = input_specs(graph)
     if not isinstance(given, Mapping):
         raise ShapeError(f"a profile maps input names to (min, opt, max) shapes; {given!r} does not.")
     names, lengths = [spec.name for spec in specs], set(_cache_lengths(graph))

@@ -105,7 +105,7 @@ class CpuEmitter(Emitter):
         kind, variables = group[0].detail
         moving, row = specs.moving(variables), unrolled_tail(variables)
         if 0 < len(row) < len(moving):
-            # GCC 12 counts terms twice when it vectorizes a loop that adds several to one total, out of memory's order.
+            # GCC 12 counts terms twice if a loop adds a permuted row to one total, so each row gets a subtotal.
             with self.loops(moving[: -len(row)], around=row):
                 subtotals = self.accumulators(group)
                 with self.loops(row):

@@ -271,10 +271,11 @@ class CudaEmitter(Emitter):
             return "fast_tanh({0} * fmaf({0} * {0}, {2}, {1}))".format(self.value(x), *factors)
         product, scale = _scaled(node)
         for gate, x in itertools.permutations(product.args) if product.op == "mul" else ():
-            if gate.op == "sigmoid" and (found := _scaled(gate.args[0])) and x in (gate.args[0], found[0]):
-                inner = f"{self.value(x)} * {c.literal((1 if x is gate.args[0] else found[1]) / 2, F32)}"
-                half = f"{self.value(x)} * {c.literal(scale / 2, F32)}"
-                return f"fmaf({half}, fast_tanh({inner}), {half})"
+            if gate.op == "sigmoid":
+                source, slope = (x, 1.0) if gate.args[0] is x else _scaled(gate.args[0])
+                if source is x:
+                    inner, half = (f"{self.value(x)} * {c.literal(factor / 2, F32)}" for factor in (slope, scale))
+                    return f"fmaf({half}, fast_tanh({inner}), {half})"
             for squashed, one in itertools.permutations(gate.args) if gate.op == "add" else ():
                 if squashed.op in ("erf", "tanh") and one.number == 1:
                     scaled = f"{self.value(x)} * {c.literal(scale, F32)}"

@@ -114,8 +114,8 @@ def _calls(
         dims = [{}] if given.shapes else [profiling.dims_at(profile, at) for at in _RUN_ORDER]
         yield from ((profiling.completed(space, *point)[1], profile) for point in zip(points, dims, strict=True))
         ragged = None if given.shapes or profile.shapes else space.scaled(2, 0.3, 5)
-        if ragged and samples.holds(profile, space.call_at(ragged).shapes):
-            yield space.call_at(ragged), profile
+        if ragged and samples.holds(profile, (call := space.call_at(ragged)).shapes):
+            yield call, profile
 
 
 def _holding(listed: Sequence[Profile], given: Example) -> Sequence[Profile]:
