@@ -28,6 +28,17 @@ def test_real_transforms_cut_and_pad_their_input(device, length):
     agrees(device, "DFT", [noise(2, 9, 3, 2), given], oracle=in_numpy(np.fft.irfft, n=length), inverse=1, **settings)
 
 
+@pytest.mark.parametrize("lengths", [[20], [2 * 1009], [2, 21, 400]], ids=str)
+def test_first_and_middle_bins_of_a_real_signal_are_exactly_real(device, lengths):
+    runs = [[noise(8, length, 1)] for length in lengths]
+    engine = agrees(device, "DFT", *runs, opset=17, oracle=in_numpy(np.fft.fft), tolerance=1e-6)
+    for length, (x,) in zip(lengths, runs, strict=True):
+        bins = [0] if length % 2 else [0, length // 2]
+        y, wanted = engine.run({"x0": x})["y"][:, bins], np.fft.rfft(x[..., 0])[:, bins]
+        assert not y[..., 1].any()
+        np.testing.assert_allclose(np.arctan2(y[..., 1], y[..., 0]), np.pi * (wanted.real < 0), rtol=1e-6)
+
+
 def test_short_time_transform_of_any_duration(device):
     step, window = Fixed(16, np.int64), Fixed(np.hanning(40), np.float32)
     engine = agrees(device, "STFT", [noise(2, 300, 1), step, window], [noise(1, 40, 1), step, window], opset=17)

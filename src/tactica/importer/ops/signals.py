@@ -105,8 +105,15 @@ def _as_convolution(g: Builder, x: Tensor, count: Size, sign: int) -> Tensor:
 
 def _transformed(g: Builder, x: Tensor, count: Size, sign: int) -> Tensor:
     """The first `count` bins of each row of x[row, position, part]."""
-    radices = _radices(x.shape[1]) if isinstance(x.shape[1], int) else None
-    return _in_stages(g, x, radices, count, sign) if radices else _as_convolution(g, x, count, sign)
+    _, length, parts = x.shape
+    radices = _radices(length) if isinstance(length, int) else None
+    y = _in_stages(g, x, radices, count, sign) if radices else _as_convolution(g, x, count, sign)
+
+    def of_real_signal(row: Size, k: Size, part: Size) -> Scalar:
+        """The DC and Nyquist bins are real. Rounding noise there would flip their phase between pi and -pi."""
+        return select(part * sizes.eq(2 * k % length, 0), _real(0), y[row, k, part])
+
+    return g.loop(y.shape, of_real_signal) if parts == 1 else y
 
 
 def _parts(g: Builder, x: Tensor) -> int:
