@@ -324,27 +324,39 @@ class CudaEmitter(Emitter):
             groups.setdefault((store.slot, store.mask), []).append((store.address, store.value))
         for (slot, mask), items in groups.items():
             tests = [*([condition] if condition else []), *([] if mask is TRUE else [self.value(mask)])]
+            values, runs = [value for _, value in items], list(_runs(items, slot.dtype.itemsize))
+            # Words are watched before their store, since ptxas would copy each one that is read after it.
+            watches_words = slot.watched and self._by_largest(values) and all(run[1:] for _, run in runs)
             with self.scope(f"if ({' && '.join(tests)})") if tests else contextlib.nullcontext():
-                for address, run in _runs(items, slot.dtype.itemsize):
+                for address, run in runs:
                     target = f"{self.buffer(slot)} + {self.size(address)}"
                     if len(run) == 1:
                         self.line(f"*({target}) = {c.encoded(slot.dtype, self.value(run[0]))};")
                         continue
                     each = 4 // slot.dtype.itemsize
                     words = [self._packed(run[at : at + each], slot.dtype) for at in range(0, len(run), each)]
+                    words = list(map(self._keep_largest, words)) if watches_words else words
                     self.line(f"*(Words<{len(words)}> *)({target}) = Words<{len(words)}>{{{{{', '.join(words)}}}}};")
-                if slot.watched:
-                    self.watch([value for _, value in items])
-                self.watch_finite([value for _, value in items])
+                if slot.watched and not watches_words:
+                    self.watch(values)
+                self.watch_finite(values)
+
+    def _by_largest(self, values: Sequence[Scalar]) -> bool:
+        return self.keeps_largest and len(values) % 2 == 0 and infinity_means_overflow(values[0])
+
+    def _keep_largest(self, pair: str) -> str:
+        """Names a pair of halves, and takes it into `largest`."""
+        self.has_largest, name = True, self.let("u32", pair)
+        self.line(f"largest = larger_halves(largest, {name});")
+        return name
 
     def watch(self, values: Sequence[Scalar]) -> None:
         """Report if float16 cannot hold any of these. Give them in the order in which they were packed."""
         names, is_simple = self.values(values), infinity_means_overflow(values[0])
         pairs = list(zip(names[::2], names[1::2], strict=False))
-        if is_simple and self.keeps_largest and len(names) % 2 == 0:
-            self.has_largest = True
-            for a, b in pairs:
-                self.line(f"largest = larger_halves(largest, {a}, {b});")
+        if self._by_largest(values):
+            for pair in pairs:
+                self._keep_largest(_word(pair, F16))
             return
         tests = [f"{'infinite' if is_simple else 'overflowing'}_halves({a}, {b})" for a, b in pairs]
         self.report_overflow(" | ".join(tests + [f"overflows_float16({names[-1]})"] * (len(names) % 2)))

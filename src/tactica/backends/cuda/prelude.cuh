@@ -36,12 +36,12 @@ INLINE unsigned halves_of_size(unsigned pair, unsigned size) {
 }
 INLINE unsigned infinite_halves(float a, float b) { return halves_of_size(pair_float16(a, b), 0x7c00u); }
 // A GEMM keeps its largest half of each tile, which costs one instruction a pair, and tests only that. NaN loses.
-INLINE unsigned larger_halves(unsigned largest, float a, float b) {
+INLINE unsigned larger_halves(unsigned largest, unsigned pair) {
 #if __CUDA_ARCH__ >= 800
-  asm("{ .reg .b32 x; abs.f16x2 x, %1; max.f16x2 %0, %0, x; }" : "+r"(largest) : "r"(pair_float16(a, b)));
+  asm("{ .reg .b32 x; abs.f16x2 x, %1; max.f16x2 %0, %0, x; }" : "+r"(largest) : "r"(pair));
   return largest;
 #else
-  return largest | infinite_halves(a, b) & 0x7c007c00u;
+  return largest | halves_of_size(pair, 0x7c00u) & 0x7c007c00u;
 #endif
 }
 // Rounding toward zero keeps an infinity, and gives 65504 for every finite float from there on.
