@@ -352,13 +352,14 @@ class CudaEmitter(Emitter):
 
     def watch(self, values: Sequence[Scalar]) -> None:
         """Report if float16 cannot hold any of these. Give them in the order in which they were packed."""
-        names, is_simple = self.values(values), infinity_means_overflow(values[0])
+        names = self.values(values)
         pairs = list(zip(names[::2], names[1::2], strict=False))
         if self._by_largest(values):
             for pair in pairs:
                 self._keep_largest(_word(pair, F16))
             return
-        tests = [f"{'infinite' if is_simple else 'overflowing'}_halves({a}, {b})" for a, b in pairs]
+        test = "infinite_halves" if infinity_means_overflow(values[0]) else "overflowing_halves"
+        tests = [f"{test}({a}, {b})" for a, b in pairs]
         self.report_overflow(" | ".join(tests + [f"overflows_float16({names[-1]})"] * (len(names) % 2)))
 
     def _packed(self, values: Sequence[Scalar], dtype: DType) -> str:
