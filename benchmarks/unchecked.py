@@ -16,8 +16,9 @@ from benchmarks.workloads import ALL, MODELS, Workload
 from tactica.autotune.selection import Selector
 from tactica.plan.plan import GENERIC
 
-OVERFLOW, FAINT = "tactica.backends.describe.may_overflow", "tactica.compiler.pipeline.check_on_device"
-WITHOUT = {"neither": (OVERFLOW, FAINT), "no overflow check": (OVERFLOW,)}
+OVERFLOW = "tactica.backends.describe.may_overflow", "tactica.passes.overflow_checks._can_check"
+FAINT = "tactica.compiler.pipeline.check_on_device"
+WITHOUT = {"neither": (*OVERFLOW, FAINT), "no overflow check": OVERFLOW}
 CONTEXTS = 4
 """Each engine's time is the mean of so many contexts', since it also depends on where their memory lies."""
 

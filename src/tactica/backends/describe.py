@@ -90,8 +90,9 @@ class _Describer:
         whole = tensor.whole
         if whole not in self.slots:
             fixed = whole.phase is Phase.WEIGHTS and self._op.output.phase is not Phase.WEIGHTS
-            watched = tensor in self._op.outputs and may_overflow(self._op, tensor)
-            self.slots[whole] = Slot(len(self.slots), whole.stored_as, whole.numel, fixed, watched, whole.is_finite)
+            narrowed = tensor in self._op.outputs and tensor.is_narrowed
+            flags = fixed, narrowed and may_overflow(self._op, tensor), whole.is_finite, narrowed
+            self.slots[whole] = Slot(len(self.slots), whole.stored_as, whole.numel, *flags)
         return self.slots[whole]
 
     def _flattened(self, load: Scalar) -> Scalar:

@@ -70,9 +70,9 @@ class Stages:
         return target
 
     def loaded(self, result: Strided, row: Size, column: Size) -> Scalar:
-        """An element of what the library stored, which cannot itself report an overflow."""
+        """An element of what the library stored, which cannot report an overflow that the epilogue may hide."""
         value = result.load(row, column)
-        is_watched = result.slot.dtype is F16 and self._spec.store.slot.watched
+        is_watched = result.slot.dtype is F16 and self._spec.store.slot.narrowed
         return scalars.apply("finite", value) if is_watched else value
 
     def finish(self, result: Scalar | None) -> Implementation:

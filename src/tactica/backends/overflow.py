@@ -6,7 +6,7 @@ import math
 
 from tactica.ir import scalars
 from tactica.ir.contractions import Attention
-from tactica.ir.dtypes import F16, F32
+from tactica.ir.dtypes import F16
 from tactica.ir.infinities import may_make_infinity
 from tactica.ir.ops import LoopNest, Op
 from tactica.ir.scalars import Scalar
@@ -39,7 +39,7 @@ def _fits(value: Scalar, operand_fits: bool) -> bool:
 
 def may_overflow(op: Op, output: Tensor) -> bool:
     """A tensor that is float16 in the model overflows there too, so only narrowed ones count."""
-    if output.dtype is not F32 or output.stored_as is not F16:
+    if not output.is_narrowed or output.is_checked_by_reader:
         return False
     if isinstance(op, Attention):  # Its result is a mean of its values.
         return not _fits(op.epilogue, op.v.stored_as is F16)

@@ -28,9 +28,11 @@ class Slot:
     fixed: bool = False
     """Whether it holds weights, which nothing writes once the engine is loaded."""
     watched: bool = False
-    """Whether the step stores float32 values here as float16, and must report a finite one that becomes infinite."""
+    """Whether the step must report a finite value that becomes infinite as it is stored here."""
     finite: bool = False
     """As `Tensor.is_finite`."""
+    narrowed: bool = False
+    """Whether the step stores float32 values here as float16, watched or not."""
 
     def __repr__(self) -> str:
         return f"b{self.index}"

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tactica.ir import scalars, sizes
-from tactica.ir.dtypes import DType
+from tactica.ir.dtypes import F16, F32, DType
 from tactica.ir.scalars import Scalar
 from tactica.ir.sizes import Shape, Size
 from tactica.ir.weights import is_foldable
@@ -79,6 +79,8 @@ class Tensor:
     """Whether it must be in memory, row-major and in its own type, as the host and primitives expect."""
     is_finite: bool = field(default=False, init=False)
     """Whether it is known to hold no infinity while the model's inputs hold none."""
+    is_checked_by_reader: bool = field(default=False, init=False)
+    """Whether the GEMM that reads it reports its overflow, so that its store need not."""
 
     def __post_init__(self) -> None:
         if self.data is not None:
@@ -108,6 +110,11 @@ class Tensor:
     @property
     def stored_as(self) -> DType:
         return self.whole.storage or self.dtype
+
+    @property
+    def is_narrowed(self) -> bool:
+        """Whether it can overflow where the model does not."""
+        return self.dtype is F32 and self.stored_as is F16
 
     @property
     def axis_order(self) -> list[int]:

@@ -24,7 +24,7 @@ class Policy:
     """The nodes that made such a tensor, named or not."""
     all_large: bool = False
     assumes_finite: bool = True
-    """Whether a pass may multiply data by zeros that the model lacks. It must mark that data as `finite`."""
+    """Whether a pass may take data to hold no infinity or NaN. It must mark that data as `finite`."""
 
     wide: set[Tensor] = field(default_factory=set)
     """The tensors that need the digits of float32."""

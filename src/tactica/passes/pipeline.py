@@ -33,6 +33,7 @@ from .multi_output_fusion import fuse_multi_output
 from .norm_folding import fold_norms
 from .operand_swapping import swap_operands
 from .operands import prepare_operands, prepare_recurrent_weights
+from .overflow_checks import defer_overflow_checks
 from .precision import choose_storage
 from .projection_shortcuts import merge_projection_shortcuts
 from .rolls import recognize_rolls
@@ -86,6 +87,7 @@ MEMORY: list[Pass] = [
     fuse_multi_output,
     add_epilogue_outputs,
     group_loops,
+    defer_overflow_checks,  # After all that changes an epilogue or a tensor's readers.
 ]
 """These decide what is stored, and how. Their copies are deliberate, so views are no longer composed."""
 _FUSING = {

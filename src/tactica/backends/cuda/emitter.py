@@ -181,6 +181,8 @@ class CudaEmitter(Emitter):
         """While it is a list, loads are assigned to members of a struct, whose declarations it gains."""
         self.keeps_largest = self.has_largest = False
         """Whether `watch` may leave its test to the template, through the variable `largest`, and whether it has."""
+        self.nan_is_largest = False
+        """Whether that test also finds NaN, and so does the work of a stored value's `finite` mark."""
         self._is_long = self._has_direction = False
 
     @classmethod
@@ -339,6 +341,8 @@ class CudaEmitter(Emitter):
                     self.line(f"*(Words<{len(words)}> *)({target}) = Words<{len(words)}>{{{{{', '.join(words)}}}}};")
                 if slot.watched and not watches_words:
                     self.watch(values)
+                if slot.watched and self._by_largest(values) and self.nan_is_largest:
+                    values = [value.args[0] if value.op == "finite" else value for value in values]
                 self.watch_finite(values)
 
     def _by_largest(self, values: Sequence[Scalar]) -> bool:
@@ -347,7 +351,7 @@ class CudaEmitter(Emitter):
     def _keep_largest(self, pair: str) -> str:
         """Names a pair of halves, and takes it into `largest`."""
         self.has_largest, name = True, self.let("u32", pair)
-        self.line(f"largest = larger_halves(largest, {name});")
+        self.line(f"largest = larger_halves<{int(self.nan_is_largest)}>(largest, {name});")
         return name
 
     def watch(self, values: Sequence[Scalar]) -> None:

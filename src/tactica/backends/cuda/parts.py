@@ -154,13 +154,13 @@ def write_epilogue(
 
     emitter.exact = exact_nodes(roots)
     given_values = f"const {'float' if result.is_float else 'int'} *result" + ", u32 &largest" * watches_by_tile
-    emitter.keeps_largest = watches_by_tile
+    emitter.keeps_largest, emitter.nan_is_largest = watches_by_tile, spec.store.value.op == "finite"
     two_step_struct(emitter, "Epilogue", roots, place, given_values, finish)
     emitter.keeps_largest = False
     if watches_by_tile:
         with function(emitter, "void watch_tile(u32 largest", {}):
             if emitter.has_largest:
-                emitter.report_overflow("halves_of_size(largest, 0x7c00u)")
+                emitter.report_overflow("nonfinite_halves(largest)")
 
 
 def is_centred(spec: GemmSpec) -> bool:

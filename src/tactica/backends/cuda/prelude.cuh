@@ -34,14 +34,20 @@ INLINE unsigned halves_of_size(unsigned pair, unsigned size) {
   asm("{ .reg .b32 x; abs.f16x2 x, %1; set.eq.u32.f16x2 %0, x, %2; }" : "=r"(found) : "r"(pair), "r"(size * 0x10001u));
   return found;
 }
+INLINE unsigned nonfinite_halves(unsigned pair) {
+  unsigned found;
+  asm("{ .reg .b32 x; abs.f16x2 x, %1; set.geu.u32.f16x2 %0, x, %2; }" : "=r"(found) : "r"(pair), "r"(0x7c007c00u));
+  return found;
+}
 INLINE unsigned infinite_halves(float a, float b) { return halves_of_size(pair_float16(a, b), 0x7c00u); }
-// A GEMM keeps its largest half of each tile, which costs one instruction a pair, and tests only that. NaN loses.
-INLINE unsigned larger_halves(unsigned largest, unsigned pair) {
+// A GEMM keeps its largest half of each tile, which costs one instruction a pair, and tests only that.
+template <bool NAN_WINS> INLINE unsigned larger_halves(unsigned largest, unsigned pair) {
 #if __CUDA_ARCH__ >= 800
-  asm("{ .reg .b32 x; abs.f16x2 x, %1; max.f16x2 %0, %0, x; }" : "+r"(largest) : "r"(pair));
+  if (NAN_WINS) asm("{ .reg .b32 x; abs.f16x2 x, %1; max.NaN.f16x2 %0, %0, x; }" : "+r"(largest) : "r"(pair));
+  else asm("{ .reg .b32 x; abs.f16x2 x, %1; max.f16x2 %0, %0, x; }" : "+r"(largest) : "r"(pair));
   return largest;
 #else
-  return largest | halves_of_size(pair, 0x7c00u) & 0x7c007c00u;
+  return largest | (NAN_WINS ? nonfinite_halves(pair) : halves_of_size(pair, 0x7c00u)) & 0x7c007c00u;
 #endif
 }
 // Rounding toward zero keeps an infinity, and gives 65504 for every finite float from there on.
