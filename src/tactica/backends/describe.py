@@ -91,8 +91,10 @@ class _Describer:
         if whole not in self.slots:
             fixed = whole.phase is Phase.WEIGHTS and self._op.output.phase is not Phase.WEIGHTS
             narrowed = tensor in self._op.outputs and tensor.is_narrowed
-            flags = fixed, narrowed and may_overflow(self._op, tensor), whole.is_finite, narrowed
-            self.slots[whole] = Slot(len(self.slots), whole.stored_as, whole.numel, *flags)
+            watched = narrowed and may_overflow(self._op, tensor)
+            self.slots[whole] = Slot(
+                len(self.slots), whole.stored_as, whole.numel, fixed, watched, whole.is_finite, narrowed
+            )
         return self.slots[whole]
 
     def _flattened(self, load: Scalar) -> Scalar:

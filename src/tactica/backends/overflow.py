@@ -38,8 +38,8 @@ def _fits(value: Scalar, operand_fits: bool) -> bool:
 
 
 def may_overflow(op: Op, output: Tensor) -> bool:
-    """A tensor that is float16 in the model overflows there too, so only narrowed ones count."""
-    if not output.is_narrowed or output.is_checked_by_reader:
+    """Whether the store of this narrowed output needs a check."""
+    if output.is_checked_by_reader:
         return False
     if isinstance(op, Attention):  # Its result is a mean of its values.
         return not _fits(op.epilogue, op.v.stored_as is F16)

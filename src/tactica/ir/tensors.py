@@ -113,7 +113,7 @@ class Tensor:
 
     @property
     def is_narrowed(self) -> bool:
-        """Whether it can overflow where the model does not."""
+        """Whether it can overflow where the model does not, unlike a tensor that is float16 in the model."""
         return self.dtype is F32 and self.stored_as is F16
 
     @property

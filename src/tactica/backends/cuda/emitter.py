@@ -180,7 +180,7 @@ class CudaEmitter(Emitter):
         self.members: list[str] | None = None
         """While it is a list, loads are assigned to members of a struct, whose declarations it gains."""
         self.keeps_largest = self.has_largest = False
-        """Whether `watch` may leave its test to the template, through the variable `largest`, and whether it has."""
+        """Whether `stores` may leave its test to the template, through the variable `largest`, and whether it has."""
         self.nan_is_largest = False
         """Whether that test also finds NaN, and so does the work of a stored value's `finite` mark."""
         self._is_long = self._has_direction = False
@@ -327,8 +327,10 @@ class CudaEmitter(Emitter):
         for (slot, mask), items in groups.items():
             tests = [*([condition] if condition else []), *([] if mask is TRUE else [self.value(mask)])]
             values, runs = [value for _, value in items], list(_runs(items, slot.dtype.itemsize))
+            is_simple = slot.watched and infinity_means_overflow(values[0])
+            by_largest = is_simple and self.keeps_largest and len(values) % 2 == 0
             # Words are watched before their store, since ptxas would copy each one that is read after it.
-            watches_words = slot.watched and self._by_largest(values) and all(run[1:] for _, run in runs)
+            watches_words = by_largest and all(run[1:] for _, run in runs)
             with self.scope(f"if ({' && '.join(tests)})") if tests else contextlib.nullcontext():
                 for address, run in runs:
                     target = f"{self.buffer(slot)} + {self.size(address)}"
@@ -340,13 +342,10 @@ class CudaEmitter(Emitter):
                     words = list(map(self._keep_largest, words)) if watches_words else words
                     self.line(f"*(Words<{len(words)}> *)({target}) = Words<{len(words)}>{{{{{', '.join(words)}}}}};")
                 if slot.watched and not watches_words:
-                    self.watch(values)
-                if slot.watched and self._by_largest(values) and self.nan_is_largest:
+                    self._watch(values, is_simple, by_largest)
+                if by_largest and self.nan_is_largest:
                     values = [value.args[0] if value.op == "finite" else value for value in values]
                 self.watch_finite(values)
-
-    def _by_largest(self, values: Sequence[Scalar]) -> bool:
-        return self.keeps_largest and len(values) % 2 == 0 and infinity_means_overflow(values[0])
 
     def _keep_largest(self, pair: str) -> str:
         """Names a pair of halves, and takes it into `largest`."""
@@ -354,15 +353,15 @@ class CudaEmitter(Emitter):
         self.line(f"largest = larger_halves<{int(self.nan_is_largest)}>(largest, {name});")
         return name
 
-    def watch(self, values: Sequence[Scalar]) -> None:
+    def _watch(self, values: Sequence[Scalar], is_simple: bool, by_largest: bool) -> None:
         """Report if float16 cannot hold any of these. Give them in the order in which they were packed."""
         names = self.values(values)
         pairs = list(zip(names[::2], names[1::2], strict=False))
-        if self._by_largest(values):
+        if by_largest:
             for pair in pairs:
                 self._keep_largest(_word(pair, F16))
             return
-        test = "infinite_halves" if infinity_means_overflow(values[0]) else "overflowing_halves"
+        test = "infinite_halves" if is_simple else "overflowing_halves"
         tests = [f"{test}({a}, {b})" for a, b in pairs]
         self.report_overflow(" | ".join(tests + [f"overflows_float16({names[-1]})"] * (len(names) % 2)))
 
