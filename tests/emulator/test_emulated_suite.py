@@ -10,10 +10,11 @@ ROOT = Path(__file__).parents[2]
 TACTICS = "tests/backends/test_cuda_tactics.py::"
 DECODING = "tests/backends/test_cuda_decoding.py::"
 OVERFLOW = "tests/compiler/test_float16_overflow.py::"
+DEFERRED_CHECK = "tests/passes/test_overflow_checks.py::test_the_reader_reports_the_overflow"
 UNTIMED = [f"{TACTICS}test_the_first_choices_are_right[{name}]" for name in ("conv-strided", "attention-32-padded")]
 SLICES = {
     "sm_90,processors=2,triton=1": ["tests/emulator/kernel_checks.py", "tests/emulator/triton_checks.py"],
-    "sm_75": [*UNTIMED, f"{DECODING}test_packed_weights_can_be_refitted"],
+    "sm_75": [*UNTIMED, f"{DECODING}test_packed_weights_can_be_refitted", DEFERRED_CHECK],
     "sm_89": [
         f"{OVERFLOW}test_a_faint_input_on_the_gpu_raises_and_is_right_when_repeated",
         f"{OVERFLOW}test_silence_and_one_loud_value_among_faint_ones_pass_on_the_gpu",
@@ -24,6 +25,7 @@ SLICES = {
     "sm_90,seed=3": [
         "tests/compiler/test_device_sizes.py",
         "tests/compiler/test_waves.py::test_waves_give_the_bits_of_single_steps",
+        DEFERRED_CHECK,
     ],
     "sm_80,processors=2": [
         f"{TACTICS}test_the_first_choices_are_right[{name}]" for name in ("conv-groups-of-24", "attention-stored-bias")
